@@ -1,0 +1,1 @@
+"""What crosses a boundary between processes or releases. Standard library only."""

@@ -1,0 +1,9 @@
+"""The errors that are the user's to mend."""
+
+
+class InputError(ValueError):
+    """Bad input. A command prints it as one line and exits with status 2."""
+
+
+class SettingError(InputError):
+    """A keyword of `init()` or a `RANKWATCH_*` variable has a bad value."""

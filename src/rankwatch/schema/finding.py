@@ -1,0 +1,68 @@
+"""A finding: one fault, from when it opens until it resolves."""
+
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
+
+from rankwatch.schema.phases import Phase
+
+
+class Severity(str, Enum):
+    INFO = "info"
+    WARNING = "warning"
+    CRITICAL = "critical"
+
+
+class Kind(str, Enum):
+    STRAGGLER = "straggler"
+    STALL = "stall"
+    HANG = "hang"
+    LR_MISMATCH = "lr_mismatch"
+
+
+class State(str, Enum):
+    OPEN = "open"
+    RESOLVED = "resolved"
+
+
+@dataclass(frozen=True)
+class Frame:
+    file: str
+    line: int
+    function: str
+
+    def __str__(self) -> str:
+        return f"{self.function}, {self.file.rpartition('/')[2]}:{self.line}"
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a culprit ran when it was first named. These are a finding's labels, so they never change."""
+
+    rank: int
+    node: str | None
+    gpu: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """A detector gives the verdict. The hub adds the id, the state, the times and the places."""
+
+    id: str = ""
+    kind: Kind
+    severity: Severity
+    state: State = State.OPEN
+    ranks: tuple[int, ...] = ()
+    nodes: tuple[str, ...] = ()
+    phase: Phase | None = None
+    cause: str | None = None
+    step: int | None = None
+    where: Frame | None = None
+    slowdown_ratio: float | None = None
+    opened_at: float = 0.0
+    resolved_at: float | None = None
+    summary: str
+    advice: str
+    details: tuple[tuple[str, str], ...] = ()  # Labelled lines below the summary, such as ("culprit", "…").
+    places: tuple[Place, ...] = ()
+    evidence: dict[str, Any] = field(default_factory=dict)

@@ -1,0 +1,50 @@
+"""A process's identity, which a recycled pid can't take over, and how the monitor starts its own."""
+
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+_STATE, _PARENT, _STARTED = 0, 1, 19  # In /proc/PID/stat, counted from after the command's name.
+
+
+def _stat(pid: int) -> list[bytes] | None:
+    try:
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split() or None
+    except OSError:
+        return None
+
+
+@dataclass(frozen=True)
+class ProcessId:
+    pid: int
+    started_ticks: int
+
+    @classmethod
+    def of(cls, pid: int) -> "ProcessId | None":
+        stat = _stat(pid)
+        return cls(pid, int(stat[_STARTED])) if stat else None
+
+    def parent(self) -> "ProcessId | None":
+        stat = _stat(self.pid)
+        return self.of(int(stat[_PARENT])) if stat else None
+
+    def state(self) -> str | None:
+        """The kernel's letter for the process, such as R, S or T, or None once it has ended."""
+        stat = _stat(self.pid)
+        if not stat or int(stat[_STARTED]) != self.started_ticks or stat[_STATE] in (b"Z", b"X"):
+            return None
+        return stat[_STATE].decode()
+
+
+def module_command(module: str, *arguments: str) -> list[str]:
+    return [sys.executable, "-m", module, *arguments]
+
+
+def helper_environment() -> dict[str, str]:
+    """The environment for the monitor's processes. They run in `/`, where no file of the user's shadows a module."""
+    paths = [str(Path(path).absolute()) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
+    source = Path(__file__).absolute().parents[2]
+    if source.name not in ("site-packages", "dist-packages") and str(source) not in paths:
+        paths.append(str(source))
+    return os.environ | {"PYTHONPATH": os.pathsep.join(paths), "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}

@@ -1,0 +1,156 @@
+"""What an agent sends to the hub, and the reply. Ages are relative, so no two nodes' clocks need agree."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+from rankwatch.schema.finding import Frame
+from rankwatch.schema.phases import Phase
+from rankwatch.schema.settings import Address, Settings
+
+REPORT_ROUTE = "/agent/v1/report"
+MAX_REPORT_BYTES = 16 * 1024 * 1024  # A full backlog of 16 ranks with 128 rates each is about half of this.
+MAX_RANKS = 65_536
+
+
+class RankState(str, Enum):
+    STARTING = "starting"
+    RUNNING = "running"
+    STOPPED = "stopped"  # By a signal or a debugger.
+    FINISHED = "finished"
+    FAILED = "failed"  # By an exception, or gone without running its exit handlers.
+
+
+@dataclass(frozen=True)
+class Group:
+    """A process group. Its members are the ranks that report the same key."""
+
+    key: str
+    size: int
+    timeout_seconds: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankInfo:
+    """What seldom changes."""
+
+    rank: int
+    world_size: int
+    device: str | None = None  # As torch names it: "cpu" or "cuda:1".
+    gpu_uuid: str | None = None
+    rate_labels: tuple[tuple[str, int], ...] = ()  # The optimizer and group of each rate in a record.
+    sections: tuple[str, ...] = ()
+    groups: tuple[Group, ...] = ()
+    role: str = ""  # Ranks with the same role do the same work.
+    replicas: int | None = None  # The size of the data-parallel group, if a wrapper shows it.
+    shards: int = 1  # How many ranks share a batch by tensor parallelism.
+    broken_hooks: tuple[str, ...] = ()
+    interactive: bool = False
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    totals: tuple[float, ...]  # In the order of `slot.Column`.
+    rates: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True)
+class AllocatorMemory:
+    allocated_bytes: int
+    reserved_bytes: int
+    peak_bytes: int
+
+
+@dataclass(frozen=True)
+class Usage:
+    """The CPU and memory of a rank's own process, or of all its children together."""
+
+    cpu_seconds: float
+    memory_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankReport:
+    rank: int
+    pid: int
+    info: RankInfo | None = None  # Only when it changed, or the hub asked.
+    state: RankState = RankState.RUNNING
+    alive: bool = True
+    phase: Phase = Phase.OTHER
+    waiting_in: str | None = None
+    steps: int = 0
+    step_age_seconds: float = 0.0
+    mark_age_seconds: float = 0.0
+    startup_seconds: float = 0.0
+    sequences: tuple[int, ...] = ()  # Collectives enqueued in each of `info.groups`.
+    section_seconds: tuple[float, ...] = ()
+    records: tuple[StepRecord, ...] = ()  # Those that the hub hasn't had, at steps that all ranks pick alike.
+    newest: StepRecord | None = None
+    allocator: AllocatorMemory | None = None
+    trainer: Usage | None = None
+    workers: Usage | None = None
+    gpu: int | None = None  # NVML's index.
+    where: Frame | None = None  # The user's line, once the rank has been quiet for a while.
+    working: str | None = None  # What shows that a quiet rank is at work.
+
+
+@dataclass(frozen=True, kw_only=True)
+class GpuReading:
+    """A field that the card or the driver doesn't offer is None."""
+
+    index: int
+    uuid: str
+    name: str | None = None
+    utilization_ratio: float | None = None
+    memory_used_bytes: int | None = None
+    memory_total_bytes: int | None = None
+    power_watts: float | None = None
+    temperature_celsius: float | None = None
+    sm_clock_hertz: float | None = None
+
+
+@dataclass(frozen=True)
+class NodeMemory:
+    available_bytes: int
+    limit_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeReport:
+    node: str
+    agent: str  # Tells apart two launchers with one host name. A restarted agent keeps it.
+    ranks: tuple[RankReport, ...] = ()
+    gpus: tuple[GpuReading, ...] = ()
+    no_gpus: str | None = None  # Why there are no readings.
+    memory: NodeMemory | None = None
+    has_console: bool = False  # This agent prints the hub's lines.
+    ended: bool = False  # No rank is left, and none will be restarted.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reply:
+    console: tuple[str, ...] = ()
+    needs_info: bool = False
+    concluded: bool = False  # The summary has been sent, and the run folder is complete.
+
+
+HUB_PLAN = "hub-plan.json"
+HUB_SEAT = "hub-seat.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class HubPlan:
+    """What the agent on rank 0's node starts the hub with."""
+
+    settings: Settings
+    run: str
+    token: str
+    many_nodes: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class HubSeat:
+    """What the hub chose, so that agents find it and a restarted hub takes the same place."""
+
+    http: Address
+    agents: Address
+    run_folder: str | None

@@ -1,0 +1,206 @@
+"""Every setting, declared once: its name, default, meaning and parser."""
+
+import difflib
+import math
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from rankwatch.schema.errors import SettingError
+from rankwatch.schema.finding import Kind
+
+PREFIX = "RANKWATCH_"
+MAX_NAME_LENGTH = 200  # A name becomes a label and, with a suffix, a file name of at most 255 bytes.
+MIN_TOKEN_LENGTH = 8
+# What Kubernetes injects into every pod for a Service whose name is, or starts with, "rankwatch".
+_KUBERNETES = re.compile(r"RANKWATCH_(\w+_)?(PORT(_\d+_\w+)?|SERVICE_(HOST|PORT\w*))")
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def _text(value: object) -> str:
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if isinstance(value, bool) or not isinstance(value, str | int) or not str(value).strip():
+        raise ValueError("some text")
+    if re.search("[\0\ud800-\udfff]", str(value)):
+        raise ValueError("valid UTF-8 text with no NUL")
+    return str(value).strip()
+
+
+def _name(value: object) -> str:
+    if len(name := _text(value)) > MAX_NAME_LENGTH:
+        raise ValueError(f"at most {MAX_NAME_LENGTH} characters")
+    return name
+
+
+def _token(value: object) -> str:
+    if not re.fullmatch(rf"[!-~]{{{MIN_TOKEN_LENGTH},{MAX_NAME_LENGTH}}}", token := _text(value)):
+        raise ValueError(f"{MIN_TOKEN_LENGTH} to {MAX_NAME_LENGTH} ASCII characters with no space")
+    return token
+
+
+def _address(value: object) -> Address:
+    pattern = r"(?:http://)?(?:(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]*)):)?(\d{1,5})/?"
+    match = re.fullmatch(pattern, str(value).strip(), re.ASCII)
+    if not match or int(match[3]) > 65535:
+        raise ValueError("HOST:PORT, such as 0.0.0.0:29590")
+    return Address(match[1] or match[2] or ("0.0.0.0" if match[2] == "" else "127.0.0.1"), int(match[3]))
+
+
+def _seconds(value: object) -> float:
+    try:
+        seconds = float(str(value))
+    except ValueError:
+        seconds = math.nan
+    if not 0 <= seconds < math.inf:
+        raise ValueError("a number of seconds, 0 or more")
+    return seconds
+
+
+def _positive_seconds(value: object) -> float:
+    if (seconds := _seconds(value)) == 0:
+        raise ValueError("a number of seconds above 0")
+    return seconds
+
+
+def _whole_number(value: object) -> int:
+    if not re.fullmatch(r"[0-9]{1,9}", str(value).strip()):
+        raise ValueError("a whole number, 0 or more")
+    return int(str(value))
+
+
+def _flag(value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise ValueError("true or false")
+    return word in ("1", "true", "yes", "on")
+
+
+def _items(value: object) -> list[str]:
+    text = ",".join(map(str, value)) if isinstance(value, list | tuple | set) else str(value)
+    return re.findall(r"[^,;\s]+", text)
+
+
+def _gpus(value: object) -> tuple[str, ...]:
+    items = _items(value)
+    if not all(re.fullmatch(r"(?i)[0-9]{1,4}|(GPU-|MIG-)?[0-9a-f]{8}[0-9a-f-]+", item) for item in items):
+        raise ValueError("NVML indices or UUIDs separated by commas")
+    return tuple(items)
+
+
+def _kinds(value: object) -> tuple[Kind, ...]:
+    try:
+        return tuple(Kind(item.lower()) for item in _items(value))
+    except ValueError:
+        raise ValueError("kinds of finding from " + ", ".join(kind.value for kind in Kind)) from None
+
+
+def _about(parse: Callable[[object], object], default: str, meaning: str) -> dict[str, Any]:
+    return {"parse": parse, "default": default, "meaning": meaning}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    listen: Address = field(
+        default=Address("127.0.0.1", 29590),
+        metadata=_about(_address, "`127.0.0.1:29590`", "The HTTP address. If the port is taken, the next free one."),
+    )
+    listen_agents: Address | None = field(
+        default=None,
+        metadata=_about(
+            _address, "a free port", "Where the hub takes reports: all interfaces, or loopback in a job of one node."
+        ),
+    )
+    dir: str = field(
+        default="rankwatch-runs",
+        metadata=_about(_text, "`./rankwatch-runs`", "Each run gets a folder of its own in here."),
+    )
+    run: str | None = field(
+        default=None,
+        metadata=_about(_name, "the scheduler's job id, else script and time", "The run's name, and the `run` label."),
+    )
+    node: str | None = field(
+        default=None, metadata=_about(_name, "the host name", "This node's name, and the `node` label.")
+    )
+    linger: float = field(
+        default=30.0,
+        metadata=_about(_seconds, "30", "Seconds that `/metrics` stays up after the job, if anything ever scraped it."),
+    )
+    hang_after: float | None = field(
+        default=None, metadata=_about(_positive_seconds, "learned", "Seconds without a step before a `hang`.")
+    )
+    gpus: tuple[str, ...] = field(
+        default=(),
+        metadata=_about(_gpus, "learned", "Each local rank's GPU, as NVML indices or UUIDs separated by commas."),
+    )
+    hub: Address | None = field(
+        default=None,
+        metadata=_about(
+            _address, "through the job's store", "Where agents send reports, if not found there. Needs the token."
+        ),
+    )
+    token: str | None = field(
+        default=None,
+        repr=False,
+        metadata=_about(_token, "random", "The job's secret. One that you set is never put in the job's store."),
+    )
+    series_ranks: int = field(
+        default=1024,
+        metadata=_about(
+            _whole_number,
+            "1024",
+            "In a larger job, only ranks in findings keep their series. Nodes stand for the rest.",
+        ),
+    )
+    ignore: tuple[Kind, ...] = field(
+        default=(), metadata=_about(_kinds, "none", "Kinds of finding to leave out, separated by commas.")
+    )
+    disable: bool = field(default=False, metadata=_about(_flag, "false", "`init()` does nothing."))
+
+
+def _suggestion(name: str, known: list[str]) -> str:
+    return difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
+
+
+def read_settings(keywords: Mapping[str, object], environ: Mapping[str, str]) -> Settings:
+    """Combine keywords with variables, which win. An empty variable counts as unset."""
+    parsers = {setting.name: setting.metadata["parse"] for setting in fields(Settings)}
+    for name in keywords.keys() - parsers.keys():
+        raise SettingError(f"rankwatch.init() has no setting {name!r}. Did you mean {_suggestion(name, [*parsers])!r}?")
+    values = {}
+    for name, parse in parsers.items():
+        variable = PREFIX + name.upper()
+        given = {f"rankwatch.init({name}=...)": keywords.get(name), variable: environ.get(variable, "").strip() or None}
+        for source, value in given.items():
+            try:
+                if value is not None:
+                    values[name] = parse(value)
+            except ValueError as expected:
+                shown = "" if name == "token" else f", not {value!r}"
+                raise SettingError(f"{source} must be {expected}{shown}") from None
+    if "hub" in values and "token" not in values:
+        raise SettingError("RANKWATCH_HUB needs RANKWATCH_TOKEN, the same on every node")
+    return Settings(**values)
+
+
+def unknown_variables(environ: Mapping[str, str]) -> list[str]:
+    """A warning for each `RANKWATCH_*` variable that is no setting."""
+    known = [setting.name.upper() for setting in fields(Settings)]
+    names = [
+        name.removeprefix(PREFIX) for name in environ if name.startswith(PREFIX) and not _KUBERNETES.fullmatch(name)
+    ]
+    return [
+        f"{PREFIX}{name} is not a setting. The nearest is {PREFIX}{_suggestion(name.upper(), known)}."
+        for name in sorted(names)
+        if name not in known
+    ]

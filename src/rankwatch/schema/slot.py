@@ -1,0 +1,100 @@
+"""The slot: a mapped file that one rank writes and its node's agent reads.
+
+It is an array of doubles and then a JSON text. The doubles are the live fields, the sequence number of each
+process group, the seconds of each section, and a ring of step records. Times are CLOCK_MONOTONIC.
+"""
+
+from dataclasses import dataclass
+from typing import Final
+
+from rankwatch.schema.phases import STEP_PHASES
+from rankwatch.schema.process import ProcessId
+from rankwatch.schema.report import RankInfo
+from rankwatch.schema.settings import Settings
+
+MAX_GROUPS = 64  # Megatron with every kind of parallelism puts a rank in about 30.
+MAX_SECTIONS = 32  # Each is a series for every rank.
+MAX_RATES = 128  # Layer-wise decay on a 60-layer model makes about this many parameter groups.
+RING_RECORDS = 512  # Lasts between two of the agent's polls at up to 5,000 steps a second.
+
+
+class Live:
+    """Indices of the live fields. Plain integers, since an enum costs the hot path a lookup."""
+
+    PHASE: Final = 0  # Index into PHASES.
+    OPERATION: Final = 1  # Index into OPERATIONS.
+    MARK_AT: Final = 2  # When any hook last ran.
+    STEP_AT: Final = 3  # When the last step ended on the host, or the probe started.
+    STEPS: Final = 4  # Steps that the host has ended.
+    PUBLISHED: Final = 5  # The newest step in the ring. On a GPU it lags STEPS.
+    ENDING: Final = 6  # RUNNING, FINISHED or FAILED.
+    INFO_VERSION: Final = 7  # Odd while the text is being written.
+    INFO_BYTES: Final = 8
+    ALLOCATED_BYTES: Final = 9
+    RESERVED_BYTES: Final = 10
+    PEAK_BYTES: Final = 11
+    STARTUP_SECONDS: Final = 12
+    SIZE: Final = 16
+
+
+RUNNING, FINISHED, FAILED = 0, 1, 2
+
+
+class Column:
+    """Indices into a step record.
+
+    Every column is a running total, so a record that is skipped or lost costs detail and never a count.
+    """
+
+    STEP: Final = 0
+    SECONDS: Final = 1
+    TIMED_STEPS: Final = 2  # Steps whose phases are in the totals.
+    SAMPLES: Final = 3
+    TOKENS: Final = 4
+    GC_SECONDS: Final = 5
+    PHASES: Final = 6  # On the device's clock where there is one.
+    HOST_PHASES: Final = PHASES + len(STEP_PHASES)  # Zero where there is no device.
+    SIZE: Final = HOST_PHASES + len(STEP_PHASES)
+
+
+SEQUENCES_AT = Live.SIZE
+SECTIONS_AT = SEQUENCES_AT + MAX_GROUPS
+RING_AT = SECTIONS_AT + MAX_SECTIONS
+RECORD_DOUBLES = Column.SIZE + 1 + MAX_RATES  # The columns, the number of rates, and the rates.
+CLOSING_AT = RING_AT + RING_RECORDS * RECORD_DOUBLES  # One more record, for what follows the last step.
+INFO_OFFSET = 8 * (CLOSING_AT + RECORD_DOUBLES)
+MAX_INFO_BYTES = 64 * 1024
+SLOT_BYTES = INFO_OFFSET + MAX_INFO_BYTES
+
+
+def record_at(step: int) -> int:
+    return RING_AT + step % RING_RECORDS * RECORD_DOUBLES
+
+
+@dataclass(frozen=True, kw_only=True)
+class Store:
+    """How to reach the job's key-value store: over TCP, or as a file."""
+
+    host: str | None = None
+    port: int | None = None
+    path: str | None = None
+    key: str = "rankwatch/hub"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    """What the agent needs to know, and which stays on the node."""
+
+    settings: Settings
+    process: ProcessId
+    launcher: ProcessId | None
+    local_rank: int | None
+    local_world_size: int | None
+    store: Store | None
+    script: str
+
+
+@dataclass(frozen=True)
+class SlotInfo:
+    launch: Launch
+    rank: RankInfo

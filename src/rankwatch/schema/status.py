@@ -1,0 +1,54 @@
+"""The status object: what `/api/v1/status` returns and a run folder keeps. What is unknown is None."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+from rankwatch.schema.phases import Phase
+from rankwatch.schema.report import RankState
+
+
+class JobPhase(str, Enum):
+    STARTING = "starting"
+    RUNNING = "running"
+    FINISHED = "finished"
+    FAILED = "failed"
+
+
+@dataclass(frozen=True)
+class LearningRate:
+    optimizer: str
+    group: int
+    value: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankStatus:
+    rank: int
+    node: str
+    pid: int
+    state: RankState
+    phase: Phase
+    device: str | None
+    gpu: int | None
+    steps: int
+    samples: int | None
+    tokens: int | None
+    step_seconds: float | None
+    phase_seconds: dict[str, float | None]
+    samples_per_second: float | None
+    tokens_per_second: float | None
+    learning_rates: tuple[LearningRate, ...]
+    memory_bytes: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Status:
+    run: str
+    state: JobPhase
+    started_at: float
+    updated_at: float
+    world_size: int = 0
+    steps: int = 0
+    samples_per_second: float | None = None
+    tokens_per_second: float | None = None
+    ranks: tuple[RankStatus, ...] = ()

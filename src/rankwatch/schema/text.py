@@ -1,0 +1,56 @@
+"""Words for people, shared by every process that writes to a console."""
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+
+PREFIX = "[rankwatch] "
+LISTED_RANGES = 8  # More than this no longer fits a line.
+
+
+def printable(text: str) -> str:
+    """Escape whatever a terminal would act on, so that a user's text stays text."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def line(message: str) -> str:
+    return PREFIX + printable(message)
+
+
+def write_stderr(text: str) -> None:
+    """Write in one call, so that ranks don't interleave. A closed console is no error."""
+    with suppress(OSError):
+        data = (text + "\n").encode()
+        while data:
+            data = data[os.write(2, data) :]
+
+
+def say(message: str) -> None:
+    write_stderr(line(message))
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{seconds * 1e3:.0f} ms" if seconds >= 0.00995 else f"{seconds * 1e3:.2g} ms"
+    if seconds < 120:
+        return f"{seconds:.0f} s" if seconds >= 9.95 else f"{seconds:.1f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """As `rank 3` or `ranks 0-2, 7`."""
+    ordered = sorted(ranks)
+    spans: list[list[int]] = []
+    for rank in ordered:
+        if spans and rank == spans[-1][1] + 1:
+            spans[-1][1] = rank
+        else:
+            spans.append([rank, rank])
+    parts = [str(first) if first == last else f"{first}-{last}" for first, last in spans[:LISTED_RANGES]]
+    if rest := sum(last - first + 1 for first, last in spans[LISTED_RANGES:]):
+        parts.append(f"and {rest} more")
+    return ("rank " if len(ordered) == 1 else "ranks ") + ", ".join(parts)
