@@ -1,0 +1,66 @@
+"""The functions that a training script calls. Torch is imported only by `init()`."""
+
+from __future__ import annotations
+
+import os
+from contextlib import ContextDecorator
+from typing import TYPE_CHECKING
+
+from rankwatch.schema.settings import read_settings, unknown_variables
+from rankwatch.schema.text import say
+
+if TYPE_CHECKING:
+    from rankwatch.probe.probe import Probe
+
+_probe: Probe | None = None
+
+
+def init(**settings: object) -> None:
+    """Start watching this process. A second call does nothing.
+
+    Each keyword is also a `RANKWATCH_*` variable, which wins. A bad value raises `SettingError`,
+    and nothing else is ever raised.
+    """
+    global _probe
+    if _probe is not None and _probe.armed:
+        return
+    chosen = read_settings(settings, os.environ)
+    if chosen.disable:
+        return
+    if os.environ.get("LOCAL_RANK", "0") == "0":
+        for warning in unknown_variables(os.environ):
+            say(warning)
+    try:
+        from rankwatch.probe.probe import Probe
+
+        _probe = _probe or Probe()
+        _probe.arm(chosen)
+    except Exception as error:
+        say(f"could not start ({type(error).__name__}: {error}). Training goes on unwatched.")
+
+
+def step(samples: int | None = None, tokens: int | None = None) -> None:
+    """End a step by hand. From the first call on, optimizers no longer end steps."""
+    if _probe is not None:
+        _probe.manual.step(samples, tokens)
+
+
+def count(samples: int | None = None, tokens: int | None = None) -> None:
+    """State this step's size on this rank, where the batch doesn't show it. Calls within a step add up."""
+    if _probe is not None:
+        _probe.manual.count(samples, tokens)
+
+
+class section(ContextDecorator):
+    """A named range of time, as a context manager or a decorator. `eval` and `checkpoint` set that phase."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __enter__(self) -> None:
+        if _probe is not None:
+            _probe.manual.enter_section(self.name)
+
+    def __exit__(self, *exception: object) -> None:
+        if _probe is not None:
+            _probe.manual.leave_section(self.name)

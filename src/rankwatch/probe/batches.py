@@ -1,0 +1,133 @@
+"""Decides which batches trained the model, and which were evaluation.
+
+A batch that a backward pass follows is training. One that another fetch follows is parked until the step ends,
+since it may be evaluation, but may as well have been fetched ahead or be one of two inputs.
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+from rankwatch.probe.batch_size import Size
+from rankwatch.probe.buckets import DATA, EVAL, FETCH, FORWARD, MAX_PARKED, PARKED, WORK
+from rankwatch.probe.clock import Clock
+
+MODEL_INPUT = 0  # The source of a batch that was first seen as a model's input. Any other source is a loader's id.
+_MAX_TRAINING_SOURCES = 64  # Some loops build a new loader for each epoch.
+
+_graph_nodes = torch._C._autograd._get_sequence_nr
+
+
+@dataclass(slots=True)
+class _Parked:
+    bucket: int
+    batches: int = 0
+    samples: int = 0
+    tokens: int = 0
+    graph_nodes: int = 0
+    exhausted: bool = False
+
+
+class Batches:
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self.source: int | None = None  # Of the batch in hand.
+        self.samples = self.tokens = 0  # That trained the model in this step.
+        self._size: Size | None = None
+        self._grad_enabled = True
+        self._nodes_at_fetch: int | None = None
+        self._nodes_of_claimed = 0
+        self._backward_passes = 0
+        self._last_claimed = MODEL_INPUT
+        self._parked: dict[tuple[int, bool], _Parked] = {}
+        self._training_sources: set[int] = set()
+
+    def take(self, source: int, size: Size | None) -> bool:
+        """A batch is now in hand. Returns whether it looks like evaluation so far."""
+        self.source = source
+        self._size = size
+        self._grad_enabled = torch.is_grad_enabled()
+        self._nodes_at_fetch = _graph_nodes() if self._parked else None  # A plain loop is spared the call.
+        if not self._grad_enabled:
+            return True
+        if not self._parked or source in self._training_sources:
+            return False
+        return (parked := self._parked.get((source, True))) is not None and parked.batches > 1
+
+    def park(self) -> None:
+        """The batch in hand was followed by something other than a backward pass."""
+        if self.source is None:
+            return
+        parked = self._park_time(self.source, self._grad_enabled)
+        parked.batches += 1
+        if self._nodes_at_fetch is not None:
+            parked.graph_nodes += _graph_nodes() - self._nodes_at_fetch
+        if self._size is not None and self.source != MODEL_INPUT:
+            parked.samples += self._size[0]
+            parked.tokens += self._size[1]
+        self.source = None
+
+    def park_overhead(self, source: int, *, exhausted: bool) -> None:
+        """A loader started or ran out, which took time and gave no batch."""
+        self._park_time(source, torch.is_grad_enabled()).exhausted |= exhausted
+
+    def claim(self) -> None:
+        """A backward pass follows the batch in hand, if there is one."""
+        self._backward_passes += 1
+        source = self.source
+        if source is None:
+            return
+        if self._nodes_at_fetch is not None:
+            self._nodes_of_claimed = _graph_nodes() - self._nodes_at_fetch
+        self._clock.move(FETCH, DATA)
+        self._clock.move(WORK, FORWARD)
+        self.source = None
+        if source != self._last_claimed and source != MODEL_INPUT:
+            self._last_claimed = source
+            if len(self._training_sources) == _MAX_TRAINING_SOURCES:
+                self._training_sources.clear()
+            self._training_sources.add(source)
+        # Where a loader feeds the loop, a model's input is a batch that was counted when it was fetched.
+        if self._size is not None and (source != MODEL_INPUT or not self._training_sources):
+            self.samples += self._size[0]
+            self.tokens += self._size[1]
+
+    def settle(self, *, stepped: bool) -> Size:
+        """Give all parked time to its phase, and return the step's samples and tokens."""
+        if self.source is not None:
+            if stepped and not self._backward_passes:
+                self.claim()
+            self.park()
+        if self._parked:
+            for (source, grad_enabled), parked in self._parked.items():
+                trained = stepped and grad_enabled and self._trained(source, parked)
+                self._clock.move(parked.bucket, DATA if trained else EVAL)
+                self._clock.move(parked.bucket + 1, FORWARD if trained else EVAL)
+                if trained:
+                    self.samples += parked.samples
+                    self.tokens += parked.tokens
+            self._parked.clear()
+        size = self.samples, self.tokens
+        self.samples = self.tokens = self._backward_passes = 0
+        return size
+
+    def _trained(self, source: int, parked: _Parked) -> bool:
+        if source == MODEL_INPUT:
+            return True
+        if source in self._training_sources:
+            # Batches whose losses were summed each built a graph like the claimed one's. Without gradients, only
+            # custom functions make nodes.
+            built_graphs = 2 * parked.graph_nodes > (parked.batches - 1) * self._nodes_of_claimed
+            return parked.batches <= self._backward_passes or built_graphs
+        return parked.batches <= self._backward_passes and not parked.exhausted
+
+    def _park_time(self, source: int, grad_enabled: bool) -> _Parked:
+        parked = self._parked.get((source, grad_enabled))
+        if parked is None:
+            if len(self._parked) == MAX_PARKED:
+                parked = next(reversed(self._parked.values()))
+            else:
+                parked = self._parked[source, grad_enabled] = _Parked(PARKED + 2 * len(self._parked))
+        self._clock.move(FETCH, parked.bucket)
+        self._clock.move(WORK, parked.bucket + 1)
+        return parked

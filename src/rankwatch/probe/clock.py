@@ -1,0 +1,112 @@
+"""The rank's one timeline, on the host's clock and, once there is a GPU, on the device's too.
+
+Torch's work evicts this code from the CPU's caches between any two calls, so each builtin, class attribute and
+integer conversion on this path costs about a microsecond. That is why it is written out plainly.
+"""
+
+from collections.abc import Sequence
+from time import monotonic
+from typing import Any
+
+from rankwatch.probe import buckets
+from rankwatch.probe.buckets import GAP, STEP_PHASE_COUNT
+from rankwatch.probe.device_clock import DeviceClock
+from rankwatch.probe.slot import SlotWriter
+from rankwatch.schema.slot import SECTIONS_AT, Live
+
+# Stores to the slot are a third of the probe's cost. So steps this brief are all timed and counted, but only one
+# in BRIEF_STRIDE is written out, which is no fewer than the agent would forward.
+BRIEF_SECONDS, BRIEF_STRIDE = 0.001, 16
+PAUSED_SECONDS = 0.05
+
+_PHASE, _MARK_AT, _STEP_AT, _STEPS = Live.PHASE, Live.MARK_AT, Live.STEP_AT, Live.STEPS
+_AS_FLOAT = tuple(map(float, range(buckets.COUNT)))
+
+
+class Clock:
+    __slots__ = ("_brief", "_owed", "_step_at", "at", "bucket", "device", "gc_seconds", "seconds", "shown", "slot")
+
+    def __init__(self, slot: SlotWriter) -> None:
+        self.slot = slot
+        self.device: DeviceClock | None = None
+        self.bucket = self.shown = buckets.STARTUP
+        self.at = self._step_at = monotonic()
+        self._brief = False
+        self._owed: tuple[int, float, float, float, list[float], Sequence[Any]] | None = None
+        self.seconds = [0.0] * buckets.COUNT
+        self.gc_seconds = 0.0
+        slot.live[_PHASE] = self.shown
+        slot.live[_MARK_AT] = slot.live[_STEP_AT] = self.at
+
+    def switch(self, bucket: int, shown: int, gap_was: int = GAP) -> None:
+        """Charge the time since the last switch, and start to fill another bucket. It may settle the gap too."""
+        now = monotonic()
+        self.seconds[self.bucket] += now - self.at
+        if self.device is not None:
+            self.device.mark(self.bucket)
+        if gap_was != GAP:
+            self.move(GAP, gap_was)
+        self.at = now
+        self.bucket = bucket
+        self.shown = shown
+        if not self._brief:
+            live = self.slot.live
+            live[_PHASE] = _AS_FLOAT[shown]
+            live[_MARK_AT] = now
+
+    def move(self, source: int, target: int) -> None:
+        """Give what a bucket has been charged to another."""
+        seconds = self.seconds
+        if seconds[source] > 0.0:
+            seconds[target] += seconds[source]
+            seconds[source] = 0.0
+            if self.device is not None:
+                self.device.move(source, target)
+
+    def open_section(self) -> float:
+        self.switch(self.bucket, self.shown)
+        if self.device is not None:
+            self.device.open_section()
+        return self.at
+
+    def close_section(self, index: int, opened_at: float) -> None:
+        self.switch(self.bucket, self.shown)
+        if self.device is not None and opened_at >= self.device.started_at:
+            self.device.close_section(index)
+        else:
+            self.slot.live[SECTIONS_AT + index] += self.at - opened_at
+
+    def catch_up(self) -> None:
+        """Write what brief steps have left unwritten. The keeper's thread calls it when the loop has paused."""
+        self._brief = False
+        live = self.slot.live
+        live[_PHASE], live[_MARK_AT] = self.shown, self.at
+        if (owed := self._owed) is not None and owed[0] > live[_STEPS]:
+            live[_STEPS] = owed[0]
+            self.slot.write_host_record(*owed, closing=False)
+
+    def catch_up_if_paused(self) -> None:
+        if self._brief and monotonic() - self.at > PAUSED_SECONDS:
+            self.catch_up()
+
+    def publish(self, step: int, samples: float, tokens: float, rates: Sequence[Any], closing: bool = False) -> None:
+        """Write the totals as of the last switch: now, or when the device has got that far."""
+        self._brief = self.at - self._step_at < BRIEF_SECONDS and self.device is None and step > 1 and not closing
+        self._step_at = self.at
+        if self._brief and step % BRIEF_STRIDE:
+            self._owed = step, samples, tokens, self.gc_seconds, self.seconds[:STEP_PHASE_COUNT], rates[:]
+            return
+        if self._owed is not None:
+            if closing:
+                self.catch_up()
+            self._owed = None
+        live = self.slot.live
+        live[_PHASE], live[_MARK_AT] = self.shown, self.at
+        if not closing:
+            live[_STEP_AT], live[_STEPS] = self.at, step
+        if self.device is None:
+            self.slot.write_host_record(step, samples, tokens, self.gc_seconds, self.seconds, rates, closing)
+        else:
+            host = self.seconds[:STEP_PHASE_COUNT]
+            totals = [step, sum(host), step, samples, tokens, self.gc_seconds, *host, *host]
+            self.device.publish(totals, rates, closing=closing)

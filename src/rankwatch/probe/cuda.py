@@ -1,0 +1,44 @@
+"""Everything that the probe asks of CUDA. Nothing here creates a context or synchronises."""
+
+from typing import Any
+
+import torch
+
+from rankwatch.schema.report import AllocatorMemory
+
+
+def index_of(tensor: torch.Tensor) -> int | None:
+    """The GPU that holds a tensor."""
+    return tensor.device.index if tensor.is_cuda else None
+
+
+def index_in_use() -> int | None:
+    """The current GPU, if this process already has a context on it."""
+    if not torch.cuda.is_initialized():
+        return None
+    index = torch.cuda.current_device()
+    return index if torch._C._cuda_hasPrimaryContext(index) else None  # type: ignore[attr-defined]
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def new_event() -> Any:
+    return torch.cuda.Event(enable_timing=True)
+
+
+def current_stream(index: int) -> Any:
+    return torch.cuda.current_stream(index)
+
+
+def uuid(index: int) -> str:
+    return str(torch.cuda.get_device_properties(index).uuid)
+
+
+def allocator_memory(index: int) -> AllocatorMemory | None:
+    stats = torch.cuda.memory_stats_as_nested_dict(index)
+    if "allocated_bytes" not in stats:
+        return None
+    allocated = stats["allocated_bytes"]["all"]
+    return AllocatorMemory(allocated["current"], stats["reserved_bytes"]["all"]["current"], allocated["peak"])

@@ -1,0 +1,54 @@
+"""Keeps each process group's sequence number in the slot, since a stuck rank can't be asked for it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+
+from rankwatch.probe.slot import SlotWriter
+from rankwatch.schema.report import Group
+from rankwatch.schema.slot import MAX_GROUPS, SEQUENCES_AT
+
+
+class Groups:
+    """Holds names and never a group, which would outlive `destroy_process_group`."""
+
+    def __init__(self, slot: SlotWriter, on_change: Callable[[tuple[Group, ...]], None]) -> None:
+        self._slot = slot
+        self._on_change = on_change
+        self._known: list[Group] = []
+        self._positions: dict[str, int | None] = {}
+
+    def refresh(self) -> None:
+        live = self._slot.live
+        for group, name in tuple(dist.distributed_c10d._world.pg_names.items()):
+            if name not in self._positions:
+                self._add(group, name)
+            if (position := self._positions[name]) is not None:
+                live[position] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+
+    def forget(self) -> None:
+        """A new default group starts its names, and its numbers, again."""
+        if self._positions:
+            self._known.clear()
+            self._positions.clear()
+            self._on_change(())
+
+    def _add(self, group: Any, name: str) -> None:
+        self._positions[name] = None
+        if len(self._known) == MAX_GROUPS or group.size() < 2:
+            return
+        try:
+            group._get_sequence_number_for_group()
+        except RuntimeError:  # Only gloo, NCCL, UCC and XCCL count.
+            return
+        members = dist.distributed_c10d._world.pg_group_ranks.get(group) or [0]
+        self._positions[name] = SEQUENCES_AT + len(self._known)
+        self._known.append(Group(f"{name}@{min(members)}", group.size(), _timeout_seconds(group)))
+        self._on_change(tuple(self._known))
+
+
+def _timeout_seconds(group: Any) -> float | None:
+    backends = [group._get_backend(device) for device in group._device_types]
+    timeouts = [getattr(getattr(backend, "options", None), "_timeout", None) for backend in backends]
+    return min((timeout.total_seconds() for timeout in timeouts if timeout), default=None)

@@ -1,0 +1,105 @@
+"""The guard around every hook: the one place where the probe swallows an exception."""
+
+import functools
+import sys
+from collections.abc import Callable
+from types import CodeType
+from typing import Any, TypeVar
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+T = TypeVar("T")
+RAISED = object()  # The result of a call that raised.
+
+
+class Hook:
+    """A named hook, which its first fault turns off."""
+
+    def __init__(self, name: str, on_fault: Callable[[str, Exception], None]) -> None:
+        self.name = name
+        self.on = True
+        self.broken = False
+        self._on_fault = on_fault
+
+    def fail(self, error: Exception) -> None:
+        self.on = False
+        if not self.broken:
+            self.broken = True
+            self._on_fault(self.name, error)
+
+    def guarded(self, function: Callable[..., T]) -> Callable[..., T | None]:
+        """The function, made unable to raise and invisible to `torch.compile`."""
+
+        def call(*args: Any) -> T | None:
+            if is_dynamo_compiling() or not self.on:
+                return None
+            try:
+                return function(*args)
+            except Exception as error:
+                self.fail(error)
+                return None
+
+        return call
+
+    def bracket(
+        self,
+        owner: object,
+        name: str,
+        before: Callable[[tuple[Any, ...], dict[str, Any]], T | None],
+        after: Callable[[T, Any], None] | None = None,
+    ) -> None:
+        """Wrap `owner.name`. Unless `before` returns None, `after` gets what it returned and the call's result."""
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling() or not self.on:
+                return original(*args, **kwargs)
+            try:
+                token = before(args, kwargs)
+            except Exception as error:
+                self.fail(error)
+                token = None
+            if token is None or after is None:
+                return original(*args, **kwargs)
+            result = RAISED
+            try:
+                result = original(*args, **kwargs)
+                return result
+            finally:
+                try:
+                    after(token, result)
+                except Exception as error:
+                    self.fail(error)
+
+        setattr(owner, name, wrapper)
+
+
+def hide_from_dynamo() -> None:
+    """Have Dynamo run the probe's frames as they are.
+
+    Inside `torch.compile` it would otherwise compile each one that is called after a graph break. The C
+    functions are used because importing `torch._dynamo` takes seconds.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+
+    def skip(code: CodeType) -> None:
+        if hasattr(frames, "set_code_exec_strategy"):
+            actions = frames._FrameAction
+            frames.set_code_exec_strategy(code, frames._FrameExecStrategy(actions.SKIP, actions.DEFAULT))
+        else:
+            frames.skip_code(code)
+        for constant in code.co_consts:
+            if isinstance(constant, CodeType):
+                skip(constant)
+
+    # Otherwise a compiled optimizer has its hooks traced, where they can do nothing. Its own step is still compiled.
+    skip(torch.optim.Optimizer.profile_hook_step.__code__)
+    for name, module in list(sys.modules.items()):
+        if name.startswith(("rankwatch.probe.", "rankwatch.api")):
+            for member in vars(module).values():
+                if getattr(member, "__module__", None) == name:
+                    for function in vars(member).values() if isinstance(member, type) else [member]:
+                        if hasattr(function, "__code__"):
+                            skip(function.__code__)

@@ -1,0 +1,71 @@
+"""Times the backward pass, and the wait for other ranks' gradients at its end.
+
+DDP and FSDP wait in callbacks that autograd runs after the last node, in the order that they were queued. One
+queued from the first node runs ahead of theirs, and so marks the end of the rank's own work.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from rankwatch.probe.buckets import BACKWARD
+from rankwatch.probe.guard import Hook
+from rankwatch.schema.phases import OPERATIONS
+
+if TYPE_CHECKING:
+    from rankwatch.probe.probe import Probe
+    from rankwatch.probe.timeline import Resume
+
+_REDUCTION = OPERATIONS.index("gradient reduction")
+_CREATE_GRAPH = 3  # Its position among the engine's arguments.
+
+
+def install(probe: Probe, hook: Hook) -> None:
+    # The engine's entry serves `backward` and `grad` under any import, and leaves their identity alone.
+    hooks = _Backward(probe, hook)
+    hook.bracket(torch.autograd, "_engine_run_backward", hooks.before, hooks.after)
+
+
+class _Backward:
+    def __init__(self, probe: Probe, hook: Hook) -> None:
+        self._probe = probe
+        self._queue_callback = torch.autograd.Variable._execution_engine.queue_callback
+        self._on_first_node = hook.guarded(self._queue_own_end)
+        self._on_own_end = hook.guarded(self._begin_wait)
+        self._resume: Resume | None = None
+
+    def before(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bool, Any] | None:
+        probe = self._probe
+        if not kwargs.get("accumulate_grad") and (args[_CREATE_GRAPH] or torch.compiler.is_compiling()):
+            return None  # A gradient that the loss is built from, or that is being traced, is part of forward.
+        loss = args[0][0] if args[0] else None
+        if not probe.joined:
+            probe.join()
+        outermost = probe.timeline.begin_backward()
+        if not outermost and probe.timeline.clock.bucket != BACKWARD:
+            return None
+        if probe.seeks_device and isinstance(loss, torch.Tensor):
+            probe.note_device(loss)
+        # Reentrant checkpointing nests passes, and DDP waits at the end of the one that gave the last gradient.
+        node = getattr(loss, "grad_fn", None) if probe.info.world_size > 1 else None
+        return outermost, node.register_prehook(self._on_first_node) if node is not None else None
+
+    def after(self, token: tuple[bool, Any], _result: object) -> None:
+        outermost, handle = token
+        timeline = self._probe.timeline
+        if handle is not None:
+            handle.remove()
+        if self._resume is not None:
+            resume, self._resume = self._resume, None
+            timeline.end_wait(resume)
+        if outermost:
+            timeline.return_to_script()
+
+    def _queue_own_end(self, _gradients: object) -> None:
+        self._queue_callback(self._on_own_end)
+
+    def _begin_wait(self) -> None:
+        self._probe.groups.refresh()
+        self._resume = self._probe.timeline.begin_wait(_REDUCTION) or self._resume

@@ -1,0 +1,117 @@
+"""Times waiting for other ranks, wherever it happens outside the end of a backward pass."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+
+from rankwatch.probe.guard import Hook
+from rankwatch.schema.phases import OPERATIONS
+
+if TYPE_CHECKING:
+    from rankwatch.probe.probe import Probe
+    from rankwatch.probe.timeline import Resume
+
+# The methods of ProcessGroup for each operation. They vary between releases of torch.
+_METHODS = {
+    "all_gather": (
+        "allgather",
+        "allgather_coalesced",
+        "_allgather_base",
+        "allgather_into_tensor_coalesced",
+        "all_gather_single",
+        "all_gather_single_coalesced",
+    ),
+    "all_reduce": ("allreduce", "allreduce_coalesced"),
+    "all_to_all": ("alltoall", "alltoall_base", "all_to_all_single"),
+    "barrier": ("barrier", "monitored_barrier"),
+    "broadcast": ("broadcast",),
+    "gather": ("gather",),
+    "recv": ("recv", "recv_anysource"),
+    "reduce": ("reduce",),
+    "reduce_scatter": (
+        "reduce_scatter",
+        "_reduce_scatter_base",
+        "reduce_scatter_tensor_coalesced",
+        "reduce_scatter_single",
+        "reduce_scatter_single_coalesced",
+    ),
+    "scatter": ("scatter",),
+    "send": ("send",),
+}
+_UNNAMED = OPERATIONS.index("a collective")
+
+
+def install(probe: Probe, hook: Hook) -> None:
+    if not dist.is_available():
+        return
+    waits = _Waits(probe)
+    # The call itself is timed because NCCL runs a synchronous collective on the current stream, with no Work.
+    for operation, methods in _METHODS.items():
+        for method in methods:
+            if hasattr(dist.ProcessGroup, method):
+                hook.bracket(dist.ProcessGroup, method, waits.before_call(operation), waits.after_call)
+    hook.bracket(dist.Work, "wait", waits.before_work, waits.after)
+    hook.bracket(torch._C.Future, "wait", waits.before_work, waits.after)
+    # DDP's buffers and its first checks, which call the backend from C++.
+    for name in ("_broadcast_coalesced", "_verify_params_across_processes"):
+        hook.bracket(dist, name, waits.before_call("broadcast"), waits.after_call)
+    # DTensor, eager or compiled.
+    wait_tensor = torch.ops._c10d_functional.wait_tensor
+    for operator in (wait_tensor, wait_tensor.default):
+        hook.bracket(operator, "_op", waits.before_tensor, waits.after)
+    # FSDP communicates on side streams, and the compute stream waits for their events.
+    for name in ("wait_event", "wait_stream"):
+        hook.bracket(torch.cuda.Stream, name, waits.before_stream, waits.after)
+    hook.bracket(dist.distributed_c10d, "_update_default_pg", lambda args, _: args, waits.after_new_world)
+
+
+class _Waits:
+    def __init__(self, probe: Probe) -> None:
+        self._probe = probe
+        self._last_operation = _UNNAMED
+
+    def before_call(self, operation: str) -> Callable[[object, object], tuple[Resume | None] | None]:
+        index = OPERATIONS.index(operation)
+
+        def before(_args: object, _kwargs: object) -> tuple[Resume | None] | None:
+            if not self._probe.timeline.is_training_flow():
+                return None
+            self._last_operation = index
+            return (self._probe.timeline.begin_wait(index),)
+
+        return before
+
+    def after_call(self, token: tuple[Resume | None], _result: object) -> None:
+        if token[0] is not None:
+            self._probe.timeline.end_wait(token[0])
+        self._probe.groups.refresh()
+
+    def before_work(self, _args: object, _kwargs: object) -> Resume | None:
+        return self._probe.timeline.begin_wait(self._last_operation) if self._probe.info.world_size > 1 else None
+
+    def before_tensor(self, _args: object, _kwargs: object) -> Resume | None:
+        resume = None if torch.compiler.is_compiling() else self._probe.timeline.begin_wait(_UNNAMED)
+        if resume is not None:
+            self._probe.groups.refresh()
+        return resume
+
+    def before_stream(self, args: tuple[Any, ...], _kwargs: object) -> Resume | None:
+        device = self._probe.timeline.clock.device
+        # The script's own streams, as for prefetching, are its own work. Frame 1 is the guard's.
+        caller = sys._getframe(2).f_globals.get("__name__", "")
+        if device is None or not caller.startswith("torch.distributed.") or args[0] != device.stream:
+            return None
+        return self._probe.timeline.begin_wait(_UNNAMED)
+
+    def after(self, resume: Resume, _result: object) -> None:
+        self._probe.timeline.end_wait(resume)
+
+    def after_new_world(self, args: tuple[Any, ...], _result: object) -> None:
+        if args and args[0] is not None:
+            self._probe.groups.forget()
+            self._probe.join()

@@ -1,0 +1,36 @@
+"""Times the `DataLoader`, and sizes its batches."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from torch.utils.data import dataloader
+
+from rankwatch.probe.batch_size import batch_size
+from rankwatch.probe.guard import RAISED, Hook
+
+if TYPE_CHECKING:
+    from rankwatch.probe.probe import Probe
+
+
+def install(probe: Probe, hook: Hook) -> None:
+    # A loader is known by its sampler, the one thing that it shares with its iterators and with no other loader.
+    def before_fetch(args: tuple[Any, ...], _kwargs: object) -> Any:
+        return args[0]._index_sampler if probe.timeline.begin_fetch() else None
+
+    def before_start(args: tuple[Any, ...], kwargs: object) -> Any:
+        probe.hook_new_modules()
+        return before_fetch(args, kwargs)
+
+    def after_start(sampler: Any, _iterator: object) -> None:
+        probe.timeline.end_empty_fetch(id(sampler), exhausted=False)
+
+    def after_fetch(sampler: Any, batch: Any) -> None:
+        if batch is RAISED:
+            probe.timeline.end_empty_fetch(id(sampler), exhausted=True)
+        else:
+            expected = getattr(sampler, "batch_size", None)
+            probe.timeline.end_fetch(id(sampler), batch_size(batch, expected if type(expected) is int else None))
+
+    hook.bracket(dataloader.DataLoader, "__iter__", before_start, after_start)
+    hook.bracket(dataloader._BaseDataLoaderIter, "__next__", before_fetch, after_fetch)

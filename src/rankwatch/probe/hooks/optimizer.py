@@ -1,0 +1,180 @@
+"""Times optimizers, reads their learning rates, and ends a step when the main one returns."""
+
+from __future__ import annotations
+
+import functools
+import math
+import types
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary, ref
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from rankwatch.probe import cuda
+from rankwatch.probe.buckets import EVAL, OPTIMIZER
+from rankwatch.probe.guard import Hook
+from rankwatch.probe.timeline import optimizer_depth
+from rankwatch.schema.slot import MAX_RATES
+
+if TYPE_CHECKING:
+    from rankwatch.probe.probe import Probe
+    from rankwatch.probe.timeline import Resume, Timeline
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def install(probe: Probe, hook: Hook) -> None:
+    hooks = _Optimizers(probe, hook)
+    register_optimizer_step_pre_hook(hook.guarded(hooks.before))
+    register_optimizer_step_post_hook(hook.guarded(hooks.after))
+
+
+@dataclass(slots=True)
+class _Known:
+    name: str
+    optimizer: ref[Optimizer]
+    positions: list[int] = field(default_factory=list)  # Of each group's rate in a record.
+    last_step: int = -1  # The job's step in which it last ran.
+
+
+class _Closure:
+    """A closure runs forward and backward from inside the optimizer."""
+
+    def __init__(self, closure: Callable[..., Any], enter: Callable[[], object], leave: Callable[[], object]) -> None:
+        self._closure, self._enter, self._leave = closure, enter, leave
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._enter()
+        try:
+            return self._closure(*args, **kwargs)
+        finally:
+            self._leave()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._closure, name)
+
+
+class _Optimizers:
+    """The main optimizer is the first to step, until another steps twice without it."""
+
+    def __init__(self, probe: Probe, hook: Hook) -> None:
+        self._probe = probe
+        self._enter_closure = hook.guarded(lambda: probe.timeline.return_to_script())
+        self._leave_closure = hook.guarded(lambda: probe.timeline.begin_optimizer())
+        self._start(probe.timeline)
+
+    def _start(self, timeline: Timeline) -> None:
+        self._timeline = timeline
+        self._known: WeakKeyDictionary[Optimizer, _Known] = WeakKeyDictionary()
+        self._main: _Known | None = None
+        self._depth = 0  # ZeRO and subclasses nest one step in another.
+        self._resume: Resume | None = None
+
+    def before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+        probe = self._probe
+        if probe.timeline is not self._timeline:
+            self._start(probe.timeline)
+        timeline = self._timeline
+        on_host = timeline.steps and timeline.clock.device is None
+        if timeline.clock.bucket == EVAL or (not on_host and cuda.is_capturing()):  # A captured step doesn't run.
+            return None
+        if timeline.clock.bucket == OPTIMIZER:
+            self._depth = optimizer_depth()
+            if self._depth > 1:
+                return None
+            timeline.return_to_script()  # The last step raised.
+        if not probe.joined:
+            probe.join()
+        self._depth = 1
+        self._resume = timeline.begin_optimizer()
+        if kwargs and callable(closure := kwargs.get("closure")):
+            return args, kwargs | {"closure": _Closure(closure, self._enter_closure, self._leave_closure)}
+        if len(args) > 1 and isinstance(args[1], types.FunctionType | types.MethodType | functools.partial):
+            return (args[0], _Closure(args[1], self._enter_closure, self._leave_closure), *args[2:]), kwargs
+        return None
+
+    def after(self, optimizer: Optimizer, _args: object, _kwargs: object) -> None:
+        if self._depth != 1:
+            self._depth = max(self._depth - 1, 0)
+            return
+        self._depth = 0
+        timeline = self._timeline
+        known = self._main
+        if known is None or known.optimizer() is not optimizer:
+            known = self._known.get(optimizer) or self._meet(optimizer)
+        self._read_rates(optimizer, known)
+        if self._resume is None:
+            timeline.return_to_script()
+        else:
+            timeline.resume(self._resume)
+        if known is not self._main and (self._main is None or known.last_step == timeline.steps):
+            self._make_main(optimizer, known)
+        known.last_step = timeline.steps
+        if known is self._main and not timeline.ended_by_hand:
+            timeline.end_step()
+
+    def _meet(self, optimizer: Optimizer) -> _Known:
+        """Name an optimizer by its class. One that replaces a discarded one takes over its name and its part."""
+        taken = {known.name for known in self._known.values()}
+        name = base = type(optimizer).__name__
+        number = 1
+        while name in taken:
+            number += 1
+            name = f"{base}-{number}"
+        if self._main is not None and self._main.name not in taken:
+            self._main = None
+        self._known[optimizer] = _Known(name, ref(optimizer))
+        return self._known[optimizer]
+
+    def _make_main(self, optimizer: Optimizer, known: _Known) -> None:
+        self._main = known
+        probe = self._probe
+        for group in optimizer.param_groups[:1]:
+            for parameter in group["params"][:1]:
+                probe.note_device(parameter)
+        topology = probe.topology
+        if probe.info.role == "" or probe.timeline.steps == 0:
+            role = topology.role(optimizer, probe.info.world_size)
+            shards = topology.shards(optimizer)
+            if (role, shards) != (probe.info.role, probe.info.shards):
+                probe.describe(role=role, shards=shards)
+
+    def _read_rates(self, optimizer: Optimizer, known: _Known) -> None:
+        groups = optimizer.param_groups
+        if len(groups) > len(known.positions):
+            self._place_rates(known, len(groups))
+        rates = self._timeline.rates
+        positions, index = known.positions, 0
+        for group in groups:
+            if positions[index] < MAX_RATES:
+                rate = group.get("lr")
+                rates[positions[index]] = rate if type(rate) is float else self._unusual_rate(rate)
+            index += 1  # noqa: SIM113 - `enumerate` and `zip` cost a cold cache microseconds.
+
+    def _unusual_rate(self, rate: Any) -> Any:
+        if not isinstance(rate, torch.Tensor):
+            return float(rate) if hasattr(rate, "__float__") else math.nan
+        if rate.numel() != 1:
+            return math.nan
+        if rate.device.type == "cpu":
+            return float(rate.detach())
+        # The device clock reads the copy once it has landed.
+        return rate.detach().to("cpu", non_blocking=True) if self._timeline.clock.device else math.nan
+
+    def _place_rates(self, known: _Known, groups: int) -> None:
+        probe = self._probe
+        labels = list(probe.info.rate_labels)
+        for group in range(len(known.positions), groups):
+            label = (known.name, group)
+            if label not in labels and len(labels) < MAX_RATES:
+                labels.append(label)
+                self._timeline.rates.append(math.nan)
+            known.positions.append(labels.index(label) if label in labels else MAX_RATES)
+        if known.positions[-1] == MAX_RATES:
+            probe.say_once("many-rates", f"only the first {MAX_RATES} parameter groups' learning rates are watched.")
+        if len(labels) > len(probe.info.rate_labels):
+            probe.describe(rate_labels=tuple(labels))

@@ -1,0 +1,86 @@
+"""Writes the slot. Until the process is known to be a rank, it writes to private memory."""
+
+import json
+import mmap
+import os
+import struct
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from rankwatch.schema import slot as layout
+from rankwatch.schema.slot import CLOSING_AT, RECORD_DOUBLES, RING_AT, RING_RECORDS, Column, Live, SlotInfo
+
+_PUBLISHED, _RATES_AT = Live.PUBLISHED, Column.SIZE
+
+
+class SlotWriter:
+    __slots__ = ("_memory", "live")
+
+    def __init__(self) -> None:
+        self.unshare()
+
+    def unshare(self) -> None:
+        self._use(mmap.mmap(-1, layout.SLOT_BYTES, flags=mmap.MAP_PRIVATE))
+
+    def share(self, path: Path) -> None:
+        """Move to a file. Its blocks are claimed first, since a store to a hole in a full tmpfs is SIGBUS."""
+        draft = path.with_suffix(".draft")
+        descriptor = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+        try:
+            os.posix_fallocate(descriptor, 0, layout.SLOT_BYTES)
+            shared = mmap.mmap(descriptor, layout.SLOT_BYTES)
+            shared[:] = self._memory[:]
+            draft.replace(path)
+        finally:
+            os.close(descriptor)
+            draft.unlink(missing_ok=True)
+        self._use(shared)
+
+    def write_info(self, info: SlotInfo) -> None:
+        text = json.dumps(asdict(info)).encode()
+        if len(text) > layout.MAX_INFO_BYTES:
+            raise ValueError(f"the rank's description is over {layout.MAX_INFO_BYTES} bytes")
+        self.live[Live.INFO_VERSION] += 1
+        self._memory[layout.INFO_OFFSET : layout.INFO_OFFSET + len(text)] = text
+        self.live[Live.INFO_BYTES] = len(text)
+        self.live[Live.INFO_VERSION] += 1
+
+    def write_record(self, totals: Sequence[float], rates: Sequence[float], *, closing: bool) -> None:
+        step = int(totals[Column.STEP])
+        at = CLOSING_AT if closing else layout.record_at(step)
+        struct.pack_into(f"{Column.SIZE + 1 + len(rates)}d", self._memory, 8 * at, *totals, len(rates), *rates)
+        if not closing:
+            self.live[_PUBLISHED] = step
+
+    def write_host_record(
+        self,
+        step: int,
+        samples: float,
+        tokens: float,
+        gc: float,
+        phases: list[float],
+        rates: Sequence[float],
+        closing: bool,
+    ) -> None:
+        """The same where there is no device, in the order of `Column`. It runs in every step, so it is unrolled."""
+        live = self.live
+        at = CLOSING_AT if closing else RING_AT + step % RING_RECORDS * RECORD_DOUBLES
+        live[at] = live[at + 2] = step
+        live[at + 1] = phases[0] + phases[1] + phases[2] + phases[3] + phases[4] + phases[5] + phases[6] + phases[7]
+        live[at + 3], live[at + 4], live[at + 5] = samples, tokens, gc
+        live[at + 6], live[at + 7] = phases[0], phases[1]
+        live[at + 8], live[at + 9] = phases[2], phases[3]
+        live[at + 10], live[at + 11] = phases[4], phases[5]
+        live[at + 12], live[at + 13] = phases[6], phases[7]
+        at += _RATES_AT
+        live[at] = len(rates)
+        for rate in rates:
+            at += 1
+            live[at] = rate
+        if not closing:
+            live[_PUBLISHED] = step
+
+    def _use(self, memory: mmap.mmap) -> None:
+        self._memory = memory
+        self.live = memoryview(memory)[: layout.INFO_OFFSET].cast("d")

@@ -1,0 +1,200 @@
+"""Turns what the hooks see into phases and steps."""
+
+import sys
+from collections.abc import Callable
+from threading import get_ident
+from traceback import walk_stack
+from typing import Any
+
+import torch
+
+from rankwatch.probe.batch_size import Size
+from rankwatch.probe.batches import MODEL_INPUT, Batches
+from rankwatch.probe.buckets import (
+    BACKWARD,
+    COUNT,
+    DATA,
+    EVAL,
+    EXIT,
+    FETCH,
+    FORWARD,
+    GAP,
+    OPTIMIZER,
+    OTHER,
+    SHOWN_AS,
+    STARTUP,
+    WAIT,
+    WORK,
+)
+from rankwatch.probe.clock import Clock
+from rankwatch.probe.slot import SlotWriter
+from rankwatch.schema.slot import Live
+
+# By bucket: whether it is the script's own code, where a fetch or a pass begins a phase. Elsewhere it is part of one.
+_OPEN = tuple(bucket in (WORK, GAP, STARTUP) for bucket in range(COUNT))
+
+CHORES_EVERY_SECONDS = 0.02  # At the end of every step, unless steps are so short that it would show.
+_STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+
+Resume = tuple[int, int]  # The bucket and the shown phase to go back to.
+
+
+def optimizer_depth() -> int:
+    """How many optimizers' steps this thread is inside."""
+    return sum(frame.f_code is _STEP_WRAPPER for frame, _ in walk_stack(sys._getframe()))
+
+
+class Timeline:
+    def __init__(self, slot: SlotWriter, chores: Callable[[], object]) -> None:
+        self.slot = slot
+        self.clock = Clock(slot)
+        self.batches = Batches(self.clock)
+        self.thread = get_ident()
+        self.steps = 0
+        self.rates: list[Any] = []
+        self.ended_by_hand = False
+        self._chores = chores
+        self._chores_at = 0.0
+        self._totals = [0.0, 0.0]  # Samples and tokens.
+        self._stated: list[float | None] | None = None
+        self._last_size: Size = (0, 0)
+        self._passed_backward = False
+
+    def is_training_flow(self) -> bool:
+        """Whether this is the training thread, or autograd's thread at work for it."""
+        return get_ident() == self.thread or torch._C._current_graph_task_id() != -1
+
+    def begin_fetch(self) -> bool:
+        clock = self.clock
+        if get_ident() != self.thread or not (_OPEN[clock.bucket] or self._optimizer_raised()):
+            return False
+        clock.switch(FETCH, DATA, OTHER)
+        if self.batches.source is not None:
+            self.batches.park()
+        if clock.device is not None:
+            clock.device.read()
+        return True
+
+    def end_fetch(self, source: int, size: Size | None) -> None:
+        self.clock.switch(WORK, EVAL if self.batches.take(source, size) else FORWARD)
+
+    def end_empty_fetch(self, source: int, *, exhausted: bool) -> None:
+        self.clock.switch(GAP, OTHER)
+        self.batches.park_overhead(source, exhausted=exhausted)
+
+    def lacks_batch(self) -> bool:
+        """Whether a model that is called now works on something that no loader was seen to give."""
+        return self.batches.source in (None, MODEL_INPUT) and _OPEN[self.clock.bucket] and get_ident() == self.thread
+
+    def begin_forward(self, size: Size | None) -> None:
+        self.clock.switch(WORK, FORWARD if torch.is_grad_enabled() else EVAL, OTHER)
+        self.batches.park()
+        self.batches.take(MODEL_INPUT, size)
+
+    def begin_backward(self) -> bool:
+        clock = self.clock
+        if not (_OPEN[clock.bucket] or self._optimizer_raised()):
+            return False
+        self.thread = get_ident()
+        self._passed_backward = True
+        if clock.device is not None:
+            clock.device.follow_stream()
+        clock.switch(BACKWARD, BACKWARD, FORWARD)
+        self.batches.claim()
+        return True
+
+    def return_to_script(self) -> None:
+        if self.batches.source is None:
+            self.clock.switch(GAP, OTHER)
+        else:
+            self.clock.switch(WORK, FORWARD)
+
+    def begin_optimizer(self) -> Resume | None:
+        """Returns where to resume, or None if the script itself called the optimizer."""
+        resume = None if _OPEN[self.clock.bucket] else self.here()
+        self.clock.switch(OPTIMIZER, OPTIMIZER, OTHER)
+        return resume
+
+    def here(self) -> Resume:
+        return self.clock.bucket, self.clock.shown
+
+    def interrupt(self, phase: int) -> Resume | None:
+        """Begin `eval` or `checkpoint`, which last until `resume` whatever is fetched or computed."""
+        if self.clock.bucket == WAIT or get_ident() != self.thread:
+            return None
+        resume = self.here()
+        self.clock.switch(STARTUP if resume[0] == STARTUP else phase, phase)
+        return resume
+
+    def resume(self, resume: Resume, _result: object = None) -> None:
+        self.clock.switch(*resume)
+
+    def begin_wait(self, operation: int) -> Resume | None:
+        """The rank goes on showing the phase that the wait interrupts."""
+        if self.slot.live[Live.OPERATION] or not self.is_training_flow():
+            return None
+        resume = self.here()
+        self.clock.switch(resume[0] if resume[0] in (STARTUP, EXIT) else WAIT, resume[1])
+        self.slot.live[Live.OPERATION] = operation
+        return resume
+
+    def end_wait(self, resume: Resume, _result: object = None) -> None:
+        self.slot.live[Live.OPERATION] = 0
+        self.clock.switch(*resume)
+
+    def abandon_phase(self) -> None:
+        """After a hook's fault. It must not raise, so it leaves the device alone."""
+        if not _OPEN[self.clock.bucket]:
+            self.clock.bucket = GAP
+
+    def state_size(self, samples: float | None, tokens: float | None) -> None:
+        self._stated = self._stated or [None, None]
+        for index, stated in enumerate((samples, tokens)):
+            if stated is not None:
+                self._stated[index] = (self._stated[index] or 0) + stated
+
+    def end_step(self) -> None:
+        """End a step at the last switch."""
+        size = self._last_size = self.batches.settle(stepped=True)
+        if self.clock.bucket == WORK:
+            self.clock.switch(GAP, OTHER)
+            self.clock.move(WORK, OTHER)
+        if self._stated is None:
+            self._totals[0] += size[0]
+            self._totals[1] += size[1]
+        else:
+            self._add_size(size)
+        self._passed_backward = False
+        self.steps += 1
+        self.clock.publish(self.steps, self._totals[0], self._totals[1], self.rates)
+        if self.clock.at >= self._chores_at:
+            self._chores_at = self.clock.at + CHORES_EVERY_SECONDS
+            self._chores()
+
+    def end_step_by_hand(self) -> None:
+        first, self.ended_by_hand = not self.ended_by_hand, True
+        if first and self.steps and not self._passed_backward and self.batches.source is None:
+            # The optimizer has just ended this same step, so only its size is news.
+            self._totals = [total - seen for total, seen in zip(self._totals, self._last_size, strict=True)]
+            self._add_size(self._last_size)
+            return
+        self.thread = get_ident()
+        bucket = GAP if _OPEN[self.clock.bucket] else self.clock.bucket
+        self.clock.switch(bucket, SHOWN_AS[bucket], OTHER)
+        self.end_step()
+
+    def close(self) -> None:
+        """Publish what followed the last step, such as a final evaluation."""
+        self.clock.switch(EXIT, EXIT)
+        self.batches.settle(stepped=False)
+        self.clock.publish(self.steps, self._totals[0], self._totals[1], self.rates, closing=True)
+
+    def _optimizer_raised(self) -> bool:
+        """An optimizer that raises, as when memory runs out, calls no hook on its way out."""
+        return self.clock.bucket == OPTIMIZER and get_ident() == self.thread and not optimizer_depth()
+
+    def _add_size(self, seen: Size) -> None:
+        samples, tokens = self._stated or (None, None)
+        self._totals[0] += seen[0] if samples is None else samples
+        self._totals[1] += seen[1] if tokens is None else tokens
+        self._stated = None

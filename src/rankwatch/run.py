@@ -1,0 +1,35 @@
+"""Watch a script unchanged: `torchrun --nproc-per-node=8 -m rankwatch.run train.py ARGS`."""
+
+import runpy
+import sys
+from pathlib import Path
+
+from rankwatch.api import init
+from rankwatch.schema.text import say
+
+USAGE = "usage: torchrun [OPTIONS] -m rankwatch.run (SCRIPT | -m MODULE) [ARGS]"
+
+
+def main() -> int:
+    arguments = sys.argv[1:]
+    if arguments[:1] == ["-m"] and len(arguments) > 1:
+        sys.argv = arguments[1:]
+        init()
+        runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
+        return 0
+    if not arguments or arguments[0].startswith("-"):
+        say(USAGE)
+        return 2
+    script = Path(arguments[0])
+    if not script.exists():
+        say(f"there is no script {script}")
+        return 2
+    sys.argv = arguments
+    sys.path[0] = str(script.resolve().parent)  # As under `python SCRIPT`.
+    init()
+    runpy.run_path(str(script.absolute()), run_name="__main__")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
