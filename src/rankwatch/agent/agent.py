@@ -1,0 +1,91 @@
+"""The agent's loop, from the first slot until the job is over."""
+
+import secrets
+import socket
+import time
+from dataclasses import replace
+
+from rankwatch.agent import gpus
+from rankwatch.agent.console import Console
+from rankwatch.agent.hub_link import HubLink
+from rankwatch.agent.hub_sources import choose_hub
+from rankwatch.agent.leftovers import sweep
+from rankwatch.agent.node_memory import read_node_memory
+from rankwatch.agent.ranks import Ranks
+from rankwatch.schema.node_folder import NodeFolder
+from rankwatch.schema.report import NodeReport, Reply
+
+POLL_SECONDS = 0.05  # Short, so that the summary comes before the shell's prompt.
+REPORT_SECONDS = 0.5
+LAST_REPORT_SECONDS = 10.0  # How long an ended job's console is held for a hub that doesn't answer.
+GATHER_SECONDS = 3.0  # Without torchrun, how long ranks get to appear before the rest are taken to be elsewhere.
+
+
+class Agent:
+    def __init__(self, folder: NodeFolder) -> None:
+        self._folder = folder
+        self._console = Console()
+        self._ranks = Ranks(folder)
+        self._gpus = gpus.GpuWatch()
+        if (name := folder.read("agent-name")) is not None:
+            self._console.say("the agent had died, and was restarted.")
+        else:
+            folder.write("agent-name", name := secrets.token_hex(8).encode())
+        self._name = name.decode()
+
+    def run(self) -> None:
+        sweep(self._folder)
+        self._ranks.poll()
+        link: HubLink | None = None
+        started_at = time.monotonic()
+        report_at, ended_at = 0.0, None
+        while self._folder.path.exists():
+            urgent = self._ranks.poll()
+            now = time.monotonic()
+            ended_at = (ended_at or now) if self._ranks.job_ended() else None
+            if ended_at is not None and now - ended_at > LAST_REPORT_SECONDS:
+                break
+            if link is None and self._ranks.views:
+                waited = now - started_at > GATHER_SECONDS or ended_at is not None
+                source = choose_hub(self._folder, self._ranks, self._console, waited=waited)
+                link = HubLink(source, self._console) if source else None
+            if link is not None and (urgent or ended_at is not None or now >= report_at):
+                reply = self._report(link, ended=ended_at is not None)
+                report_at = now + (REPORT_SECONDS if link.ever_reached else POLL_SECONDS)
+                if ended_at is not None and self._is_last(link, reply):
+                    break
+            time.sleep(POLL_SECONDS)
+        if link is not None:
+            link.close()
+        self._folder.remove()
+        self._console.close()
+
+    def _is_last(self, link: HubLink, reply: Reply | None) -> bool:
+        if reply is None:
+            return not link.may_yet_answer()
+        return reply.concluded or not self._ranks.has_first()
+
+    def _report(self, link: HubLink, *, ended: bool) -> Reply | None:
+        settings = self._ranks.launch.settings
+        cards = self._gpus.latest()
+        ranks = []
+        for view, report in self._ranks.reports():
+            wanted = gpus.wanted_by(settings.gpus, self._ranks.local_rank(view)) or view.info.rank.gpu_uuid
+            ranks.append(replace(report, gpu=cards.index_of(wanted)))
+        reply = link.send(
+            NodeReport(
+                node=settings.node or socket.gethostname(),
+                agent=self._name,
+                ranks=tuple(ranks),
+                gpus=cards.readings,
+                no_gpus=cards.problem,
+                memory=read_node_memory(),
+                has_console=self._ranks.has_first(),
+                ended=ended,
+            )
+        )
+        if reply is not None:
+            self._ranks.delivered(needs_info=reply.needs_info)
+            for text in reply.console:
+                self._console.write(text)
+        return reply

@@ -1,0 +1,33 @@
+"""Writes to the job's stderr from a thread, since whatever reads it may have stopped."""
+
+import queue
+import threading
+from contextlib import suppress
+
+from rankwatch.schema.text import line, write_stderr
+
+MAX_QUEUED = 1000
+FLUSH_SECONDS = 2.0
+
+
+class Console:
+    def __init__(self) -> None:
+        self._queue: queue.Queue[str | None] = queue.Queue(MAX_QUEUED)
+        self._thread = threading.Thread(target=self._drain, daemon=True)
+        self._thread.start()
+
+    def say(self, message: str) -> None:
+        self.write(line(message))
+
+    def write(self, text: str) -> None:
+        with suppress(queue.Full):
+            self._queue.put_nowait(text)
+
+    def close(self) -> None:
+        with suppress(queue.Full):
+            self._queue.put_nowait(None)
+        self._thread.join(FLUSH_SECONDS)
+
+    def _drain(self) -> None:
+        while (text := self._queue.get()) is not None:
+            write_stderr(text)

@@ -1,0 +1,80 @@
+"""Looks closer at a rank whose hooks have gone quiet: where is it, and is it working?
+
+Its own CPU use proves nothing, since a rank that is blocked on CUDA spins.
+"""
+
+import threading
+import time
+from dataclasses import dataclass
+
+from rankwatch.agent import stacks
+from rankwatch.agent.processes import ProcessWatch
+from rankwatch.agent.traffic import moved_bytes
+from rankwatch.schema.finding import Frame
+
+QUIET_AFTER_SECONDS = 2.0
+LOOK_EVERY_SECONDS = 2.0
+SIGN_LASTS_SECONDS = 12.0  # Work comes in bursts, as when a large write is flushed.
+MIN_BYTES_PER_SECOND = 100e3  # Heartbeats and logs are far below this, and any real transfer is far above.
+MIN_CHILD_CPU_SHARE = 0.3
+MIN_STACKS_SEEN = 3  # A loop that polls is caught in two places now and then, and seldom in three.
+
+_one_at_a_time = threading.Lock()  # A node's ranks all go quiet together.
+
+
+@dataclass(frozen=True)
+class Signs:
+    where: Frame | None = None
+    working: str | None = None
+
+
+@dataclass(frozen=True)
+class _Look:
+    at: float
+    frames: tuple[Frame, ...]
+    moved: dict[str, int]
+    child_cpu_seconds: float
+
+
+class QuietWatch:
+    def __init__(self, processes: ProcessWatch) -> None:
+        self._processes = processes
+        self._looks: list[_Look] = []
+        self._thread: threading.Thread | None = None
+        self._look_at = 0.0
+
+    def observe(self, quiet_seconds: float) -> Signs:
+        now = time.monotonic()
+        if quiet_seconds < QUIET_AFTER_SECONDS:
+            return Signs()
+        if now >= self._look_at and not (self._thread and self._thread.is_alive()):
+            self._look_at = now + LOOK_EVERY_SECONDS
+            self._thread = threading.Thread(target=self._look, daemon=True)
+            self._thread.start()
+        looks = [look for look in self._looks if now - look.at <= quiet_seconds]
+        return Signs(stacks.users_frame(looks[-1].frames), _sign_of_work(looks)) if looks else Signs()
+
+    def _look(self) -> None:
+        pid, workers = self._processes.pid, self._processes.latest[1]
+        with _one_at_a_time:
+            look = _Look(
+                time.monotonic(),
+                stacks.main_frames(stacks.dump(pid)),
+                moved_bytes([pid, *self._processes.worker_pids()]),
+                workers.cpu_seconds if workers else 0.0,
+            )
+        self._looks = [earlier for earlier in self._looks if look.at - earlier.at <= SIGN_LASTS_SECONDS] + [look]
+
+
+def _sign_of_work(looks: list[_Look]) -> str | None:
+    first, last = looks[0], looks[-1]
+    if (seconds := last.at - first.at) <= 0:
+        return None
+    moved = sum(max(count - first.moved.get(source, 0), 0) for source, count in last.moved.items())
+    if moved / seconds >= MIN_BYTES_PER_SECOND:
+        return f"moving {moved / seconds / 1e6:.1f} MB/s"
+    if (last.child_cpu_seconds - first.child_cpu_seconds) / seconds >= MIN_CHILD_CPU_SHARE:
+        return "a child process is busy"
+    if len({look.frames for look in looks if look.frames}) >= MIN_STACKS_SEEN:
+        return "its stack is moving"
+    return None

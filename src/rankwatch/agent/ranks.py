@@ -1,0 +1,148 @@
+"""The ranks on this node: finds their slots, and says how each is doing."""
+
+import time
+from pathlib import Path
+
+from rankwatch.agent.processes import ProcessWatch
+from rankwatch.agent.quiet import QuietWatch
+from rankwatch.agent.slot import SlotReader
+from rankwatch.schema.node_folder import NodeFolder
+from rankwatch.schema.phases import OPERATIONS, PHASES
+from rankwatch.schema.report import AllocatorMemory, RankReport, RankState
+from rankwatch.schema.slot import FAILED, FINISHED, SECTIONS_AT, SEQUENCES_AT, Launch, Live, SlotInfo
+
+LOOK_SECONDS = 0.25  # Between looks at the folder and at /proc, until a rank begins to exit.
+
+
+class RankView:
+    def __init__(self, slot: SlotReader, info: SlotInfo) -> None:
+        self.slot = slot
+        self.info = info
+        self.process_state = info.launch.process.state()
+        self.info_delivered = False
+        self.end_delivered = False
+        self.processes = ProcessWatch(info.launch.process.pid)
+        self.quiet = QuietWatch(self.processes)
+
+    @property
+    def alive(self) -> bool:
+        return self.process_state is not None
+
+    @property
+    def state(self) -> RankState:
+        ending = self.slot.live[Live.ENDING]
+        if ending == FINISHED:
+            return RankState.FINISHED
+        if ending == FAILED or not self.alive:
+            return RankState.FAILED
+        if self.process_state in ("T", "t"):
+            return RankState.STOPPED
+        return RankState.RUNNING if self.slot.live[Live.STEPS] else RankState.STARTING
+
+    def refresh_info(self) -> None:
+        if info := self.slot.changed_info():
+            self.info, self.info_delivered = info, False
+
+    def report(self) -> RankReport:
+        state = self.state
+        newest = self.slot.newest()
+        self.refresh_info()  # After the records, so that it labels all of their rates.
+        live, rank, now = self.slot.live, self.info.rank, time.monotonic()
+        trainer, workers = self.processes.usage() if self.alive else (None, None)
+        mark_age = max(now - live[Live.MARK_AT], 0.0)
+        signs = self.quiet.observe(mark_age if self.alive else 0.0)
+        allocator = (int(live[index]) for index in (Live.ALLOCATED_BYTES, Live.RESERVED_BYTES, Live.PEAK_BYTES))
+        return RankReport(
+            rank=rank.rank,
+            pid=self.info.launch.process.pid,
+            info=None if self.info_delivered else rank,
+            state=state,
+            alive=self.alive,
+            phase=PHASES[int(live[Live.PHASE])],
+            waiting_in=OPERATIONS[int(live[Live.OPERATION])] or None,
+            steps=int(live[Live.STEPS]),
+            step_age_seconds=max(now - live[Live.STEP_AT], 0.0),
+            mark_age_seconds=mark_age,
+            startup_seconds=live[Live.STARTUP_SECONDS],
+            sequences=tuple(map(int, live[SEQUENCES_AT : SEQUENCES_AT + len(rank.groups)])),
+            section_seconds=tuple(live[SECTIONS_AT : SECTIONS_AT + len(rank.sections)]),
+            records=tuple(self.slot.backlog),
+            newest=newest,
+            allocator=AllocatorMemory(*allocator) if live[Live.RESERVED_BYTES] else None,
+            trainer=trainer,
+            workers=workers,
+            where=signs.where,
+            working=signs.working,
+        )
+
+
+class Ranks:
+    def __init__(self, folder: NodeFolder) -> None:
+        self._folder = folder
+        self.views: dict[Path, RankView] = {}
+        self._look_at = 0.0
+        self._launcher_alive = True
+        self._states: list[tuple[RankState, bool]] = []
+
+    @property
+    def launch(self) -> Launch:
+        """That of the lowest rank, from among the live ones if there are any."""
+        return min(self.views.values(), key=lambda view: (not view.alive, view.info.rank.rank)).info.launch
+
+    def has_first(self) -> bool:
+        return any(view.info.rank.rank == 0 for view in self.views.values())
+
+    def local_rank(self, view: RankView) -> int:
+        stated = view.info.launch.local_rank
+        below = {other.info.rank.rank for other in self.views.values() if other.info.rank.rank < view.info.rank.rank}
+        return len(below) if stated is None else stated
+
+    def poll(self) -> bool:
+        """Read the slots. Returns whether a rank's state has changed."""
+        now = time.monotonic()
+        exiting = any(view.slot.live[Live.ENDING] or not view.alive for view in self.views.values())
+        if exiting or now >= self._look_at:
+            self._look_at = now + LOOK_SECONDS
+            self._look()
+        for view in self.views.values():
+            view.slot.collect()
+        before, self._states = self._states, [(view.state, view.alive) for view in self.views.values()]
+        return before != self._states
+
+    def job_ended(self) -> bool:
+        """Workers outlive a killed launcher, and a launcher restarts its workers, so both must be gone."""
+        if self.views and self.launch.launcher is None:
+            return all(view.state in (RankState.FINISHED, RankState.FAILED) for view in self.views.values())
+        return not any(view.alive for view in self.views.values()) and not (self.views and self._launcher_alive)
+
+    def reports(self) -> list[tuple[RankView, RankReport]]:
+        """Oldest process first, so that the hub sees a restarted rank's two lives in order."""
+        views = sorted(self.views.values(), key=lambda view: view.info.launch.process.started_ticks)
+        return [(view, view.report()) for view in views]
+
+    def delivered(self, *, needs_info: bool) -> None:
+        for view in self.views.values():
+            view.info_delivered = not needs_info
+            if not needs_info:
+                view.slot.backlog.clear()
+                view.end_delivered = not view.alive
+
+    def _look(self) -> None:
+        for path in self._folder.slots():
+            if path not in self.views:
+                slot = SlotReader(path)
+                if info := slot.changed_info():
+                    self.views[path] = RankView(slot, info)
+        for view in self.views.values():
+            view.process_state = view.info.launch.process.state()
+        if self.views and (launcher := self.launch.launcher):
+            self._launcher_alive = launcher.state() is not None
+        self._forget_replaced()
+
+    def _forget_replaced(self) -> None:
+        """After a restart, drop the last attempt's ranks."""
+        local_ranks = {view.info.launch.local_rank for view in self.views.values() if view.alive} - {None}
+        for path, view in list(self.views.items()):
+            if view.end_delivered and view.info.launch.local_rank in local_ranks:
+                path.unlink(missing_ok=True)
+                del self.views[path]

@@ -1,0 +1,73 @@
+"""Reads one rank's slot."""
+
+import math
+import mmap
+from collections import deque
+from pathlib import Path
+
+import msgspec
+
+from rankwatch.schema import slot as layout
+from rankwatch.schema.report import StepRecord
+from rankwatch.schema.slot import Column, Live, SlotInfo
+
+SPAN_SECONDS = 0.02  # Shorter steps are forwarded one in 2, 4, 8 and so on, which all ranks' choices then share.
+MAX_BACKLOG = 600  # Ten minutes of one-second steps, for a hub that is out of reach.
+_MARGIN = 16  # The oldest records of the ring may be overwritten while they are read.
+
+_decode_info = msgspec.json.Decoder(SlotInfo).decode
+
+
+class SlotReader:
+    def __init__(self, path: Path) -> None:
+        with path.open("rb") as file:
+            self._memory = mmap.mmap(file.fileno(), layout.SLOT_BYTES, access=mmap.ACCESS_READ)
+        self.live = memoryview(self._memory)[: layout.INFO_OFFSET].cast("d")
+        self.backlog: deque[StepRecord] = deque(maxlen=MAX_BACKLOG)
+        self._info_version = 0.0
+        self._step = 0
+        self._last: StepRecord | None = None
+
+    def changed_info(self) -> SlotInfo | None:
+        version = self.live[Live.INFO_VERSION]
+        if version == self._info_version or version % 2:
+            return None
+        text = self._memory[layout.INFO_OFFSET : layout.INFO_OFFSET + int(self.live[Live.INFO_BYTES])]
+        if self.live[Live.INFO_VERSION] != version:
+            return None
+        self._info_version = version
+        return _decode_info(text)
+
+    def collect(self) -> None:
+        """Move new steps from the ring to the backlog."""
+        published = int(self.live[Live.PUBLISHED])
+        first = max(self._step + 1, published - layout.RING_RECORDS + _MARGIN)
+        self._step = published
+        stride = self._stride(published) if published >= first else 1
+        for step in range(first, published + 1):
+            if (step % stride == 0 or step == 1) and (record := self._step_record(step)):
+                self.backlog.append(record)
+                self._last = record
+
+    def newest(self) -> StepRecord | None:
+        """The latest totals, whether or not their step is one that is forwarded."""
+        if self.live[Live.ENDING] and (closing := self._record(layout.CLOSING_AT)).totals[Column.SECONDS]:
+            return closing
+        return self._step_record(self._step)
+
+    def _stride(self, published: int) -> int:
+        newest = self._step_record(published)
+        if newest is None:
+            return 1
+        before = self._last.totals if self._last else (0.0,) * Column.SIZE
+        seconds = (newest.totals[Column.SECONDS] - before[Column.SECONDS]) / (published - before[Column.STEP])
+        return 1 << max(math.floor(math.log2(SPAN_SECONDS / max(seconds, 1e-6))), 0)
+
+    def _step_record(self, step: int) -> StepRecord | None:
+        record = self._record(layout.record_at(step))
+        return record if step and record.totals[Column.STEP] == step else None
+
+    def _record(self, at: int) -> StepRecord:
+        rates_at = at + Column.SIZE + 1
+        rates = min(int(self.live[rates_at - 1]), layout.MAX_RATES)
+        return StepRecord(tuple(self.live[at : at + Column.SIZE]), tuple(self.live[rates_at : rates_at + rates]))
