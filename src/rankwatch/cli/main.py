@@ -1,0 +1,45 @@
+"""Parses the command line. Each command imports what it needs only when it runs, so that all start quickly."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from rankwatch.cli import demo, hub, report
+from rankwatch.schema.errors import InputError
+from rankwatch.schema.text import printable
+from rankwatch.schema.version import __version__
+
+COMMANDS = (demo, report, hub)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See {self.prog} --help")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = _Parser(prog="rankwatch", description="Watches a PyTorch job, and says which rank is slow or stuck.")
+    parser.add_argument("--version", action="version", version=f"rankwatch {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in COMMANDS:
+        own = commands.add_parser(
+            command.__name__.rpartition(".")[2], help=command.__doc__, description=command.__doc__
+        )
+        command.add_arguments(own)
+        own.set_defaults(execute=command.execute)
+    try:
+        options = parser.parse_args(arguments)
+        status = int(options.execute(options))
+        sys.stdout.flush()
+        return status
+    except InputError as error:
+        print(f"rankwatch: {printable(str(error))}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # As under `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE

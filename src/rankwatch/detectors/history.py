@@ -1,0 +1,77 @@
+"""Lines up the ranks' step records, so that each row holds the same steps of every rank."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rankwatch.detectors.window import Floats, Row
+from rankwatch.schema.report import StepRecord
+from rankwatch.schema.slot import Column
+
+LATE_SECONDS = 10.0  # A row waits this long for a rank, and then goes without it.
+MAX_PENDING = 2048
+MAX_STRIDE = 256  # No agent thins steps out further than this.
+
+
+@dataclass
+class _Pending:
+    first_seen_at: float
+    totals: Floats
+    rates: list[tuple[float, ...]]
+
+
+class History:
+    def __init__(self, world_size: int) -> None:
+        self._world_size = world_size
+        self._pending: dict[int, _Pending] = {}
+        self._reached = np.zeros(world_size, dtype=np.int64)
+        self._totals = np.zeros((world_size, Column.SIZE))
+        self._step = 0
+
+    def resume_after(self, step: int) -> None:
+        """Steps up to here were dealt with by an earlier hub, whose last totals are lost."""
+        self._step = step
+        self._totals[:] = np.nan
+
+    @property
+    def step(self) -> int:
+        return self._step
+
+    def add(self, rank: int, record: StepRecord, now: float) -> None:
+        step = int(record.totals[Column.STEP])
+        self._reached[rank] = max(self._reached[rank], step)
+        if step <= self._step:
+            return
+        if (pending := self._pending.get(step)) is None:
+            if len(self._pending) >= MAX_PENDING:
+                return
+            totals = np.full((self._world_size, Column.SIZE), np.nan)
+            pending = self._pending[step] = _Pending(now, totals, [()] * self._world_size)
+        pending.totals[rank] = record.totals
+        pending.rates[rank] = record.rates
+
+    def advance(self, now: float, *, final: bool = False) -> list[Row]:
+        """Complete the rows that every rank has passed, or that have waited long enough."""
+        rows = []
+        for step in sorted(self._pending):
+            pending = self._pending[step]
+            passed = self._reached >= step
+            if not (passed.all() or final or now - pending.first_seen_at > LATE_SECONDS):
+                break
+            del self._pending[step]
+            present = ~np.isnan(pending.totals[:, Column.STEP])
+            # Agents thin out short steps, not all alike, and a step that only some forwarded is left to the next
+            # row. After a long gap, a rank that lacks the step has lost it.
+            if (present == passed).all() or step - self._step > MAX_STRIDE:
+                rows.append(self._complete(step, pending, present))
+        return rows
+
+    def _complete(self, step: int, pending: _Pending, present: NDArray[np.bool_]) -> Row:
+        change = pending.totals - self._totals
+        values = change / change[:, [Column.STEP]]
+        untimed = change[:, Column.TIMED_STEPS] != change[:, Column.STEP]
+        values[untimed, Column.PHASES : Column.HOST_PHASES] = np.nan
+        self._totals[present] = pending.totals[present]
+        steps, self._step = step - self._step, step
+        return Row(step, steps, values.astype(np.float32), tuple(pending.rates))

@@ -1,0 +1,155 @@
+"""The state of a job, built from its agents' reports."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from rankwatch.detectors.history import History
+from rankwatch.detectors.pace import Pace
+from rankwatch.detectors.tally import Tally
+from rankwatch.detectors.track import Track
+from rankwatch.detectors.window import Row, Window
+from rankwatch.schema.errors import InputError
+from rankwatch.schema.report import MAX_RANKS, NodeReport, RankInfo, RankReport, RankState
+from rankwatch.schema.settings import Settings
+from rankwatch.schema.slot import Column
+from rankwatch.schema.status import JobPhase
+
+
+@dataclass(frozen=True)
+class Node:
+    report: NodeReport  # Without its ranks.
+    seen_at: float
+
+
+class Job:
+    @classmethod
+    def of_recording(cls, roles: Mapping[int, str]) -> "Job":
+        """A job that has only rows, which the caller gives to `take`. Ranks may have gaps."""
+        job = cls(Settings())
+        job.begin_attempt(max(roles) + 1)
+        for rank, role in roles.items():
+            info = RankInfo(rank=rank, world_size=job.world_size, role=role)
+            job.ranks[rank] = Track(info=info, report=RankReport(rank=rank, pid=0), node="", agent="", seen_at=0.0)
+        return job
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.now = 0.0  # On the caller's monotonic clock.
+        self.world_size = 0
+        self.ranks: dict[int, Track] = {}
+        self.nodes: dict[str, Node] = {}  # By agent.
+        self.history = History(0)
+        self.window = Window(0)
+        self.tally = Tally()
+        self._replaced: set[tuple[str, int]] = set()  # The agent and pid of processes from earlier attempts.
+        self._pace: Pace | None = None
+
+    def apply(self, report: NodeReport, now: float) -> bool:
+        """Take a report. Returns whether it named a rank that it didn't describe."""
+        for rank in report.ranks:
+            _check(rank)
+        self.now = now
+        self.nodes[report.agent] = Node(replace(report, ranks=()), now)
+        known = [self._apply_rank(rank, report) for rank in report.ranks]
+        return not all(known)
+
+    def advance(self, now: float, *, final: bool = False) -> list[Row]:
+        """Move the clock on, and return the rows that are newly complete."""
+        self.now = now
+        rows = self.history.advance(now, final=final)
+        for row in rows:
+            self.take(row)
+        self.tally.samples = max(self.tally.samples, self.count_once(lambda track: track.totals[Column.SAMPLES]) or 0)
+        self.tally.tokens = max(self.tally.tokens, self.count_once(lambda track: track.totals[Column.TOKENS]) or 0)
+        return rows
+
+    def take(self, row: Row) -> None:
+        self.window.append(row)
+        self.tally.add(row)
+        self._pace = None
+
+    def begin_attempt(self, world_size: int) -> None:
+        self.world_size = world_size
+        self.history, self.window = History(world_size), Window(world_size)
+        self._pace = None
+
+    @property
+    def pace(self) -> Pace:
+        if self._pace is None:
+            self._pace = Pace(self.window, self.peers())
+        return self._pace
+
+    @property
+    def tracks(self) -> list[Track]:
+        """The ranks of the present world, in order."""
+        return [self.ranks[rank] for rank in range(self.world_size) if rank in self.ranks]
+
+    @property
+    def phase(self) -> JobPhase:
+        states = {track.report.state for track in self.tracks}
+        if states == {RankState.FINISHED}:
+            return JobPhase.FINISHED
+        if RankState.FAILED in states:
+            return JobPhase.FAILED
+        return JobPhase.RUNNING if any(track.steps for track in self.tracks) else JobPhase.STARTING
+
+    def peers(self) -> dict[str, list[int]]:
+        """The ranks that do the same work, by role."""
+        roles: dict[str, list[int]] = {}
+        for track in self.tracks:
+            roles.setdefault(track.info.role, []).append(track.rank)
+        return roles
+
+    def count_once(self, amount: Callable[[Track], float | None]) -> float | None:
+        """Add up an amount of samples or tokens over the job, once however many ranks share a batch."""
+        roles = []
+        for ranks in self.peers().values():
+            tracks = [self.ranks[rank] for rank in ranks]
+            if amounts := [value for track in tracks if (value := amount(track))]:
+                info = tracks[0].info
+                replicas = info.replicas or max(len(tracks) / info.shards, 1)
+                roles.append(float(np.mean(amounts)) * min(replicas, len(amounts)))
+        return max(roles, default=None)  # Every stage of a pipeline sees the same samples, or none.
+
+    def _apply_rank(self, report: RankReport, node: NodeReport) -> bool:
+        if (node.agent, report.pid) in self._replaced:
+            return True
+        track = self.ranks.get(report.rank)
+        if track is None or (track.agent, track.report.pid) != (node.agent, report.pid):
+            if report.info is None:
+                return False
+            if track is None:
+                track = Track(info=report.info, report=report, node=node.node, agent=node.agent, seen_at=self.now)
+                self.ranks[report.rank] = track
+            else:
+                self._restart(track)
+            if report.info.world_size != self.world_size:
+                self.begin_attempt(report.info.world_size)
+        track.info = report.info or track.info
+        track.node, track.agent, track.seen_at = node.node, node.agent, self.now
+        track.report = replace(report, info=None, records=(), newest=None)
+        track.worked_at = max(track.worked_at, self.now - (0.0 if report.working else report.mark_age_seconds))
+        if report.rank < self.world_size:
+            for record in report.records:
+                track.take_first(record)
+                self.history.add(report.rank, record, self.now)
+        if report.newest is not None:
+            track.take_newest(report.newest)
+        return True
+
+    def _restart(self, track: Track) -> None:
+        self._replaced.add((track.agent, track.report.pid))
+        if track.latest[Column.STEP] and all(other.latest[Column.STEP] for other in self.tracks):
+            self.begin_attempt(self.world_size)
+        track.restart()
+
+
+def _check(report: RankReport) -> None:
+    info = report.info
+    if info is not None and not (0 <= report.rank == info.rank < info.world_size <= MAX_RANKS):
+        raise InputError(f"rank {report.rank} of {info.world_size} is no rank of a job of at most {MAX_RANKS:,}")
+    for record in (*report.records, report.newest):
+        if record is not None and not (len(record.totals) == Column.SIZE and 0 <= sum(record.totals) < 2**62):
+            raise InputError("a step record is malformed: do all nodes have the same release of rankwatch?")

@@ -1,0 +1,80 @@
+"""What is known of one rank, across the processes that have had that rank."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from rankwatch.detectors.window import Floats
+from rankwatch.schema.finding import Place
+from rankwatch.schema.report import RankInfo, RankReport, StepRecord
+from rankwatch.schema.slot import Column
+
+RECENT_SECONDS = 10.0  # "Recent" figures cover between one and two of these.
+FRESH_SECONDS = 5.0  # Ten reports in a row are not lost by chance.
+
+
+def _zeros() -> Floats:
+    return np.zeros(Column.SIZE)
+
+
+@dataclass(kw_only=True, eq=False)
+class Track:
+    info: RankInfo
+    report: RankReport
+    node: str
+    agent: str
+    seen_at: float
+    worked_at: float = -np.inf  # When a hook last ran, or the agent last saw a sign of work.
+    rates: tuple[float, ...] = ()
+    latest: Floats = field(default_factory=_zeros)  # This process's totals.
+    carried: Floats = field(default_factory=_zeros)  # Those of the processes before it.
+    warm_up: Floats = field(default_factory=_zeros)  # Those of each process's first step.
+    _anchors: tuple[Floats, Floats] | None = None
+
+    @property
+    def rank(self) -> int:
+        return self.info.rank
+
+    @property
+    def place(self) -> Place:
+        return Place(self.rank, self.node or None, self.report.gpu)
+
+    @property
+    def totals(self) -> Floats:
+        return self.carried + self.latest
+
+    @property
+    def steps(self) -> int:
+        return int(self.carried[Column.STEP]) + self.report.steps
+
+    def is_fresh(self, now: float) -> bool:
+        return now - self.seen_at <= FRESH_SECONDS or not self.report.alive
+
+    def step_age(self, now: float) -> float:
+        return self.report.step_age_seconds + now - self.seen_at
+
+    def whole_run(self) -> Floats:
+        """The totals without the first step, which is slow for reasons that never come back."""
+        totals = self.totals
+        return totals - self.warm_up if totals[Column.STEP] > self.warm_up[Column.STEP] else totals
+
+    def recent(self) -> Floats:
+        if self._anchors is None or self.latest[Column.STEP] <= self._anchors[0][Column.STEP]:
+            return self.whole_run()
+        return self.latest - self._anchors[0]
+
+    def restart(self) -> None:
+        self.carried, self.latest = self.totals, _zeros()
+        self._anchors = None
+
+    def take_first(self, record: StepRecord) -> None:
+        if record.totals[Column.STEP] == 1 and not self.latest[Column.STEP]:
+            self.warm_up = self.warm_up + record.totals
+            self._anchors = (np.array(record.totals),) * 2
+
+    def take_newest(self, record: StepRecord) -> None:
+        self.latest, self.rates = np.maximum(self.latest, record.totals), record.rates
+        if self._anchors is None:
+            self._anchors = (self.latest, self.latest)
+        elif self.latest[Column.SECONDS] - self._anchors[1][Column.SECONDS] >= RECENT_SECONDS:
+            self._anchors = (self._anchors[1], self.latest)

@@ -1,0 +1,21 @@
+"""Phrases that several detectors use."""
+
+from rankwatch.detectors.job import Job
+from rankwatch.schema.text import name_ranks, plural
+
+LISTED_NODES = 3
+
+
+def locate(job: Job, ranks: tuple[int, ...]) -> str:
+    """As `rank 137 (node-17, GPU 1, pid 4121)` or `ranks 8-15 (node-1)`."""
+    tracks = [job.ranks[rank] for rank in ranks if rank in job.ranks and job.ranks[rank].node]
+    nodes = sorted({track.node for track in tracks})
+    parts = nodes if len(nodes) <= LISTED_NODES else [plural(len(nodes), "node")]
+    if len(tracks) == 1:
+        report = tracks[0].report
+        parts += [f"GPU {report.gpu}"] * (report.gpu is not None) + [f"pid {report.pid}"]
+    return f"{name_ranks(ranks)} ({', '.join(parts)})" if parts else name_ranks(ranks)
+
+
+def verb(ranks: tuple[int, ...], one: str, several: str) -> str:
+    return one if len(ranks) == 1 else several

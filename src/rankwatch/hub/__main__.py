@@ -1,0 +1,17 @@
+"""`python -m rankwatch.hub FOLDER`, as the agent on rank 0's node starts it."""
+
+import asyncio
+import os
+import sys
+from pathlib import Path
+
+import msgspec
+
+from rankwatch.hub.serve import serve
+from rankwatch.schema.node_folder import NodeFolder
+from rankwatch.schema.report import HUB_PLAN, HubPlan
+
+folder = NodeFolder(Path(sys.argv[1]))
+if folder.lock("hub") is not None:
+    asyncio.run(serve(msgspec.json.decode(folder.read(HUB_PLAN) or b"", type=HubPlan), folder))
+os._exit(0)  # The writer's thread may be stuck on a network file system.

@@ -1,0 +1,74 @@
+"""Runs the hub: opens its ports and its run folder, ticks until the job is over, and lingers."""
+
+import asyncio
+import socket
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+from aiohttp import web
+
+from rankwatch.hub import ports, routes, run_folder
+from rankwatch.hub.hub import Hub
+from rankwatch.schema.node_folder import NodeFolder
+from rankwatch.schema.report import HUB_SEAT, HubPlan, HubSeat
+from rankwatch.schema.settings import Address
+from rankwatch.schema.version import __version__
+
+TICK_SECONDS = 0.5
+ABANDONED_SECONDS = 5.0  # With no report and no live rank, nobody is left to restart the agent.
+
+
+async def serve(plan: HubPlan, folder: NodeFolder | None, on_ready: Callable[[HubSeat], None] | None = None) -> None:
+    """Without a node folder, this is a hub that was started by hand."""
+    saved = folder.read(HUB_SEAT) if folder else None
+    before = msgspec.json.decode(saved, type=HubSeat) if saved else None
+    settings = plan.settings
+    hub = Hub(settings, plan.run)
+    facing = Address(ports.every_interface() if plan.many_nodes else "127.0.0.1", 0)
+    public = ports.listen(before.http if before else settings.listen, "metrics are", hub.say)
+    private = ports.listen(before.agents if before else settings.listen_agents or facing, "reports are taken", hub.say)
+    hub.url = _url(ports.address_of(public))
+    path = before.run_folder if before else _create_folder(hub, Path(settings.dir))
+    if path is not None:
+        hub.record_in(Path(path))
+    runners = []
+    for app, server in ((routes.public_app(hub, plan.token), public), (routes.agents_app(hub, plan.token), private)):
+        runners.append(web.AppRunner(app, access_log=None, shutdown_timeout=1.0))
+        await runners[-1].setup()
+        await web.SockSite(runners[-1], server, backlog=ports.BACKLOG).start()
+    seat = HubSeat(http=ports.address_of(public), agents=ports.address_of(private), run_folder=path)
+    if folder is not None:
+        folder.write(HUB_SEAT, msgspec.json.encode(seat))
+    if on_ready is not None:
+        on_ready(seat)
+    while hub.ended_at is None or time.monotonic() < hub.ended_at + (settings.linger if hub.scraped else 0):
+        await asyncio.sleep(TICK_SECONDS)
+        hub.tick()
+        silent = time.monotonic() - hub.heard_at > ABANDONED_SECONDS and hub.ended_at is None
+        if folder is not None and silent and _is_abandoned(folder):
+            await hub.consider_ending(abandoned=True)
+            folder.remove()
+    for runner in runners:
+        await runner.cleanup()
+
+
+def _is_abandoned(folder: NodeFolder) -> bool:
+    return not folder.path.exists() or not (folder.has_live_rank() or folder.is_locked("agent"))
+
+
+def _create_folder(hub: Hub, parent: Path) -> str | None:
+    manifest = run_folder.Manifest(
+        format=run_folder.FORMAT, run=hub.run, started_at=hub.started_at, rankwatch=__version__
+    )
+    try:
+        return str(run_folder.create(parent, manifest))
+    except OSError as error:
+        hub.say(f"can't keep a run folder in {parent} ({error.strerror}). Metrics and training go on.")
+        return None
+
+
+def _url(address: Address) -> str:
+    host = socket.gethostname() if address.host in ("0.0.0.0", "::") else address.host
+    return f"http://{Address(host, address.port)}/metrics"

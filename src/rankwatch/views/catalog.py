@@ -1,0 +1,147 @@
+"""Every metric, declared once: its name, type, labels, meaning and source."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Generic, Literal, TypeVar
+
+from rankwatch.detectors.job import Job
+from rankwatch.detectors.pace import column
+from rankwatch.detectors.track import Track
+from rankwatch.schema.phases import STEP_PHASES
+from rankwatch.schema.report import GpuReading, NodeMemory, Usage
+from rankwatch.schema.slot import Column
+from rankwatch.views.status import learning_rates
+
+T = TypeVar("T")
+Samples = Iterable[tuple[tuple[str, ...], float | None]]  # Further labels, and a value. None gives no series.
+
+
+@dataclass(frozen=True)
+class Metric(Generic[T]):
+    name: str  # After `rankwatch_`. A counter's ends in `_total`.
+    meaning: str
+    read: Callable[[T], Samples]
+    labels: tuple[str, ...] = ()
+    combine: Literal["mean", "sum", "max"] = "mean"  # How a node's series stands for its ranks' or GPUs'.
+
+
+def _one(value: float | None) -> Samples:
+    return [((), value)]
+
+
+def _by_role(track: Track, read: Callable[[Usage], float]) -> Samples:
+    usages = {"trainer": track.report.trainer, "workers": track.report.workers}
+    return [((role,), read(usage)) for role, usage in usages.items() if usage]
+
+
+def _phases(track: Track) -> Samples:
+    totals = track.totals
+    return [((phase.value,), totals[column(phase)]) for phase in STEP_PHASES if totals[Column.TIMED_STEPS]]
+
+
+def _allocator(track: Track) -> Samples:
+    if (memory := track.report.allocator) is None:
+        return []
+    return [
+        (("allocated",), memory.allocated_bytes),
+        (("reserved",), memory.reserved_bytes),
+        (("peak",), memory.peak_bytes),
+    ]
+
+
+JOB_METRICS: tuple[Metric[Job], ...] = (
+    Metric("ranks_expected", "The job's world size.", lambda job: _one(job.world_size)),
+    Metric(
+        "ranks_reporting",
+        "Ranks that are alive, and whose agent has reported in the last 5 seconds.",
+        lambda job: _one(sum(track.report.alive and track.is_fresh(job.now) for track in job.tracks)),
+    ),
+    Metric(
+        "job_samples_total",
+        "Samples trained on, each counted once however many ranks share it.",
+        lambda job: _one(job.tally.samples or None),
+    ),
+    Metric("job_tokens_total", "Tokens trained on, counted like samples.", lambda job: _one(job.tally.tokens or None)),
+)
+
+RANK_METRICS: tuple[Metric[Track], ...] = (
+    Metric("steps_total", "Steps that the rank has completed.", lambda track: _one(track.totals[Column.STEP])),
+    Metric(
+        "samples_total",
+        "Samples that the rank has trained on.",
+        lambda track: _one(track.totals[Column.SAMPLES] or None),
+        combine="sum",
+    ),
+    Metric(
+        "tokens_total",
+        "Tokens that the rank has trained on.",
+        lambda track: _one(track.totals[Column.TOKENS] or None),
+        combine="sum",
+    ),
+    Metric(
+        "progress_age_seconds",
+        "Time since the rank ended a step, as of its agent's last report.",
+        lambda track: _one(track.report.step_age_seconds if track.report.alive else None),
+        combine="max",
+    ),
+    Metric("phase_seconds_total", "Time in each phase of a step.", _phases, ("phase",)),
+    Metric(
+        "section_seconds_total",
+        "Time in each named section.",
+        lambda track: zip(((name,) for name in track.info.sections), track.report.section_seconds, strict=False),
+        ("section",),
+    ),
+    Metric(
+        "learning_rate",
+        "The rate that a parameter group used in its last step.",
+        lambda track: [((rate.optimizer, str(rate.group)), rate.value) for rate in learning_rates(track)],
+        ("optimizer", "group"),
+    ),
+    Metric(
+        "process_memory_bytes",
+        "Resident memory of the rank's process, and what its child processes add to that.",
+        lambda track: _by_role(track, lambda usage: usage.memory_bytes),
+        ("role",),
+        "sum",
+    ),
+    Metric(
+        "process_cpu_seconds_total",
+        "CPU time of the rank's process, and of its child processes.",
+        lambda track: _by_role(track, lambda usage: usage.cpu_seconds),
+        ("role",),
+        "sum",
+    ),
+    Metric("cuda_memory_bytes", "What torch's CUDA allocator holds, and its peak.", _allocator, ("state",), "max"),
+)
+
+NODE_METRICS: tuple[Metric[NodeMemory], ...] = (
+    Metric(
+        "node_memory_available_bytes",
+        "Memory left under the cgroup's limit, or on the node.",
+        lambda memory: _one(memory.available_bytes),
+    ),
+    Metric(
+        "node_memory_limit_bytes",
+        "The cgroup's memory limit, or the node's memory.",
+        lambda memory: _one(memory.limit_bytes),
+    ),
+)
+
+GPU_METRICS: tuple[Metric[GpuReading], ...] = (
+    Metric(
+        "gpu_utilization_ratio",
+        "Share of time that any kernel ran. Waiting in NCCL counts.",
+        lambda gpu: _one(gpu.utilization_ratio),
+    ),
+    Metric("gpu_memory_used_bytes", "GPU memory in use.", lambda gpu: _one(gpu.memory_used_bytes), combine="max"),
+    Metric("gpu_memory_limit_bytes", "GPU memory in all.", lambda gpu: _one(gpu.memory_total_bytes), combine="max"),
+    Metric("gpu_power_watts", "Power draw.", lambda gpu: _one(gpu.power_watts)),
+    Metric("gpu_temperature_celsius", "Temperature.", lambda gpu: _one(gpu.temperature_celsius), combine="max"),
+    Metric("gpu_sm_clock_hertz", "Clock of the multiprocessors.", lambda gpu: _one(gpu.sm_clock_hertz)),
+)
+
+STEP_DURATION = ("step_duration_seconds", "The job's step time.")
+FINDING_OPEN = ("finding_open", "1 while a finding is open, and 0 for five minutes after it resolves.")
+FINDING_INFO = ("finding_info", "1, with the details of an open finding.")
+FINDING_RATIO = ("finding_slowdown_ratio", "Step time over what it would be without an open finding's fault.")
+FINDING_LABELS = ("kind", "severity", "node", "rank", "gpu")

@@ -1,0 +1,96 @@
+"""What is printed on the job's own console."""
+
+import shlex
+from collections.abc import Sequence
+
+from rankwatch.detectors.book import Change
+from rankwatch.detectors.job import Job
+from rankwatch.schema.finding import Finding, Severity, State
+from rankwatch.schema.phases import STEP_PHASES
+from rankwatch.schema.status import JobPhase, Status
+from rankwatch.schema.text import PREFIX, duration, line, name_ranks, plural, printable
+
+LISTED_DEVICES = 16  # Ranks. Past this, the first line gives counts.
+RECALLED_FINDINGS = 10
+_ENDINGS = {JobPhase.FINISHED: "finished", JobPhase.FAILED: "was cut short"}
+
+
+def banner(job: Job, run: str, url: str | None) -> str:
+    size = plural(job.world_size, "rank")
+    if len(nodes := {track.agent for track in job.tracks}) > 1:
+        size += f" on {len(nodes)} nodes"
+    devices: dict[str, list[int]] = {}
+    for track in job.tracks:
+        device = f"GPU {track.report.gpu}" if track.report.gpu is not None else track.info.device
+        if device and device != "cpu" and job.world_size > LISTED_DEVICES:
+            device = "GPUs"
+        elif device and device != "cpu" and len(nodes) > 1:
+            device = f"{track.node} {device}"
+        devices.setdefault(device or "a device not known yet", []).append(track.rank)
+    text = f"watching {run} ({size})" + (f" at {url}" if url else "")
+    text += ": " + "; ".join(f"{name_ranks(ranks)} on {device}" for device, ranks in devices.items()) + "."
+    if problems := sorted({node.report.no_gpus for node in job.nodes.values() if node.report.no_gpus}):
+        text += f" No GPU readings, as {problems[0]}."
+    return line(text)
+
+
+def finding_block(finding: Finding, folder: str | None) -> str:
+    heading = f"{finding.kind.value.upper()}: {finding.summary}"
+    if finding.state is State.RESOLVED:
+        return line(f"{heading} (resolved after {_open_for(finding)})")
+    if finding.severity is Severity.INFO:
+        return line(heading)
+    rows = [*finding.details, ("advice", finding.advice)]
+    if folder is not None:
+        rows.append(("evidence", f"{folder}/{finding.id}.json"))
+    return "\n".join([line(heading), *(f"  {label:<8} {printable(text)}" for label, text in rows)])
+
+
+def news(change: Change, folder: str | None) -> str | None:
+    """What is worth a line: an opening, a resolution, or a change in who is to blame or where."""
+    before, after = change.before, change.after
+    if after.state is State.RESOLVED:
+        who = f" on {name_ranks(after.ranks)}" if after.ranks else ""
+        return line(f"RESOLVED: the {after.kind.value}{who} ended after {_open_for(after)}")
+    if before is None or (after.severity is not Severity.INFO and _gist(before) != _gist(after)):
+        return finding_block(after, folder)
+    return None
+
+
+def headline(status: Status) -> str:
+    ending = _ENDINGS.get(status.state, "was last seen running")
+    text = f"{status.run} {ending} after {plural(status.steps, 'step')} on {plural(status.world_size, 'rank')}"
+    times = [rank.step_seconds for rank in status.ranks if rank.step_seconds]
+    figures = [f"{duration(sum(times) / len(times))} a step"] if times else []
+    for rate, unit in ((status.samples_per_second, "samples"), (status.tokens_per_second, "tokens")):
+        if rate:
+            figures.append(f"{amount(rate)} {unit}/s")
+    return f"{text}: {', '.join(figures)}" if figures else text
+
+
+def amount(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def summary(status: Status, findings: Sequence[Finding], folder: str | None) -> str:
+    """The job's last words. The gravest finding comes last, where the eye lands."""
+    lines = [line(headline(status))]
+    seconds = {phase: sum(rank.phase_seconds[phase.value] or 0 for rank in status.ranks) for phase in STEP_PHASES}
+    if total := sum(seconds.values()):
+        shares = (f"{phase.value} {part / total:.0%}" for phase, part in seconds.items() if part >= 0.005 * total)
+        lines.append(f"  time     {', '.join(shares)}")
+    if folder is not None:
+        lines.append(f"  report   rankwatch report {printable(shlex.quote(folder))}")
+    recalled = [finding for finding in findings if finding.severity is not Severity.INFO]
+    recalled.sort(key=lambda finding: (finding.state is State.OPEN, finding.severity is Severity.CRITICAL))
+    if len(recalled) > RECALLED_FINDINGS:
+        lines.append(f"{PREFIX}{plural(len(recalled) - RECALLED_FINDINGS, 'more finding')} in the report")
+    return "\n".join(lines + [finding_block(finding, folder) for finding in recalled[-RECALLED_FINDINGS:]])
+
+
+def _gist(finding: Finding) -> tuple[object, ...]:
+    return finding.severity, finding.ranks, finding.where, finding.cause
+
+
+def _open_for(finding: Finding) -> str:
+    return duration((finding.resolved_at or finding.opened_at) - finding.opened_at)

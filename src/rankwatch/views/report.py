@@ -1,0 +1,49 @@
+"""A run's summary for the terminal."""
+
+from collections.abc import Sequence
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from rankwatch.schema.finding import Finding, Severity, State
+from rankwatch.schema.phases import STEP_PHASES, Phase
+from rankwatch.schema.status import RankStatus, Status
+from rankwatch.schema.text import PREFIX, plural, printable
+from rankwatch.views.console import amount, finding_block, headline
+
+LISTED_RANKS = 32
+_STYLES = {Severity.INFO: "cyan", Severity.WARNING: "yellow", Severity.CRITICAL: "red"}
+_HEADINGS = {Phase.FORWARD: "fwd", Phase.BACKWARD: "bwd", Phase.OPTIMIZER: "optim", Phase.CHECKPOINT: "ckpt"}
+
+
+def render(status: Status, findings: Sequence[Finding]) -> RenderableType:
+    parts: list[RenderableType] = [Text(printable(headline(status)), style="bold"), ""]
+    for finding in findings:
+        heading, _, rest = finding_block(finding, None).removeprefix(PREFIX).partition("\n")
+        parts.append(Text(heading, style=_STYLES[finding.severity] if finding.state is State.OPEN else "dim"))
+        parts += [Text(rest)] * bool(rest)
+    parts += ["No findings."] * (not findings) + [""]
+    blamed = {rank for finding in findings for rank in finding.ranks}
+    ranks = sorted(status.ranks, key=lambda rank: (rank.rank not in blamed, rank.phase_seconds["wait"] or 0))
+    parts.append(_table(sorted(ranks[:LISTED_RANKS], key=lambda rank: rank.rank)))
+    if len(ranks) > LISTED_RANKS:
+        parts.append(f"{plural(len(ranks) - LISTED_RANKS, 'rank')} that waited longer are left out. --json has all.")
+    return Group(*parts)
+
+
+def _table(ranks: list[RankStatus]) -> Table:
+    phases = [phase for phase in STEP_PHASES if any(rank.phase_seconds[phase.value] for rank in ranks)]
+    table = Table(title="Milliseconds per step", title_justify="left", box=None, padding=(0, 1, 0, 0))
+    for heading in ("rank", "node", "steps", "step", *(_HEADINGS.get(p, p.value) for p in phases), "samples/s"):
+        table.add_column(heading, justify="left" if heading == "node" else "right", no_wrap=heading != "node")
+    for rank in ranks:
+        times = (rank.step_seconds, *(rank.phase_seconds[phase.value] for phase in phases))
+        table.add_row(
+            str(rank.rank),
+            Text(printable(rank.node), overflow="fold"),
+            str(rank.steps),
+            *("-" if seconds is None else f"{seconds * 1e3:.{1 if seconds < 1 else 0}f}" for seconds in times),
+            amount(rank.samples_per_second) if rank.samples_per_second else "-",
+        )
+    return table

@@ -1,0 +1,57 @@
+"""Builds the status object."""
+
+import math
+
+from rankwatch.detectors.job import Job
+from rankwatch.detectors.pace import column
+from rankwatch.detectors.track import Track
+from rankwatch.detectors.window import Floats
+from rankwatch.schema.phases import STEP_PHASES
+from rankwatch.schema.slot import Column
+from rankwatch.schema.status import LearningRate, RankStatus, Status
+
+
+def status_of(job: Job, *, run: str, started_at: float, now: float, recent: bool) -> Status:
+    """With means and rates over the last 10 to 20 seconds, or over the whole run."""
+    ranks = {track.rank: _rank(track, track.recent() if recent else track.whole_run()) for track in job.tracks}
+    return Status(
+        run=run,
+        state=job.phase,
+        started_at=started_at,
+        updated_at=now,
+        world_size=job.world_size,
+        steps=max((rank.steps for rank in ranks.values()), default=0),
+        samples_per_second=job.count_once(lambda track: ranks[track.rank].samples_per_second),
+        tokens_per_second=job.count_once(lambda track: ranks[track.rank].tokens_per_second),
+        ranks=tuple(ranks.values()),
+    )
+
+
+def learning_rates(track: Track) -> tuple[LearningRate, ...]:
+    pairs = zip(track.info.rate_labels, track.rates, strict=False)
+    return tuple(LearningRate(*label, rate) for label, rate in pairs if math.isfinite(rate))
+
+
+def _rank(track: Track, span: Floats) -> RankStatus:
+    def per(amount: int, unit: int) -> float | None:
+        return float(span[amount] / span[unit]) if span[unit] else None
+
+    report, totals = track.report, track.totals
+    return RankStatus(
+        rank=track.rank,
+        node=track.node,
+        pid=report.pid,
+        state=report.state,
+        phase=report.phase,
+        device=track.info.device,
+        gpu=report.gpu,
+        steps=track.steps,
+        samples=int(totals[Column.SAMPLES]) or None,
+        tokens=int(totals[Column.TOKENS]) or None,
+        step_seconds=per(Column.SECONDS, Column.STEP),
+        phase_seconds={phase.value: per(column(phase), Column.TIMED_STEPS) for phase in STEP_PHASES},
+        samples_per_second=per(Column.SAMPLES, Column.SECONDS) or None,
+        tokens_per_second=per(Column.TOKENS, Column.SECONDS) or None,
+        learning_rates=learning_rates(track),
+        memory_bytes=report.trainer.memory_bytes if report.trainer else None,
+    )
