@@ -1,0 +1,54 @@
+import os
+
+import pytest
+from support.reports import record
+
+from rankwatch.agent.leftovers import sweep
+from rankwatch.agent.slot import SlotReader
+from rankwatch.probe.slot import SlotWriter
+from rankwatch.schema.node_folder import NodeFolder, name_prefix
+from rankwatch.schema.slot import RING_RECORDS
+
+
+@pytest.fixture
+def slot(tmp_path):
+    writer = SlotWriter()
+    writer.share(tmp_path / "1.slot")
+    reader = SlotReader(tmp_path / "1.slot")
+
+    def forwarded(steps, seconds):
+        for step in steps:
+            writer.write_record(record(step, forward=seconds).totals, (0.5, 0.25), closing=False)
+        reader.collect()
+        return [int(found.totals[0]) for found in reader.backlog]
+
+    return forwarded, reader
+
+
+def test_every_step_is_forwarded_with_its_rates(slot):
+    forwarded, reader = slot
+    assert forwarded(range(1, 4), 0.1) == [1, 2, 3]
+    assert reader.newest() == record(3, (0.5, 0.25), forward=0.1)
+
+
+def test_short_steps_are_thinned_and_the_totals_stay_exact(slot):
+    forwarded, reader = slot
+    assert forwarded(range(1, 51), 0.001) == [1, 16, 32, 48]
+    assert reader.newest().totals[0] == 50
+
+
+def test_an_overrun_ring_gives_only_whole_records(slot):
+    steps = slot[0](range(1, 3 * RING_RECORDS), 0.1)
+    assert steps == list(range(steps[0], 3 * RING_RECORDS))
+    assert steps[0] > 2 * RING_RECORDS
+
+
+def test_only_abandoned_folders_are_swept(tmp_path):
+    folders = {name: NodeFolder(tmp_path / (name_prefix() + name)) for name in ("own", "dead", "live", "young")}
+    for name, folder in folders.items():
+        folder.path.mkdir()
+        folder.slot(os.getpid() if name == "live" else 2**22 + 1).touch()
+        if name != "young":
+            os.utime(folder.path, (0, 0))
+    sweep(folders["own"])
+    assert [name for name, folder in folders.items() if not folder.path.exists()] == ["dead"]

@@ -1,0 +1,40 @@
+import os
+
+import pytest
+from support.jobs import Jobs
+
+for name in [name for name in os.environ if name.startswith("RANKWATCH_")]:
+    del os.environ[name]
+
+_skipped = []
+
+
+@pytest.fixture
+def jobs(tmp_path):
+    with Jobs(tmp_path) as launcher:
+        yield launcher
+
+
+@pytest.fixture(scope="session")
+def nvml_library(tmp_path_factory):
+    from support.nvml import build
+
+    return build(tmp_path_factory.mktemp("nvml"))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="fail if any test outside tests/gpu is skipped")
+
+
+def pytest_runtest_logreport(report):
+    if report.skipped and not report.nodeid.startswith("tests/gpu/"):
+        _skipped.append(report.nodeid)
+
+
+pytest_collectreport = pytest_runtest_logreport
+
+
+def pytest_sessionfinish(session):
+    if _skipped and session.config.getoption("--no-skips"):
+        print("\nskipped, which --no-skips forbids:", *_skipped, sep="\n  ")
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED

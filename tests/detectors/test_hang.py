@@ -1,0 +1,79 @@
+import pytest
+from support.reports import job_of, node, rank, record
+
+from rankwatch.detectors import hang
+from rankwatch.schema.finding import Kind
+from rankwatch.schema.report import RankState
+
+
+def stuck(*ranks, age=30.0, step_seconds=0.1, steps=10, groups=("all",), **settings):
+    records = [record(step, forward=step_seconds) for step in range(1, steps + 1)]
+    ages = {"step_age_seconds": age, "mark_age_seconds": age}
+    return job_of(*(rank(n, len(ranks), records, groups, **ages | own) for n, own in enumerate(ranks)), **settings)
+
+
+def verdict(job):
+    return [(finding.kind, finding.ranks, finding.cause) for finding in hang.detect(job, [])]
+
+
+VICTIM, CULPRIT = {"sequences": (11,), "waiting_in": "all_reduce"}, {"sequences": (10,)}
+
+
+def test_names_the_rank_that_never_entered():
+    (finding,) = hang.detect(stuck(VICTIM, CULPRIT, VICTIM), [])
+    assert (finding.kind, finding.ranks, finding.cause) == (Kind.HANG, (1,), "blocked")
+    assert dict(finding.details)["waiting"] == "2 ranks in all_reduce #11, which rank 1 never entered"
+
+
+def test_on_a_gpu_victims_are_past_the_collective():
+    assert verdict(stuck({"sequences": (14,)}, {"sequences": (12,)}, CULPRIT)) == [(Kind.HANG, (2,), "blocked")]
+
+
+def test_a_victim_that_keeps_others_waiting_is_no_culprit():
+    ranks = [{"sequences": (11, 5)}, {"sequences": (10, 6)}, {"sequences": (10, 5)}]
+    assert verdict(stuck(*ranks, groups=("data", "tensor"))) == [(Kind.HANG, (2,), "blocked")]
+
+
+def test_where_all_wait_the_odd_one_is_named():
+    alone, rest = {"sequences": (10, 1), "waiting_in": "all_reduce"}, VICTIM | {"sequences": (11, 0)}
+    assert verdict(stuck(alone, rest, rest, groups=("all", "metrics"))) == [(Kind.HANG, (0,), "collective_mismatch")]
+
+
+def test_all_in_one_collective_blames_no_rank():
+    assert verdict(stuck(VICTIM, VICTIM)) == [(Kind.HANG, (), "transport")]
+
+
+@pytest.mark.parametrize(
+    ("job", "seconds"),
+    [({}, 20), ({"steps": 0}, 60), ({"step_seconds": 30.0}, 150), ({"step_seconds": 30.0, "hang_after": 7.0}, 7)],
+)
+def test_patience(job, seconds):
+    assert verdict(stuck(VICTIM, CULPRIT, age=seconds - 0.5, **job)) == []
+    assert verdict(stuck(VICTIM, CULPRIT, age=seconds + 0.5, **job)) == [(Kind.HANG, (1,), "blocked")]
+
+
+@pytest.mark.parametrize("sign", [{"mark_age_seconds": 0.1}, {"working": "moving 20 MB/s"}])
+def test_a_working_rank_is_a_stall_until_the_timeout_nears(sign):
+    assert verdict(stuck(VICTIM, CULPRIT | sign)) == [(Kind.STALL, (1,), None)]
+    assert verdict(stuck(VICTIM, CULPRIT | sign, age=500.0)) == [(Kind.HANG, (1,), "blocked")]
+
+
+def test_a_lull_after_work_is_still_a_stall():
+    assert verdict(stuck(VICTIM, CULPRIT | {"mark_age_seconds": 10.0}, age=100.0)) == [(Kind.STALL, (1,), None)]
+
+
+def test_an_idle_notebook_is_no_hang():
+    assert verdict(stuck({"info": {"interactive": True}}, age=3600.0)) == []
+
+
+def test_a_silent_agent_is_no_hang():
+    job = stuck(VICTIM, CULPRIT, age=0.1)
+    job.advance(job.now + 100)
+    assert verdict(job) == []
+
+
+def test_killing_a_hung_job_does_not_resolve_its_hang():
+    job = stuck(VICTIM, CULPRIT)
+    found = hang.detect(job, [])
+    job.apply(node(*(rank(number, 2, state=RankState.FAILED, alive=False) for number in (0, 1))), job.now + 1)
+    assert found and hang.detect(job, found) == found

@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+from support.simulator import Simulation
+
+from rankwatch.schema.finding import Kind, State
+from rankwatch.schema.phases import OWN_PHASES
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_healthy_job_gives_no_finding(seed):
+    assert Simulation(seed, ranks=2 << seed % 6, steps=300).judge().findings == []
+
+
+@pytest.mark.parametrize("phase", OWN_PHASES)
+@pytest.mark.parametrize(("ranks", "slow"), [(2, [0]), (8, [2, 5]), (16, list(range(8, 16))), (256, [137])])
+def test_names_the_ranks_and_the_phase(ranks, slow, phase):
+    simulation = Simulation(ranks, ranks, 100, seconds=0.5).slow(slow, 0.2, phase, start=40)
+    verdicts = simulation.judge()
+    finding = verdicts.only()
+    assert (finding.kind, list(finding.ranks), finding.phase) == (Kind.STRAGGLER, slow, phase)
+    assert verdicts.ever_named == set(slow)
+    healthy = Simulation(ranks, ranks, 100, seconds=0.5)
+    truth = np.median(simulation.step_seconds()[40:] / healthy.step_seconds()[40:])
+    assert finding.slowdown_ratio == pytest.approx(truth, rel=0.02)
+
+
+@pytest.mark.parametrize("start", [0, 50])
+@pytest.mark.parametrize("ranks", [2, 64])
+def test_30_percent_is_named_within_5_steps(ranks, start):
+    finding = Simulation(1, ranks, 70, seconds=2).slow([1], 0.3, start=start).judge().only()
+    assert finding.opened_at - start <= 5
+
+
+def test_late_every_few_steps():
+    finding = Simulation(2, 4, 200, seconds=0.3).slow([3], 0.2, every=5).judge().only()
+    assert (finding.ranks, finding.state) == ((3,), State.OPEN)
+
+
+def test_resolves_once_and_a_later_fault_is_another_finding():
+    simulation = Simulation(3, 4, 400, seconds=1).slow([1], 0.3, start=20, stop=200).slow([2], 0.3, start=300)
+    first, second = simulation.judge().warnings
+    assert (first.ranks, first.state, second.ranks, second.state) == ((1,), State.RESOLVED, (2,), State.OPEN)
+    assert 200 < first.resolved_at <= 210
+
+
+def test_a_burst_is_no_straggler():
+    assert Simulation(4, 4, 400, seconds=0.05).slow([1], 1.0, start=200, stop=215).judge().findings == []

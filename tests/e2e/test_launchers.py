@@ -1,0 +1,132 @@
+import os
+import shlex
+import subprocess
+import sys
+
+import pytest
+from support.jobs import ROOT, need, script_path, torchrun
+
+
+def steps_by_rank(report):
+    return [rank["steps"] for rank in report["ranks"]]
+
+
+def test_plain_python_with_a_spawned_loader_worker(jobs):
+    job = jobs.python("alone", "--watch", "--spawn-worker").finish()
+    assert steps_by_rank(job.report()) == [20]
+    assert len(list(job.runs.iterdir())) == 1
+    assert len(job.said("watching alone-")) == len(job.said("finished after 20 steps on 1 rank")) == 1
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_multiprocessing(jobs, method):
+    job = jobs.python("spawned", method).finish()
+    report = job.report()
+    assert (steps_by_rank(report), report["state"]) == ([30, 30], "finished")
+    assert len(list(job.runs.iterdir())) == 1
+
+
+def test_a_script_unchanged(jobs):
+    job = jobs.start([*torchrun(1), "-m", "rankwatch.run", script_path("alone"), "--flag", "a b"]).finish()
+    assert steps_by_rank(job.report()) == [20]
+    assert job.saved("arguments") == ["--flag", "a b"]
+
+
+def test_ranks_behind_a_wrapper_script_are_one_job(jobs):
+    rank = f"{shlex.quote(sys.executable)} {shlex.quote(str(script_path('steered')))}; true"
+    job = jobs.start([*torchrun(2), "--no-python", "/bin/sh", "-c", rank])
+    job.until_steps(3)
+    assert len(job.pids("rankwatch.agent")) == 1
+
+
+def test_the_example_is_silent(jobs):
+    job = jobs.torchrun(ROOT / "examples" / "ddp.py", "--steps", "50").finish()
+    report = job.report()
+    assert (steps_by_rank(report), report["findings"]) == ([50, 50], [])
+    assert len(job.said("")) == 2  # The first line, and the summary.
+
+
+def test_two_jobs_never_mix(jobs):
+    first = jobs.torchrun("steered", RANKWATCH_RUN="same")
+    first.until_steps(3)
+    second = jobs.torchrun(
+        "alone", "--watch", ranks=1, RANKWATCH_RUN="same", RANKWATCH_DIR=first.runs, RANKWATCH_LISTEN=first.port
+    ).finish()
+    assert len(second.said(f"can't listen on 127.0.0.1:{first.port} (the port is taken)")) == 1
+    assert steps_by_rank(first.report()) == [20]  # The newest run in the folder that they share.
+    assert [rank["state"] for rank in first.status()["ranks"]] == ["running", "running"]
+    assert sorted(path.name for path in first.runs.iterdir()) == ["same", "same-2"]
+
+
+def test_a_restart_by_torchrun_stays_one_run(jobs):
+    job = jobs.torchrun("steered", options=["--max-restarts=1"], TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1)
+    job.until_steps(30)
+    before = job.status()
+    job.tell("crash")
+    pids = {rank["pid"] for rank in before["ranks"]}
+    job.until(lambda: pids.isdisjoint(rank["pid"] for rank in job.status()["ranks"]), "new ranks")
+    assert job.metrics().get("steps_total", rank=0) >= before["steps"]
+    job.tell("end")
+    report = job.finish().report()
+    assert (report["state"], len(list(job.runs.iterdir()))) == ("finished", 1)
+    assert min(steps_by_rank(report)) > before["steps"]
+
+
+def test_a_hub_started_by_hand(jobs):
+    hub = jobs.start(
+        [sys.executable, "-m", "rankwatch", "hub"], RANKWATCH_TOKEN="open-sesame", RANKWATCH_LISTEN_AGENTS=0
+    )
+    port = hub.until(lambda: hub.said("RANKWATCH_HUB="), "the hub")[0].partition("<this host>:")[2].split()[0]
+    job = jobs.python("alone", "--watch", RANKWATCH_HUB=f"127.0.0.1:{port}", RANKWATCH_TOKEN="open-sesame").finish()
+    assert job.said("finished after 20 steps")
+    assert steps_by_rank(hub.finish().report()) == [20]
+    assert not job.runs.exists()
+
+
+@pytest.fixture
+def two_hosts():
+    """Two network namespaces, joined by a link."""
+    ip = need("ip", "iproute2")
+    names = [f"rankwatch-{os.getpid()}-{side}" for side in "ab"]
+    if subprocess.run([ip, "netns", "add", names[0]], capture_output=True).returncode:
+        pytest.skip("needs root, to make network namespaces")
+    try:
+        commands = [f"netns add {names[1]}", f"-n {names[0]} link add wire type veth peer name wire netns {names[1]}"]
+        for number, name in enumerate(names, 1):
+            commands += [f"-n {name} address add 10.77.0.{number}/24 dev wire"]
+            commands += [f"-n {name} link set {link} up" for link in ("wire", "lo")]
+        for command in commands:
+            subprocess.run([ip, *command.split()], check=True)
+        yield [[ip, "netns", "exec", name] for name in names]
+    finally:
+        for name in names:
+            subprocess.run([ip, "netns", "delete", name], check=False)
+
+
+def test_two_launchers_on_two_hosts_are_one_job(two_hosts, jobs):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=10.77.0.1"]
+    first, second = (
+        jobs.start(
+            [*host, *launcher, f"--node-rank={number}", script_path("steered")],
+            GLOO_SOCKET_IFNAME="wire",
+            RANKWATCH_NODE=f"node-{number}",
+        )
+        for number, host in enumerate(two_hosts)
+    )
+    second.tell("slow")
+    first.until(lambda: "culprit  rank 1 (node-1" in first.console, "the remote rank to be named")
+    fetch = "import sys, http.client as h; c = h.HTTPConnection('127.0.0.1', int(sys.argv[1])); "
+    fetch += "c.request('GET', '/metrics'); print(c.getresponse().read().decode())"
+    text = subprocess.check_output([*two_hosts[0], sys.executable, "-c", fetch, str(first.port)], text=True)
+    for number in (0, 1):
+        assert f'rankwatch_steps_total{{node="node-{number}",rank="{number}"' in text
+    assert not second.pids("rankwatch.hub")
+    first.tell("end")
+    second.finish()
+    report = first.finish().report()
+    assert [(rank["node"], rank["state"]) for rank in report["ranks"]] == [
+        ("node-0", "finished"),
+        ("node-1", "finished"),
+    ]
+    assert len(set(steps_by_rank(report))) == 1
+    assert not second.said("")

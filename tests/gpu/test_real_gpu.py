@@ -1,0 +1,50 @@
+"""On real hardware. One GPU is enough, and no network is used."""
+
+import pytest
+
+
+def run(jobs, mode, ranks=1):
+    job = jobs.torchrun("real_gpu", mode, ranks=ranks, NCCL_SOCKET_IFNAME="lo")
+    job.tell("end")
+    job.finish()
+    assert not job.said("turned off")
+    report = job.report()
+    print(mode, [rank["phase_seconds"] for rank in report["ranks"]])
+    return report
+
+
+def test_nccl_with_one_rank(jobs):
+    (rank,) = run(jobs, "nccl")["ranks"]
+    assert (rank["device"], rank["steps"]) == ("cuda:0", 50)
+    assert rank["phase_seconds"]["forward"] == pytest.approx(0.020, abs=0.003)
+    assert rank["phase_seconds"]["backward"] == pytest.approx(0.040, abs=0.003)
+
+
+def test_gloo_with_two_ranks_on_one_gpu(jobs):
+    report = run(jobs, "gloo", ranks=2)
+    assert [(f["kind"], f["ranks"], f["phase"]) for f in report["findings"]] == [("straggler", [1], "data")]
+    assert report["ranks"][0]["phase_seconds"]["wait"] > 0.025
+
+
+def test_graph_capture(jobs):
+    (rank,) = run(jobs, "graph")["ranks"]
+    assert rank["steps"] == 50
+    assert rank["step_seconds"] == pytest.approx(0.060, rel=0.25)
+
+
+def test_no_synchronisation_even_for_a_rate_on_the_device(jobs):
+    (rank,) = run(jobs, "no-sync")["ranks"]
+    assert (rank["steps"], [rate["value"] for rate in rank["learning_rates"]]) == (50, [0.5])
+
+
+def test_real_nvml(jobs):
+    job = jobs.torchrun("real_gpu", "nccl", ranks=1, NCCL_SOCKET_IFNAME="lo")
+    job.until(lambda: (job.folder / "uuid.json").exists(), "the last step")
+    (power,) = job.until(lambda: job.metrics().all("gpu_power_watts", rank=0), "the rank's GPU")
+    metrics = job.metrics()
+    assert 1 < power.value < 2000
+    assert 5 < metrics.get("gpu_temperature_celsius", rank=0) < 110
+    assert 1e8 < metrics.get("gpu_sm_clock_hertz", rank=0) < 5e9
+    assert metrics.get("cuda_memory_bytes", rank=0, state="reserved") > 0
+    if metrics.get("gpu_utilization_ratio", rank=0) is not None:  # Under MIG, the UUID is the parent card's.
+        assert power.labels["uuid"] == "GPU-" + job.saved("uuid")

@@ -1,0 +1,111 @@
+"""The real hooks on real torch, in this process and in virtual time, so that every figure is exact."""
+
+import gc
+from collections import OrderedDict
+from dataclasses import replace
+from importlib import import_module
+
+import pytest
+import torch
+from support.sim_device import Device, VirtualTime
+
+from rankwatch import api
+from rankwatch.probe import clock, device_clock
+from rankwatch.probe.guard import Hook
+from rankwatch.probe.probe import Probe
+from rankwatch.schema import slot
+from rankwatch.schema.phases import STEP_PHASES
+from rankwatch.schema.settings import Settings
+from rankwatch.schema.slot import Column, Live
+
+
+class Watched:
+    def __init__(self, time, world_size=1):
+        self.time, self.spend = time, time.spend
+        self.probe = Probe()
+        self.probe.joined = True
+        self.probe.info = replace(self.probe.info, world_size=world_size)
+        self.probe.arm(Settings())
+
+    @property
+    def live(self):
+        return self.probe.slot.live
+
+    @property
+    def steps(self):
+        return int(self.live[Live.STEPS])
+
+    def totals(self, step):
+        at = slot.CLOSING_AT if step == "closing" else slot.record_at(step)
+        return list(self.live[at : at + Column.SIZE])
+
+    def rates(self, step):
+        at = slot.record_at(step) + Column.SIZE
+        return dict(zip(self.probe.info.rate_labels, self.live[at + 1 : at + 1 + int(self.live[at])], strict=False))
+
+    def change(self, step):
+        before = self.totals(self.steps if step == "closing" else step - 1)
+        return [now - then for now, then in zip(self.totals(step), before, strict=True)]
+
+    def milliseconds(self, step):
+        """The phases that took any time in a step, after a check that they add up to it."""
+        change = self.change(step)
+        phases = change[Column.PHASES : Column.HOST_PHASES]
+        assert sum(phases) == pytest.approx(change[Column.SECONDS], abs=1e-7)
+        rounded = {phase.value: round(seconds * 1e3, 2) for phase, seconds in zip(STEP_PHASES, phases, strict=True)}
+        return {phase: value for phase, value in rounded.items() if value}
+
+    def size(self, step):
+        change = self.change(step)
+        return change[Column.SAMPLES], change[Column.TOKENS]
+
+    def sections(self):
+        seconds = self.live[slot.SECTIONS_AT : slot.RING_AT]
+        return {name: round(value * 1e3, 2) for name, value in zip(self.probe.info.sections, seconds, strict=False)}
+
+
+@pytest.fixture
+def watch(monkeypatch):
+    """Starts a probe whose patches are undone after the test."""
+    time = VirtualTime()
+    bracket = Hook.bracket
+
+    def undoable(hook, owner, name, *arguments):
+        monkeypatch.setattr(owner, name, getattr(owner, name))
+        bracket(hook, owner, name, *arguments)
+
+    monkeypatch.setattr(Hook, "bracket", undoable)
+    monkeypatch.setattr(torch, "save", torch.save)
+    for hooks in ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks"):
+        monkeypatch.setattr(import_module("torch.optim.optimizer"), hooks, OrderedDict())
+    for module in (clock, device_clock):
+        monkeypatch.setattr(module, "monotonic", time.now)
+    callbacks = list(gc.callbacks)
+    started = []
+
+    def start(*, gpu=False, meet=lambda _number, at: at, world_size=1, faults=()):
+        device = Device(time, meet).install(monkeypatch.setattr) if gpu else None
+        watched = Watched(time, world_size)
+        watched.device = device
+        monkeypatch.setattr(api, "_probe", watched.probe)
+        started.append((watched, faults))
+        return watched
+
+    yield start
+    gc.callbacks[:] = callbacks
+    for watched, faults in started:
+        assert watched.probe.info.broken_hooks == faults
+        assert watched.device is None or not watched.device.misuses
+
+
+@pytest.fixture
+def watched(watch):
+    return watch()
+
+
+@pytest.fixture
+def world():
+    """A process group of one rank."""
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()

@@ -1,0 +1,88 @@
+"""A seeded job that exists only as numbers, and a judge that feeds it to the real detectors.
+
+Its noise follows traces of production jobs: a rank's own work varies by 0.3 to 1% from step to step, all ranks
+share a wobble of 1 to 2% and a slow drift of up to 15%, cards differ by up to 3%, and one step in a hundred or
+so is a lone spike of up to twice the time.
+"""
+
+import numpy as np
+
+from rankwatch.detectors.book import Book
+from rankwatch.detectors.job import Job
+from rankwatch.detectors.pace import column
+from rankwatch.detectors.window import Row
+from rankwatch.schema.finding import Severity
+from rankwatch.schema.phases import OWN_PHASES, Phase
+from rankwatch.schema.slot import Column
+
+SHARES = dict(zip(OWN_PHASES, (0.03, 0.30, 0.58, 0.07, 0.02), strict=True))
+TICK_SECONDS = 0.5
+
+
+class Simulation:
+    def __init__(self, seed, ranks, steps, seconds=None, stages=1):
+        self.random = random = np.random.default_rng(seed)
+        self.ranks, self.steps = ranks, steps
+        self.seconds = seconds or float(np.exp(random.uniform(np.log(0.05), np.log(10))))
+        self.stage = np.arange(ranks) * stages // ranks
+        shared = 1 + random.uniform(0.01, 0.02) * random.standard_normal(steps)
+        shared *= 1 + random.uniform(-0.05, 0.15) * np.arange(steps) / max(steps, 1000)
+        cards = 1 + random.uniform(-0.015, 0.015, (ranks, 1))
+        own = self.seconds * shared * cards * (1 + random.uniform(0.003, 0.01) * random.standard_normal((ranks, steps)))
+        self.phases = {phase: own * share for phase, share in SHARES.items()}
+        self.phases |= {phase: np.zeros_like(own) for phase in (Phase.EVAL, Phase.CHECKPOINT)}
+        self.network = self.seconds * random.uniform(0.02, 0.15) * (1 + 0.05 * random.standard_normal(steps))
+        self.tokens = np.full((ranks, steps), 4096.0)
+        self.gc = np.zeros((ranks, steps))
+        self.phases[Phase.FORWARD][:, 0] += self.seconds * random.uniform(2, 50, ranks)  # Warm-up.
+        for step in np.flatnonzero(random.random(steps) < 0.01):
+            who = slice(None) if random.random() < 0.5 else random.integers(ranks)
+            self.phases[OWN_PHASES[random.integers(5)]][who, step] += self.seconds * random.uniform(0.2, 1.2)
+        if random.random() < 0.5:  # Rank 0 evaluates and saves now and then.
+            every = slice(100, None, random.integers(50, 400))
+            self.phases[Phase.EVAL][0, every] = 20 * self.seconds
+            self.phases[Phase.CHECKPOINT][0, every] = 3 * self.seconds
+
+    def slow(self, ranks, share, phase=Phase.FORWARD, start=0, stop=None, every=1):
+        """Add a share of a step's own work, on average."""
+        self.phases[phase][ranks, start:stop:every] += share * every * self.seconds
+        return self
+
+    def step_seconds(self):
+        return sum(self.phases.values()).max(axis=0) + self.network
+
+    def rows(self):
+        busy, seconds = sum(self.phases.values()), self.step_seconds()
+        values = np.zeros((self.steps, self.ranks, Column.SIZE), np.float32)
+        for phase, spent in (self.phases | {Phase.WAIT: seconds - busy}).items():
+            values[:, :, column(phase)] = spent.T
+        values[:, :, Column.SECONDS] = seconds[:, None]
+        values[:, :, Column.TOKENS], values[:, :, Column.GC_SECONDS] = self.tokens.T, self.gc.T
+        values[:, :, Column.SAMPLES] = 8
+        return [Row(step, 1, row) for step, row in enumerate(values, 1)]
+
+    def judge(self):
+        """Every change to a finding, with its step, as the hub would make them."""
+        job = Job.of_recording({rank: f"stage {stage}" for rank, stage in enumerate(self.stage)})
+        book, changes, unjudged = Book(), [], 0.0
+        for row in self.rows():
+            job.take(row)
+            unjudged += row.values[0, Column.SECONDS]
+            if unjudged >= TICK_SECONDS or row.step == self.steps:
+                unjudged = 0.0
+                changes += [(row.step, change.after) for change in book.judge(job, row.step)]
+        return Verdicts(book.findings, changes)
+
+
+class Verdicts:
+    """A finding's `opened_at` and `resolved_at` are steps here."""
+
+    def __init__(self, findings, changes):
+        self.findings, self.changes = findings, changes
+        warned = {finding.id for _, finding in changes if finding.severity is not Severity.INFO}
+        self.warnings = [finding for finding in findings if finding.id in warned]
+        self.ever_named = {rank for _, finding in changes for rank in finding.ranks}
+
+    def only(self):
+        assert len(self.warnings) == 1, self.warnings
+        return self.warnings[0]
