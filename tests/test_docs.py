@@ -32,6 +32,7 @@ def metrics_rows():
         (catalog.JOB_METRICS, (), False),
         (catalog.RANK_METRICS, ("node", "rank"), True),
         (catalog.NODE_METRICS, ("node",), False),
+        (catalog.LINK_METRICS, ("node", "link"), True),
         (catalog.GPU_METRICS, ("node", "gpu", "uuid", "rank"), True),
     ):
         for metric in metrics:

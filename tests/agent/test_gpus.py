@@ -44,6 +44,7 @@ def test_readings_are_in_base_units(read, driver, used_mib):
         "power_watts": 629.45,
         "temperature_celsius": 60.0,
         "sm_clock_hertz": 1.98e9,
+        "slowed_by": [],
     }
 
 
@@ -55,6 +56,12 @@ def test_what_a_card_lacks_is_unknown_and_mig_maps_to_its_parent(read):
     cards = Cards(indices=found["indices"])
     asked = [nvml.uuid(9), nvml.uuid(0), f"GPU-{nvml.uuid(1)}", "1", "2", nvml.uuid(5), None]
     assert [cards.index_of(gpu) for gpu in asked] == [1, 0, 1, 1, None, None, None]
+
+
+@pytest.mark.parametrize("driver", ["new", "old"])
+def test_heat_slows_a_clock_and_the_power_cap_is_routine(read, driver):
+    readings = read([nvml.h100(0, clock_reasons=0x4), nvml.h100(1, clock_reasons=0x4 | 0x20)], driver)["readings"]
+    assert [reading["slowed_by"] for reading in readings] == [[], ["heat"]]
 
 
 def test_no_driver(read):

@@ -3,6 +3,7 @@ from support.reports import job_of, node, rank, record
 
 from rankwatch.detectors import hang
 from rankwatch.schema.finding import Kind
+from rankwatch.schema.phases import Phase
 from rankwatch.schema.report import RankState
 
 
@@ -77,3 +78,14 @@ def test_killing_a_hung_job_does_not_resolve_its_hang():
     found = hang.detect(job, [])
     job.apply(node(*(rank(number, 2, state=RankState.FAILED, alive=False) for number in (0, 1))), job.now + 1)
     assert found and hang.detect(job, found) == found
+
+
+@pytest.mark.parametrize("peer", [{"state": RankState.FINISHED, "alive": False}, {"phase": Phase.EXIT}])
+def test_work_after_training_is_no_hang(peer):
+    assert verdict(stuck({}, peer, age=3600.0)) == []
+
+
+def test_a_rank_that_left_early_is_the_culprit():
+    assert verdict(stuck(VICTIM, CULPRIT | {"state": RankState.FINISHED, "alive": False})) == [
+        (Kind.HANG, (1,), "blocked")
+    ]

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from support.simulator import Simulation
 
-from rankwatch.schema.finding import Kind, State
-from rankwatch.schema.phases import OWN_PHASES
+from rankwatch.schema.finding import Kind, Severity, State
+from rankwatch.schema.phases import OWN_PHASES, Phase
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -45,3 +45,40 @@ def test_resolves_once_and_a_later_fault_is_another_finding():
 
 def test_a_burst_is_no_straggler():
     assert Simulation(4, 4, 400, seconds=0.05).slow([1], 1.0, start=200, stop=215).judge().findings == []
+
+
+def test_8_percent_is_found():
+    (finding,) = Simulation(5, 8, 200, seconds=0.5).slow([6], 0.08).judge().findings
+    assert (finding.kind, finding.ranks) == (Kind.STRAGGLER, (6,))
+
+
+def test_a_loss_under_5_percent_is_only_info():
+    simulation = Simulation(5, 4, 200, seconds=0.5).slow([2], 0.09)
+    simulation.network += 0.4
+    (finding,) = simulation.judge().findings
+    assert (finding.ranks, finding.severity) == ((2,), Severity.INFO)
+    assert finding.slowdown_ratio < 1.05
+
+
+def test_the_step_is_the_onset():
+    assert Simulation(6, 4, 200, seconds=0.2).slow([1], 0.3, start=77).judge().only().step == 78
+
+
+@pytest.mark.parametrize(("ranks", "stages", "slow"), [(4, 4, [2]), (8, 2, [4, 5, 6, 7]), (4, 1, [0, 1, 3])])
+def test_a_stage_or_a_majority_is_compared_with_its_past(ranks, stages, slow):
+    simulation = Simulation(7, ranks, 300, seconds=0.5, stages=stages).slow(slow, 0.4, start=60, stop=200)
+    finding = simulation.judge().only()
+    assert (finding.kind, list(finding.ranks), finding.state) == (Kind.STRAGGLER, slow, State.RESOLVED)
+    assert "than before" in finding.summary
+
+
+def test_garbage_collection_and_larger_batches_are_causes():
+    collecting = Simulation(8, 4, 100, seconds=0.5).slow([1], 0.2, Phase.OTHER, every=4)
+    collecting.gc[1, ::4] = 0.4
+    larger = Simulation(8, 4, 100, seconds=0.5).scale_work(np.array([[1], [1], [1.3], [1]]))
+    plain = Simulation(8, 4, 100, seconds=0.5).slow([1], 0.2)
+    assert [job.judge().only().cause for job in (collecting, larger, plain)] == ["gc", "more_work", None]
+
+
+def test_a_rare_pause_of_one_rank_is_no_straggler():
+    assert Simulation(9, 4, 500, seconds=0.1).slow([0], 0.2, Phase.OTHER, every=50).judge().findings == []

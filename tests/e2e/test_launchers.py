@@ -26,6 +26,15 @@ def test_multiprocessing(jobs, method):
     assert len(list(job.runs.iterdir())) == 1
 
 
+def test_a_trial_step_before_the_process_group(jobs):
+    report = jobs.python("spawned", "fork", "--trial").finish().report()
+    assert steps_by_rank(report) == [31, 31]
+
+
+def test_a_failing_exit_status_is_no_finish(jobs):
+    assert jobs.python("alone", "--watch", "--fail").finish(status=3).report()["state"] == "failed"
+
+
 def test_a_script_unchanged(jobs):
     job = jobs.start([*torchrun(1), "-m", "rankwatch.run", script_path("alone"), "--flag", "a b"]).finish()
     assert steps_by_rank(job.report()) == [20]

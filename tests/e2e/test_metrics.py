@@ -51,12 +51,13 @@ def test_phases_are_within_3_ms_of_the_truth(jobs, wrapper):
 
 
 def test_simulated_gpus(jobs, nvml_library, tmp_path):
-    cards = [nvml.h100(index) for index in range(4)]
+    cards = [nvml.h100(index, clock_reasons=0x40 if index == 1 else 0x4) for index in range(4)]
     job = jobs.torchrun(
         "simulated_gpu", ranks=3, RANKWATCH_HANG_AFTER=4, **nvml.play(nvml_library, tmp_path / "gpus", cards)
     )
     straggler = job.until_finding(kind="straggler")
     assert (straggler["ranks"], straggler["phase"]) == ([1], "backward")
+    assert (straggler["cause"], straggler["where"], straggler["evidence"]["on_device"]) == ("gpu_throttled", None, True)
     for rank in job.status()["ranks"]:
         phases = rank["phase_seconds"]
         assert phases["backward"] == pytest.approx(0.070 if rank["rank"] == 1 else 0.040, abs=0.003)

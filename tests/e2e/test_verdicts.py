@@ -31,10 +31,9 @@ def test_a_finding_opens_and_resolves(jobs, fault, expected):
     assert (finding["ranks"], finding["nodes"], finding["state"]) == ([2], ["node-a"], "open")
     assert job.metrics().get("finding_open", kind=kind, rank=2, node="node-a") == 1
     job.until(lambda: "culprit  rank 2 (node-a, pid " in job.console, "the verdict")
-    if kind == "hang":
-        job.until(
-            lambda: (job.findings(kind=kind)[0]["where"] or {}).get("line") == line_of("# stuck line"), "the line"
-        )
+    if fault != "drift":
+        line = line_of("# stuck line" if fault == "hang" else "# slow line")
+        job.until(lambda: (job.findings(kind=kind)[0]["where"] or {}).get("line") == line, "the line")
 
     job.tell("well")
     job.until_finding(id=finding["id"], state="resolved")
@@ -62,4 +61,5 @@ def test_the_demo(jobs, tmp_path):
     done = rankwatch("demo", cwd=tmp_path, env={"RANKWATCH_LISTEN": "127.0.0.1:0"})
     assert done.returncode == 0, done.stdout
     assert "[rankwatch] STRAGGLER: rank 1 spends" in done.stdout
+    assert "time.sleep(self.read_seconds)" in done.stdout
     assert "more in data" in rankwatch("report", cwd=tmp_path).stdout

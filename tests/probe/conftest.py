@@ -50,7 +50,7 @@ class Watched:
     def milliseconds(self, step):
         """The phases that took any time in a step, after a check that they add up to it."""
         change = self.change(step)
-        phases = change[Column.PHASES : Column.HOST_PHASES]
+        phases = change[Column.PHASES : Column.HOST_BOUND]
         assert sum(phases) == pytest.approx(change[Column.SECONDS], abs=1e-7)
         rounded = {phase.value: round(seconds * 1e3, 2) for phase, seconds in zip(STEP_PHASES, phases, strict=True)}
         return {phase: value for phase, value in rounded.items() if value}
@@ -71,11 +71,10 @@ def watch(monkeypatch):
     bracket = Hook.bracket
 
     def undoable(hook, owner, name, *arguments):
-        monkeypatch.setattr(owner, name, getattr(owner, name))
+        monkeypatch.setattr(owner, name, vars(owner).get(name) or getattr(owner, name))
         bracket(hook, owner, name, *arguments)
 
     monkeypatch.setattr(Hook, "bracket", undoable)
-    monkeypatch.setattr(torch, "save", torch.save)
     for hooks in ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks"):
         monkeypatch.setattr(import_module("torch.optim.optimizer"), hooks, OrderedDict())
     for module in (clock, device_clock):

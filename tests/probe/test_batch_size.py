@@ -40,10 +40,15 @@ class Batch:
     ],
 )
 def test_size(batch, expected, size):
-    assert batch_size(batch, expected) == size
+    found = batch_size(batch, expected)
+    assert (found and found[:2]) == size
 
 
 def test_a_batch_that_holds_itself():
     batch = []
     batch.append(batch)
     assert batch_size(batch) is None
+
+
+def test_elements_give_the_size_of_work_that_is_not_tokens():
+    assert batch_size([IMAGES, LABELS], 4) == (4, 0, 4 * 3 * 8 * 8)

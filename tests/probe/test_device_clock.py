@@ -45,7 +45,22 @@ def test_data_is_the_time_that_the_device_starves(watch, fetch_ms, starved_ms):
         train_step(model, optimizer, batch)
     drain(watched)
     assert watched.milliseconds(10).get("data", 0) == starved_ms
-    assert watched.change(10)[Column.HOST_PHASES] == pytest.approx(fetch_ms / 1e3, abs=1e-6)
+    assert watched.change(10)[Column.HOST_BOUND] == pytest.approx(starved_ms / 1e3, abs=1e-6)
+
+
+@pytest.mark.parametrize(("slow", "host_bound_ms"), [("host", 32), ("device", 0)])
+def test_a_slow_host_is_told_from_a_slow_device(watch, slow, host_bound_ms):
+    watched = watch(gpu=True)
+    model, optimizer = parts(watched)
+    for batch in loader(5, 0.0, watched.spend):
+        loss = model(batch).sum()
+        watched.time.sleep(0.032) if slow == "host" else watched.device.spend("forward", 0.030)
+        loss.backward()
+        optimizer.step()
+        watched.device.item()
+    drain(watched)
+    assert watched.milliseconds(5) == COMPUTE | {"forward": 32}
+    assert watched.change(5)[Column.HOST_BOUND + 1] * 1e3 == pytest.approx(host_bound_ms, abs=0.01)
 
 
 def test_a_victim_that_blocks_in_item_shows_wait(world, watch):
@@ -92,8 +107,11 @@ def test_graph_capture_is_left_alone_and_is_no_step(watch):
     watched = watch(gpu=True)
     model, optimizer = parts(watched)
     batch = torch.ones(BATCH, WIDTH)
+    compute, watched.device.stream = watched.device.stream, watched.device.side_stream  # As torch advises.
     for _ in range(2):
         train_step(model, optimizer, batch)
+    watched.device.item()
+    watched.device.stream, watched.device.side_stream = compute, watched.device.stream
     with watched.device.capture(), rankwatch.section("captured"):
         train_step(model, optimizer, batch)
         rankwatch.step()

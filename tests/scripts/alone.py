@@ -20,3 +20,4 @@ if __name__ == "__main__":
     training.save("arguments", sys.argv[1:])
     if "--hold" in sys.argv:
         training.hold("end")
+    sys.exit(3 if "--fail" in sys.argv else 0)

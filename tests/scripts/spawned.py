@@ -14,6 +14,10 @@ rankwatch.init()
 
 
 def train(rank, rendezvous):
+    if "--trial" in sys.argv:
+        trial = training.Layer()
+        training.train_step(trial, torch.optim.SGD(trial.parameters(), lr=0.01), torch.ones(training.WIDTH))
+        del trial
     dist.init_process_group("gloo", init_method=rendezvous, rank=rank, world_size=2)
     model = DistributedDataParallel(training.Layer())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)

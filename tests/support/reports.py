@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from rankwatch.detectors.job import Job
-from rankwatch.detectors.pace import column
+from rankwatch.detectors.window import column
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.report import Group, NodeReport, RankInfo, RankReport, StepRecord
 from rankwatch.schema.settings import Settings

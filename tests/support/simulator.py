@@ -9,8 +9,7 @@ import numpy as np
 
 from rankwatch.detectors.book import Book
 from rankwatch.detectors.job import Job
-from rankwatch.detectors.pace import column
-from rankwatch.detectors.window import Row
+from rankwatch.detectors.window import Row, column
 from rankwatch.schema.finding import Severity
 from rankwatch.schema.phases import OWN_PHASES, Phase
 from rankwatch.schema.slot import Column
@@ -48,6 +47,13 @@ class Simulation:
         self.phases[phase][ranks, start:stop:every] += share * every * self.seconds
         return self
 
+    def scale_work(self, factor, tokens=True):
+        """Multiply the passes' time, by rank and step, and the batches' size with it."""
+        for phase in (Phase.FORWARD, Phase.BACKWARD):
+            self.phases[phase] *= factor
+        self.tokens *= factor if tokens else 1
+        return self
+
     def step_seconds(self):
         return sum(self.phases.values()).max(axis=0) + self.network
 
@@ -61,9 +67,11 @@ class Simulation:
         values[:, :, Column.SAMPLES] = 8
         return [Row(step, 1, row) for step, row in enumerate(values, 1)]
 
-    def judge(self):
+    def judge(self, nodes=()):
         """Every change to a finding, with its step, as the hub would make them."""
         job = Job.of_recording({rank: f"stage {stage}" for rank, stage in enumerate(self.stage)})
+        for report in nodes:
+            job.apply(report, 0.0)
         book, changes, unjudged = Book(), [], 0.0
         for row in self.rows():
             job.take(row)

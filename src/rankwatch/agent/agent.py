@@ -1,5 +1,6 @@
 """The agent's loop, from the first slot until the job is over."""
 
+import os
 import secrets
 import socket
 import time
@@ -10,6 +11,7 @@ from rankwatch.agent.console import Console
 from rankwatch.agent.hub_link import HubLink
 from rankwatch.agent.hub_sources import choose_hub
 from rankwatch.agent.leftovers import sweep
+from rankwatch.agent.links import LinkWatch
 from rankwatch.agent.node_memory import read_node_memory
 from rankwatch.agent.ranks import Ranks
 from rankwatch.schema.node_folder import NodeFolder
@@ -27,6 +29,7 @@ class Agent:
         self._console = Console()
         self._ranks = Ranks(folder)
         self._gpus = gpus.GpuWatch()
+        self._links = LinkWatch()
         if (name := folder.read("agent-name")) is not None:
             self._console.say("the agent had died, and was restarted.")
         else:
@@ -34,6 +37,7 @@ class Agent:
         self._name = name.decode()
 
     def run(self) -> None:
+        self._folder.write("agent-pid", b"%d" % os.getpid())
         sweep(self._folder)
         self._ranks.poll()
         link: HubLink | None = None
@@ -57,6 +61,8 @@ class Agent:
             time.sleep(POLL_SECONDS)
         if link is not None:
             link.close()
+        for view in self._ranks.views.values():
+            view.sampler.serve(None)
         self._folder.remove()
         self._console.close()
 
@@ -80,12 +86,13 @@ class Agent:
                 gpus=cards.readings,
                 no_gpus=cards.problem,
                 memory=read_node_memory(),
+                links=self._links.latest(time.monotonic()),
                 has_console=self._ranks.has_first(),
                 ended=ended,
             )
         )
         if reply is not None:
-            self._ranks.delivered(needs_info=reply.needs_info)
+            self._ranks.delivered(reply)
             for text in reply.console:
                 self._console.write(text)
         return reply

@@ -13,6 +13,8 @@ from rankwatch.schema.report import GpuReading
 T = TypeVar("T")
 READ_EVERY_SECONDS = 1.0  # NVML's own sampling period is between a sixth of a second and one second.
 STALE_SECONDS = 5.0
+# nvmlClocksEventReason* in nvml.h.
+_SLOWED_BY = {0x8: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "power brake"}
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,9 @@ class _Device:
         celsius = self._get("nvmlDeviceGetTemperatureV", pynvml.NVML_TEMPERATURE_GPU)
         if celsius is None:
             celsius = self._get("nvmlDeviceGetTemperature", pynvml.NVML_TEMPERATURE_GPU)
+        reasons = self._get("nvmlDeviceGetCurrentClocksEventReasons")
+        if reasons is None:
+            reasons = self._get("nvmlDeviceGetCurrentClocksThrottleReasons") or 0
         return GpuReading(
             index=self.index,
             uuid=self.uuid,
@@ -95,6 +100,7 @@ class _Device:
             power_watts=None if milliwatts is None else milliwatts / 1e3,
             temperature_celsius=None if celsius is None else float(celsius),
             sm_clock_hertz=None if megahertz is None else megahertz * 1e6,
+            slowed_by=tuple(sorted({name for bit, name in _SLOWED_BY.items() if reasons & bit})),
         )
 
     def _get(self, name: str, *arguments: Any) -> Any:

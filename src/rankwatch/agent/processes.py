@@ -1,6 +1,7 @@
 """The CPU and memory of a rank, and of its loader workers apart."""
 
 import time
+from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,11 +14,29 @@ READ_EVERY_SECONDS = 1.0
 # `mmap` calls: 58 ms for 4 GiB. So it is done seldom, and never to the rank itself.
 MIN_WALK_INTERVAL_SECONDS = 10.0
 MAX_WALK_SHARE = 0.001
+STARVATION_READINGS = 5  # They span about the shortest window in which a straggler is named.
+
+
+class _Starvation:
+    """How long a process's main thread was ready to run and got no CPU, be it from rivals or a cgroup's quota."""
+
+    def __init__(self, pid: int) -> None:
+        self._path = Path(f"/proc/{pid}/schedstat")
+        self._readings: deque[tuple[float, int]] = deque(maxlen=STARVATION_READINGS)
+
+    def ratio(self) -> float | None:
+        try:
+            self._readings.append((time.monotonic(), int(self._path.read_bytes().split()[1])))
+        except (OSError, IndexError):
+            return None
+        (first_at, first), (last_at, last) = self._readings[0], self._readings[-1]
+        return (last - first) / 1e9 / (last_at - first_at) if last_at > first_at else None
 
 
 class _Worker:
     def __init__(self, pid: int) -> None:
         self.process = psutil.Process(pid)
+        self.starvation = _Starvation(pid)
         self.cpu_seconds = 0.0
         self._inherited_bytes = 0
         self._walk_at = 0.0
@@ -35,20 +54,23 @@ class _Worker:
 class ProcessWatch:
     def __init__(self, pid: int) -> None:
         self.pid = pid
+        self._starvation = _Starvation(pid)
         self._workers: dict[int, _Worker] = {}
         self._workers_cpu_seconds = 0.0  # Includes workers that have ended, so that it never falls.
         self._read_at = -READ_EVERY_SECONDS
         self.latest: tuple[Usage | None, Usage | None] = (None, None)
 
     def worker_pids(self) -> list[int]:
-        return list(self._workers)
+        """Newest first, so that a helper started long before the loader comes last."""
+        return sorted(self._workers, reverse=True)
 
     def usage(self) -> tuple[Usage | None, Usage | None]:
         if time.monotonic() - self._read_at >= READ_EVERY_SECONDS:
             self._read_at = time.monotonic()
             try:
                 rank = psutil.Process(self.pid)
-                self.latest = Usage(_cpu_seconds(rank), rank.memory_info().rss), self._read_workers()
+                own = Usage(_cpu_seconds(rank), rank.memory_info().rss, self._starvation.ratio())
+                self.latest = own, self._read_workers()
             except (psutil.Error, OSError):
                 self.latest = None, None
         return self.latest
@@ -64,7 +86,8 @@ class ProcessWatch:
                 worker.cpu_seconds = cpu_seconds
                 workers[pid] = worker
         self._workers = workers
-        return Usage(self._workers_cpu_seconds, memory_bytes)
+        starved = [ratio for worker in workers.values() if (ratio := worker.starvation.ratio()) is not None]
+        return Usage(self._workers_cpu_seconds, memory_bytes, max(starved, default=None))
 
 
 def _cpu_seconds(process: psutil.Process) -> float:

@@ -5,10 +5,11 @@ from pathlib import Path
 
 from rankwatch.agent.processes import ProcessWatch
 from rankwatch.agent.quiet import QuietWatch
+from rankwatch.agent.sampler import Sampler
 from rankwatch.agent.slot import SlotReader
 from rankwatch.schema.node_folder import NodeFolder
 from rankwatch.schema.phases import OPERATIONS, PHASES
-from rankwatch.schema.report import AllocatorMemory, RankReport, RankState
+from rankwatch.schema.report import AllocatorMemory, RankReport, RankState, Reply
 from rankwatch.schema.slot import FAILED, FINISHED, SECTIONS_AT, SEQUENCES_AT, Launch, Live, SlotInfo
 
 LOOK_SECONDS = 0.25  # Between looks at the folder and at /proc, until a rank begins to exit.
@@ -23,6 +24,7 @@ class RankView:
         self.end_delivered = False
         self.processes = ProcessWatch(info.launch.process.pid)
         self.quiet = QuietWatch(self.processes)
+        self.sampler = Sampler(self.processes)
 
     @property
     def alive(self) -> bool:
@@ -63,7 +65,7 @@ class RankView:
             steps=int(live[Live.STEPS]),
             step_age_seconds=max(now - live[Live.STEP_AT], 0.0),
             mark_age_seconds=mark_age,
-            startup_seconds=live[Live.STARTUP_SECONDS],
+            process_age_seconds=self.info.launch.process.age_seconds(),
             sequences=tuple(map(int, live[SEQUENCES_AT : SEQUENCES_AT + len(rank.groups)])),
             section_seconds=tuple(live[SECTIONS_AT : SECTIONS_AT + len(rank.sections)]),
             records=tuple(self.slot.backlog),
@@ -73,6 +75,7 @@ class RankView:
             workers=workers,
             where=signs.where,
             working=signs.working,
+            profile=self.sampler.profile,
         )
 
 
@@ -120,10 +123,12 @@ class Ranks:
         views = sorted(self.views.values(), key=lambda view: view.info.launch.process.started_ticks)
         return [(view, view.report()) for view in views]
 
-    def delivered(self, *, needs_info: bool) -> None:
+    def delivered(self, reply: Reply) -> None:
+        requests = {request.rank: request for request in reply.sample}
         for view in self.views.values():
-            view.info_delivered = not needs_info
-            if not needs_info:
+            view.sampler.serve(requests.get(view.info.rank.rank) if view.alive else None)
+            view.info_delivered = not reply.needs_info
+            if not reply.needs_info:
                 view.slot.backlog.clear()
                 view.end_delivered = not view.alive
 

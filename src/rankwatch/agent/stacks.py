@@ -56,10 +56,15 @@ def dump(pid: int) -> list[Stack]:
         Stack(
             thread.thread_name,
             thread.os_thread_id == pid or thread.thread_name == "MainThread",
-            tuple(Frame(frame.filename, frame.line, frame.name) for frame in thread.frames),
+            tuple(frame_of(frame.filename, frame.line, frame.name) for frame in thread.frames),
         )
         for thread in threads
     ]
+
+
+def frame_of(file: str, line: int, name: str) -> Frame:
+    """py-spy qualifies a function's name on some versions of Python and not on others."""
+    return Frame(file, line, name.rpartition(".")[2])
 
 
 def is_users(file: str) -> bool:

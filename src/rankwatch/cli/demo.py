@@ -2,8 +2,11 @@
 
 import argparse
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 FAULTS = ("straggler",)
 
@@ -19,13 +22,15 @@ def execute(options: argparse.Namespace) -> int:
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     environment = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"} | dict(os.environ)
     print("Training a small language model on two ranks. One of them will turn slow.", flush=True)
-    # The console is relayed, so that this command ends only when the monitor has had its last word.
-    with subprocess.Popen(
-        [*torchrun, "--nproc-per-node=2", "-m", "rankwatch.cli.demo_job", options.fault],
-        env=environment,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-    ) as job:
+    with tempfile.TemporaryDirectory(prefix="rankwatch-demo-") as folder:
+        # Lines in an installed package are never blamed, so the script runs from a copy.
+        script = shutil.copy(Path(__file__).with_name("demo_job.py"), Path(folder, "train.py"))
+        return _relay([*torchrun, "--nproc-per-node=2", str(script), options.fault], environment)
+
+
+def _relay(command: list[str], environment: dict[str, str]) -> int:
+    """Through a pipe, so that this ends only when the monitor has had its last word."""
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as job:
         for text in job.stdout or ():
             sys.stdout.buffer.write(text)
             sys.stdout.flush()

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 import rankwatch
 
 VOCABULARY, LENGTH, WIDTH, BATCH = 64, 32, 64, 16
-HEALTHY_SECONDS, FAULTY_SECONDS = 4.0, 12.0
+HEALTHY_SECONDS, FAULTY_SECONDS = 4.0, 14.0
 SLOW_RANK = 1
 
 
@@ -24,7 +24,7 @@ class Sequences(Dataset[torch.Tensor]):
 
     def __getitem__(self, index: int) -> torch.Tensor:
         if self.read_seconds:
-            time.sleep(self.read_seconds)  # The fault: this rank's storage has turned slow.
+            time.sleep(self.read_seconds)  # Slow storage.
         return (index + (1 + index // VOCABULARY % 7) * torch.arange(LENGTH + 1)) % VOCABULARY
 
 

@@ -7,12 +7,12 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from rankwatch.cli import demo, hub, report
+from rankwatch.cli import analyze, demo, hub, report
 from rankwatch.schema.errors import InputError
 from rankwatch.schema.text import printable
 from rankwatch.schema.version import __version__
 
-COMMANDS = (demo, report, hub)
+COMMANDS = (demo, report, analyze, hub)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -4,13 +4,22 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from rankwatch.detectors import hang, lr_mismatch, straggler
+from rankwatch.detectors import hang, imbalance, input_bound, lr_mismatch, not_measuring, slowdown, straggler
 from rankwatch.detectors.job import Job
+from rankwatch.detectors.sampling import Sampling
 from rankwatch.schema.finding import Finding, Place, State
 
 # A detector is given the open findings, and returns those that hold now.
 Detector = Callable[[Job, Sequence[Finding]], list[Finding]]
-DETECTORS: tuple[Detector, ...] = (hang.detect, lr_mismatch.detect, straggler.detect)
+DETECTORS: tuple[Detector, ...] = (
+    hang.detect,
+    lr_mismatch.detect,
+    not_measuring.detect,
+    straggler.detect,
+    slowdown.detect,
+    imbalance.detect,
+    input_bound.detect,
+)
 MAX_FINDINGS = 500  # Past this, the oldest resolved ones are forgotten.
 
 
@@ -23,6 +32,7 @@ class Change:
 class Book:
     def __init__(self, findings: Iterable[Finding] = ()) -> None:
         self._findings = {finding.id: finding for finding in findings}
+        self.sampling = Sampling()
         self._numbers: Counter[str] = Counter()
         for finding in self._findings.values():
             kind, _, number = finding.id.rpartition("-")
@@ -38,13 +48,15 @@ class Book:
 
     def judge(self, job: Job, wall_time: float) -> list[Change]:
         unmatched = self.open
+        self.sampling.take(job)
         verdicts = [verdict for detect in DETECTORS for verdict in detect(job, unmatched)]
         changes = []
         for verdict in verdicts:
             if verdict.kind not in job.settings.ignore:
                 before = next((finding for finding in unmatched if _is_same_fault(finding, verdict)), None)
                 unmatched = [finding for finding in unmatched if finding is not before]
-                changes.append(Change(before, self._enter(job, verdict, before, wall_time)))
+                finding = self._enter(job, verdict, before, wall_time)
+                changes.append(Change(before, self.sampling.explain(job, finding)))
         changes[:0] = [
             Change(ended, replace(ended, state=State.RESOLVED, resolved_at=wall_time)) for ended in unmatched
         ]
@@ -52,6 +64,7 @@ class Book:
         resolved = [finding.id for finding in self._findings.values() if finding.state is State.RESOLVED]
         for forgotten in resolved[: max(len(self._findings) - MAX_FINDINGS, 0)]:
             del self._findings[forgotten]
+        self.sampling.tidy(job, self.open)
         return changes
 
     def _enter(self, job: Job, verdict: Finding, before: Finding | None, wall_time: float) -> Finding:

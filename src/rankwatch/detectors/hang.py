@@ -10,6 +10,7 @@ from rankwatch.detectors.track import Track
 from rankwatch.detectors.waits import Blame, follow
 from rankwatch.detectors.words import locate, verb
 from rankwatch.schema.finding import Finding, Kind, Severity
+from rankwatch.schema.phases import Phase
 from rankwatch.schema.report import RankState
 from rankwatch.schema.text import duration, name_ranks, plural
 
@@ -30,11 +31,14 @@ _ADVICE = {
 
 def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
     tracks = job.tracks
-    if not all(track.is_fresh(job.now) for track in tracks):  # A silent agent is no news, good or bad.
+    # A silent agent is no news, good or bad.
+    if not job.nodes or not all(track.is_fresh(job.now) for track in tracks):
         return [finding for finding in open_findings if finding.kind in (Kind.HANG, Kind.STALL)]
     live = [track for track in tracks if track.report.alive and track.report.state is not RankState.FINISHED]
-    if not live or any(track.report.state is RankState.FAILED for track in tracks):
+    if any(track.report.state is RankState.FAILED for track in tracks):
         return [finding for finding in open_findings if finding.kind is Kind.HANG]  # Being killed is no recovery.
+    if not live:
+        return []
     age = min(track.step_age(job.now) for track in live)
     stopped = [track for track in live if track.report.state is RankState.STOPPED]
     limit = patience(job)
@@ -44,7 +48,8 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
     waiting = [track for track in blame.waiting if track not in stopped]
     if stopped and len(stopped) < len(live):
         return [_hang(job, Blame(stopped, waiting, sequence=blame.sequence), "stopped", age)]
-    if age < limit or (not waiting and any(track.info.interactive for track in live)):
+    done = len(live) < len(tracks) or any(t.info.interactive or t.report.phase is Phase.EXIT for t in live)
+    if age < limit or (done and not waiting):  # After training, a rank may take as long as it likes.
         return []
     suspects = [track for track in blame.late or live if waiting or track in live]
     idle = [track for track in suspects if job.now - track.worked_at >= limit]

@@ -71,7 +71,7 @@ class History:
         change = pending.totals - self._totals
         values = change / change[:, [Column.STEP]]
         untimed = change[:, Column.TIMED_STEPS] != change[:, Column.STEP]
-        values[untimed, Column.PHASES : Column.HOST_PHASES] = np.nan
+        values[untimed, Column.PHASES :] = np.nan
         self._totals[present] = pending.totals[present]
         steps, self._step = step - self._step, step
         return Row(step, steps, values.astype(np.float32), tuple(pending.rates))

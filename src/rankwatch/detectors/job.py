@@ -1,20 +1,20 @@
 """The state of a job, built from its agents' reports."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-
-import numpy as np
 
 from rankwatch.detectors.history import History
 from rankwatch.detectors.pace import Pace
+from rankwatch.detectors.roster import Roster
 from rankwatch.detectors.tally import Tally
 from rankwatch.detectors.track import Track
 from rankwatch.detectors.window import Row, Window
 from rankwatch.schema.errors import InputError
-from rankwatch.schema.report import MAX_RANKS, NodeReport, RankInfo, RankReport, RankState
+from rankwatch.schema.report import MAX_RANKS, BlindSpot, NodeReport, Profile, RankInfo, RankReport, RankState
 from rankwatch.schema.settings import Settings
 from rankwatch.schema.slot import Column
-from rankwatch.schema.status import JobPhase
+from rankwatch.schema.status import JobPhase, Use
 
 
 @dataclass(frozen=True)
@@ -25,12 +25,12 @@ class Node:
 
 class Job:
     @classmethod
-    def of_recording(cls, roles: Mapping[int, str]) -> "Job":
+    def of_recording(cls, roles: Mapping[int, str], blind_spots: tuple[BlindSpot, ...] = ()) -> "Job":
         """A job that has only rows, which the caller gives to `take`. Ranks may have gaps."""
         job = cls(Settings())
         job.begin_attempt(max(roles) + 1)
         for rank, role in roles.items():
-            info = RankInfo(rank=rank, world_size=job.world_size, role=role)
+            info = RankInfo(rank=rank, world_size=job.world_size, role=role, blind_spots=blind_spots)
             job.ranks[rank] = Track(info=info, report=RankReport(rank=rank, pid=0), node="", agent="", seen_at=0.0)
         return job
 
@@ -43,8 +43,10 @@ class Job:
         self.history = History(0)
         self.window = Window(0)
         self.tally = Tally()
+        self.profiles: dict[int, Profile] = {}  # By rank, until the sampler takes them.
         self._replaced: set[tuple[str, int]] = set()  # The agent and pid of processes from earlier attempts.
         self._pace: Pace | None = None
+        self._roster: Roster | None = None
 
     def apply(self, report: NodeReport, now: float) -> bool:
         """Take a report. Returns whether it named a rank that it didn't describe."""
@@ -61,30 +63,40 @@ class Job:
         rows = self.history.advance(now, final=final)
         for row in rows:
             self.take(row)
-        self.tally.samples = max(self.tally.samples, self.count_once(lambda track: track.totals[Column.SAMPLES]) or 0)
-        self.tally.tokens = max(self.tally.tokens, self.count_once(lambda track: track.totals[Column.TOKENS]) or 0)
+            self.tally.add(row)
+        self.tally.samples = max(
+            self.tally.samples, self.roster.count_once(lambda track: track.totals[Column.SAMPLES]) or 0
+        )
+        self.tally.tokens = max(
+            self.tally.tokens, self.roster.count_once(lambda track: track.totals[Column.TOKENS]) or 0
+        )
         return rows
 
     def take(self, row: Row) -> None:
         self.window.append(row)
-        self.tally.add(row)
         self._pace = None
 
     def begin_attempt(self, world_size: int) -> None:
         self.world_size = world_size
         self.history, self.window = History(world_size), Window(world_size)
-        self._pace = None
+        self._pace = self._roster = None
 
     @property
     def pace(self) -> Pace:
         if self._pace is None:
-            self._pace = Pace(self.window, self.peers())
+            self._pace = Pace(self.window, self.roster.indices)
         return self._pace
 
     @property
+    def roster(self) -> Roster:
+        if self._roster is None:
+            tracks = [self.ranks[rank] for rank in range(self.world_size) if rank in self.ranks]
+            self._roster = Roster(tracks, self.world_size, dict(self.settings.layout))
+        return self._roster
+
+    @property
     def tracks(self) -> list[Track]:
-        """The ranks of the present world, in order."""
-        return [self.ranks[rank] for rank in range(self.world_size) if rank in self.ranks]
+        return self.roster.tracks
 
     @property
     def phase(self) -> JobPhase:
@@ -94,24 +106,6 @@ class Job:
         if RankState.FAILED in states:
             return JobPhase.FAILED
         return JobPhase.RUNNING if any(track.steps for track in self.tracks) else JobPhase.STARTING
-
-    def peers(self) -> dict[str, list[int]]:
-        """The ranks that do the same work, by role."""
-        roles: dict[str, list[int]] = {}
-        for track in self.tracks:
-            roles.setdefault(track.info.role, []).append(track.rank)
-        return roles
-
-    def count_once(self, amount: Callable[[Track], float | None]) -> float | None:
-        """Add up an amount of samples or tokens over the job, once however many ranks share a batch."""
-        roles = []
-        for ranks in self.peers().values():
-            tracks = [self.ranks[rank] for rank in ranks]
-            if amounts := [value for track in tracks if (value := amount(track))]:
-                info = tracks[0].info
-                replicas = info.replicas or max(len(tracks) / info.shards, 1)
-                roles.append(float(np.mean(amounts)) * min(replicas, len(amounts)))
-        return max(roles, default=None)  # Every stage of a pipeline sees the same samples, or none.
 
     def _apply_rank(self, report: RankReport, node: NodeReport) -> bool:
         if (node.agent, report.pid) in self._replaced:
@@ -127,19 +121,33 @@ class Job:
                 self._restart(track)
             if report.info.world_size != self.world_size:
                 self.begin_attempt(report.info.world_size)
-        track.info = report.info or track.info
+        if report.info is not None:
+            track.info = report.info
+            self._pace = self._roster = None
         track.node, track.agent, track.seen_at = node.node, node.agent, self.now
-        track.report = replace(report, info=None, records=(), newest=None)
+        track.report = replace(report, info=None, records=(), newest=None, profile=None)
+        if report.profile is not None:
+            self.profiles[report.rank] = report.profile
         track.worked_at = max(track.worked_at, self.now - (0.0 if report.working else report.mark_age_seconds))
         if report.rank < self.world_size:
             for record in report.records:
                 track.take_first(record)
                 self.history.add(report.rank, record, self.now)
         if report.newest is not None:
+            if not track.latest.any():
+                self._charge_startup(track, report, report.newest.totals[Column.SECONDS])
             track.take_newest(report.newest)
         return True
 
+    def _charge_startup(self, track: Track, report: RankReport, step_seconds: float) -> None:
+        """All up to the first step: since the process began, or since the last step of the one that it replaces."""
+        since = report.process_age_seconds if track.lost_at is None else self.now - track.lost_at
+        use = Use.STARTUP if track.lost_at is None else Use.RESTARTS
+        self.tally.charge(use, since - report.step_age_seconds - step_seconds)
+
     def _restart(self, track: Track) -> None:
+        if track.latest.any() and math.isfinite(track.seen_at):
+            track.lost_at = self.now - track.step_age(self.now)
         self._replaced.add((track.agent, track.report.pid))
         if track.latest[Column.STEP] and all(other.latest[Column.STEP] for other in self.tracks):
             self.begin_attempt(self.world_size)

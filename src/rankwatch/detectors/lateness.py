@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from rankwatch.detectors.pace import Indices, Pace, lower_median
+from rankwatch.detectors.pace import BLOCKS, Indices, Pace, lower_median
 from rankwatch.detectors.window import Floats
 
-BLOCKS = 4  # A window is cut into this many, and a rank must be late in each, so that no burst counts.
 MIN_SECONDS = 4.0  # With fast steps, a neighbour's hiccup can last for many of them.
 WELL_SECONDS = 3.0  # On time for this long, and for longer than between its late steps, a rank has recovered.
-SHORT_HISTORY_ROWS = 24  # Over fewer rows, one rank can lead in all of them by chance.
+MAX_PERIOD_ROWS = 20  # Rarer than this, it is a pause, such as an evaluation or a save that no hook could see.
+SHORT_HISTORY_ROWS, MANY_RANKS = 24, 8  # With fewer of both, one rank can lead in all of them by chance.
 
 
 @dataclass(frozen=True)
@@ -25,13 +25,14 @@ class Bar:
 
 # To be named, and then to stay named. The gap keeps a borderline rank from opening one finding after another.
 NAMED = Bar(share=0.055, sigmas=4.5, evenness=0.3)
-STILL_NAMED = Bar(share=0.03, sigmas=2.0, evenness=0.0)
+STILL_NAMED = Bar(share=0.03, sigmas=1.0, evenness=0.0)
 
 
 @dataclass(frozen=True)
 class Lateness:
     late: Indices  # Into `pace.ranks`.
     rows: int  # The window in which they are most evenly late, which is the one to measure in.
+    evenness: float
 
 
 def find_late(pace: Pace, named: NDArray[np.bool_]) -> Lateness | None:
@@ -43,48 +44,58 @@ def find_late(pace: Pace, named: NDArray[np.bool_]) -> Lateness | None:
     evenness = np.full((len(windows), len(pace.ranks)), -1.0)
     for members in pace.roles.values():
         if len(members) > 1:
-            own = pace.own[members]
-            noise = _noise(own)
-            for index, rows in enumerate(windows):
-                evenness[index, members] = _test(pace, own[:, -rows:], noise, named[members])
+            own = pace.own if len(members) == len(pace.ranks) else pace.own[members]
+            evenness[:, members] = _test(pace, own, windows, named[members])
     late = np.flatnonzero((evenness >= 0).any(axis=0))
-    return Lateness(late, windows[int(evenness[:, late].sum(axis=1).argmax())]) if len(late) else None
+    if not len(late):
+        return None
+    scores = evenness[:, late].mean(axis=1)
+    return Lateness(late, windows[int(scores.argmax())], float(scores.max()))
 
 
 def _noise(own: Floats) -> float:
     """The deviation of a typical rank's step. Successive differences are blind to a drift or a lasting shift."""
     rows: int = own.shape[1]
-    if rows >= SHORT_HISTORY_ROWS:
+    if rows >= SHORT_HISTORY_ROWS or len(own) >= MANY_RANKS:
         own = own - lower_median(own)  # What all ranks share is no noise between them.
     deviations = np.sqrt(np.mean(np.diff(own, axis=1) ** 2, axis=1) / 2)
     return float(lower_median(deviations)) * (1 + 4 / ((rows - 1) * (len(own) - 1)))  # Few values may agree by luck.
 
 
-def _test(pace: Pace, own: Floats, noise: float, named: NDArray[np.bool_]) -> Floats:
-    """Each rank's evenness, or -1 if it isn't late in this window."""
-    ranks, rows = own.shape
-    means = own.mean(axis=1)
-    usual = float(lower_median(means))
-    excess = means - usual
-    # More ranks give more chances of a fluke, and a short window is far from normal.
-    error = noise * np.sqrt(2 / rows) * (1 + 4 / rows) * (1 + np.log(ranks) / 20)
-    result = np.full(ranks, -1.0)
-    for bar, held in ((NAMED, ~named), (STILL_NAMED, named)):
-        for rank in np.flatnonzero(held & (excess > max(bar.share * usual, bar.sigmas * error))):
-            result[rank] = bar.evenness
-    suspects = np.flatnonzero(result >= 0)
-    if len(suspects):
-        typical = own[means <= usual].mean(axis=0)
-        well_rows = pace.rows_covering(WELL_SECONDS, BLOCKS - 1)
-        for rank in suspects:
-            series = own[rank] - typical
-            evenness = series.reshape(BLOCKS, -1).mean(axis=1).min() / series.mean()
-            passes = (named[rank] or evenness >= result[rank]) and not _has_recovered(series, well_rows)
-            result[rank] = max(evenness, 0.0) if passes else -1.0
+def _test(pace: Pace, own: Floats, windows: list[int], named: NDArray[np.bool_]) -> Floats:
+    """Each rank's evenness in each window, or -1 where it isn't late."""
+    means = np.stack([own[:, -rows:].sum(axis=1) / rows for rows in windows], axis=1)
+    usual = lower_median(means)
+    shares = np.where(named, STILL_NAMED.share, NAMED.share)[:, None]
+    result = np.full((len(windows), len(own)), -1.0)
+    suspects = np.argwhere(means - usual > shares * usual)
+    if not len(suspects):
+        return result
+    # More ranks give more chances of a fluke.
+    noise = _noise(own) * (1 + np.log(len(own)) / 20)
+    well_rows = pace.rows_covering(WELL_SECONDS, BLOCKS - 1)
+    typical = {
+        index: own[means[:, index] <= usual[index], -windows[index] :].mean(axis=0) for index in set(suspects[:, 1])
+    }
+    for rank, index in suspects:
+        bar, rows = STILL_NAMED if named[rank] else NAMED, windows[index]
+        series = own[rank, -rows:] - typical[index]
+        levels = np.sort(series.reshape(BLOCKS, -1).mean(axis=1))
+        evenness = max(float(levels[0] / levels.mean()), 0.0)
+        # The worst block is left out, or one spike would lift a slightly slow rank over the bar.
+        excess = levels[:-1].mean() - (usual[index] - typical[index].mean())
+        error = noise * np.sqrt(2 / rows) * (1 + 4 / rows)  # A short window is far from normal.
+        if (
+            excess > max(bar.share * usual[index], bar.sigmas * error)
+            and evenness >= bar.evenness
+            and _recurs(series, well_rows)
+        ):
+            result[index, rank] = evenness
     return result
 
 
-def _has_recovered(excess: Floats, well_rows: int) -> bool:
-    late = np.flatnonzero(excess > excess.mean() / 2)
+def _recurs(excess: Floats, well_rows: int) -> bool:
+    """Whether the rank is late often, and still."""
+    late = np.flatnonzero(excess > max(excess.mean(), excess.max() / MAX_PERIOD_ROWS) / 2)
     since = len(excess) - 1 - late[-1]
-    return bool(since >= max(well_rows, 2 * np.diff(late).max(initial=0)))
+    return len(late) * MAX_PERIOD_ROWS >= len(excess) and bool(since < max(well_rows, 2 * np.diff(late).max(initial=0)))

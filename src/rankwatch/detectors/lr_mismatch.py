@@ -25,7 +25,7 @@ class _Rates(NamedTuple):
 def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
     before = next((finding for finding in open_findings if finding.kind is Kind.LR_MISMATCH), None)
     rows = [_Rates(*rates) for rates in job.window.rates]
-    peers = list(job.peers().values())
+    peers = [members for members in job.roster.peers.values() if not job.ranks[members[0]].info.uneven_steps]
     splits = [_split(job, row, peers) for row in rows[-ROWS:]]
     latest = splits[-1] if splits else None
     if latest is None or len(splits) < ROWS or not all(splits):

@@ -1,23 +1,19 @@
-"""The steps on which speed may be judged, as arrays of rank by step."""
+"""The window's steps as arrays of rank by row, and the measures that the detectors of slowness share."""
 
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rankwatch.detectors.window import Floats, Window
-from rankwatch.schema.phases import OWN_PHASES, STEP_PHASES, Phase
+from rankwatch.detectors.window import OWN, Floats, Window, column
+from rankwatch.schema.finding import Severity
+from rankwatch.schema.phases import Phase
 from rankwatch.schema.slot import Column
 
 WARNING_RATIO = 1.05  # Healthy GPUs differ by a few percent, so a smaller loss is no warning.
-PAUSE_SHARE = 0.02  # A step with more evaluation or checkpointing than this says nothing of speed.
-ROUTINE_SHARE = 0.9  # Unless nearly every step has it, as with rollouts or a teacher model.
+BLOCKS = 4  # A window is cut into this many, and a fault must show in each, so that no burst counts.
 
 Indices = NDArray[np.intp]
-
-
-def column(phase: Phase) -> int:
-    return Column.PHASES + STEP_PHASES.index(phase)
 
 
 def lower_median(values: Floats) -> Floats:
@@ -27,19 +23,28 @@ def lower_median(values: Floats) -> Floats:
     return result
 
 
-class Pace:
-    """Leaves out the first step, steps with a pause in them, and ranks that are mostly unknown."""
+def blocks(series: Floats) -> list[Floats]:
+    rows = series.shape[-1]
+    return [series[..., rows * block // BLOCKS : rows * (block + 1) // BLOCKS] for block in range(BLOCKS)]
 
-    def __init__(self, window: Window, peers: dict[str, list[int]]) -> None:
+
+def severity_of(ratio: float) -> Severity:
+    return Severity.WARNING if ratio >= WARNING_RATIO else Severity.INFO
+
+
+class Pace:
+    """Leaves out ranks that are mostly unknown, and then rows in which any other is."""
+
+    def __init__(self, window: Window, peers: dict[str, Indices]) -> None:
         step, steps, values = window.view()
-        known = ~np.isnan(values[Column.SECONDS] + values[column(Phase.OTHER)])
-        self.ranks = np.flatnonzero(2 * known.sum(axis=1) > len(step))  # The rank of each index on the first axis.
-        usable = known[self.ranks].all(axis=0) & (step > 1) & bool(len(self.ranks))
-        pause = values[column(Phase.EVAL)] + values[column(Phase.CHECKPOINT)]
-        paused = (pause > PAUSE_SHARE * values[Column.SECONDS]).any(axis=0)
-        if paused.sum() < ROUTINE_SHARE * len(step):
-            usable &= ~paused
-        roles = {role: np.flatnonzero(np.isin(self.ranks, members)) for role, members in peers.items()}
+        self.ranks = np.arange(values.shape[1] if len(step) else 0)  # The rank of each index on the first axis.
+        usable = ~np.isnan(values[OWN].sum(axis=0))
+        if not usable.all():
+            known = ~np.isnan(values[OWN])
+            self.ranks = np.flatnonzero(2 * known.sum(axis=1) > len(step))
+            usable = known[self.ranks].all(axis=0) & bool(len(self.ranks))
+        whole = len(self.ranks) == values.shape[1]
+        roles = peers if whole else {role: np.flatnonzero(np.isin(self.ranks, own)) for role, own in peers.items()}
         self.roles: dict[str, Indices] = {role: members for role, members in roles.items() if len(members)}
         self.step, self.steps = step[usable], steps[usable]  # Each row's last step, and how many it stands for.
         self._values, self._usable = values, usable
@@ -58,11 +63,16 @@ class Pace:
     def phase(self, phase: Phase) -> Floats:
         return self.column(column(phase))
 
-    @cached_property
+    @property
     def own(self) -> Floats:
         """Seconds of a rank's own work, which is what tells ranks apart: collectives make their steps equal."""
-        result: Floats = np.sum([self.phase(phase) for phase in OWN_PHASES], axis=0)
-        return result
+        return self.column(OWN)
+
+    @cached_property
+    def work(self) -> Floats:
+        """The size of each batch, in the finest unit that is known."""
+        sizes = (np.nan_to_num(self.column(index)) for index in (Column.ELEMENTS, Column.TOKENS, Column.SAMPLES))
+        return next((size for size in sizes if size.any()), np.zeros_like(self.own))
 
     @cached_property
     def seconds(self) -> Floats:
@@ -70,10 +80,14 @@ class Pace:
         result: Floats = self.column(Column.SECONDS).sum(axis=0) / max(len(self.ranks), 1)
         return result
 
+    @cached_property
+    def _covered(self) -> Floats:
+        result: Floats = (self.seconds * self.steps)[::-1].cumsum()
+        return result
+
     def rows_covering(self, seconds: float, least: int) -> int:
         """How many of the last rows it takes to cover that much training. More than there are, if they don't."""
-        covered = np.cumsum((self.seconds * self.steps)[::-1])
-        return max(int(np.searchsorted(covered, seconds)) + 1, least)
+        return max(int(self._covered.searchsorted(seconds)) + 1, least)
 
     def ratio(self, lost_seconds: float, rows: int) -> float:
         """Step time over what it would be without a loss of so much in each of the last rows."""

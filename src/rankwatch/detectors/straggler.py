@@ -1,75 +1,116 @@
-"""`straggler`: the same ranks do their own work more slowly than their peers, and keep the others waiting."""
+"""`straggler`: the same ranks are slower than their peers, or than they were, and keep the others waiting."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from rankwatch.detectors.causes import Explanation, explain
 from rankwatch.detectors.job import Job
-from rankwatch.detectors.lateness import find_late
-from rankwatch.detectors.pace import WARNING_RATIO, Indices, Pace
+from rankwatch.detectors.lateness import Lateness, find_late
+from rankwatch.detectors.pace import WARNING_RATIO, Indices, Pace, severity_of
+from rankwatch.detectors.shift import find_shift, still_slow
 from rankwatch.detectors.window import Floats
-from rankwatch.detectors.words import locate, verb
+from rankwatch.detectors.words import cost, locate, verb
 from rankwatch.schema.finding import Finding, Kind, Severity
-from rankwatch.schema.phases import OWN_PHASES, Phase
-from rankwatch.schema.text import duration, name_ranks
+from rankwatch.schema.phases import Phase
+from rankwatch.schema.text import name_ranks
 
-_ADVICE = {
-    Phase.DATA: "Look at that rank's storage and loader workers, and at whether its shard is costlier to decode.",
-    Phase.OTHER: "Look for work that only that rank does between steps, such as logging, and do it less often.",
-}
-_COMPUTE_ADVICE = "Compare that rank's GPU clock, CPU load and batches with a peer's. If it's the node, exclude it."
+MIN_EXCESS_SHARE = 0.04  # Of the step. Less isn't worth even an `info`.
+STEADY_EVENNESS = 0.6  # A less even window spans an onset or a recovery, so it leaves the figures as they were.
+STILL_WARNING_RATIO = 1.03  # So that a cost near the line doesn't flap between two severities.
 
 
 def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
+    if not job.roster.sees_waiting:
+        return []
     pace = job.pace
     before = next((finding for finding in open_findings if finding.kind is Kind.STRAGGLER), None)
-    if any(track.info.broken_hooks for track in job.tracks):  # Waiting might pass for work.
-        return []
+    if before is not None and "usual_seconds" in before.evidence:
+        return still_slow(pace, before)
     lateness = find_late(pace, np.isin(pace.ranks, before.ranks if before else ()))
-    if lateness is None:
-        return []
-    late, rows = lateness.late, lateness.rows
-    own = pace.own[:, -rows:]
-    mended = own.copy()
-    mended[late] -= _excess(pace, own, late)
-    lost = float((own.max(axis=0) - mended.max(axis=0)).mean())
-    waited = float(np.delete(pace.phase(Phase.WAIT)[:, -rows:], late, axis=0).mean())
-    ratio = pace.ratio(min(lost, waited), rows)
-    if ratio < WARNING_RATIO and before is None:
-        return []
-    excess = {phase: float(_excess(pace, pace.phase(phase)[:, -rows:], late).mean()) for phase in OWN_PHASES}
-    phase = max(excess, key=excess.__getitem__)
+    return _against_peers(job, lateness, before) if lateness else _against_past(job)
+
+
+def _against_peers(job: Job, lateness: Lateness, before: Finding | None) -> list[Finding]:
+    pace, late, rows = job.pace, lateness.late, lateness.rows
     ranks = tuple(pace.ranks[late].tolist())
+    before = before if before and set(before.ranks) & set(ranks) else None
+    own = pace.own[:, -rows:]
+    excess = _excess(pace, own, late)
+    mended = own.copy()
+    mended[late] -= excess
+    waited = float(np.delete(pace.phase(Phase.WAIT)[:, -rows:], late, axis=0).mean())
+    ratio = pace.ratio(min(float((own.max(axis=0) - mended.max(axis=0)).mean()), waited), rows)
     seconds = float(pace.seconds[-rows:].mean())
+    if before is None and min(excess.mean(), waited) < MIN_EXCESS_SHARE * seconds:
+        return []
+    if before is not None and before.ranks == ranks:
+        borderline = before.severity is Severity.WARNING and STILL_WARNING_RATIO <= ratio < WARNING_RATIO
+        if borderline or lateness.evenness < STEADY_EVENNESS:
+            return [before]
+    healthy = next(np.setdiff1d(members, late) for members in pace.roles.values() if late[0] in members)
+    why = explain(job, ranks, int(pace.ranks[healthy[-1]]), lambda v: float(_excess(pace, v[:, -rows:], late).mean()))
+    step = before.step if before else _onset(pace, _excess(pace, pace.own, late).mean(axis=0), float(excess.mean()))
+    evidence = {"steps": [int(pace.step[-rows]), int(pace.step[-1])], "others_wait_seconds": waited}
+    return [_finding(job, ranks, why, verb(ranks, "its peers", "their peers"), seconds, ratio, step, evidence)]
+
+
+def _against_past(job: Job) -> list[Finding]:
+    """For a pipeline stage, which may have no peer, and for a majority, whose peers are slow too."""
+    pace = job.pace
+    shift = find_shift(pace)
+    if shift is None or shift.everyone:
+        return []
+    ranks = tuple(pace.ranks[shift.grown].tolist())
+    members = next(members for members in pace.roles.values() if shift.grown[0] in members)
+    peer = next((int(pace.ranks[index]) for index in np.setdiff1d(members, shift.grown)), None)
+    why = explain(job, ranks, peer, shift.excess)
     return [
-        Finding(
-            kind=Kind.STRAGGLER,
-            severity=Severity.WARNING,
-            ranks=ranks,
-            phase=phase,
-            step=before.step if before else int(pace.step[-rows]),
-            slowdown_ratio=ratio,
-            summary=f"{name_ranks(ranks)} {verb(ranks, 'spends', 'spend')} {duration(excess[phase])} more in "
-            f"{phase.value} than {verb(ranks, 'its', 'their')} peers, which costs {1 - 1 / ratio:.0%} of every step",
-            advice=_ADVICE.get(phase, _COMPUTE_ADVICE),
-            details=(
-                ("culprit", locate(job, ranks)),
-                ("cost", f"a step takes {duration(seconds)}, and would take {duration(seconds / ratio)}"),
-            ),
-            evidence={
-                "steps": [int(pace.step[-rows]), int(pace.step[-1])],
-                "step_seconds": seconds,
-                "others_wait_seconds": waited,
-                "excess_seconds": {phase.value: value for phase, value in excess.items()},
-            },
-        )
+        _finding(job, ranks, why, "before", shift.seconds, shift.ratio, int(pace.step[shift.after][0]), shift.evidence)
     ]
+
+
+def _finding(
+    job: Job,
+    ranks: tuple[int, ...],
+    why: Explanation,
+    than: str,
+    seconds: float,
+    ratio: float,
+    step: int | None,
+    evidence: dict[str, Any],
+) -> Finding:
+    return Finding(
+        kind=Kind.STRAGGLER,
+        severity=severity_of(ratio),
+        ranks=ranks,
+        phase=why.phase,
+        cause=why.cause,
+        step=step,
+        slowdown_ratio=ratio,
+        summary=f"{name_ranks(ranks)} {verb(ranks, 'spends', 'spend')} {why.amount(f' than {than}')}, "
+        f"which costs {1 - 1 / ratio:.0%} of every step",
+        advice=why.advice,
+        details=(("culprit", locate(job, ranks)), cost(seconds, ratio), *why.details),
+        evidence=evidence | why.evidence | {"step_seconds": seconds},
+    )
 
 
 def _excess(pace: Pace, values: Floats, late: Indices) -> Floats:
     """Each late rank's values, less the mean of its healthy peers'."""
     excess = values[late]
+    is_late = np.bincount(late, minlength=len(values)).astype(bool)
     for members in pace.roles.values():
-        if len(healthy := np.setdiff1d(members, late)):
-            excess[np.isin(late, members)] -= values[healthy].mean(axis=0)
+        own = is_late[members]
+        if own.any():
+            healthy = (values[members] if len(members) < len(values) else values).sum(axis=0) - values[
+                members[own]
+            ].sum(axis=0)
+            excess[np.searchsorted(late, members[own])] -= healthy / (len(members) - own.sum())
     return excess
+
+
+def _onset(pace: Pace, excess: Floats, level: float) -> int:
+    """The step from which the excess adds up to the most, counting half of its level against each."""
+    return int(pace.step[::-1][np.cumsum((excess - level / 2)[::-1]).argmax()])

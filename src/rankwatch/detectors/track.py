@@ -25,6 +25,7 @@ class Track:
     agent: str
     seen_at: float
     worked_at: float = -np.inf  # When a hook last ran, or the agent last saw a sign of work.
+    lost_at: float | None = None  # When the process before this one ended its last step.
     rates: tuple[float, ...] = ()
     latest: Floats = field(default_factory=_zeros)  # This process's totals.
     carried: Floats = field(default_factory=_zeros)  # Those of the processes before it.

@@ -1,7 +1,7 @@
 """Phrases that several detectors use."""
 
 from rankwatch.detectors.job import Job
-from rankwatch.schema.text import name_ranks, plural
+from rankwatch.schema.text import duration, name_ranks, plural
 
 LISTED_NODES = 3
 
@@ -15,6 +15,10 @@ def locate(job: Job, ranks: tuple[int, ...]) -> str:
         report = tracks[0].report
         parts += [f"GPU {report.gpu}"] * (report.gpu is not None) + [f"pid {report.pid}"]
     return f"{name_ranks(ranks)} ({', '.join(parts)})" if parts else name_ranks(ranks)
+
+
+def cost(seconds: float, ratio: float) -> tuple[str, str]:
+    return "cost", f"a step takes {duration(seconds)}, and would take {duration(seconds / ratio)}"
 
 
 def verb(ranks: tuple[int, ...], one: str, several: str) -> str:

@@ -16,6 +16,7 @@ from rankwatch.hub.recorder import Recorder
 from rankwatch.hub.resume import Resume
 from rankwatch.hub.step_log import Entry
 from rankwatch.schema.errors import InputError
+from rankwatch.schema.finding import Finding, State
 from rankwatch.schema.report import NodeReport, Reply
 from rankwatch.schema.settings import Settings
 from rankwatch.schema.slot import Column
@@ -29,6 +30,7 @@ SAVE_SECONDS_PER_RANK = 0.002  # So that saving takes the same share of a core i
 GREET_SECONDS = 15.0  # The first line waits this long for each rank's device, which its first step shows.
 OTHER_NODES_SECONDS = 3.0  # After rank 0's node has ended, how long the summary waits for the others.
 FLUSH_SECONDS = 2.0
+LINE_SECONDS = 5.0
 MAX_REPRINTS = 3  # Of one finding, as it gains detail.
 MAX_LINES = 200
 
@@ -46,7 +48,7 @@ class Hub:
         self._clock = clock
         self._recorder: Recorder | None = None
         self._lines: deque[str] = deque(maxlen=MAX_LINES)
-        self._reprints: dict[str, int] = {}
+        self._printed: dict[str, tuple[Finding, int]] = {}  # As it was last printed, and how often.
         self._greet_at: float | None = clock() + GREET_SECONDS
         self._save_at = 0.0
         self._console_ended_at: float | None = None
@@ -61,6 +63,7 @@ class Hub:
         with suppress(InputError):
             saved = run_folder.open_run(path)
             self.book, self.started_at = Book(saved.findings), saved.status.started_at
+            self._printed = {finding.id: (finding, 1) for finding in saved.findings}
             if resume := run_folder.read_json(path / run_folder.RESUME, Resume):
                 resume.restore(self.job)
                 self._greet_at = None if resume.greeted else self._greet_at
@@ -76,13 +79,14 @@ class Hub:
     async def receive(self, report: NodeReport) -> Reply:
         now = self.heard_at = self._clock()
         needs_info = self.job.apply(report, now)
+        sample = self.book.sampling.requests([rank.rank for rank in report.ranks])
         if not report.has_console:
-            return Reply(needs_info=needs_info)
+            return Reply(needs_info=needs_info, sample=sample)
         self._console_ended_at = (self._console_ended_at or now) if report.ended else None
         if not needs_info and (report.ended or not all(rank.alive for rank in report.ranks)):
             await self.consider_ending()
         lines = [self._lines.popleft() for _ in range(len(self._lines))]
-        return Reply(console=tuple(lines), needs_info=needs_info, concluded=self.ended_at is not None)
+        return Reply(console=tuple(lines), needs_info=needs_info, sample=sample, concluded=self.ended_at is not None)
 
     def tick(self, *, final: bool = False) -> None:
         job, now, wall_time = self.job, self._clock(), time.time()
@@ -131,15 +135,22 @@ class Hub:
             self._lines.append(console.banner(job, self.run, self.url))
 
     def _announce(self, change: Change) -> None:
+        """A new finding waits a moment for its source line, so that it is printed once and whole."""
         finding = change.after
-        text = console.news(change, self._shown_folder)
+        if change.before is None or finding.state is State.RESOLVED:
+            self._save_at = 0.0
+        printed, times = self._printed.get(finding.id, (None, 0))
+        young = time.time() - finding.opened_at < LINE_SECONDS
+        if printed is None and young and self.book.sampling.is_awaited(finding) and not self._summed_up:
+            return
+        text = console.news(Change(printed, finding), self._shown_folder)
         if text is None:
             return
         self._save_at = 0.0
+        self._printed[finding.id] = finding, times + 1
         if self._recorder is not None:
             self._recorder.save(f"{finding.id}.json", run_folder.as_json(finding))
-        self._reprints[finding.id] = self._reprints.get(finding.id, -1) + 1
-        if self._reprints[finding.id] <= MAX_REPRINTS or finding.resolved_at is not None:
+        if times <= MAX_REPRINTS or finding.state is State.RESOLVED:
             self._lines.append(text)
 
     def _save(self, recorder: Recorder) -> None:
@@ -149,6 +160,6 @@ class Hub:
         recorder.save(run_folder.STATUS, msgspec.json.encode(self.status(recent=False)))
         resume = Resume.of(self.job, greeted=self._greet_at is None)
         recorder.save(run_folder.RESUME, msgspec.json.encode(resume))
-        for forgotten in self._reprints.keys() - {finding.id for finding in findings}:
-            del self._reprints[forgotten]
+        for forgotten in self._printed.keys() - {finding.id for finding in findings}:
+            del self._printed[forgotten]
             recorder.save(f"{forgotten}.json", None)

@@ -8,8 +8,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from rankwatch.detectors.pace import column
-from rankwatch.detectors.window import Floats, Row
+from rankwatch.detectors.window import Floats, Row, column
 from rankwatch.hub.run_folder import replace_file
 from rankwatch.schema.phases import STEP_PHASES
 from rankwatch.schema.slot import Column

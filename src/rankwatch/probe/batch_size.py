@@ -11,11 +11,11 @@ _TOKEN_TYPES = (torch.int64, torch.int32)
 _MAX_DEPTH = 4  # With _MAX_ITEMS, bounds the search in a batch that holds no tensor.
 _MAX_ITEMS = 16
 
-Size = tuple[int, int]
+Size = tuple[int, int, int]  # Samples, tokens and elements. What is unknown is 0.
 
 
 def batch_size(batch: Any, expected: int | None = None, depth: int = 0) -> Size | None:
-    """Samples and tokens, from the first tensor. `expected` is the loader's `batch_size`. No tokens is 0."""
+    """From the first tensor. `expected` is the loader's `batch_size`."""
     kind = type(batch)
     if (kind is list or kind is tuple) and batch and type(batch[0]) is torch.Tensor and len(batch) != expected:
         size = _tensor_size(batch[0], expected)  # The commonest batch, without the general search.
@@ -27,7 +27,7 @@ def batch_size(batch: Any, expected: int | None = None, depth: int = 0) -> Size 
         return None
     if isinstance(batch, list | tuple):
         if expected and len(batch) == expected and _is_list_of_samples(batch, expected):
-            return expected, 0
+            return expected, 0, 0
         items: Any = batch
     elif isinstance(batch, Mapping):
         items = next(([batch[key]] for key in _TOKEN_KEYS if key in batch), None) or batch.values()
@@ -35,7 +35,7 @@ def batch_size(batch: Any, expected: int | None = None, depth: int = 0) -> Size 
         items = (getattr(batch, name, None) for name in batch.__dataclass_fields__)
     else:
         shape = getattr(batch, "shape", None)  # An array.
-        return (shape[0], 0) if isinstance(shape, tuple) and shape and isinstance(shape[0], int) else None
+        return (shape[0], 0, 0) if isinstance(shape, tuple) and shape and isinstance(shape[0], int) else None
     for item in islice(items, _MAX_ITEMS):
         if size := batch_size(item, expected, depth + 1):
             return size
@@ -46,16 +46,16 @@ def _tensor_size(tensor: torch.Tensor, expected: int | None) -> Size | None:
     try:
         shape = tensor.shape
     except RuntimeError:  # A strided nested tensor has none.
-        return tensor.size(0), 0
+        return tensor.size(0), 0, 0
     if not shape:
         return None
     if len(shape) == 1:
-        return shape[0], 0
+        return shape[0], 0, 0
     if type(shape[1]) is not int:  # Jagged.
-        return shape[0], 0
+        return shape[0], 0, 0
     time_first = expected is not None and shape[0] > expected and shape[1] == expected
     tokens = shape[0] * shape[1] if len(shape) == 2 and tensor.dtype in _TOKEN_TYPES else 0
-    return shape[1 if time_first else 0], tokens
+    return shape[1 if time_first else 0], tokens, shape.numel()
 
 
 def _is_list_of_samples(batch: list[Any] | tuple[Any, ...], expected: int) -> bool:

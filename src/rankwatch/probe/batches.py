@@ -24,6 +24,7 @@ class _Parked:
     batches: int = 0
     samples: int = 0
     tokens: int = 0
+    elements: int = 0
     graph_nodes: int = 0
     exhausted: bool = False
 
@@ -32,7 +33,7 @@ class Batches:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self.source: int | None = None  # Of the batch in hand.
-        self.samples = self.tokens = 0  # That trained the model in this step.
+        self.samples = self.tokens = self.elements = 0  # That trained the model in this step.
         self._size: Size | None = None
         self._grad_enabled = True
         self._nodes_at_fetch: int | None = None
@@ -65,6 +66,7 @@ class Batches:
         if self._size is not None and self.source != MODEL_INPUT:
             parked.samples += self._size[0]
             parked.tokens += self._size[1]
+            parked.elements += self._size[2]
         self.source = None
 
     def park_overhead(self, source: int, *, exhausted: bool) -> None:
@@ -91,9 +93,10 @@ class Batches:
         if self._size is not None and (source != MODEL_INPUT or not self._training_sources):
             self.samples += self._size[0]
             self.tokens += self._size[1]
+            self.elements += self._size[2]
 
     def settle(self, *, stepped: bool) -> Size:
-        """Give all parked time to its phase, and return the step's samples and tokens."""
+        """Give all parked time to its phase, and return the step's size."""
         if self.source is not None:
             if stepped and not self._backward_passes:
                 self.claim()
@@ -106,9 +109,10 @@ class Batches:
                 if trained:
                     self.samples += parked.samples
                     self.tokens += parked.tokens
+                    self.elements += parked.elements
             self._parked.clear()
-        size = self.samples, self.tokens
-        self.samples = self.tokens = self._backward_passes = 0
+        size = self.samples, self.tokens, self.elements
+        self.samples = self.tokens = self.elements = self._backward_passes = 0
         return size
 
     def _trained(self, source: int, parked: _Parked) -> bool:

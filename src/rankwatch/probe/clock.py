@@ -12,7 +12,7 @@ from rankwatch.probe import buckets
 from rankwatch.probe.buckets import GAP, STEP_PHASE_COUNT
 from rankwatch.probe.device_clock import DeviceClock
 from rankwatch.probe.slot import SlotWriter
-from rankwatch.schema.slot import SECTIONS_AT, Live
+from rankwatch.schema.slot import SECTIONS_AT, Column, Live
 
 # Stores to the slot are a third of the probe's cost. So steps this brief are all timed and counted, but only one
 # in BRIEF_STRIDE is written out, which is no fewer than the agent would forward.
@@ -20,11 +20,12 @@ BRIEF_SECONDS, BRIEF_STRIDE = 0.001, 16
 PAUSED_SECONDS = 0.05
 
 _PHASE, _MARK_AT, _STEP_AT, _STEPS = Live.PHASE, Live.MARK_AT, Live.STEP_AT, Live.STEPS
+SAMPLES, TOKENS, ELEMENTS, GC_SECONDS, COMPILE_SECONDS = range(5)  # Of `Clock.counts`, in the order of `Column`.
 _AS_FLOAT = tuple(map(float, range(buckets.COUNT)))
 
 
 class Clock:
-    __slots__ = ("_brief", "_owed", "_step_at", "at", "bucket", "device", "gc_seconds", "seconds", "shown", "slot")
+    __slots__ = ("_brief", "_owed", "_step_at", "at", "bucket", "counts", "device", "seconds", "shown", "slot")
 
     def __init__(self, slot: SlotWriter) -> None:
         self.slot = slot
@@ -32,9 +33,9 @@ class Clock:
         self.bucket = self.shown = buckets.STARTUP
         self.at = self._step_at = monotonic()
         self._brief = False
-        self._owed: tuple[int, float, float, float, list[float], Sequence[Any]] | None = None
+        self._owed: tuple[int, list[float], list[float], Sequence[Any]] | None = None
         self.seconds = [0.0] * buckets.COUNT
-        self.gc_seconds = 0.0
+        self.counts = [0.0] * (Column.PHASES - Column.SAMPLES)
         slot.live[_PHASE] = self.shown
         slot.live[_MARK_AT] = slot.live[_STEP_AT] = self.at
 
@@ -89,12 +90,12 @@ class Clock:
         if self._brief and monotonic() - self.at > PAUSED_SECONDS:
             self.catch_up()
 
-    def publish(self, step: int, samples: float, tokens: float, rates: Sequence[Any], closing: bool = False) -> None:
+    def publish(self, step: int, rates: Sequence[Any], closing: bool = False) -> None:
         """Write the totals as of the last switch: now, or when the device has got that far."""
         self._brief = self.at - self._step_at < BRIEF_SECONDS and self.device is None and step > 1 and not closing
         self._step_at = self.at
         if self._brief and step % BRIEF_STRIDE:
-            self._owed = step, samples, tokens, self.gc_seconds, self.seconds[:STEP_PHASE_COUNT], rates[:]
+            self._owed = step, self.counts[:], self.seconds[:STEP_PHASE_COUNT], rates[:]
             return
         if self._owed is not None:
             if closing:
@@ -105,8 +106,8 @@ class Clock:
         if not closing:
             live[_STEP_AT], live[_STEPS] = self.at, step
         if self.device is None:
-            self.slot.write_host_record(step, samples, tokens, self.gc_seconds, self.seconds, rates, closing)
+            self.slot.write_host_record(step, self.counts, self.seconds, rates, closing)
         else:
             host = self.seconds[:STEP_PHASE_COUNT]
-            totals = [step, sum(host), step, samples, tokens, self.gc_seconds, *host, *host]
+            totals = [step, sum(host), step, *self.counts, *host]
             self.device.publish(totals, rates, closing=closing)

@@ -16,6 +16,9 @@ from rankwatch.schema.slot import SECTIONS_AT, Column, Live
 
 MAX_EVENTS = 8192  # A sharded 100-layer model marks about 1,200 times in a pass, and a host leads by a few at most.
 MAX_QUEUED = 4 * MAX_EVENTS  # Past this, only the newest totals are kept. They are running totals, so none is lost.
+CAUGHT_UP_SECONDS = 0.001  # A device this close behind the host is being kept waiting by it.
+CLOCK_DRIFT = 1e-4  # The two clocks' rates differ by less, so the device's lag is let decay by this share of time.
+CLOSING_READS = 500  # A millisecond or so, in which an idle device completes the last event. A busy one is left.
 MEMORY_EVERY_SECONDS = 1.0  # The allocator's statistics are a dict of some hundred entries, too costly for each step.
 
 
@@ -36,9 +39,11 @@ class DeviceClock:
         self._timed = list(seconds[:STEP_PHASE_COUNT])
         self._timed_steps = self._step = steps
         self._host_seconds = self._total_seconds = sum(self._timed)
-        self._elapsed = 0.0
+        self._host_bound = [0.0] * len(seconds)
+        self._elapsed = self._lag = self._marked_at = 0.0
         self._sections: list[float] = []
         self._last_event: Any = None
+        self._rates: list[float] = []
         self._whole = True
         self.mark(0)
 
@@ -59,7 +64,7 @@ class DeviceClock:
             self._later(self._lose_step)
             return
         event.record(self.stream)
-        self._queue.append((event, self._charge, (event, bucket)))
+        self._queue.append((event, self._charge, (event, bucket, monotonic())))
 
     def move(self, source: int, target: int) -> None:
         self._later(self._move, source, target)
@@ -72,10 +77,11 @@ class DeviceClock:
 
     def publish(self, totals: list[float], rates: Sequence[Any], *, closing: bool) -> None:
         self._later(self._publish, totals, tuple(rates), closing)
-        self.read()
+        for _ in range(CLOSING_READS if closing else 1):
+            self.read()
         if closing and (self._queue or self._overflowed):  # The device is still busy: keep the counts, untimed.
             self._lose_step()
-            self._publish(totals, [rate if isinstance(rate, float) else float("nan") for rate in rates], closing)
+            self._publish(totals, self._rates, closing)
         if closing or monotonic() - self._memory_at >= MEMORY_EVERY_SECONDS:
             self._read_memory()
 
@@ -97,21 +103,25 @@ class DeviceClock:
             self._queue.append((None, self._lose_step, ()))
         self._queue.append((None, replay, arguments))
 
-    def _charge(self, event: Any, bucket: int) -> None:
+    def _charge(self, event: Any, bucket: int, marked_at: float) -> None:
         if self._last_event is not None:
             # After a change of stream, the later event can complete first.
             seconds = max(self._last_event.elapsed_time(event), 0.0) / 1e3
             self._seconds[bucket] += seconds
             self._elapsed += seconds
+            self._lag = max(self._lag + seconds - (marked_at - self._marked_at) * (1 + CLOCK_DRIFT), 0.0)
+            if self._lag < CAUGHT_UP_SECONDS:
+                self._host_bound[bucket] += seconds
             self._pool.append(self._last_event)
-        self._last_event = event
+        self._last_event, self._marked_at = event, marked_at
 
     def _lose_step(self) -> None:
         self._whole = False
 
     def _move(self, source: int, target: int) -> None:
-        self._seconds[target] += self._seconds[source]
-        self._seconds[source] = 0.0
+        for seconds in (self._seconds, self._host_bound):
+            seconds[target] += seconds[source]
+            seconds[source] = 0.0
 
     def _open_section(self) -> None:
         self._sections.append(self._elapsed)
@@ -133,9 +143,10 @@ class DeviceClock:
         self._step, self._host_seconds = step, host_seconds
         totals[Column.SECONDS] = self._total_seconds
         totals[Column.TIMED_STEPS] = self._timed_steps
-        totals[Column.PHASES : Column.HOST_PHASES] = self._timed
+        totals[Column.PHASES :] = self._timed + self._host_bound[:STEP_PHASE_COUNT]
         # A rate that is a tensor was copied to the host ahead of the step's last event.
-        self._slot.write_record(totals, [float(rate) for rate in rates], closing=closing)
+        self._rates = [float(rate) for rate in rates]
+        self._slot.write_record(totals, self._rates, closing=closing)
 
     def _read_memory(self) -> None:
         self._memory_at = monotonic()

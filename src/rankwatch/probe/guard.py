@@ -48,8 +48,12 @@ class Hook:
         name: str,
         before: Callable[[tuple[Any, ...], dict[str, Any]], T | None],
         after: Callable[[T, Any], None] | None = None,
+        disguise: Callable[[Any, Any], object] | None = None,
     ) -> None:
-        """Wrap `owner.name`. Unless `before` returns None, `after` gets what it returned and the call's result."""
+        """Wrap `owner.name`. Unless `before` returns None, `after` gets what it returned and the call's result.
+
+        `disguise` makes what is put in place from the wrapper and the original, where torch would notice a function.
+        """
         original = getattr(owner, name)
 
         @functools.wraps(original)
@@ -73,33 +77,28 @@ class Hook:
                 except Exception as error:
                     self.fail(error)
 
-        setattr(owner, name, wrapper)
+        setattr(owner, name, disguise(wrapper, original) if disguise else wrapper)
+
+
+def run_uncompiled(code: CodeType) -> None:
+    """Have Dynamo run a frame as it is. The C functions are used because importing `torch._dynamo` takes seconds."""
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        actions = frames._FrameAction
+        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(actions.SKIP, actions.DEFAULT))
+    else:
+        frames.skip_code(code)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            run_uncompiled(constant)
 
 
 def hide_from_dynamo() -> None:
-    """Have Dynamo run the probe's frames as they are.
-
-    Inside `torch.compile` it would otherwise compile each one that is called after a graph break. The C
-    functions are used because importing `torch._dynamo` takes seconds.
-    """
-    frames: Any = torch._C._dynamo.eval_frame
-
-    def skip(code: CodeType) -> None:
-        if hasattr(frames, "set_code_exec_strategy"):
-            actions = frames._FrameAction
-            frames.set_code_exec_strategy(code, frames._FrameExecStrategy(actions.SKIP, actions.DEFAULT))
-        else:
-            frames.skip_code(code)
-        for constant in code.co_consts:
-            if isinstance(constant, CodeType):
-                skip(constant)
-
-    # Otherwise a compiled optimizer has its hooks traced, where they can do nothing. Its own step is still compiled.
-    skip(torch.optim.Optimizer.profile_hook_step.__code__)
+    """Inside `torch.compile`, each of the probe's functions that is called after a graph break would be compiled."""
     for name, module in list(sys.modules.items()):
         if name.startswith(("rankwatch.probe.", "rankwatch.api")):
             for member in vars(module).values():
                 if getattr(member, "__module__", None) == name:
                     for function in vars(member).values() if isinstance(member, type) else [member]:
                         if hasattr(function, "__code__"):
-                            skip(function.__code__)
+                            run_uncompiled(function.__code__)

@@ -1,5 +1,6 @@
 """The rank's one thread. It starts the node's agent, and again if it dies. Any rank may; a lock picks one."""
 
+import ctypes
 import os
 import subprocess
 import threading
@@ -14,6 +15,8 @@ CHECK_EVERY_SECONDS = 0.5
 START_WITHIN_SECONDS = 30.0  # Python can start this slowly from a cold network file system.
 MAX_CRASHES = 3  # An agent that keeps raising won't mend. One that was killed is always restarted.
 
+_PR_SET_PTRACER = 0x59616D61
+
 
 class Keeper:
     def __init__(self, folder: NodeFolder, hook: Hook, chore: Callable[[], None]) -> None:
@@ -22,16 +25,26 @@ class Keeper:
         self._stopping = threading.Event()
         self._started_at: float | None = None
         self._start_lock: int | None = None
+        self._agent_pid = 0
+        self._prctl = ctypes.PyDLL(None).prctl
         self._check()  # Here and not on the thread, so that even a job that ends at once has an agent.
         threading.Thread(target=hook.guarded(self._keep), name="rankwatch-keeper", daemon=True).start()
 
     def stop(self) -> None:
         self._stopping.set()
 
+    def admit_agent(self) -> None:
+        """Where Yama lets only ancestors read a process, let the agent's py-spy read this one too."""
+        if self._agent_pid:
+            self._prctl(_PR_SET_PTRACER, ctypes.c_ulong(self._agent_pid), 0, 0, 0)
+
     def _keep(self) -> None:
         while not self._stopping.wait(CHECK_EVERY_SECONDS):
             self._chore()
             self._check()
+            if (pid := int(self._folder.read("agent-pid") or 0)) != self._agent_pid:
+                self._agent_pid = pid
+                self.admit_agent()
 
     def _check(self) -> None:
         folder = self._folder

@@ -4,6 +4,7 @@ import atexit
 import multiprocessing.util
 import os
 import sys
+import threading
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -13,17 +14,26 @@ from typing import Any
 import torch
 
 from rankwatch.probe import cuda, launch
-from rankwatch.probe.buckets import STARTUP
 from rankwatch.probe.device_clock import DeviceClock
 from rankwatch.probe.groups import Groups
 from rankwatch.probe.guard import Hook, hide_from_dynamo
-from rankwatch.probe.hooks import backward, checkpoint, collectives, garbage, loader, manual, optimizer, wrappers
+from rankwatch.probe.hooks import (
+    backward,
+    checkpoint,
+    collectives,
+    compiler,
+    garbage,
+    loader,
+    manual,
+    optimizer,
+    wrappers,
+)
 from rankwatch.probe.keeper import Keeper
 from rankwatch.probe.slot import SlotWriter
 from rankwatch.probe.timeline import Timeline
 from rankwatch.probe.topology import Topology
 from rankwatch.schema.node_folder import NodeFolder
-from rankwatch.schema.report import RankInfo
+from rankwatch.schema.report import BlindSpot, RankInfo
 from rankwatch.schema.settings import Settings
 from rankwatch.schema.slot import FAILED, FINISHED, Launch, Live, SlotInfo
 from rankwatch.schema.text import say
@@ -42,9 +52,10 @@ class Probe:
         self._reset()
         self._housekeeping = self.hook("housekeeping")
         self.manual = manual.Manual(self)
-        for module in (loader, backward, optimizer, collectives, wrappers, checkpoint, garbage):
+        for module in (loader, backward, optimizer, collectives, wrappers, checkpoint, garbage, compiler):
             hook = self.hook(module.__name__.rpartition(".")[2])
             hook.guarded(module.install)(self, hook)
+        self._housekeeping.bracket(sys, "exit", self._note_exit)
         self.hook("compile").guarded(hide_from_dynamo)()
         os.register_at_fork(after_in_child=self._after_fork)
 
@@ -60,6 +71,7 @@ class Probe:
         self._folder: NodeFolder | None = None
         self._keeper: Keeper | None = None
         self._gpu: int | None = None
+        self._exit_after: int | None = None  # The step after which the script asked to exit with a failure.
         self._said: set[str] = set()
 
     def arm(self, settings: Settings) -> None:
@@ -92,7 +104,7 @@ class Probe:
     def join(self) -> None:
         """Share the slot and start the agent.
 
-        Without torchrun this waits for a process group or a first backward pass, since the parent of
+        Without torchrun this waits for a process group or a first step, since the parent of
         `mp.spawn` and a spawned loader worker run `init()` too, and are no ranks.
         """
         if self.joined:
@@ -121,10 +133,25 @@ class Probe:
         atexit.register(close)
         multiprocessing.util.Finalize(None, close, exitpriority=0)  # A child of multiprocessing skips atexit.
 
+    def join_world(self) -> None:
+        """A process that took some trial steps alone, and has now made a process group, becomes a rank of that."""
+        alone = self._launch is not None and self._launch.launcher is None and self.info.world_size == 1
+        if alone and self._keeper is not None and torch.distributed.get_world_size() > 1:
+            self._keeper.stop()
+            left = self.slot.live
+            self.joined = False
+            self.join()
+            left[Live.ENDING] = FINISHED
+        self.join()
+
     def describe(self, **changes: Any) -> None:
         self.info = replace(self.info, **changes)
         if self._launch is not None:
             self.slot.write_info(SlotInfo(self._launch, self.info))
+
+    def admit(self, blind_spot: BlindSpot) -> None:
+        if blind_spot not in self.info.blind_spots:
+            self.describe(blind_spots=(*self.info.blind_spots, blind_spot))
 
     def say_once(self, event: str, message: str) -> None:
         """Say a line once on this node, however many ranks have the same to say."""
@@ -141,7 +168,8 @@ class Probe:
 
     def _do_chores(self) -> None:
         self.hook_new_modules()
-        self.slot.live[Live.STARTUP_SECONDS] = self.timeline.clock.seconds[STARTUP]
+        if self.info.device is None:  # The first step has just ended.
+            self.describe(role=self.topology.role(self.info.world_size), shards=self.topology.shards, blind_spots=())
         if self.timeline.clock.device is None:
             self.seeks_device = True
             if self._gpu is None and not self._saw_tensor:
@@ -164,6 +192,11 @@ class Probe:
         if name != "housekeeping":
             self._housekeeping.guarded(lambda: self.describe(broken_hooks=(*self.info.broken_hooks, name)))()
 
+    def _note_exit(self, args: tuple[Any, ...], _kwargs: object) -> None:
+        """An exit handler can't see the status."""
+        if threading.current_thread() is threading.main_thread():
+            self._exit_after = self.timeline.steps if args and args[0] not in (None, 0) else None
+
     def _close(self) -> None:
         if self._keeper is None or self.slot.live[Live.ENDING]:
             return
@@ -174,7 +207,7 @@ class Probe:
         try:
             self.timeline.close()
         finally:
-            self.slot.live[Live.ENDING] = FAILED if failed else FINISHED
+            self.slot.live[Live.ENDING] = FAILED if failed or self._exit_after == self.timeline.steps else FINISHED
             self._turn_off()
 
     def _turn_off(self) -> None:
@@ -183,6 +216,8 @@ class Probe:
 
     def _after_fork(self) -> None:
         if self.joined:
+            if self._keeper is not None:
+                self._housekeeping.guarded(self._keeper.admit_agent)()  # A loader worker doesn't inherit that.
             self._turn_off()
             self.armed = False
             self._parents_timeline = self.timeline  # Freeing its CUDA events in a forked child would be an error.

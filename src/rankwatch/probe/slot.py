@@ -54,25 +54,18 @@ class SlotWriter:
             self.live[_PUBLISHED] = step
 
     def write_host_record(
-        self,
-        step: int,
-        samples: float,
-        tokens: float,
-        gc: float,
-        phases: list[float],
-        rates: Sequence[float],
-        closing: bool,
+        self, step: int, counts: list[float], phases: list[float], rates: Sequence[float], closing: bool
     ) -> None:
         """The same where there is no device, in the order of `Column`. It runs in every step, so it is unrolled."""
         live = self.live
         at = CLOSING_AT if closing else RING_AT + step % RING_RECORDS * RECORD_DOUBLES
         live[at] = live[at + 2] = step
         live[at + 1] = phases[0] + phases[1] + phases[2] + phases[3] + phases[4] + phases[5] + phases[6] + phases[7]
-        live[at + 3], live[at + 4], live[at + 5] = samples, tokens, gc
-        live[at + 6], live[at + 7] = phases[0], phases[1]
-        live[at + 8], live[at + 9] = phases[2], phases[3]
-        live[at + 10], live[at + 11] = phases[4], phases[5]
-        live[at + 12], live[at + 13] = phases[6], phases[7]
+        live[at + 3], live[at + 4], live[at + 5], live[at + 6], live[at + 7] = counts
+        live[at + 8], live[at + 9] = phases[0], phases[1]
+        live[at + 10], live[at + 11] = phases[2], phases[3]
+        live[at + 12], live[at + 13] = phases[4], phases[5]
+        live[at + 14], live[at + 15] = phases[6], phases[7]
         at += _RATES_AT
         live[at] = len(rates)
         for rate in rates:

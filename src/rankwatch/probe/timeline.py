@@ -26,7 +26,7 @@ from rankwatch.probe.buckets import (
     WAIT,
     WORK,
 )
-from rankwatch.probe.clock import Clock
+from rankwatch.probe.clock import ELEMENTS, SAMPLES, TOKENS, Clock
 from rankwatch.probe.slot import SlotWriter
 from rankwatch.schema.slot import Live
 
@@ -34,14 +34,14 @@ from rankwatch.schema.slot import Live
 _OPEN = tuple(bucket in (WORK, GAP, STARTUP) for bucket in range(COUNT))
 
 CHORES_EVERY_SECONDS = 0.02  # At the end of every step, unless steps are so short that it would show.
-_STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 
 Resume = tuple[int, int]  # The bucket and the shown phase to go back to.
 
 
 def optimizer_depth() -> int:
     """How many optimizers' steps this thread is inside."""
-    return sum(frame.f_code is _STEP_WRAPPER for frame, _ in walk_stack(sys._getframe()))
+    return sum(frame.f_code == STEP_WRAPPER for frame, _ in walk_stack(sys._getframe()))
 
 
 class Timeline:
@@ -55,9 +55,8 @@ class Timeline:
         self.ended_by_hand = False
         self._chores = chores
         self._chores_at = 0.0
-        self._totals = [0.0, 0.0]  # Samples and tokens.
         self._stated: list[float | None] | None = None
-        self._last_size: Size = (0, 0)
+        self._last_size: Size = (0, 0, 0)
         self._passed_backward = False
 
     def is_training_flow(self) -> bool:
@@ -159,14 +158,10 @@ class Timeline:
         if self.clock.bucket == WORK:
             self.clock.switch(GAP, OTHER)
             self.clock.move(WORK, OTHER)
-        if self._stated is None:
-            self._totals[0] += size[0]
-            self._totals[1] += size[1]
-        else:
-            self._add_size(size)
+        self._add_size(size)
         self._passed_backward = False
         self.steps += 1
-        self.clock.publish(self.steps, self._totals[0], self._totals[1], self.rates)
+        self.clock.publish(self.steps, self.rates)
         if self.clock.at >= self._chores_at:
             self._chores_at = self.clock.at + CHORES_EVERY_SECONDS
             self._chores()
@@ -175,19 +170,27 @@ class Timeline:
         first, self.ended_by_hand = not self.ended_by_hand, True
         if first and self.steps and not self._passed_backward and self.batches.source is None:
             # The optimizer has just ended this same step, so only its size is news.
-            self._totals = [total - seen for total, seen in zip(self._totals, self._last_size, strict=True)]
+            for index, seen in enumerate(self._last_size):
+                self.clock.counts[index] -= seen
             self._add_size(self._last_size)
             return
         self.thread = get_ident()
+        if self.clock.device is not None:
+            self.clock.device.follow_stream()  # A graph is warmed up on another stream than it is replayed on.
         bucket = GAP if _OPEN[self.clock.bucket] else self.clock.bucket
         self.clock.switch(bucket, SHOWN_AS[bucket], OTHER)
         self.end_step()
+
+    def leave_world(self) -> None:
+        """The script has destroyed its process group, so what it does next keeps no rank waiting."""
+        if self.steps and _OPEN[self.clock.bucket]:
+            self.clock.switch(self.clock.bucket, EXIT)
 
     def close(self) -> None:
         """Publish what followed the last step, such as a final evaluation."""
         self.clock.switch(EXIT, EXIT)
         self.batches.settle(stepped=False)
-        self.clock.publish(self.steps, self._totals[0], self._totals[1], self.rates, closing=True)
+        self.clock.publish(self.steps, self.rates, closing=True)
 
     def _optimizer_raised(self) -> bool:
         """An optimizer that raises, as when memory runs out, calls no hook on its way out."""
@@ -195,6 +198,8 @@ class Timeline:
 
     def _add_size(self, seen: Size) -> None:
         samples, tokens = self._stated or (None, None)
-        self._totals[0] += seen[0] if samples is None else samples
-        self._totals[1] += seen[1] if tokens is None else tokens
+        counts = self.clock.counts
+        counts[SAMPLES] += seen[0] if samples is None else samples
+        counts[TOKENS] += seen[1] if tokens is None else tokens
+        counts[ELEMENTS] += seen[2] if tokens is None else tokens
         self._stated = None

@@ -15,9 +15,13 @@ class Severity(str, Enum):
 
 class Kind(str, Enum):
     STRAGGLER = "straggler"
+    IMBALANCE = "imbalance"
+    SLOWDOWN = "slowdown"
+    INPUT_BOUND = "input_bound"
     STALL = "stall"
     HANG = "hang"
     LR_MISMATCH = "lr_mismatch"
+    NOT_MEASURING = "not_measuring"
 
 
 class State(str, Enum):

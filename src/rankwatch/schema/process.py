@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,6 +29,9 @@ class ProcessId:
     def parent(self) -> "ProcessId | None":
         stat = _stat(self.pid)
         return self.of(int(stat[_PARENT])) if stat else None
+
+    def age_seconds(self) -> float:
+        return time.clock_gettime(time.CLOCK_BOOTTIME) - self.started_ticks / os.sysconf("SC_CLK_TCK")
 
     def state(self) -> str | None:
         """The kernel's letter for the process, such as R, S or T, or None once it has ended."""

@@ -20,6 +20,12 @@ class RankState(str, Enum):
     FAILED = "failed"  # By an exception, or gone without running its exit handlers.
 
 
+class BlindSpot(str, Enum):
+    POLLING = "polling"  # The script polls for collectives, so its waiting passes for work.
+    NO_STEPS = "no_steps"  # Backward passes run, and no optimizer ends a step.
+    NO_PHASES = "no_phases"  # A step table that doesn't say how much of a step was waiting.
+
+
 @dataclass(frozen=True)
 class Group:
     """A process group. Its members are the ranks that report the same key."""
@@ -43,7 +49,9 @@ class RankInfo:
     role: str = ""  # Ranks with the same role do the same work.
     replicas: int | None = None  # The size of the data-parallel group, if a wrapper shows it.
     shards: int = 1  # How many ranks share a batch by tensor parallelism.
+    uneven_steps: bool = False  # Under `join`, so one rank's step number needn't be another's.
     broken_hooks: tuple[str, ...] = ()
+    blind_spots: tuple[BlindSpot, ...] = ()
     interactive: bool = False
 
 
@@ -66,6 +74,31 @@ class Usage:
 
     cpu_seconds: float
     memory_bytes: int
+    starved_ratio: float | None = None  # Lately, the share of time ready to run and without a CPU.
+
+
+@dataclass(frozen=True)
+class SampleRequest:
+    id: int
+    rank: int
+    seconds: int
+
+
+@dataclass(frozen=True)
+class Line:
+    """A line of the user's code, as it was met in stack samples."""
+
+    frame: Frame
+    phase: Phase  # `other` stands for `forward` too, which a stack can't tell from it.
+    inner: bool = False  # In a loader worker or autograd's thread, which the main thread then only waits for.
+    source: str = ""
+
+
+@dataclass(frozen=True)
+class Profile:
+    id: int
+    samples: int = 0  # 0 if py-spy is missing or denied.
+    shares: tuple[tuple[Line, float], ...] = ()  # Of the time. Waiting for other ranks is left out.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +113,7 @@ class RankReport:
     steps: int = 0
     step_age_seconds: float = 0.0
     mark_age_seconds: float = 0.0
-    startup_seconds: float = 0.0
+    process_age_seconds: float = 0.0
     sequences: tuple[int, ...] = ()  # Collectives enqueued in each of `info.groups`.
     section_seconds: tuple[float, ...] = ()
     records: tuple[StepRecord, ...] = ()  # Those that the hub hasn't had, at steps that all ranks pick alike.
@@ -91,6 +124,7 @@ class RankReport:
     gpu: int | None = None  # NVML's index.
     where: Frame | None = None  # The user's line, once the rank has been quiet for a while.
     working: str | None = None  # What shows that a quiet rank is at work.
+    profile: Profile | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,6 +140,20 @@ class GpuReading:
     power_watts: float | None = None
     temperature_celsius: float | None = None
     sm_clock_hertz: float | None = None
+    slowed_by: tuple[str, ...] = ()  # Why the clock is held down, leaving out idleness and the routine power cap.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Link:
+    """A network interface, or a port of an InfiniBand adapter."""
+
+    name: str
+    sent_bytes: int | None = None
+    received_bytes: int | None = None
+    errors: int | None = None
+    speed_bytes_per_second: float | None = None
+    bytes_per_second: float | None = None  # Lately, in the busier direction.
+    recent_errors: int = 0  # In the last minute.
 
 
 @dataclass(frozen=True)
@@ -122,6 +170,7 @@ class NodeReport:
     gpus: tuple[GpuReading, ...] = ()
     no_gpus: str | None = None  # Why there are no readings.
     memory: NodeMemory | None = None
+    links: tuple[Link, ...] = ()
     has_console: bool = False  # This agent prints the hub's lines.
     ended: bool = False  # No rank is left, and none will be restarted.
 
@@ -130,6 +179,7 @@ class NodeReport:
 class Reply:
     console: tuple[str, ...] = ()
     needs_info: bool = False
+    sample: tuple[SampleRequest, ...] = ()
     concluded: bool = False  # The summary has been sent, and the run folder is complete.
 
 

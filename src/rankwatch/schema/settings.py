@@ -105,6 +105,17 @@ def _kinds(value: object) -> tuple[Kind, ...]:
         raise ValueError("kinds of finding from " + ", ".join(kind.value for kind in Kind)) from None
 
 
+def _layout(value: object) -> tuple[tuple[str, int], ...]:
+    text = ",".join(f"{name}={size}" for name, size in value.items()) if isinstance(value, Mapping) else str(value)
+    matches = [
+        re.fullmatch(r"(dp|tp|cp|pp)=([1-9][0-9]{0,5})", item) for item in _items(re.sub(r"\s*=\s*", "=", text.lower()))
+    ]
+    layout = tuple((match[1], int(match[2])) for match in matches if match)
+    if not layout or len(dict(layout)) != len(matches):
+        raise ValueError("sizes of dp, tp, cp and pp, outermost first, such as pp=2,dp=4,tp=8")
+    return layout
+
+
 def _about(parse: Callable[[object], object], default: str, meaning: str) -> dict[str, Any]:
     return {"parse": parse, "default": default, "meaning": meaning}
 
@@ -142,6 +153,10 @@ class Settings:
     gpus: tuple[str, ...] = field(
         default=(),
         metadata=_about(_gpus, "learned", "Each local rank's GPU, as NVML indices or UUIDs separated by commas."),
+    )
+    layout: tuple[tuple[str, int], ...] = field(
+        default=(),
+        metadata=_about(_layout, "learned", "The ranks' layout, outermost first, such as `pp=2,dp=4,tp=8`."),
     )
     hub: Address | None = field(
         default=None,

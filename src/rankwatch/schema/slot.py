@@ -33,7 +33,6 @@ class Live:
     ALLOCATED_BYTES: Final = 9
     RESERVED_BYTES: Final = 10
     PEAK_BYTES: Final = 11
-    STARTUP_SECONDS: Final = 12
     SIZE: Final = 16
 
 
@@ -51,10 +50,13 @@ class Column:
     TIMED_STEPS: Final = 2  # Steps whose phases are in the totals.
     SAMPLES: Final = 3
     TOKENS: Final = 4
-    GC_SECONDS: Final = 5
-    PHASES: Final = 6  # On the device's clock where there is one.
-    HOST_PHASES: Final = PHASES + len(STEP_PHASES)  # Zero where there is no device.
-    SIZE: Final = HOST_PHASES + len(STEP_PHASES)
+    ELEMENTS: Final = 5  # Of each batch's first tensor: the size of the work, even where it isn't tokens.
+    GC_SECONDS: Final = 6
+    COMPILE_SECONDS: Final = 7
+    PHASES: Final = 8  # On the device's clock where there is one.
+    # The part of each phase at whose end the device had caught up with the host. Zero where there is no device.
+    HOST_BOUND: Final = PHASES + len(STEP_PHASES)
+    SIZE: Final = HOST_BOUND + len(STEP_PHASES)
 
 
 SEQUENCES_AT = Live.SIZE

@@ -1,6 +1,6 @@
 """The status object: what `/api/v1/status` returns and a run folder keeps. What is unknown is None."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 
 from rankwatch.schema.phases import Phase
@@ -12,6 +12,18 @@ class JobPhase(str, Enum):
     RUNNING = "running"
     FINISHED = "finished"
     FAILED = "failed"
+
+
+class Use(str, Enum):
+    """What the ranks' time went to."""
+
+    USEFUL = "useful"
+    STARTUP = "startup"
+    DATA = "data"
+    STRAGGLERS = "stragglers"
+    COMMUNICATION = "communication"
+    PAUSES = "pauses"
+    RESTARTS = "restarts"
 
 
 @dataclass(frozen=True)
@@ -39,6 +51,7 @@ class RankStatus:
     tokens_per_second: float | None
     learning_rates: tuple[LearningRate, ...]
     memory_bytes: int | None
+    role: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,4 +64,5 @@ class Status:
     steps: int = 0
     samples_per_second: float | None = None
     tokens_per_second: float | None = None
+    rank_seconds: dict[str, float] = field(default_factory=dict)  # By `Use`.
     ranks: tuple[RankStatus, ...] = ()

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Generic, Literal, TypeVar
 
 from rankwatch.detectors.job import Job
-from rankwatch.detectors.pace import column
 from rankwatch.detectors.track import Track
+from rankwatch.detectors.window import column
 from rankwatch.schema.phases import STEP_PHASES
-from rankwatch.schema.report import GpuReading, NodeMemory, Usage
+from rankwatch.schema.report import GpuReading, Link, NodeMemory, Usage
 from rankwatch.schema.slot import Column
 from rankwatch.views.status import learning_rates
 
@@ -62,6 +62,12 @@ JOB_METRICS: tuple[Metric[Job], ...] = (
         lambda job: _one(job.tally.samples or None),
     ),
     Metric("job_tokens_total", "Tokens trained on, counted like samples.", lambda job: _one(job.tally.tokens or None)),
+    Metric(
+        "job_rank_seconds_total",
+        "All ranks' time, split into useful work and what it was lost to.",
+        lambda job: [((use,), seconds) for use, seconds in job.tally.rank_seconds.items()],
+        ("use",),
+    ),
 )
 
 RANK_METRICS: tuple[Metric[Track], ...] = (
@@ -138,6 +144,25 @@ GPU_METRICS: tuple[Metric[GpuReading], ...] = (
     Metric("gpu_power_watts", "Power draw.", lambda gpu: _one(gpu.power_watts)),
     Metric("gpu_temperature_celsius", "Temperature.", lambda gpu: _one(gpu.temperature_celsius), combine="max"),
     Metric("gpu_sm_clock_hertz", "Clock of the multiprocessors.", lambda gpu: _one(gpu.sm_clock_hertz)),
+)
+
+LINK_METRICS: tuple[Metric[Link], ...] = (
+    Metric("link_sent_bytes_total", "Bytes that the link has sent.", lambda link: _one(link.sent_bytes), combine="sum"),
+    Metric(
+        "link_received_bytes_total",
+        "Bytes that it has received.",
+        lambda link: _one(link.received_bytes),
+        combine="sum",
+    ),
+    Metric(
+        "link_errors_total", "Its errors, discards and losses of signal.", lambda link: _one(link.errors), combine="sum"
+    ),
+    Metric(
+        "link_speed_bytes_per_second",
+        "Its negotiated speed.",
+        lambda link: _one(link.speed_bytes_per_second),
+        combine="sum",
+    ),
 )
 
 STEP_DURATION = ("step_duration_seconds", "The job's step time.")

@@ -7,7 +7,7 @@ from rankwatch.detectors.book import Change
 from rankwatch.detectors.job import Job
 from rankwatch.schema.finding import Finding, Severity, State
 from rankwatch.schema.phases import STEP_PHASES
-from rankwatch.schema.status import JobPhase, Status
+from rankwatch.schema.status import JobPhase, Status, Use
 from rankwatch.schema.text import PREFIX, duration, line, name_ranks, plural, printable
 
 LISTED_DEVICES = 16  # Ranks. Past this, the first line gives counts.
@@ -37,7 +37,8 @@ def banner(job: Job, run: str, url: str | None) -> str:
 def finding_block(finding: Finding, folder: str | None) -> str:
     heading = f"{finding.kind.value.upper()}: {finding.summary}"
     if finding.state is State.RESOLVED:
-        return line(f"{heading} (resolved after {_open_for(finding)})")
+        at = f", at {finding.where}" if finding.where else ""
+        return line(f"{heading}{at} (resolved after {_open_for(finding)})")
     if finding.severity is Severity.INFO:
         return line(heading)
     rows = [*finding.details, ("advice", finding.advice)]
@@ -50,6 +51,8 @@ def news(change: Change, folder: str | None) -> str | None:
     """What is worth a line: an opening, a resolution, or a change in who is to blame or where."""
     before, after = change.before, change.after
     if after.state is State.RESOLVED:
+        if before is None:
+            return finding_block(after, folder)
         who = f" on {name_ranks(after.ranks)}" if after.ranks else ""
         return line(f"RESOLVED: the {after.kind.value}{who} ended after {_open_for(after)}")
     if before is None or (after.severity is not Severity.INFO and _gist(before) != _gist(after)):
@@ -68,6 +71,23 @@ def headline(status: Status) -> str:
     return f"{text}: {', '.join(figures)}" if figures else text
 
 
+def shares(status: Status) -> list[tuple[str, str]]:
+    """Where a step's time went, and all of the ranks' time."""
+    step = {phase.value: sum(rank.phase_seconds[phase.value] or 0 for rank in status.ranks) for phase in STEP_PHASES}
+    rows = []
+    if any(step.values()):
+        rows.append(("step", _percentages(step, sum(step.values()))))
+    if total := sum(status.rank_seconds.values()):
+        lost = {use: seconds for use, seconds in status.rank_seconds.items() if use != Use.USEFUL}
+        text = f"{1 - sum(lost.values()) / total:.0%} useful work"
+        rows.append(("in all", f"{text}; lost to {parts}" if (parts := _percentages(lost, total)) else text))
+    return rows
+
+
+def _percentages(parts: dict[str, float], total: float) -> str:
+    return ", ".join(f"{name} {part / total:.0%}" for name, part in parts.items() if part > 0.005 * total)
+
+
 def amount(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
@@ -75,10 +95,7 @@ def amount(value: float) -> str:
 def summary(status: Status, findings: Sequence[Finding], folder: str | None) -> str:
     """The job's last words. The gravest finding comes last, where the eye lands."""
     lines = [line(headline(status))]
-    seconds = {phase: sum(rank.phase_seconds[phase.value] or 0 for rank in status.ranks) for phase in STEP_PHASES}
-    if total := sum(seconds.values()):
-        shares = (f"{phase.value} {part / total:.0%}" for phase, part in seconds.items() if part >= 0.005 * total)
-        lines.append(f"  time     {', '.join(shares)}")
+    lines += [f"  {label:<8} {text}" for label, text in shares(status)]
     if folder is not None:
         lines.append(f"  report   rankwatch report {printable(shlex.quote(folder))}")
     recalled = [finding for finding in findings if finding.severity is not Severity.INFO]

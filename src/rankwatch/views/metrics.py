@@ -55,6 +55,10 @@ class _JobCollector(Collector):
             catalog.RANK_METRICS, ranks + [({"node": t.node}, t) for t in job.tracks if self._by_node]
         )
         yield from self._families(catalog.NODE_METRICS, [({"node": n.node}, n.memory) for n in nodes if n.memory])
+        links = [
+            ({"node": n.node} | ({} if self._by_node else {"link": link.name}), link) for n in nodes for link in n.links
+        ]
+        yield from self._families(catalog.LINK_METRICS, links)
         users: dict[tuple[str, int | None], list[int]] = {}
         for track in job.tracks:
             users.setdefault((track.node, track.report.gpu), []).append(track.rank)

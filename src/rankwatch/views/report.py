@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from rich.console import Group, RenderableType
+from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -10,7 +10,7 @@ from rankwatch.schema.finding import Finding, Severity, State
 from rankwatch.schema.phases import STEP_PHASES, Phase
 from rankwatch.schema.status import RankStatus, Status
 from rankwatch.schema.text import PREFIX, plural, printable
-from rankwatch.views.console import amount, finding_block, headline
+from rankwatch.views.console import amount, finding_block, headline, shares
 
 LISTED_RANKS = 32
 _STYLES = {Severity.INFO: "cyan", Severity.WARNING: "yellow", Severity.CRITICAL: "red"}
@@ -18,18 +18,31 @@ _HEADINGS = {Phase.FORWARD: "fwd", Phase.BACKWARD: "bwd", Phase.OPTIMIZER: "opti
 
 
 def render(status: Status, findings: Sequence[Finding]) -> RenderableType:
-    parts: list[RenderableType] = [Text(printable(headline(status)), style="bold"), ""]
-    for finding in findings:
-        heading, _, rest = finding_block(finding, None).removeprefix(PREFIX).partition("\n")
-        parts.append(Text(heading, style=_STYLES[finding.severity] if finding.state is State.OPEN else "dim"))
-        parts += [Text(rest)] * bool(rest)
-    parts += ["No findings."] * (not findings) + [""]
+    parts: list[RenderableType] = [Text(printable(headline(status)), style="bold")]
+    parts += [Text(f"  {label:<8} {printable(text)}") for label, text in shares(status)] + [""]
+    parts += [render_findings(findings), ""]
     blamed = {rank for finding in findings for rank in finding.ranks}
     ranks = sorted(status.ranks, key=lambda rank: (rank.rank not in blamed, rank.phase_seconds["wait"] or 0))
     parts.append(_table(sorted(ranks[:LISTED_RANKS], key=lambda rank: rank.rank)))
     if len(ranks) > LISTED_RANKS:
         parts.append(f"{plural(len(ranks) - LISTED_RANKS, 'rank')} that waited longer are left out. --json has all.")
     return Group(*parts)
+
+
+def render_findings(findings: Sequence[Finding]) -> RenderableType:
+    parts: list[RenderableType] = []
+    for finding in findings:
+        heading, _, rest = finding_block(finding, None).removeprefix(PREFIX).partition("\n")
+        parts.append(Text(heading, style=_STYLES[finding.severity] if finding.state is State.OPEN else "dim"))
+        parts += [Text(rest)] * bool(rest)
+    return Group(*parts) if parts else "No findings."
+
+
+def show(content: RenderableType) -> None:
+    console = Console(highlight=False)
+    if not console.is_terminal:
+        console.width = 200  # Whatever reads the pipe can wrap lines itself.
+    console.print(content)
 
 
 def _table(ranks: list[RankStatus]) -> Table:

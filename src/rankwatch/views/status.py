@@ -3,9 +3,8 @@
 import math
 
 from rankwatch.detectors.job import Job
-from rankwatch.detectors.pace import column
 from rankwatch.detectors.track import Track
-from rankwatch.detectors.window import Floats
+from rankwatch.detectors.window import Floats, column
 from rankwatch.schema.phases import STEP_PHASES
 from rankwatch.schema.slot import Column
 from rankwatch.schema.status import LearningRate, RankStatus, Status
@@ -13,7 +12,8 @@ from rankwatch.schema.status import LearningRate, RankStatus, Status
 
 def status_of(job: Job, *, run: str, started_at: float, now: float, recent: bool) -> Status:
     """With means and rates over the last 10 to 20 seconds, or over the whole run."""
-    ranks = {track.rank: _rank(track, track.recent() if recent else track.whole_run()) for track in job.tracks}
+    roles = {rank: role for role, members in job.roster.peers.items() for rank in members}
+    ranks = {t.rank: _rank(t, t.recent() if recent else t.whole_run(), roles[t.rank]) for t in job.tracks}
     return Status(
         run=run,
         state=job.phase,
@@ -21,8 +21,9 @@ def status_of(job: Job, *, run: str, started_at: float, now: float, recent: bool
         updated_at=now,
         world_size=job.world_size,
         steps=max((rank.steps for rank in ranks.values()), default=0),
-        samples_per_second=job.count_once(lambda track: ranks[track.rank].samples_per_second),
-        tokens_per_second=job.count_once(lambda track: ranks[track.rank].tokens_per_second),
+        samples_per_second=job.roster.count_once(lambda track: ranks[track.rank].samples_per_second),
+        tokens_per_second=job.roster.count_once(lambda track: ranks[track.rank].tokens_per_second),
+        rank_seconds=dict(job.tally.rank_seconds),
         ranks=tuple(ranks.values()),
     )
 
@@ -32,7 +33,7 @@ def learning_rates(track: Track) -> tuple[LearningRate, ...]:
     return tuple(LearningRate(*label, rate) for label, rate in pairs if math.isfinite(rate))
 
 
-def _rank(track: Track, span: Floats) -> RankStatus:
+def _rank(track: Track, span: Floats, role: str) -> RankStatus:
     def per(amount: int, unit: int) -> float | None:
         return float(span[amount] / span[unit]) if span[unit] else None
 
@@ -54,4 +55,5 @@ def _rank(track: Track, span: Floats) -> RankStatus:
         tokens_per_second=per(Column.TOKENS, Column.SECONDS) or None,
         learning_rates=learning_rates(track),
         memory_bytes=report.trainer.memory_bytes if report.trainer else None,
+        role=role,
     )

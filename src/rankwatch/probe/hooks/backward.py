@@ -13,12 +13,14 @@ import torch
 from rankwatch.probe.buckets import BACKWARD
 from rankwatch.probe.guard import Hook
 from rankwatch.schema.phases import OPERATIONS
+from rankwatch.schema.report import BlindSpot
 
 if TYPE_CHECKING:
     from rankwatch.probe.probe import Probe
     from rankwatch.probe.timeline import Resume
 
 _REDUCTION = OPERATIONS.index("gradient reduction")
+_PASSES_WITH_NO_STEP = 32  # Trial passes before the optimizer is built are far fewer.
 _CREATE_GRAPH = 3  # Its position among the engine's arguments.
 
 
@@ -35,17 +37,18 @@ class _Backward:
         self._on_first_node = hook.guarded(self._queue_own_end)
         self._on_own_end = hook.guarded(self._begin_wait)
         self._resume: Resume | None = None
+        self._passes = 0
 
     def before(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bool, Any] | None:
         probe = self._probe
         if not kwargs.get("accumulate_grad") and (args[_CREATE_GRAPH] or torch.compiler.is_compiling()):
             return None  # A gradient that the loss is built from, or that is being traced, is part of forward.
         loss = args[0][0] if args[0] else None
-        if not probe.joined:
-            probe.join()
         outermost = probe.timeline.begin_backward()
         if not outermost and probe.timeline.clock.bucket != BACKWARD:
             return None
+        if not probe.timeline.steps:
+            self._count_pass()
         if probe.seeks_device and isinstance(loss, torch.Tensor):
             probe.note_device(loss)
         # Reentrant checkpointing nests passes, and DDP waits at the end of the one that gave the last gradient.
@@ -63,9 +66,20 @@ class _Backward:
         if outermost:
             timeline.return_to_script()
 
+    def _count_pass(self) -> None:
+        self._passes += 1
+        if self._passes == _PASSES_WITH_NO_STEP and not _was_built(torch.optim.Optimizer):
+            self._probe.admit(BlindSpot.NO_STEPS)
+            self._probe.join()
+
     def _queue_own_end(self, _gradients: object) -> None:
         self._queue_callback(self._on_own_end)
 
     def _begin_wait(self) -> None:
         self._probe.groups.refresh()
         self._resume = self._probe.timeline.begin_wait(_REDUCTION) or self._resume
+
+
+def _was_built(kind: Any) -> bool:
+    """Torch marks an optimizer class's `step` when the first of that class is built."""
+    return getattr(kind.step, "hooked", False) or any(map(_was_built, kind.__subclasses__()))

@@ -16,9 +16,7 @@ if TYPE_CHECKING:
 
 
 def install(probe: Probe, hook: Hook) -> None:
-    def before(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Resume | None:
-        if kwargs.get("_use_new_zipfile_serialization") is False and any(isinstance(a, io.BytesIO) for a in args):
-            return None  # This is how pickle serialises a tensor, as in `all_gather_object`.
+    def before(_args: object, _kwargs: object) -> Resume | None:
         return probe.timeline.interrupt(CHECKPOINT)
 
     def after(resume: Resume, _result: object) -> None:
@@ -29,10 +27,15 @@ def install(probe: Probe, hook: Hook) -> None:
             if hasattr(module, name):
                 hook.bracket(module, name, before, after)
 
-    # The inner functions serve a script that imported the outer ones by name before `init()`.
-    bracket(torch.serialization, "save", "_save")
-    torch.save = torch.serialization.save
+    def before_legacy(args: tuple[Any, ...], kwargs: object) -> Resume | None:
+        # Into memory, this is how pickle serialises a tensor, as in `all_gather_object`.
+        return None if isinstance(args[1], io.BytesIO) else before(args, kwargs)
+
+    # Inner functions only: they serve any way of importing the public ones, which pickle and TorchScript know
+    # by identity.
+    bracket(torch.serialization, "_save")
+    bracket(torch.serialization._open_zipfile_writer_file, "__init__", "__exit__")
+    hook.bracket(torch.serialization, "_legacy_save", before_legacy, after)
     saver = "torch.distributed.checkpoint.state_dict_saver"
     probe.when_imported(saver, hook, lambda module: bracket(module, "_save_state_dict"))
-    probe.when_imported("torch.distributed.checkpoint", hook, lambda module: bracket(module, "save", "async_save"))
-    probe.when_imported("safetensors.torch", hook, lambda module: bracket(module, "save_file", "serialize_file"))
+    probe.when_imported("safetensors.torch", hook, lambda module: bracket(module, "serialize_file"))

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
+from rankwatch.probe.disguises import NativeOnly, SameOperator
 from rankwatch.probe.guard import Hook
 from rankwatch.schema.phases import OPERATIONS
+from rankwatch.schema.report import BlindSpot
 
 if TYPE_CHECKING:
     from rankwatch.probe.probe import Probe
@@ -43,6 +45,7 @@ _METHODS = {
     "scatter": ("scatter",),
     "send": ("send",),
 }
+_POLLS_IN_A_STEP, _POLLING_STEPS = 3, 3  # One look at a collective before a wait for it hides nothing.
 _UNNAMED = OPERATIONS.index("a collective")
 
 
@@ -54,16 +57,20 @@ def install(probe: Probe, hook: Hook) -> None:
     for operation, methods in _METHODS.items():
         for method in methods:
             if hasattr(dist.ProcessGroup, method):
-                hook.bracket(dist.ProcessGroup, method, waits.before_call(operation), waits.after_call)
-    hook.bracket(dist.Work, "wait", waits.before_work, waits.after)
+                hook.bracket(dist.ProcessGroup, method, waits.before_call(operation), waits.after_call, NativeOnly)
+    hook.bracket(dist.Work, "wait", waits.before_work, waits.after, NativeOnly)
     hook.bracket(torch._C.Future, "wait", waits.before_work, waits.after)
+    for name in ("wait", "get"):  # Hand-written barriers.
+        hook.bracket(dist.Store, name, waits.before_work, waits.after, NativeOnly)
+    hook.bracket(dist.Work, "is_completed", lambda *_: True, waits.after_poll, NativeOnly)
+    hook.bracket(torch._C.Future, "done", lambda *_: True, waits.after_poll)
     # DDP's buffers and its first checks, which call the backend from C++.
     for name in ("_broadcast_coalesced", "_verify_params_across_processes"):
         hook.bracket(dist, name, waits.before_call("broadcast"), waits.after_call)
     # DTensor, eager or compiled.
     wait_tensor = torch.ops._c10d_functional.wait_tensor
     for operator in (wait_tensor, wait_tensor.default):
-        hook.bracket(operator, "_op", waits.before_tensor, waits.after)
+        hook.bracket(operator, "_op", waits.before_tensor, waits.after, SameOperator)
     # FSDP communicates on side streams, and the compute stream waits for their events.
     for name in ("wait_event", "wait_stream"):
         hook.bracket(torch.cuda.Stream, name, waits.before_stream, waits.after)
@@ -74,14 +81,17 @@ class _Waits:
     def __init__(self, probe: Probe) -> None:
         self._probe = probe
         self._last_operation = _UNNAMED
+        self._polled_step = self._misses = self._polling_steps = 0
 
     def before_call(self, operation: str) -> Callable[[object, object], tuple[Resume | None] | None]:
-        index = OPERATIONS.index(operation)
+        index, is_transfer = OPERATIONS.index(operation), operation in ("send", "recv")
 
         def before(_args: object, _kwargs: object) -> tuple[Resume | None] | None:
             if not self._probe.timeline.is_training_flow():
                 return None
             self._last_operation = index
+            if is_transfer and not self._probe.timeline.steps:
+                self._probe.topology.see_transfer(operation)
             return (self._probe.timeline.begin_wait(index),)
 
         return before
@@ -111,7 +121,19 @@ class _Waits:
     def after(self, resume: Resume, _result: object) -> None:
         self._probe.timeline.end_wait(resume)
 
+    def after_poll(self, _token: bool, done: object) -> None:
+        """Between polls a script may work or merely sleep, and there is no telling which."""
+        timeline = self._probe.timeline
+        if done is False and self._probe.info.world_size > 1 and timeline.is_training_flow():
+            self._misses = self._misses + 1 if timeline.steps == self._polled_step else 1
+            self._polled_step = timeline.steps
+            self._polling_steps += self._misses == _POLLS_IN_A_STEP
+            if self._polling_steps == _POLLING_STEPS:
+                self._probe.admit(BlindSpot.POLLING)
+
     def after_new_world(self, args: tuple[Any, ...], _result: object) -> None:
-        if args and args[0] is not None:
+        if args and args[0] is None:
+            self._probe.timeline.leave_world()
+        else:
             self._probe.groups.forget()
-            self._probe.join()
+            self._probe.join_world()

@@ -6,6 +6,7 @@ import gc
 from time import monotonic
 from typing import TYPE_CHECKING
 
+from rankwatch.probe.clock import GC_SECONDS
 from rankwatch.probe.guard import Hook
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ def install(probe: Probe, hook: Hook) -> None:
         if stage == "start":
             started_at = monotonic()
         elif started_at:
-            probe.timeline.clock.gc_seconds += monotonic() - started_at
+            probe.timeline.clock.counts[GC_SECONDS] += monotonic() - started_at
             started_at = 0.0
 
     gc.callbacks.append(hook.guarded(on_collection))

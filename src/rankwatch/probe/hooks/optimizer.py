@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 import types
 from collections.abc import Callable
@@ -16,8 +17,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from rankwatch.probe import cuda
 from rankwatch.probe.buckets import EVAL, OPTIMIZER
-from rankwatch.probe.guard import Hook
-from rankwatch.probe.timeline import optimizer_depth
+from rankwatch.probe.guard import Hook, run_uncompiled
+from rankwatch.probe.timeline import STEP_WRAPPER, optimizer_depth
 from rankwatch.schema.slot import MAX_RATES
 
 if TYPE_CHECKING:
@@ -31,6 +32,24 @@ def install(probe: Probe, hook: Hook) -> None:
     hooks = _Optimizers(probe, hook)
     register_optimizer_step_pre_hook(hook.guarded(hooks.before))
     register_optimizer_step_post_hook(hook.guarded(hooks.after))
+    hook.bracket(
+        Optimizer, "_patch_step_function", lambda args, _: type(args[0]), lambda kind, _: _keep_hooks_eager(kind)
+    )
+    _keep_hooks_eager(Optimizer)
+
+
+def _keep_hooks_eager(kind: Any) -> None:
+    """Dynamo would trace the hooks of a compiled optimizer, and there they can do nothing.
+
+    Torch's own optimizers break the graph anyway, so their wrapper is given code of its own that isn't compiled.
+    A custom one is left alone, since it may be compiled with `fullgraph`.
+    """
+    step = kind.step
+    if getattr(step, "__code__", None) is STEP_WRAPPER and inspect.unwrap(step).__module__.startswith("torch.optim."):
+        step.__code__ = STEP_WRAPPER.replace()
+        run_uncompiled(step.__code__)
+    for subclass in kind.__subclasses__():
+        _keep_hooks_eager(subclass)
 
 
 @dataclass(slots=True)
@@ -136,12 +155,8 @@ class _Optimizers:
         for group in optimizer.param_groups[:1]:
             for parameter in group["params"][:1]:
                 probe.note_device(parameter)
-        topology = probe.topology
-        if probe.info.role == "" or probe.timeline.steps == 0:
-            role = topology.role(optimizer, probe.info.world_size)
-            shards = topology.shards(optimizer)
-            if (role, shards) != (probe.info.role, probe.info.shards):
-                probe.describe(role=role, shards=shards)
+        if not probe.timeline.steps:
+            probe.topology.see_parameters(optimizer)
 
     def _read_rates(self, optimizer: Optimizer, known: _Known) -> None:
         groups = optimizer.param_groups

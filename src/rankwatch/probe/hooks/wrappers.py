@@ -40,11 +40,16 @@ def install(probe: Probe, hook: Hook) -> None:
         if probe.topology.stage is None:
             probe.topology.stage = args[0].stage_index
 
+    def before_join(args: tuple[Any, ...], _kwargs: object) -> None:
+        if args[0]._enable and not probe.info.uneven_steps:
+            probe.describe(uneven_steps=True)
+
     def later(module: str, owner: str, method: str, before: Callable[[Any, Any], None]) -> None:
         name = f"torch.distributed.{module}"
         probe.when_imported(name, hook, lambda found: hook.bracket(getattr(found, owner), method, before))
 
     hook.bracket(DistributedDataParallel, "_pre_forward", before_ddp)
+    later("algorithms.join", "Join", "__enter__", before_join)
     later("fsdp._fully_shard._fsdp_state", "FSDPState", "_root_pre_forward", before_fsdp2)
     later("fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel", "forward", before_fsdp1)
     later("pipelining.stage", "_PipelineStageBase", "forward_one_chunk", before_stage)

@@ -1,0 +1,36 @@
+"""Who is in the job: which ranks are peers, and which share their batches."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from rankwatch.detectors.track import Track
+
+_WAITING_HOOKS = {"backward", "collectives"}
+
+
+class Roster:
+    def __init__(self, tracks: list[Track], world_size: int, layout: dict[str, int]) -> None:
+        self.tracks = tracks  # Those of the present world, in order.
+        self.layout = layout if math.prod(layout.values()) == world_size else {}  # The user's, if it fits.
+        self.blind_spots = {spot for track in tracks for spot in track.info.blind_spots}
+        self.broken_hooks = {name for track in tracks for name in track.info.broken_hooks}
+        self.sees_waiting = not self.blind_spots and _WAITING_HOOKS.isdisjoint(self.broken_hooks)
+        stride = math.prod(list(layout.values())[list(layout).index("pp") + 1 :]) if "pp" in layout else 1
+        self._peers: dict[str, list[Track]] = {}
+        for track in tracks:
+            role = f"stage {track.rank // stride % layout.get('pp', 1)}" if self.layout else track.info.role
+            self._peers.setdefault(role, []).append(track)
+        self.peers = {role: [track.rank for track in own] for role, own in self._peers.items()}  # By role.
+        self.indices = {role: np.array(ranks, np.intp) for role, ranks in self.peers.items()}
+
+    def count_once(self, amount: Callable[[Track], float | None]) -> float | None:
+        """Add up an amount of samples or tokens over the job, once however many ranks share a batch."""
+        roles = []
+        for tracks in self._peers.values():
+            if amounts := [value for track in tracks if (value := amount(track))]:
+                learned = tracks[0].info.replicas or max(len(tracks) / tracks[0].info.shards, 1)
+                replicas = self.layout.get("dp", 1) if self.layout else learned
+                roles.append(float(sum(amounts)) * min(replicas, len(amounts)) / len(amounts))
+        return max(roles, default=None)  # Every stage of a pipeline sees the same samples, or none.

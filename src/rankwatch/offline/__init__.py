@@ -1,0 +1,1 @@
+"""Readers of recordings, which feed the same detectors as a live job."""

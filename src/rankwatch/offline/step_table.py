@@ -1,0 +1,97 @@
+"""A step table: a CSV with a row for each step and rank."""
+
+import csv
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from rankwatch.detectors.book import Book
+from rankwatch.detectors.job import Job
+from rankwatch.detectors.window import Floats, Row, column
+from rankwatch.offline.sheet import Sheet, read_sheet
+from rankwatch.schema.errors import InputError
+from rankwatch.schema.finding import Finding
+from rankwatch.schema.phases import STEP_PHASES, Phase
+from rankwatch.schema.report import MAX_RANKS, BlindSpot
+from rankwatch.schema.slot import Column
+
+JUDGE_EVERY_SECONDS = 0.5  # Of the table's time, as often as the hub would,
+MAX_JUDGMENTS = 5000  # unless the table is so long that this takes more than some seconds.
+OVERRUN = 1.5  # Phases may overlap or be rounded. So far past the step's time, they are in another unit.
+_NUMBERS = {"seconds": Column.SECONDS, "samples": Column.SAMPLES, "tokens": Column.TOKENS}
+_NUMBERS |= {phase.value: column(phase) for phase in STEP_PHASES}
+
+
+def analyze_table(path: Path) -> list[Finding]:
+    """A finding's times are seconds of training since the table's start."""
+    sheet = read_sheet(path, ("step", "rank", "seconds"), ("stage", "steps", *_NUMBERS))
+    ranks, values = sheet.whole_numbers("rank"), _values(sheet)
+    if max(ranks) >= MAX_RANKS:
+        raise sheet.error(ranks.index(max(ranks)), f"rank must be below {MAX_RANKS:,}")
+    stages = sheet.columns.get("stage") or [""] * len(ranks)
+    blind_spots = () if any(phase.value in sheet.columns for phase in STEP_PHASES) else (BlindSpot.NO_PHASES,)
+    job = Job.of_recording({r: f"stage {stage.lower()}" for r, stage in zip(ranks, stages, strict=True)}, blind_spots)
+    rows = list(_groups(sheet, ranks))
+    spans = sheet.whole_numbers("steps") if "steps" in sheet.columns else [1] * len(ranks)
+    seconds = [float(np.nan_to_num(values[own, Column.SECONDS]).max()) * spans[own[0]] for _, own in rows]
+    every = max(JUDGE_EVERY_SECONDS, sum(seconds) / MAX_JUDGMENTS)
+    book, elapsed, judged_at = Book(), 0.0, 0.0
+    table = np.full((job.world_size, Column.SIZE), np.nan, np.float32)
+    for (step, own), taken in zip(rows, seconds, strict=True):
+        known = [row for row in own if not math.isnan(values[row, Column.SECONDS])]
+        table[[ranks[row] for row in known]] = values[known]  # A rank that a step lacks keeps its last figures.
+        job.take(Row(step, max(spans[own[0]], 1), table))
+        elapsed += taken
+        if elapsed - judged_at >= every or step == rows[-1][0]:
+            judged_at = elapsed
+            book.judge(job, round(elapsed, 3))
+    return book.findings
+
+
+def write_table(
+    path: Path, names: list[str], entries: Iterable[tuple[int, int, Floats]], roles: Mapping[int, str]
+) -> None:
+    """From each entry's last step, number of steps, and table of rank by `names`."""
+    stages = {role: number for number, role in enumerate(dict.fromkeys(roles.values()))}
+    try:
+        with path.open("w", newline="") as file:
+            writer = csv.writer(file)
+            writer.writerow(["step", "rank", "stage", "steps", *names])
+            for step, steps, table in entries:
+                for rank, numbers in enumerate(table.tolist()):
+                    cells = [
+                        "" if math.isnan(number) or (not number and name in ("samples", "tokens")) else f"{number:.7g}"
+                        for name, number in zip(names, numbers, strict=True)
+                    ]
+                    if cells[0]:
+                        writer.writerow([step, rank, stages.get(roles.get(rank, ""), 0), steps, *cells])
+    except OSError as error:
+        raise InputError(f"can't write {path}: {error.strerror}") from None
+
+
+def _values(sheet: Sheet) -> Floats:
+    """Row by `Column`. Time that no column accounts for is `wait` if the table has none, and else `other`."""
+    values = np.zeros((len(sheet.lines), Column.SIZE))
+    for name, numbers in sheet.numbers([name for name in _NUMBERS if name in sheet.columns]).items():
+        values[:, _NUMBERS[name]] = numbers
+    phases = values[:, Column.PHASES : Column.HOST_BOUND]
+    given = [index for index, phase in enumerate(STEP_PHASES) if phase.value in sheet.columns]
+    unknown = np.isnan(phases[:, given]).all(axis=1) & bool(given)
+    np.nan_to_num(phases, copy=False)
+    for row in np.flatnonzero(phases.sum(axis=1) > OVERRUN * values[:, Column.SECONDS] + 1e-3)[:1]:
+        raise sheet.error(int(row), "the phases add up to far more than seconds. Are they all in seconds?")
+    rest = Phase.WAIT if given and Phase.WAIT.value not in sheet.columns else Phase.OTHER
+    values[:, column(rest)] += np.maximum(values[:, Column.SECONDS] - phases.sum(axis=1), 0)
+    values[unknown, Column.SECONDS] = np.nan
+    return values
+
+
+def _groups(sheet: Sheet, ranks: list[int]) -> Iterator[tuple[int, list[int]]]:
+    """Each step, in order, with its rows."""
+    steps: dict[int, dict[int, int]] = {}
+    for row, (step, rank) in enumerate(zip(sheet.whole_numbers("step"), ranks, strict=True)):
+        if (first := steps.setdefault(step, {}).setdefault(rank, row)) != row:
+            raise sheet.error(row, f"step {step} of rank {rank} is on line {sheet.lines[first]} too")
+    return ((step, list(steps[step].values())) for step in sorted(steps))

@@ -1,0 +1,50 @@
+"""Stand-ins for torch's native callables, for where a plain Python wrapper would change what torch does."""
+
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+
+class SameOperator:
+    """For an operator's `_op`.
+
+    An operator hashes as its `_op`. With another hash it would drop out of every table built before `init()`,
+    Inductor's lowerings among them, and compiled code would compute wrong results.
+    """
+
+    def __init__(self, wrapper: Callable[..., Any], original: Any) -> None:
+        self._wrapper, self._original = wrapper, original
+        if builtin := torch.jit._builtins._find_builtin(original):  # TorchScript knows it by identity.
+            torch.jit._builtins._register_builtin(self, builtin)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._wrapper(*args, **kwargs)
+
+    def __hash__(self) -> int:
+        return hash(self._original)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self._original
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
+
+class NativeOnly:
+    """For a virtual method of a class that Python may subclass.
+
+    In a subclass, pybind would take the wrapper for an override, and the two would call each other without end.
+    Only such a subclass's instances have a `__dict__`.
+    """
+
+    def __init__(self, wrapper: Callable[..., Any], original: Any) -> None:
+        self._wrapper, self._original = wrapper, original
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if instance is None:
+            return self._original
+        plain = is_dynamo_compiling() or hasattr(instance, "__dict__")
+        return MethodType(self._original if plain else self._wrapper, instance)

@@ -1,0 +1,27 @@
+import pytest
+from support.reports import job_of, rank, record
+
+from rankwatch.detectors.book import Book
+from rankwatch.schema.finding import Kind
+from rankwatch.schema.report import BlindSpot
+
+
+def kinds(info=None, **settings):
+    times = [{"forward": 0.5, "wait": 0.5}, {"forward": 1.0}]
+    ranks = [rank(n, 2, [record(step, **times[n]) for step in range(1, 20)], info=info) for n in (0, 1)]
+    return [change.after.kind for change in Book().judge(job_of(*ranks, **settings), 0.0)]
+
+
+@pytest.mark.parametrize("info", [{"blind_spots": (BlindSpot.POLLING,)}, {"broken_hooks": ("collectives",)}])
+def test_where_waiting_is_unseen_nobody_is_blamed(info):
+    assert (kinds(), kinds(info)) == ([Kind.STRAGGLER], [Kind.NOT_MEASURING])
+
+
+def test_a_stated_layout_decides_who_the_peers_are():
+    assert Kind.STRAGGLER not in kinds(layout=(("pp", 2),))
+    assert kinds(layout=(("pp", 2), ("dp", 2))) == [Kind.NOT_MEASURING, Kind.STRAGGLER]
+
+
+def test_a_stated_layout_counts_samples_and_orders_its_axes():
+    job = job_of(*(rank(n, 8, [record(1)]) for n in range(8)), layout=(("dp", 2), ("pp", 2), ("tp", 2)))
+    assert (job.roster.peers, job.tally.samples) == ({"stage 0": [0, 1, 4, 5], "stage 1": [2, 3, 6, 7]}, 16)
