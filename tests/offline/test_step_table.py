@@ -36,8 +36,22 @@ def analyze(tmp_path, content):
         "\n".join([HEADER, *random.Random(0).sample(ROWS, len(ROWS) - 4)]),
         "\n".join(row.rpartition(",")[0] for row in [HEADER, *ROWS]),
         "\n".join(",".join(row.split(",")[:3] + row.split(",")[4:]) for row in [HEADER, *ROWS]),
+        CLEAN.replace(",0.55", ",").replace(",0.05", ","),
+        CLEAN.replace(",0.55", ",NA"),
     ],
-    ids=["clean", "BOM", "UTF-16", "German", "title", "spaced", "shuffled with gaps", "no wait", "only wait"],
+    ids=[
+        "clean",
+        "BOM",
+        "UTF-16",
+        "German",
+        "title",
+        "spaced",
+        "shuffled with gaps",
+        "no wait",
+        "only wait",
+        "empty wait",
+        "some waits unknown",
+    ],
 )
 def test_a_table_as_people_save_it(tmp_path, content):
     assert analyze(tmp_path, content) == [("straggler", (8,), 1.476)]

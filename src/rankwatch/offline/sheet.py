@@ -82,7 +82,7 @@ def read_sheet(path: Path, required: Sequence[str], optional: Sequence[str]) -> 
             raise InputError(f"{path}, line {header_line}: there are two columns named {name}")
     sheet = Sheet(path, [], {name: [] for name in wanted})
     for line, cells in _rows(path, text, separator):
-        if line <= header_line or not any(cells) or cells[0].startswith("#") or _names(cells) == names:
+        if line <= header_line or not any(cells) or cells[0].startswith(("#", "```")) or _names(cells) == names:
             continue
         if any(cells[len(names) :]):
             raise InputError(f"{path}, line {line}: there are more cells than the header's {len(names)}")
@@ -91,6 +91,9 @@ def read_sheet(path: Path, required: Sequence[str], optional: Sequence[str]) -> 
             sheet.columns[name].append(cells[index] if index < len(cells) else "")
     if not sheet.lines:
         raise InputError(f"{path} has a header and no rows")
+    for name in set(wanted) - set(required):
+        if all(cell.lower() in _UNKNOWN for cell in sheet.columns[name]):
+            del sheet.columns[name]  # An empty column says no more than a missing one.
     return sheet
 
 

@@ -72,18 +72,19 @@ def write_table(
 
 
 def _values(sheet: Sheet) -> Floats:
-    """Row by `Column`. Time that no column accounts for is `wait` if the table has none, and else `other`."""
+    """Row by `Column`. Time that no column accounts for is `wait` if the row has none, and else `other`."""
     values = np.zeros((len(sheet.lines), Column.SIZE))
     for name, numbers in sheet.numbers([name for name in _NUMBERS if name in sheet.columns]).items():
         values[:, _NUMBERS[name]] = numbers
     phases = values[:, Column.PHASES : Column.HOST_BOUND]
     given = [index for index, phase in enumerate(STEP_PHASES) if phase.value in sheet.columns]
     unknown = np.isnan(phases[:, given]).all(axis=1) & bool(given)
+    lacks_wait = np.isnan(values[:, column(Phase.WAIT)]) | (bool(given) and Phase.WAIT.value not in sheet.columns)
     np.nan_to_num(phases, copy=False)
     for row in np.flatnonzero(phases.sum(axis=1) > OVERRUN * values[:, Column.SECONDS] + 1e-3)[:1]:
         raise sheet.error(int(row), "the phases add up to far more than seconds. Are they all in seconds?")
-    rest = Phase.WAIT if given and Phase.WAIT.value not in sheet.columns else Phase.OTHER
-    values[:, column(rest)] += np.maximum(values[:, Column.SECONDS] - phases.sum(axis=1), 0)
+    rest = np.where(lacks_wait, column(Phase.WAIT), column(Phase.OTHER))
+    values[np.arange(len(values)), rest] += np.maximum(values[:, Column.SECONDS] - phases.sum(axis=1), 0)
     values[unknown, Column.SECONDS] = np.nan
     return values
 
