@@ -82,3 +82,9 @@ def test_garbage_collection_and_larger_batches_are_causes():
 
 def test_a_rare_pause_of_one_rank_is_no_straggler():
     assert Simulation(9, 4, 500, seconds=0.1).slow([0], 0.2, Phase.OTHER, every=50).judge().findings == []
+
+
+def test_hiccups_do_not_hold_up_a_recovery():
+    simulation = Simulation(3, 3, 600, seconds=0.05).slow([1], 0.4, start=60, stop=260)
+    simulation.phases[Phase.OTHER][1, 280::30] += 0.012
+    assert simulation.judge().only().resolved_at < 340

@@ -9,7 +9,7 @@ from rankwatch.detectors.pace import BLOCKS, Indices, Pace, lower_median
 from rankwatch.detectors.window import Floats
 
 MIN_SECONDS = 4.0  # With fast steps, a neighbour's hiccup can last for many of them.
-WELL_SECONDS = 3.0  # On time for this long, and for longer than between its late steps, a rank has recovered.
+WELL_SECONDS, WELL_PERIODS = 3.0, 3  # Mostly on time for both, a rank has recovered. A period is between late steps.
 MAX_PERIOD_ROWS = 20  # Rarer than this, it is a pause, such as an evaluation or a save that no hook could see.
 SHORT_HISTORY_ROWS, MANY_RANKS = 24, 8  # With fewer of both, one rank can lead in all of them by chance.
 
@@ -85,6 +85,8 @@ def _test(pace: Pace, own: Floats, windows: list[int], named: NDArray[np.bool_])
         # The worst block is left out, or one spike would lift a slightly slow rank over the bar.
         excess = levels[:-1].mean() - (usual[index] - typical[index].mean())
         error = noise * np.sqrt(2 / rows) * (1 + 4 / rows)  # A short window is far from normal.
+        if named[rank] and len(pace) < 2 * SHORT_HISTORY_ROWS:  # One spike would pass for the noise, and clear it.
+            error = 0.0
         if (
             excess > max(bar.share * usual[index], bar.sigmas * error)
             and evenness >= bar.evenness
@@ -96,6 +98,10 @@ def _test(pace: Pace, own: Floats, windows: list[int], named: NDArray[np.bool_])
 
 def _recurs(excess: Floats, well_rows: int) -> bool:
     """Whether the rank is late often, and still."""
-    late = np.flatnonzero(excess > max(excess.mean(), excess.max() / MAX_PERIOD_ROWS) / 2)
-    since = len(excess) - 1 - late[-1]
-    return len(late) * MAX_PERIOD_ROWS >= len(excess) and bool(since < max(well_rows, 2 * np.diff(late).max(initial=0)))
+    excess = np.maximum(excess, 0)  # A peer's spike is no sign of recovery.
+    level = float(excess.mean())
+    high = np.sort(excess)[-1 - len(excess) // (2 * MAX_PERIOD_ROWS)]
+    period = len(excess) / np.count_nonzero(excess > max(level, high, excess.max() / MAX_PERIOD_ROWS) / 2)
+    return bool(
+        period <= MAX_PERIOD_ROWS and excess[-max(well_rows, round(WELL_PERIODS * period)) :].mean() > level / 3
+    )
