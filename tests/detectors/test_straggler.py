@@ -88,3 +88,10 @@ def test_hiccups_do_not_hold_up_a_recovery():
     simulation = Simulation(3, 3, 600, seconds=0.05).slow([1], 0.4, start=60, stop=260)
     simulation.phases[Phase.OTHER][1, 280::30] += 0.012
     assert simulation.judge().only().resolved_at < 340
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_large_spikes_on_any_rank_do_not_make_it_flap(seed):
+    simulation = Simulation(seed, 2, 400, seconds=0.05).slow([0], 0.3)
+    simulation.phases[Phase.OTHER] += 0.1 * (simulation.random.random((2, 400)) < [[0.04], [0.015]])
+    assert simulation.judge().only().state is State.OPEN

@@ -98,10 +98,10 @@ def _test(pace: Pace, own: Floats, windows: list[int], named: NDArray[np.bool_])
 
 def _recurs(excess: Floats, well_rows: int) -> bool:
     """Whether the rank is late often, and still."""
-    excess = np.maximum(excess, 0)  # A peer's spike is no sign of recovery.
+    ordered, rare = np.sort(excess), len(excess) // MAX_PERIOD_ROWS
+    if ordered[rare : len(excess) - rare].mean() < excess.mean() / 4:  # Nearly all of it is in a few rows.
+        return False
+    excess = np.clip(excess, 0, ordered[-1 - rare])  # A spike, its own or a peer's, says nothing of recovery.
     level = float(excess.mean())
-    high = np.sort(excess)[-1 - len(excess) // (2 * MAX_PERIOD_ROWS)]
-    period = len(excess) / np.count_nonzero(excess > max(level, high, excess.max() / MAX_PERIOD_ROWS) / 2)
-    return bool(
-        period <= MAX_PERIOD_ROWS and excess[-max(well_rows, round(WELL_PERIODS * period)) :].mean() > level / 3
-    )
+    period = float((excess**2).mean()) / level**2
+    return bool(excess[-max(well_rows, round(WELL_PERIODS * period)) :].mean() > level / 3)
