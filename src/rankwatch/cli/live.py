@@ -1,0 +1,96 @@
+"""Finds the hub of a live job, for the commands that talk to one."""
+
+import argparse
+import http.client
+import os
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import msgspec
+
+from rankwatch.schema.errors import InputError
+from rankwatch.schema.node_folder import NodeFolder, name_prefix
+from rankwatch.schema.report import HUB_PLAN, HUB_SEAT, HubPlan, HubSeat
+from rankwatch.schema.settings import Address, read_settings
+
+TIMEOUT_SECONDS = 30.0  # The hub takes up to half of this to gather stacks.
+
+
+@dataclass(frozen=True)
+class LiveHub:
+    url: str
+    token: str | None = field(default=None, repr=False)
+    run: str | None = None  # Known for a job on this node.
+
+    def get(self, route: str) -> bytes:
+        return self._ask("GET", route, None)
+
+    def post(self, route: str, body: bytes) -> bytes:
+        return self._ask("POST", route, body)
+
+    def _ask(self, method: str, route: str, body: bytes | None) -> bytes:
+        """With no proxy and no redirect, so that the token goes nowhere else."""
+        url = urlsplit(self.url)
+        kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
+        headers = {"Content-Type": "application/json"} if body is not None else {}
+        if self.token:
+            headers["Authorization"] = f"Bearer {self.token}"
+        try:
+            connection = kind(url.hostname or "", url.port, timeout=TIMEOUT_SECONDS)
+            try:
+                connection.request(method, url.path + route, body, headers)
+                response = connection.getresponse()
+                content = response.read()
+            finally:
+                connection.close()
+        except (OSError, http.client.HTTPException, UnicodeError) as error:
+            raise InputError(f"no job answers at {self.url} ({getattr(error, 'strerror', None) or error})") from None
+        if response.status == http.HTTPStatus.UNAUTHORIZED:
+            raise InputError(f"{self.url} needs the job's token. Set RANKWATCH_TOKEN, or run this on rank 0's node")
+        if response.status >= http.HTTPStatus.MULTIPLE_CHOICES:
+            raise InputError(f"{self.url} answered {response.status}: {content[:200].decode(errors='replace').strip()}")
+        return content
+
+
+def add_url_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--url", help="the job's address, such as http://node-0:29590 (default: the job on this node)")
+
+
+def find_hub(url: str | None) -> LiveHub:
+    local = _local_hubs()
+    if url is not None:
+        url = _base_of(url)
+        known = next((hub for hub in local if hub.url == url.replace("//localhost:", "//127.0.0.1:")), None)
+        return known or LiveHub(url, read_settings({}, os.environ).token)
+    if not local:
+        raise InputError("no job of yours has its rank 0 on this node. Give --url, or try `rankwatch report`")
+    if len(local) > 1:
+        choices = ", ".join(f"{hub.url} ({hub.run})" for hub in local)
+        raise InputError(f"several jobs are running here. Choose one with --url: {choices}")
+    return local[0]
+
+
+def _base_of(url: str) -> str:
+    """Takes what the job's first line printed, or a bare HOST:PORT."""
+    with suppress(ValueError):
+        parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not parts.username:
+            return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/metrics')}"
+    raise InputError(f"--url must be an address such as http://node-0:29590, not {url!r}")
+
+
+def _local_hubs() -> list[LiveHub]:
+    hubs = []
+    for base in {Path("/dev/shm"), Path(tempfile.gettempdir())}:
+        for path in base.glob(name_prefix() + "*"):
+            folder = NodeFolder(path)
+            with suppress(OSError, msgspec.DecodeError):
+                if path.lstat().st_uid == os.getuid() and (saved := folder.read(HUB_SEAT)) and folder.is_locked("hub"):
+                    address = msgspec.json.decode(saved, type=HubSeat).http
+                    plan = msgspec.json.decode(folder.read(HUB_PLAN) or b"", type=HubPlan)
+                    host = "127.0.0.1" if address.host in ("0.0.0.0", "::") else address.host
+                    hubs.append(LiveHub(f"http://{Address(host, address.port)}", plan.token, plan.run))
+    return sorted(hubs, key=lambda hub: hub.url)
