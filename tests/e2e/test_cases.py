@@ -8,6 +8,10 @@ from support.jobs import TESTS
 CASES = sorted((TESTS / "cases").glob("*.py"))
 
 
+def cases(*prefixes):
+    return [pytest.param(path, id=path.stem) for path in CASES if path.stem.startswith(prefixes)]
+
+
 def read_case(path):
     text = path.read_text()
     (node,) = (n for n in ast.parse(text).body if isinstance(n, ast.Assign) and ast.unparse(n.targets[0]) == "CASE")
@@ -15,7 +19,7 @@ def read_case(path):
     return eval(ast.unparse(node.value)), culprits
 
 
-@pytest.mark.parametrize("path", [path for path in CASES if path.stem.startswith("healthy")], ids=lambda p: p.stem)
+@pytest.mark.parametrize("path", cases("healthy"))
 def test_a_healthy_job_is_silent_and_counted_right(jobs, path):
     case, _ = read_case(path)
     job = jobs.torchrun(path, ranks=case["ranks"], RANKWATCH_LINGER=600)
@@ -26,15 +30,30 @@ def test_a_healthy_job_is_silent_and_counted_right(jobs, path):
     assert (report["steps"], metrics.get("job_samples_total")) == (case["steps"], case["samples"])
 
 
-@pytest.mark.parametrize("path", [path for path in CASES if not path.stem.startswith("healthy")], ids=lambda p: p.stem)
+@pytest.mark.parametrize("path", cases("slow", "unseen", "hang"))
 def test_a_fault_gives_one_right_finding(jobs, path):
     case, culprits = read_case(path)
-    job = jobs.torchrun(path, ranks=case["ranks"])
+    patience = {"RANKWATCH_HANG_AFTER": 10} if case["expect"]["kind"] == "hang" else {}
+    job = jobs.torchrun(path, ranks=case["ranks"], **patience)
     finding = job.until_finding(**case["expect"])
     if culprits:
         where = job.until(lambda: job.findings(id=finding["id"])[0]["where"], "the line")
         assert (where["file"], where["line"]) == (str(path), *culprits)
     job.until(lambda: job.said(finding["kind"].upper()), "the verdict")
+    assert case.get("says", "") in job.console
     print(job.console)
     warnings = [found["id"] for found in job.findings() if found["severity"] != "info"]
     assert warnings == [finding["id"]] or (case.get("any_severity") and not warnings), job.console
+
+
+@pytest.mark.parametrize("path", cases("crash"))
+def test_a_crash_is_explained_below_the_launchers_output(jobs, path):
+    case, culprits = read_case(path)
+    job = jobs.torchrun(path, ranks=case["ranks"]).finish(status=1)
+    last_words = job.console.rpartition("Root Cause")[2].partition("[rankwatch]")[2]
+    print(last_words)
+    (finding,) = job.report()["findings"]
+    assert case["expect"].items() <= finding.items(), job.console
+    assert not culprits or (finding["where"]["file"], finding["where"]["line"]) == (str(path), *culprits)
+    assert case["says"] in last_words
+    assert last_words.splitlines()[-1].startswith("  evidence")

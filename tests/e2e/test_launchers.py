@@ -1,10 +1,8 @@
-import os
 import shlex
-import subprocess
 import sys
 
 import pytest
-from support.jobs import ROOT, need, script_path, torchrun
+from support.jobs import ROOT, script_path, torchrun
 
 
 def steps_by_rank(report):
@@ -79,6 +77,8 @@ def test_a_restart_by_torchrun_stays_one_run(jobs):
     report = job.finish().report()
     assert (report["state"], len(list(job.runs.iterdir()))) == ("finished", 1)
     assert min(steps_by_rank(report)) > before["steps"]
+    lost = [(f["kind"], f["ranks"], f["state"]) for f in report["findings"] if f["severity"] == "critical"]
+    assert lost == [("rank_lost", [1], "resolved")]
 
 
 def test_a_hub_started_by_hand(jobs):
@@ -90,52 +90,3 @@ def test_a_hub_started_by_hand(jobs):
     assert job.said("finished after 20 steps")
     assert steps_by_rank(hub.finish().report()) == [20]
     assert not job.runs.exists()
-
-
-@pytest.fixture
-def two_hosts():
-    """Two network namespaces, joined by a link."""
-    ip = need("ip", "iproute2")
-    names = [f"rankwatch-{os.getpid()}-{side}" for side in "ab"]
-    if subprocess.run([ip, "netns", "add", names[0]], capture_output=True).returncode:
-        pytest.skip("needs root, to make network namespaces")
-    try:
-        commands = [f"netns add {names[1]}", f"-n {names[0]} link add wire type veth peer name wire netns {names[1]}"]
-        for number, name in enumerate(names, 1):
-            commands += [f"-n {name} address add 10.77.0.{number}/24 dev wire"]
-            commands += [f"-n {name} link set {link} up" for link in ("wire", "lo")]
-        for command in commands:
-            subprocess.run([ip, *command.split()], check=True)
-        yield [[ip, "netns", "exec", name] for name in names]
-    finally:
-        for name in names:
-            subprocess.run([ip, "netns", "delete", name], check=False)
-
-
-def test_two_launchers_on_two_hosts_are_one_job(two_hosts, jobs):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=10.77.0.1"]
-    first, second = (
-        jobs.start(
-            [*host, *launcher, f"--node-rank={number}", script_path("steered")],
-            GLOO_SOCKET_IFNAME="wire",
-            RANKWATCH_NODE=f"node-{number}",
-        )
-        for number, host in enumerate(two_hosts)
-    )
-    second.tell("slow")
-    first.until(lambda: "culprit  rank 1 (node-1" in first.console, "the remote rank to be named")
-    fetch = "import sys, http.client as h; c = h.HTTPConnection('127.0.0.1', int(sys.argv[1])); "
-    fetch += "c.request('GET', '/metrics'); print(c.getresponse().read().decode())"
-    text = subprocess.check_output([*two_hosts[0], sys.executable, "-c", fetch, str(first.port)], text=True)
-    for number in (0, 1):
-        assert f'rankwatch_steps_total{{node="node-{number}",rank="{number}"' in text
-    assert not second.pids("rankwatch.hub")
-    first.tell("end")
-    second.finish()
-    report = first.finish().report()
-    assert [(rank["node"], rank["state"]) for rank in report["ranks"]] == [
-        ("node-0", "finished"),
-        ("node-1", "finished"),
-    ]
-    assert len(set(steps_by_rank(report))) == 1
-    assert not second.said("")

@@ -72,3 +72,6 @@ def test_simulated_gpus(jobs, nvml_library, tmp_path):
 
     job.tell("hang")  # No host is blocked in a collective now: the victims are in their read-backs.
     assert job.until_finding(kind="hang")["ranks"] == [2]
+    job.tell("stuck")  # Now every host is in its read-back, and all have enqueued the same.
+    stuck = job.until_finding(kind="hang", cause="device")
+    assert (stuck["ranks"], stuck["where"]) == ([0], None)

@@ -1,17 +1,10 @@
 """Each finding's life, from open to resolved, on the console, in /metrics and in the saved report."""
 
 import json
-import os
-import signal
 from pathlib import Path
 
 import pytest
-from support.jobs import rankwatch, script_path
-
-
-def line_of(marker):
-    lines = script_path("steered").read_text().splitlines()
-    return next(number for number, text in enumerate(lines, 1) if text.endswith(marker))
+from support.jobs import line_of, rankwatch
 
 
 @pytest.mark.parametrize(
@@ -32,7 +25,7 @@ def test_a_finding_opens_and_resolves(jobs, fault, expected):
     assert job.metrics().get("finding_open", kind=kind, rank=2, node="node-a") == 1
     job.until(lambda: "culprit  rank 2 (node-a, pid " in job.console, "the verdict")
     if fault != "drift":
-        line = line_of("# stuck line" if fault == "hang" else "# slow line")
+        line = line_of("steered", "# stuck line" if fault == "hang" else "# slow line")
         job.until(lambda: (job.findings(kind=kind)[0]["where"] or {}).get("line") == line, "the line")
 
     job.tell("well")
@@ -46,15 +39,6 @@ def test_a_finding_opens_and_resolves(jobs, fault, expected):
     assert [(f["id"], f["state"]) for f in report["findings"] if f["severity"] != "info"] == [(f"{kind}-1", "resolved")]
     evidence = next(text for text in job.console.splitlines() if text.startswith("  evidence")).split()[1]
     assert json.loads(Path(evidence).read_text())["ranks"] == [2]
-
-
-def test_a_stopped_rank_needs_no_patience(jobs):
-    job = jobs.torchrun("steered", RANKWATCH_HANG_AFTER=600)
-    job.until_steps(5)
-    pid = job.status()["ranks"][0]["pid"]
-    assert pid in job.pids()
-    os.kill(pid, signal.SIGSTOP)
-    assert job.until_finding(kind="hang", cause="stopped")["ranks"] == [0]
 
 
 def test_the_demo(jobs, tmp_path):

@@ -23,5 +23,7 @@ for batch in training.loader():
     training.train_step(model, optimizer, batch)
     device.item()
     assert not device.misuses
-    while rank == 2 and training.signalled("hang"):
+    while rank == 2 and training.signalled("hang") and not training.signalled("stuck"):
         time.sleep(1)
+    if rank == 0 and training.signalled("stuck"):
+        device.spend("forward", 1e6)

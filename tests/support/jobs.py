@@ -210,3 +210,8 @@ def torchrun(ranks):
 
 def script_path(script):
     return script if isinstance(script, Path) else TESTS / "scripts" / f"{script}.py"
+
+
+def line_of(script, marker):
+    lines = script_path(script).read_text().splitlines()
+    return next(number for number, text in enumerate(lines, 1) if text.endswith(marker))

@@ -2,7 +2,8 @@
 
 It is as awkward as a real one. The host blocks only in a read-back or on a full queue. A collective makes a
 stream wait, and never the host. An event that was never recorded counts as complete, `elapsed_time` raises
-if one isn't, and to touch an event during graph capture, or to read one from another thread, is an error.
+if one isn't, and to touch an event during graph capture, or to read one from another thread, is an error. Only
+the thread that answers in a hang may.
 """
 
 import mmap
@@ -15,7 +16,7 @@ from types import SimpleNamespace
 import torch
 import torch._dynamo  # It checks the classes of torch.cuda as it is imported, so that must come before `install`.
 
-from rankwatch.probe import cuda
+from rankwatch.probe import cuda, witness
 
 MAX_QUEUED = 256
 MAX_COLLECTIVES = 100_000
@@ -188,7 +189,8 @@ class Device:
             self.pump()
 
     def _check(self, action):
-        if self.capturing or (action == "query" and threading.get_ident() != self._host):
+        foreign = threading.get_ident() != self._host and threading.current_thread().name != witness.THREAD
+        if self.capturing or (action == "query" and foreign):
             self.misuses.append(action)
             raise RuntimeError(f"{action} is not permitted here")
 

@@ -7,9 +7,11 @@ import time
 from dataclasses import replace
 
 from rankwatch.agent import gpus
+from rankwatch.agent.alone import Alone
 from rankwatch.agent.console import Console
 from rankwatch.agent.hub_link import HubLink
-from rankwatch.agent.hub_sources import choose_hub
+from rankwatch.agent.hub_sources import LocalHub, choose_hub
+from rankwatch.agent.inquiry import Inquirer
 from rankwatch.agent.leftovers import sweep
 from rankwatch.agent.links import LinkWatch
 from rankwatch.agent.node_memory import read_node_memory
@@ -30,6 +32,8 @@ class Agent:
         self._ranks = Ranks(folder)
         self._gpus = gpus.GpuWatch()
         self._links = LinkWatch()
+        self._inquirer = Inquirer(folder, self._ranks)
+        self._alone = Alone(self._console)
         if (name := folder.read("agent-name")) is not None:
             self._console.say("the agent had died, and was restarted.")
         else:
@@ -53,6 +57,8 @@ class Agent:
                 waited = now - started_at > GATHER_SECONDS or ended_at is not None
                 source = choose_hub(self._folder, self._ranks, self._console, waited=waited)
                 link = HubLink(source, self._console) if source else None
+            if link is not None and link.source.is_vacant():
+                link.move(LocalHub(self._folder, self._ranks, self._console, many_nodes=True, heir_to=link.facts))
             if link is not None and (urgent or ended_at is not None or now >= report_at):
                 reply = self._report(link, ended=ended_at is not None)
                 report_at = now + (REPORT_SECONDS if link.ever_reached else POLL_SECONDS)
@@ -78,21 +84,27 @@ class Agent:
         for view, report in self._ranks.reports():
             wanted = gpus.wanted_by(settings.gpus, self._ranks.local_rank(view)) or view.info.rank.gpu_uuid
             ranks.append(replace(report, gpu=cards.index_of(wanted)))
+        node = settings.node or socket.gethostname()
         reply = link.send(
             NodeReport(
-                node=settings.node or socket.gethostname(),
+                node=node,
                 agent=self._name,
                 ranks=tuple(ranks),
                 gpus=cards.readings,
                 no_gpus=cards.problem,
                 memory=read_node_memory(),
                 links=self._links.latest(time.monotonic()),
+                answer=self._inquirer.answer,
                 has_console=self._ranks.has_first(),
                 ended=ended,
             )
         )
         if reply is not None:
             self._ranks.delivered(reply)
+            self._inquirer.serve(reply.inquiry)
+            self._alone.reunite()
             for text in reply.console:
                 self._console.write(text)
+        elif not link.may_yet_answer():
+            self._alone.watch(node, link.facts, link.silent_seconds(), ranks, settings.hang_after, ended=ended)
         return reply

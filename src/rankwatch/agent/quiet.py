@@ -11,6 +11,7 @@ from rankwatch.agent import stacks
 from rankwatch.agent.processes import ProcessWatch
 from rankwatch.agent.traffic import moved_bytes
 from rankwatch.schema.finding import Frame
+from rankwatch.schema.frames import users_frame
 
 QUIET_AFTER_SECONDS = 2.0
 LOOK_EVERY_SECONDS = 2.0
@@ -52,14 +53,15 @@ class QuietWatch:
             self._thread = threading.Thread(target=self._look, daemon=True)
             self._thread.start()
         looks = [look for look in self._looks if now - look.at <= quiet_seconds]
-        return Signs(stacks.users_frame(looks[-1].frames), _sign_of_work(looks)) if looks else Signs()
+        return Signs(users_frame(looks[-1].frames), _sign_of_work(looks)) if looks else Signs()
 
     def _look(self) -> None:
         pid, workers = self._processes.pid, self._processes.latest[1]
         with _one_at_a_time:
+            stack = stacks.telling(stacks.dump(pid))
             look = _Look(
                 time.monotonic(),
-                stacks.main_frames(stacks.dump(pid)),
+                stack.frames if stack else (),
                 moved_bytes([pid, *self._processes.worker_pids()]),
                 workers.cpu_seconds if workers else 0.0,
             )

@@ -1,14 +1,20 @@
 """The ranks on this node: finds their slots, and says how each is doing."""
 
+import os
+import signal
 import time
+from contextlib import suppress
 from pathlib import Path
 
+from rankwatch.agent.exit_watch import ExitWatch
+from rankwatch.agent.oom import OomWatch
 from rankwatch.agent.processes import ProcessWatch
-from rankwatch.agent.quiet import QuietWatch
+from rankwatch.agent.quiet import QuietWatch, Signs
 from rankwatch.agent.sampler import Sampler
 from rankwatch.agent.slot import SlotReader
+from rankwatch.schema.ending import Ending
 from rankwatch.schema.node_folder import NodeFolder
-from rankwatch.schema.phases import OPERATIONS, PHASES
+from rankwatch.schema.phases import OPERATIONS, PHASES, Phase
 from rankwatch.schema.report import AllocatorMemory, RankReport, RankState, Reply
 from rankwatch.schema.slot import FAILED, FINISHED, SECTIONS_AT, SEQUENCES_AT, Launch, Live, SlotInfo
 
@@ -25,6 +31,9 @@ class RankView:
         self.processes = ProcessWatch(info.launch.process.pid)
         self.quiet = QuietWatch(self.processes)
         self.sampler = Sampler(self.processes)
+        self.exit = ExitWatch(info.launch.process)
+        self._signs = Signs()
+        self._oom_killed: bool | None = None
 
     @property
     def alive(self) -> bool:
@@ -33,9 +42,12 @@ class RankView:
     @property
     def state(self) -> RankState:
         ending = self.slot.live[Live.ENDING]
+        status, farewell = self.exit.wait_status, self.info.farewell
+        if status is not None and os.WIFEXITED(status):  # `raise SystemExit(1)` passes every hook.
+            return RankState.FAILED if os.WEXITSTATUS(status) else RankState.FINISHED
         if ending == FINISHED:
             return RankState.FINISHED
-        if ending == FAILED or not self.alive:
+        if ending == FAILED or not self.alive or (farewell and farewell.fatal):
             return RankState.FAILED
         if self.process_state in ("T", "t"):
             return RankState.STOPPED
@@ -45,14 +57,40 @@ class RankView:
         if info := self.slot.changed_info():
             self.info, self.info_delivered = info, False
 
-    def report(self) -> RankReport:
+    def kill(self) -> None:
+        """With its children, since a stuck loader worker wouldn't notice that its rank is gone."""
+        if self.info.launch.process.state() is not None:
+            for pid in (self.processes.pid, *self.processes.worker_pids()):
+                with suppress(OSError):
+                    os.kill(pid, signal.SIGKILL)
+
+    def _ending(self, state: RankState, now: float, oom_killed: bool) -> Ending | None:
+        if self.alive and state is not RankState.FAILED:
+            return None
+        live, status, farewell = self.slot.live, self.exit.wait_status, self.info.farewell
+        if farewell and farewell.at < live[Live.STEP_AT]:  # The rank got over it.
+            farewell = None
+        if self._oom_killed is None:
+            self._oom_killed = oom_killed
+        at = farewell.at if farewell else live[Live.MARK_AT] if live[Live.ENDING] else self.exit.ended_at or now
+        return Ending(
+            age_seconds=max(now - at, 0.0),
+            failure=farewell.failure if farewell else None,
+            status=os.WEXITSTATUS(status) if status is not None and os.WIFEXITED(status) else None,
+            signal=os.WTERMSIG(status) if status is not None and os.WIFSIGNALED(status) else None,
+            oom_killed=self._oom_killed,
+            asked_to_stop=bool(farewell and farewell.asked_to_stop),
+        )
+
+    def report(self, *, oom_killed: bool = False) -> RankReport:
         state = self.state
         newest = self.slot.newest()
         self.refresh_info()  # After the records, so that it labels all of their rates.
         live, rank, now = self.slot.live, self.info.rank, time.monotonic()
         trainer, workers = self.processes.usage() if self.alive else (None, None)
-        mark_age = max(now - live[Live.MARK_AT], 0.0)
-        signs = self.quiet.observe(mark_age if self.alive else 0.0)
+        mark_age = max(now - max(live[Live.MARK_AT], live[Live.LEFT_AT]), 0.0)
+        leaving = bool(live[Live.ENDING]) or live[Live.LEFT_AT] >= live[Live.MARK_AT]
+        signs = self._signs = self.quiet.observe(mark_age) if self.alive else Signs(self._signs.where)
         allocator = (int(live[index]) for index in (Live.ALLOCATED_BYTES, Live.RESERVED_BYTES, Live.PEAK_BYTES))
         return RankReport(
             rank=rank.rank,
@@ -60,7 +98,9 @@ class RankView:
             info=None if self.info_delivered else rank,
             state=state,
             alive=self.alive,
-            phase=PHASES[int(live[Live.PHASE])],
+            phase=Phase.EXIT if leaving else PHASES[int(live[Live.PHASE])],
+            leaving=leaving,
+            ending=self._ending(state, now, oom_killed),
             waiting_in=OPERATIONS[int(live[Live.OPERATION])] or None,
             steps=int(live[Live.STEPS]),
             step_age_seconds=max(now - live[Live.STEP_AT], 0.0),
@@ -84,6 +124,7 @@ class Ranks:
         self._folder = folder
         self.views: dict[Path, RankView] = {}
         self._look_at = 0.0
+        self._oom = OomWatch()
         self._launcher_alive = True
         self._states: list[tuple[RankState, bool]] = []
 
@@ -92,8 +133,8 @@ class Ranks:
         """That of the lowest rank, from among the live ones if there are any."""
         return min(self.views.values(), key=lambda view: (not view.alive, view.info.rank.rank)).info.launch
 
-    def has_first(self) -> bool:
-        return any(view.info.rank.rank == 0 for view in self.views.values())
+    def has_first(self, *, alive: bool = False) -> bool:
+        return any(view.info.rank.rank == 0 and (view.alive or not alive) for view in self.views.values())
 
     def local_rank(self, view: RankView) -> int:
         stated = view.info.launch.local_rank
@@ -121,13 +162,16 @@ class Ranks:
     def reports(self) -> list[tuple[RankView, RankReport]]:
         """Oldest process first, so that the hub sees a restarted rank's two lives in order."""
         views = sorted(self.views.values(), key=lambda view: view.info.launch.process.started_ticks)
-        return [(view, view.report()) for view in views]
+        oom_killed = self._oom.has_just_killed()
+        return [(view, view.report(oom_killed=oom_killed)) for view in views]
 
     def delivered(self, reply: Reply) -> None:
         requests = {request.rank: request for request in reply.sample}
         for view in self.views.values():
             view.sampler.serve(requests.get(view.info.rank.rank) if view.alive else None)
             view.info_delivered = not reply.needs_info
+            if view.processes.pid in reply.abort:
+                view.kill()
             if not reply.needs_info:
                 view.slot.backlog.clear()
                 view.end_delivered = not view.alive
@@ -140,6 +184,9 @@ class Ranks:
                     self.views[path] = RankView(slot, info)
         for view in self.views.values():
             view.process_state = view.info.launch.process.state()
+            view.refresh_info()
+            if not view.alive:
+                view.exit.settle()
         if self.views and (launcher := self.launch.launcher):
             self._launcher_alive = launcher.state() is not None
         self._forget_replaced()
@@ -149,5 +196,6 @@ class Ranks:
         local_ranks = {view.info.launch.local_rank for view in self.views.values() if view.alive} - {None}
         for path, view in list(self.views.items()):
             if view.end_delivered and view.info.launch.local_rank in local_ranks:
-                path.unlink(missing_ok=True)
+                for own in path.parent.glob(f"{path.stem}.*"):
+                    own.unlink(missing_ok=True)
                 del self.views[path]

@@ -11,6 +11,7 @@ from pathlib import Path
 from rankwatch.agent import stacks
 from rankwatch.agent.processes import ProcessWatch
 from rankwatch.schema.finding import Frame
+from rankwatch.schema.frames import users_frame
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.report import Line, Profile, SampleRequest
 
@@ -90,7 +91,7 @@ def _rank_lines(threads: dict[str, Counter[Frames]], main: Counter[Frames]) -> I
             # Autograd's threads are the ones that Python didn't start. A call that the guard makes straight into
             # native code is a wait for other ranks.
             foreign = own is not main and not frames[-1].file.endswith("/threading.py")
-            if (own is main or foreign) and frames[0].file != _GUARD and (frame := stacks.users_frame(frames)):
+            if (own is main or foreign) and frames[0].file != _GUARD and (frame := users_frame(frames)):
                 yield (
                     _line(frame, Phase.BACKWARD if foreign else _phase(frames), foreign),
                     count / main.total(),
@@ -102,7 +103,7 @@ def _worker_lines(threads: dict[str, Counter[Frames]]) -> Iterator[tuple[Line, f
         for frames, count in own.items():
             names = [frame.function for frame in frames]
             # Outside its loop, a forked worker's stack is the rank's as it was at the fork.
-            if "_worker_loop" in names and (frame := stacks.users_frame(frames[: names.index("_worker_loop")])):
+            if "_worker_loop" in names and (frame := users_frame(frames[: names.index("_worker_loop")])):
                 yield _line(frame, Phase.DATA, inner=True), count / own.total()
 
 

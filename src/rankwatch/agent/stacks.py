@@ -5,21 +5,14 @@ import shutil
 import subprocess
 import sysconfig
 from dataclasses import dataclass
-from pathlib import Path
 
 import msgspec
 
 from rankwatch.schema.finding import Frame
+from rankwatch.schema.frames import users_frame
+from rankwatch.schema.inquiry import Stack
 
 DUMP_WITHIN_SECONDS = 5.0
-_NOT_THE_USERS = (sysconfig.get_path("stdlib") + "/", str(Path(__file__).parents[1]) + "/", "<")
-
-
-@dataclass(frozen=True)
-class Stack:
-    thread: str | None
-    is_main: bool
-    frames: tuple[Frame, ...]  # Innermost first.
 
 
 @dataclass(frozen=True)
@@ -67,14 +60,24 @@ def frame_of(file: str, line: int, name: str) -> Frame:
     return Frame(file, line, name.rpartition(".")[2])
 
 
-def is_users(file: str) -> bool:
-    return not file.startswith(_NOT_THE_USERS) and "/site-packages/" not in file and "/dist-packages/" not in file
-
-
-def users_frame(frames: tuple[Frame, ...]) -> Frame | None:
-    """The innermost frame outside the standard library and installed packages."""
-    return next((frame for frame in frames if is_users(frame.file)), None)
-
-
 def main_frames(stacks: list[Stack]) -> tuple[Frame, ...]:
     return next((stack.frames for stack in stacks if stack.is_main), ())
+
+
+def telling(stacks: list[Stack]) -> Stack | None:
+    """The main thread's stack, unless that only waits for another thread, which is in the user's code."""
+    main = next((stack for stack in stacks if stack.is_main), None)
+    frames = main.frames[:4] if main else ()
+    if not frames or any(f.function in ("join", "_shutdown") and f.file.endswith("/threading.py") for f in frames):
+        return next((stack for stack in stacks if not stack.is_main and users_frame(stack.frames)), main)
+    return main
+
+
+def waits_for_loader(frames: tuple[Frame, ...]) -> bool:
+    return any(frame.file.endswith("/torch/utils/data/dataloader.py") for frame in frames)
+
+
+def in_worker(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
+    """Without what a forked loader worker inherited from its rank."""
+    names = [frame.function for frame in frames]
+    return frames[: names.index("_worker_loop") + 1] if "_worker_loop" in names else frames

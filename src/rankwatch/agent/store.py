@@ -12,7 +12,7 @@ ANSWER_WITHIN_SECONDS = 120.0
 
 
 class StoreCall:
-    def __init__(self, store: Store, value: str | None = None) -> None:
+    def __init__(self, store: Store, value: str | None = None, *, wait_seconds: float = 60.0) -> None:
         self._deadline = time.monotonic() + ANSWER_WITHIN_SECONDS
         self._child = subprocess.Popen(
             module_command("rankwatch.probe.store_client"),
@@ -23,7 +23,7 @@ class StoreCall:
             bufsize=0,
         )
         assert self._child.stdin is not None
-        self._child.stdin.write(msgspec.json.encode({"store": store, "value": value}))
+        self._child.stdin.write(msgspec.json.encode({"store": store, "value": value, "wait_seconds": wait_seconds}))
         self._child.stdin.close()
 
     def result(self) -> bytes | None:

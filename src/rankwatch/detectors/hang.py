@@ -1,18 +1,23 @@
 """`hang` and `stall`: no rank ends a step. It is a stall for as long as the late ranks visibly work."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
+from rankwatch.detectors import node_lost, rank_lost
+from rankwatch.detectors.departure import Part
+from rankwatch.detectors.hang_words import Culprit, hang_finding, in_call, stuck_device
 from rankwatch.detectors.job import Job
 from rankwatch.detectors.track import Track
-from rankwatch.detectors.waits import Blame, follow
+from rankwatch.detectors.waits import Blame, Cause, Position, follow
 from rankwatch.detectors.words import locate, verb
 from rankwatch.schema.finding import Finding, Kind, Severity
+from rankwatch.schema.inquiry import Account, Sighting
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.report import RankState
-from rankwatch.schema.text import duration, name_ranks, plural
+from rankwatch.schema.text import duration, name_ranks
 
 MIN_PATIENCE_SECONDS = 20.0
 STARTUP_PATIENCE_SECONDS = 60.0
@@ -20,49 +25,110 @@ USUAL_STEPS = 5  # Patience, in usual steps,
 LONGEST_STEPS = 1.5  # and in the longest step that the job has survived.
 STOPPED_SECONDS = 3.0  # A profiler or a debugger stops a process for less.
 TIMEOUT_SHARE = 0.8  # A stall becomes a hang this far into the collective's timeout, while there is time to look.
-
-_ADVICE = {
-    "blocked": "See what the culprit is waiting for at that line. The other ranks are only its victims.",
-    "stopped": "Send the culprit SIGCONT, or detach the debugger that holds it.",
-    "collective_mismatch": "Make every rank call the same collectives in the same order.",
-    "transport": "Every rank has entered the collective, so suspect the network or a GPU. Rerun with NCCL_DEBUG=INFO.",
-}
+_MAKING_A_GROUP = "init_process_group"
 
 
 def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
+    return [*_detect(job, open_findings), *rank_lost.detect(job, open_findings), *node_lost.detect(job, open_findings)]
+
+
+def _detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
+    known = [finding for finding in open_findings if finding.kind in (Kind.HANG, Kind.STALL)]
+    if any(track.report.state is RankState.FAILED for track in job.tracks):  # Being killed is no recovery.
+        return [finding for finding in known if finding.kind is Kind.HANG] or _after_timeout(job)
+    if not _is_seen(job):  # A silent agent is no news, good or bad.
+        return known
+    found = _judge(job, job.inquiries.sightings)
+    if found and found.kind is Kind.HANG and found.cause != Cause.STOPPED and job.inquiries.is_hang_pending:
+        return known  # The slots alone could name a victim.
+    return [found] if found else []
+
+
+def reached(job: Job) -> object:
+    """How far the job has got if it seems hung, and otherwise None."""
+    failed = any(track.report.state is RankState.FAILED for track in job.tracks)
+    found = _judge(job, {}) if _is_seen(job) and not failed else None
+    if found is None or found.kind is not Kind.HANG:
+        return None
+    return hash(tuple((t.report.pid, t.report.state, t.report.steps, t.report.sequences) for t in job.tracks))
+
+
+def _is_seen(job: Job) -> bool:
+    return bool(job.nodes) and all(track.is_fresh(job.now) for track in job.tracks)
+
+
+def _judge(job: Job, sightings: Mapping[int, Sighting]) -> Finding | None:
     tracks = job.tracks
-    # A silent agent is no news, good or bad.
-    if not job.nodes or not all(track.is_fresh(job.now) for track in tracks):
-        return [finding for finding in open_findings if finding.kind in (Kind.HANG, Kind.STALL)]
-    live = [track for track in tracks if track.report.alive and track.report.state is not RankState.FINISHED]
-    if any(track.report.state is RankState.FAILED for track in tracks):
-        return [finding for finding in open_findings if finding.kind is Kind.HANG]  # Being killed is no recovery.
-    if not live:
-        return []
-    age = min(track.step_age(job.now) for track in live)
-    stopped = [track for track in live if track.report.state is RankState.STOPPED]
+    alive = [track for track in tracks if track.report.alive]
+    if not alive:
+        return None
+    age = min(track.step_age(job.now) for track in alive)
+    stopped = tuple(track.rank for track in alive if track.report.state is RankState.STOPPED)
     limit = patience(job)
     if age < (STOPPED_SECONDS if stopped else limit):
+        return None
+    blame = _follow(job, sightings)
+    if stopped and len(stopped) < len(alive):
+        waiting = tuple(rank for rank in blame.waiting if rank not in stopped)
+        missed = blame.missed if blame.late == stopped else frozenset()
+        return _hang(job, Blame(Cause.STOPPED, stopped, waiting, blame.calls, missed), sightings, age)
+    if age < limit:
+        return None
+    idle = {track.rank for track in tracks if job.now - track.worked_at >= limit}
+    if all(track.report.leaving for track in alive):
+        stuck = tuple(track.rank for track in alive if track.rank in idle and not track.info.interactive)
+        return _hang(job, Blame(Cause.BLOCKED, stuck, ()), sightings, age) if stuck else None
+    done = len(alive) < len(tracks) or any(t.info.interactive or t.report.phase is Phase.EXIT for t in alive)
+    if done and not blame.waiting:  # After training, a rank may take as long as it likes.
+        return None
+    waiting_tracks = [job.ranks[rank] for rank in blame.waiting]
+    suspects = [job.ranks[rank] for rank in blame.late if rank in job.ranks]
+    if blame.late and not suspects:
+        # Of a rank that has never reported, only a wait to make the group shows that it is late and not just unseen.
+        is_late = all(track.report.waiting_in == _MAKING_A_GROUP for track in waiting_tracks)
+        if is_late and idle >= set(blame.waiting):
+            return _hang(job, blame, sightings, age)
+        blame = Blame(Cause.TRANSPORT, (), blame.waiting, blame.calls)
+        if not _near_timeout(blame, waiting_tracks):
+            return None
+    if blame.cause is Cause.BLOCKED and blame.waiting:
+        late = tuple(track.rank for track in suspects if track.rank in idle)
+        late = late or (blame.late if _near_timeout(blame, waiting_tracks) else ())
+        if late:
+            return _hang(job, replace(blame, late=late), sightings, age)
+    elif idle >= {track.rank for track in suspects or alive}:
+        return _hang(job, replace(blame, cause=Cause.STOPPED) if stopped else blame, sightings, age)
+    return _stall(job, suspects or alive, waiting_tracks, age)
+
+
+def _follow(job: Job, sightings: Mapping[int, Sighting], timed_out: Sequence[int] = ()) -> Blame:
+    positions = []
+    for track in job.tracks:
+        account = sightings.get(track.rank, Sighting()).account or Account()
+        keys = (group.key for group in track.info.groups)
+        positions.append(
+            Position(
+                rank=track.rank,
+                enqueued=dict(zip(keys, track.report.sequences, strict=False)),
+                flight=account.flight,
+                waiting_in=track.report.waiting_in or ("a collective" if track.rank in timed_out else None),
+                device_waits=account.device_waits,
+                out_of_data=account.out_of_data,
+            )
+        )
+    sizes = {group.key: group.size for track in job.tracks for group in track.info.groups}
+    return follow(positions, sizes, [rank for rank in range(job.world_size) if rank not in job.ranks])
+
+
+def _after_timeout(job: Job) -> list[Finding]:
+    """A short timeout ends the job before our patience does. The slots still show whom the others waited for."""
+    ends = rank_lost.abnormal_ends(job)
+    settled = ends and (job.is_over or job.now - ends[0].heard_at >= rank_lost.SETTLE_SECONDS)
+    if not settled or ends[0].part is not Part.TIMED_OUT or rank_lost.detect(job, ()):
         return []
-    blame = follow(tracks)
-    waiting = [track for track in blame.waiting if track not in stopped]
-    if stopped and len(stopped) < len(live):
-        return [_hang(job, Blame(stopped, waiting, sequence=blame.sequence), "stopped", age)]
-    done = len(live) < len(tracks) or any(t.info.interactive or t.report.phase is Phase.EXIT for t in live)
-    if age < limit or (done and not waiting):  # After training, a rank may take as long as it likes.
-        return []
-    suspects = [track for track in blame.late or live if waiting or track in live]
-    idle = [track for track in suspects if job.now - track.worked_at >= limit]
-    if blame.late and waiting and not blame.mismatch:
-        culprits = idle or (suspects if _near_timeout(waiting) else [])
-    else:
-        culprits = suspects if len(idle) == len(suspects) else []
-    if not culprits:
-        return [_stall(job, suspects, waiting, age)]
-    if not blame.late:
-        return [_hang(job, blame, "transport", age)]
-    cause = "collective_mismatch" if blame.mismatch else "stopped" if stopped else "blocked"
-    return [_hang(job, Blame(culprits, waiting, sequence=blame.sequence), cause, age)]
+    blame = _follow(job, {}, [end.rank for end in ends if end.part in (Part.TIMED_OUT, Part.CUT_OFF)])
+    finding = _hang(job, blame, {}, max(ends[0].report.step_age_seconds - ends[0].ending.age_seconds, 0.0))
+    return [replace(finding, summary=f"{finding.summary}, and then a collective timed out")]
 
 
 def patience(job: Job) -> float:
@@ -80,8 +146,10 @@ def _usual_seconds(job: Job) -> float | None:
     return float(np.median(job.pace.seconds)) if len(job.pace) else None
 
 
-def _near_timeout(waiting: list[Track]) -> bool:
-    timeouts = [group.timeout_seconds for track in waiting for group in track.info.groups if group.timeout_seconds]
+def _near_timeout(blame: Blame, waiting: list[Track]) -> bool:
+    awaited = {call.group for call in blame.calls.values()}
+    groups = [group for track in waiting for group in track.info.groups if group.key in awaited or not awaited]
+    timeouts = [group.timeout_seconds for group in groups if group.timeout_seconds]
     waited = max(track.report.mark_age_seconds for track in waiting)
     return bool(timeouts) and waited >= TIMEOUT_SHARE * min(timeouts)
 
@@ -93,47 +161,50 @@ def _no_step(job: Job, age: float) -> tuple[str, int]:
     return f"no step for {duration(age)}{usually}, " + (f"after step {step}" if step else "since the start"), step
 
 
-def _doing(track: Track) -> str:
-    report = track.report
-    if not report.alive or report.state is RankState.FINISHED:
-        return "finished, and left the others behind"
-    place = str(report.where) if report.where else report.phase.value
-    if report.state is RankState.STOPPED:
-        return f"stopped by a signal in {place}"
-    return f"alone in {report.waiting_in}, at {place}" if report.waiting_in else f"blocked in {place}"
-
-
-def _hang(job: Job, blame: Blame, cause: str, age: float) -> Finding:
-    ranks = tuple(track.rank for track in blame.late)
-    by_place: dict[str, list[int]] = {}
-    for track in blame.late:
-        by_place.setdefault(_doing(track), []).append(track.rank)
-    details = [
-        ("culprit", f"{locate(job, tuple(members))} {verb(tuple(members), 'is', 'are')} {doing}")
-        for doing, members in list(by_place.items())[:4]
-    ]
-    if blame.waiting:
-        operations = Counter(track.report.waiting_in for track in blame.waiting if track.report.waiting_in)
-        operation = max(operations, key=operations.__getitem__, default="a collective")
-        text = f"{plural(len(blame.waiting), 'rank')} in {operation}"
-        if blame.sequence is not None:
-            text += f" #{blame.sequence}, which {name_ranks(ranks)} never entered"
-        details.append(("waiting", text))
+def _hang(job: Job, blame: Blame, sightings: Mapping[int, Sighting], age: float) -> Finding:
     summary, step = _no_step(job, age)
-    first = blame.late[0].report if blame.late else None
-    return Finding(
-        kind=Kind.HANG,
-        severity=Severity.CRITICAL,
-        ranks=ranks,
-        phase=first.phase if first else None,
-        cause=cause,
-        step=step,
-        where=first.where if first else None,
+    return hang_finding(
+        blame,
+        {rank: _culprit(job.ranks.get(rank), sightings.get(rank), blame, rank) for rank in blame.late},
         summary=summary,
-        advice=_ADVICE[cause],
-        details=tuple(details),
-        evidence={"seconds": age, "waiting_ranks": [track.rank for track in blame.waiting]},
+        locate=partial(locate, job),
+        waiting_in={track.rank: track.report.waiting_in for track in job.tracks},
+        step=step,
+        seconds=age,
     )
+
+
+def _culprit(track: Track | None, seen: Sighting | None, blame: Blame, rank: int) -> Culprit:
+    where = (seen.where if seen else None) or (track.report.where if track else None)
+    if track is None:
+        doing = "not yet at rankwatch.init()" + (f", but in {where}" if where else "")
+        return Culprit(doing=doing, where=where, phase=Phase.STARTUP, advice="Check that it started, and read its log.")
+    report, call = track.report, blame.calls.get(rank)
+    account = (seen.account if seen else None) or Account()
+    notes, advice = [], None
+    if account.handling is not None:
+        notes.append(("raised", account.handling.error.partition("\n")[0] + f", at {account.handling.where}"))
+        advice = "Mend that error. The rank is stuck in cleaning up after it."
+    elif account.out_of_data and blame.waiting:
+        notes.append(("data", f"its loader ran out after step {report.steps}, and its peers' didn't"))
+        advice = "Give every rank the same number of batches, or train inside DDP's join()."
+    place = str(where) if where else report.phase.value
+    if blame.cause is Cause.DEVICE:
+        return stuck_device(call)
+    if blame.cause is Cause.MISMATCH and call is not None:
+        where = call.where or where
+        doing = in_call(replace(call, where=where))
+    elif report.state is RankState.FINISHED and not report.alive:
+        doing = f"gone: it finished after step {report.steps}, and left the others behind"
+    elif report.state is RankState.STOPPED:
+        doing = f"stopped by a signal in {place}"
+    else:
+        doing = f"{'unable to exit, and ' if report.leaving else ''}blocked in {place}"
+        doing += f", in {seen.within}" if seen and seen.within else ""
+        doing += ", holding the GIL" if seen and seen.account is None and not report.leaving else ""
+        if report.leaving and not blame.waiting:
+            advice = advice or "End that thread or handler before the script does, or make the thread a daemon."
+    return Culprit(doing=doing, where=where, phase=report.phase, notes=tuple(notes), advice=advice)
 
 
 def _stall(job: Job, late: list[Track], waiting: list[Track], age: float) -> Finding:

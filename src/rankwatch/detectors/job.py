@@ -4,17 +4,23 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from rankwatch.detectors.departure import Departure
 from rankwatch.detectors.history import History
+from rankwatch.detectors.inquiries import Inquiries
 from rankwatch.detectors.pace import Pace
 from rankwatch.detectors.roster import Roster
 from rankwatch.detectors.tally import Tally
 from rankwatch.detectors.track import Track
 from rankwatch.detectors.window import Row, Window
+from rankwatch.schema.ending import Ending
 from rankwatch.schema.errors import InputError
 from rankwatch.schema.report import MAX_RANKS, BlindSpot, NodeReport, Profile, RankInfo, RankReport, RankState
 from rankwatch.schema.settings import Settings
 from rankwatch.schema.slot import Column
 from rankwatch.schema.status import JobPhase, Use
+
+DEAF_SECONDS = 2.0  # A gap this long between ticks means that the hub itself was held up.
+DEPARTURE_SECONDS = 2.0  # However soon the job is back, its departures are kept long enough to be judged.
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,11 @@ class Job:
         self.window = Window(0)
         self.tally = Tally()
         self.profiles: dict[int, Profile] = {}  # By rank, until the sampler takes them.
+        self.inquiries = Inquiries()
+        self.departures: dict[int, Departure] = {}  # By rank, until the job trains again.
+        self.is_hung = False  # A hang is open.
+        self.is_over = False  # No more reports are to come.
+        self._listening_since = self._advanced_at = -math.inf
         self._replaced: set[tuple[str, int]] = set()  # The agent and pid of processes from earlier attempts.
         self._pace: Pace | None = None
         self._roster: Roster | None = None
@@ -53,13 +64,21 @@ class Job:
         for rank in report.ranks:
             _check(rank)
         self.now = now
-        self.nodes[report.agent] = Node(replace(report, ranks=()), now)
         known = [self._apply_rank(rank, report) for rank in report.ranks]
+        self.nodes[report.agent] = Node(replace(report, ranks=(), answer=None), now)
+        if report.answer is not None:
+            self.inquiries.take(report.agent, report.answer)
         return not all(known)
 
     def advance(self, now: float, *, final: bool = False) -> list[Row]:
         """Move the clock on, and return the rows that are newly complete."""
-        self.now = now
+        if now - self._advanced_at > DEAF_SECONDS:
+            self._listening_since = now
+        self.now = self._advanced_at = now
+        self.is_over = final or (self.is_over and not any(track.report.alive for track in self.tracks))
+        self.inquiries.advance(now)
+        if self.departures and self._is_back():
+            self.departures = {}
         rows = self.history.advance(now, final=final)
         for row in rows:
             self.take(row)
@@ -71,6 +90,13 @@ class Job:
             self.tally.tokens, self.roster.count_once(lambda track: track.totals[Column.TOKENS]) or 0
         )
         return rows
+
+    def silent_seconds(self, track: Track) -> float:
+        """For how long its agent has said nothing while the hub was there to hear."""
+        return self.now - max(track.seen_at, self._listening_since)
+
+    def heard_agents(self) -> list[str]:
+        return list({track.agent for track in self.tracks if track.report.alive and track.is_fresh(self.now)})
 
     def take(self, row: Row) -> None:
         self.window.append(row)
@@ -126,6 +152,8 @@ class Job:
             self._pace = self._roster = None
         track.node, track.agent, track.seen_at = node.node, node.agent, self.now
         track.report = replace(report, info=None, records=(), newest=None, profile=None)
+        if report.ending is not None:
+            self._see_off(track, report.ending)
         if report.profile is not None:
             self.profiles[report.rank] = report.profile
         track.worked_at = max(track.worked_at, self.now - (0.0 if report.working else report.mark_age_seconds))
@@ -138,6 +166,40 @@ class Job:
                 self._charge_startup(track, report, report.newest.totals[Column.SECONDS])
             track.take_newest(report.newest)
         return True
+
+    def _see_off(self, track: Track, ending: Ending) -> None:
+        known = self.departures.get(track.rank)
+        if known is not None and known.process == (track.agent, track.report.pid):
+            if (known.ending.failure, known.ending.signal, known.ending.status, known.report.state) != (
+                ending.failure,
+                ending.signal,
+                ending.status,
+                track.report.state,
+            ):
+                self.departures[track.rank] = replace(known, report=track.report, ending=ending)
+            return
+        if self._replaced:  # A later attempt has ended too.
+            self.departures = {rank: end for rank, end in self.departures.items() if not self._is_past(end)}
+        gpus = self.nodes[track.agent].report.gpus if track.agent in self.nodes else ()
+        self.departures[track.rank] = Departure(
+            report=track.report,
+            ending=ending,
+            node=track.node,
+            agent=track.agent,
+            at=self.now - ending.age_seconds,
+            heard_at=self.now,
+            in_hang=self.is_hung,
+            gpu=next((gpu for gpu in gpus if gpu.index == track.report.gpu), None),
+        )
+
+    def _is_past(self, end: Departure) -> bool:
+        return end.process in self._replaced or end.rank >= self.world_size
+
+    def _is_back(self) -> bool:
+        judged = (
+            self._is_past(end) and self.now - end.heard_at > DEPARTURE_SECONDS for end in self.departures.values()
+        )
+        return all(judged) and all(track.report.steps for track in self.tracks)
 
     def _charge_startup(self, track: Track, report: RankReport, step_seconds: float) -> None:
         """All up to the first step: since the process began, or since the last step of the one that it replaces."""

@@ -1,23 +1,28 @@
 """The hub's work: take reports, judge the job, tell the console, and record it all."""
 
 import asyncio
+import socket
 import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
 
+from rankwatch.detectors import hang
 from rankwatch.detectors.book import Book, Change
 from rankwatch.detectors.job import Job
 from rankwatch.hub import run_folder
+from rankwatch.hub.abort import Abort
 from rankwatch.hub.recorder import Recorder
 from rankwatch.hub.resume import Resume
 from rankwatch.hub.step_log import Entry
 from rankwatch.schema.errors import InputError
-from rankwatch.schema.finding import Finding, State
-from rankwatch.schema.report import NodeReport, Reply
+from rankwatch.schema.finding import Finding, Kind, Severity, State
+from rankwatch.schema.inquiry import Stacks
+from rankwatch.schema.report import HubFacts, NodeReport, Reply
 from rankwatch.schema.settings import Settings
 from rankwatch.schema.slot import Column
 from rankwatch.schema.status import JobPhase, Status
@@ -31,6 +36,7 @@ GREET_SECONDS = 15.0  # The first line waits this long for each rank's device, w
 OTHER_NODES_SECONDS = 3.0  # After rank 0's node has ended, how long the summary waits for the others.
 FLUSH_SECONDS = 2.0
 LINE_SECONDS = 5.0
+STACKS_POLL_SECONDS = 0.1
 MAX_REPRINTS = 3  # Of one finding, as it gains detail.
 MAX_LINES = 200
 
@@ -53,6 +59,9 @@ class Hub:
         self._save_at = 0.0
         self._console_ended_at: float | None = None
         self._summed_up = False
+        self._abort = Abort(settings.abort_after)
+        self._facts: HubFacts | None = None
+        self._stacks_saved: dict[str, object] = {}  # By hang, the stacks that its evidence file has.
 
     def say(self, message: str) -> None:
         self._lines.append(line(message))
@@ -80,21 +89,42 @@ class Hub:
         now = self.heard_at = self._clock()
         needs_info = self.job.apply(report, now)
         sample = self.book.sampling.requests([rank.rank for rank in report.ranks])
+        reply = Reply(
+            needs_info=needs_info,
+            sample=sample,
+            inquiry=self.job.inquiries.wanted_of(report.agent),
+            abort=self._abort.pids_of(report),
+            hub=self._facts,
+        )
         if not report.has_console:
-            return Reply(needs_info=needs_info, sample=sample)
+            return reply
         self._console_ended_at = (self._console_ended_at or now) if report.ended else None
         if not needs_info and (report.ended or not all(rank.alive for rank in report.ranks)):
             await self.consider_ending()
         lines = [self._lines.popleft() for _ in range(len(self._lines))]
-        return Reply(console=tuple(lines), needs_info=needs_info, sample=sample, concluded=self.ended_at is not None)
+        return replace(reply, console=tuple(lines), concluded=self.ended_at is not None)
+
+    async def stacks(self) -> Stacks:
+        """Every rank's stacks now. Requests that overlap share one inquiry."""
+        job = self.job
+        job.inquiries.ask(job.heard_agents(), self._clock())
+        while job.inquiries.current is not None:
+            await asyncio.sleep(STACKS_POLL_SECONDS)
+        return self._last_stacks()
 
     def tick(self, *, final: bool = False) -> None:
         job, now, wall_time = self.job, self._clock(), time.time()
         rows = job.advance(now, final=final)
         self._greet(final=final)
         if self.ended_at is None:
+            job.inquiries.track_hang(hang.reached(job), job.heard_agents(), now)
             for change in self.book.judge(job, wall_time):
                 self._announce(change)
+            self._tend_hang()
+        node = job.settings.node or socket.gethostname()
+        self._facts = HubFacts(
+            node=node, run=self.run, run_folder=self._shown_folder, patience_seconds=hang.patience(job)
+        )
         if self._recorder is not None:
             earlier = int(max((track.carried[Column.STEP] for track in job.tracks), default=0)) if rows else 0
             for row in rows:
@@ -148,10 +178,39 @@ class Hub:
             return
         self._save_at = 0.0
         self._printed[finding.id] = finding, times + 1
+        if finding.kind is not Kind.HANG or printed is None:  # A hang's file keeps the stacks that it was given.
+            self._save_evidence(finding)
+        in_summary = self._summed_up and finding.state is State.OPEN and finding.severity is not Severity.INFO
+        if (times <= MAX_REPRINTS or finding.state is State.RESOLVED) and not in_summary:
+            self._lines.append(text)
+
+    def _save_evidence(self, finding: Finding) -> None:
         if self._recorder is not None:
             self._recorder.save(f"{finding.id}.json", run_folder.as_json(finding))
-        if times <= MAX_REPRINTS or finding.state is State.RESOLVED:
-            self._lines.append(text)
+
+    def _last_stacks(self) -> Stacks:
+        groups = self.job.inquiries.stacks
+        seen = {rank for group in groups for rank in group.ranks}
+        return Stacks(groups, tuple(rank for rank in range(self.job.world_size) if rank not in seen))
+
+    def _tend_hang(self) -> None:
+        """Put the stacks in its evidence file, and abort the job if the time has come."""
+        job = self.job
+        finding = next((finding for finding in self.book.open if finding.kind is Kind.HANG), None)
+        job.is_hung = finding is not None
+        if (
+            finding is not None
+            and job.inquiries.sightings
+            and self._stacks_saved.get(finding.id) is not job.inquiries.stacks
+        ):
+            self._stacks_saved = {finding.id: job.inquiries.stacks}
+            stacks = self._last_stacks()
+            self._save_evidence(
+                replace(finding, evidence=finding.evidence | {"stacks": stacks.stacks, "missing": stacks.missing})
+            )
+        is_saved = not job.inquiries.is_hang_pending and (self._recorder is None or self._recorder.is_idle())
+        if text := self._abort.consider(job, finding, evidence_is_saved=is_saved):
+            self.say(text)
 
     def _save(self, recorder: Recorder) -> None:
         self._save_at = self.job.now + max(SAVE_SECONDS, SAVE_SECONDS_PER_RANK * self.job.world_size)

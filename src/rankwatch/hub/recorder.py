@@ -37,7 +37,10 @@ class Recorder:
 
     def flush(self, timeout_seconds: float) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: not (self._busy or self._files or self._entries), timeout_seconds)
+            self._changed.wait_for(self.is_idle, timeout_seconds)
+
+    def is_idle(self) -> bool:
+        return not (self._busy or self._files or self._entries)
 
     def _work(self) -> None:
         while True:

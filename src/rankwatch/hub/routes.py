@@ -1,21 +1,20 @@
-"""The hub's HTTP routes, and who may use them."""
+"""The hub's HTTP routes."""
 
-import hmac
-import ipaddress
 from collections.abc import Awaitable, Callable
 
 import msgspec
 from aiohttp import web
 
+from rankwatch.hub import access
 from rankwatch.hub.hub import Hub
 from rankwatch.schema.errors import InputError
-from rankwatch.schema.report import MAX_REPORT_BYTES, REPORT_ROUTE, NodeReport
+from rankwatch.schema.report import MAX_RANKS, MAX_REPORT_BYTES, REPORT_ROUTE, NodeReport
 from rankwatch.views import metrics
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 _decode_report = msgspec.msgpack.Decoder(NodeReport).decode
-_INDEX = "rankwatch\n\n/metrics\n/healthz\n/api/v1/status\n/api/v1/findings\n"
+_INDEX = "rankwatch\n\n/metrics\n/healthz\n/api/v1/status\n/api/v1/findings\n/api/v1/stacks\n"
 
 
 def public_app(hub: Hub, token: str) -> web.Application:
@@ -27,8 +26,7 @@ def public_app(hub: Hub, token: str) -> web.Application:
 
     def private(content: Callable[[], object]) -> Handler:
         async def handler(request: web.Request) -> web.Response:
-            if not _is_local(request):
-                _require_token(request, token)
+            access.admit_reader(request, token)
             found = content()
             if isinstance(found, str):
                 return web.Response(text=found)
@@ -36,44 +34,29 @@ def public_app(hub: Hub, token: str) -> web.Application:
 
         return handler
 
-    app = web.Application()
+    async def get_stacks(request: web.Request) -> web.Response:
+        access.admit_reader(request, token)
+        return web.Response(body=msgspec.json.encode(await hub.stacks()), content_type="application/json")
+
+    app = web.Application(client_max_size=access.MAX_BODY_BYTES, middlewares=[access.limits(access.MAX_READERS)])
     app.router.add_get("/metrics", get_metrics)
     app.router.add_get("/healthz", get_health)
     app.router.add_get("/", private(lambda: _INDEX))
     app.router.add_get("/api/v1/status", private(hub.status))
     app.router.add_get("/api/v1/findings", private(lambda: {"findings": hub.book.findings}))
+    app.router.add_get("/api/v1/stacks", get_stacks)
     return app
 
 
 def agents_app(hub: Hub, token: str) -> web.Application:
     async def post_report(request: web.Request) -> web.Response:
-        _require_token(request, token)
+        access.require_token(request, token)
         try:
-            reply = await hub.receive(_decode_report(await request.read()))
+            reply = await hub.receive(_decode_report(await access.read_body(request)))
         except (msgspec.DecodeError, InputError) as error:
             raise web.HTTPBadRequest(text=f"bad report: {error}\n") from None
         return web.Response(body=msgspec.msgpack.encode(reply), content_type="application/msgpack")
 
-    app = web.Application(client_max_size=MAX_REPORT_BYTES)
+    app = web.Application(client_max_size=MAX_REPORT_BYTES, middlewares=[access.limits(MAX_RANKS)])
     app.router.add_post(REPORT_ROUTE, post_report)
     return app
-
-
-def _require_token(request: web.Request, token: str) -> None:
-    given = request.headers.get("Authorization", "").encode(errors="replace")
-    if not hmac.compare_digest(given, f"Bearer {token}".encode()):
-        raise web.HTTPUnauthorized(text="this needs the job's token\n", headers={"WWW-Authenticate": "Bearer"})
-
-
-def _is_local(request: web.Request) -> bool:
-    """The name must be local too, or a web page could point its own name at 127.0.0.1 and read the replies."""
-    host = request.headers.get("Host", "localhost")
-    name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
-    return _is_loopback(request.remote or "") and (name.lower() == "localhost" or _is_loopback(name))
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
-    except ValueError:
-        return False

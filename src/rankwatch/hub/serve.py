@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 from aiohttp import web
 
-from rankwatch.hub import ports, routes, run_folder
+from rankwatch.hub import access, ports, routes, run_folder
 from rankwatch.hub.hub import Hub
 from rankwatch.schema.node_folder import NodeFolder
 from rankwatch.schema.report import HUB_SEAT, HubPlan, HubSeat
@@ -30,12 +30,14 @@ async def serve(plan: HubPlan, folder: NodeFolder | None, on_ready: Callable[[Hu
     public = ports.listen(before.http if before else settings.listen, "metrics are", hub.say)
     private = ports.listen(before.agents if before else settings.listen_agents or facing, "reports are taken", hub.say)
     hub.url = _url(ports.address_of(public))
-    path = before.run_folder if before else _create_folder(hub, Path(settings.dir))
+    inherited = plan.run_folder if plan.run_folder and Path(plan.run_folder, run_folder.MANIFEST).exists() else None
+    path = before.run_folder if before else inherited or _create_folder(hub, Path(settings.dir))
     if path is not None:
         hub.record_in(Path(path))
+    access.allow_many_connections()
     runners = []
     for app, server in ((routes.public_app(hub, plan.token), public), (routes.agents_app(hub, plan.token), private)):
-        runners.append(web.AppRunner(app, access_log=None, shutdown_timeout=1.0))
+        runners.append(access.runner(app))
         await runners[-1].setup()
         await web.SockSite(runners[-1], server, backlog=ports.BACKLOG).start()
     seat = HubSeat(http=ports.address_of(public), agents=ports.address_of(private), run_folder=path)

@@ -10,7 +10,7 @@ from time import monotonic
 from typing import Any
 
 from rankwatch.probe import cuda
-from rankwatch.probe.buckets import STEP_PHASE_COUNT
+from rankwatch.probe.buckets import STEP_PHASE_COUNT, WAIT
 from rankwatch.probe.slot import SlotWriter
 from rankwatch.schema.slot import SECTIONS_AT, Column, Live
 
@@ -93,6 +93,16 @@ class DeviceClock:
         while queue and (queue[0][0] is None or queue[0][0].query()):
             _, replay, arguments = queue.popleft()
             replay(*arguments)
+
+    def is_waiting(self, bucket: int) -> bool | None:
+        """Whether the device is held up by other ranks or by its own work, and None if it has nothing left to do.
+
+        This is the one call for another thread, and only in a hang: a query from there breaks a graph capture.
+        """
+        for event, _, arguments in tuple(self._queue):
+            if event is not None and not event.query():
+                return bool(arguments[1] == WAIT)
+        return True if bucket == WAIT else None
 
     def _later(self, replay: Callable[..., None], *arguments: Any) -> None:
         if len(self._queue) >= MAX_QUEUED:

@@ -5,7 +5,7 @@ import os
 import subprocess
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from rankwatch.probe.guard import Hook
 from rankwatch.schema.node_folder import NodeFolder
@@ -19,9 +19,9 @@ _PR_SET_PTRACER = 0x59616D61
 
 
 class Keeper:
-    def __init__(self, folder: NodeFolder, hook: Hook, chore: Callable[[], None]) -> None:
+    def __init__(self, folder: NodeFolder, hook: Hook, chores: Sequence[Callable[[], object]]) -> None:
         self._folder = folder
-        self._chore = chore
+        self._chores = chores
         self._stopping = threading.Event()
         self._started_at: float | None = None
         self._start_lock: int | None = None
@@ -40,7 +40,8 @@ class Keeper:
 
     def _keep(self) -> None:
         while not self._stopping.wait(CHECK_EVERY_SECONDS):
-            self._chore()
+            for chore in self._chores:
+                chore()
             self._check()
             if (pid := int(self._folder.read("agent-pid") or 0)) != self._agent_pid:
                 self._agent_pid = pid

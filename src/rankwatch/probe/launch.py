@@ -3,6 +3,7 @@
 import hashlib
 import multiprocessing
 import os
+import re
 import shutil
 import stat
 import sys
@@ -59,6 +60,7 @@ def find_membership(settings: Settings) -> Membership:
         key = f"rankwatch/{os.environ['TORCHELASTIC_RUN_ID']}/hub"
         store = Store(host=os.environ.get("MASTER_ADDR"), port=_number("MASTER_PORT"), key=key)
         launch = replace(launch, launcher=launcher, local_world_size=_number("LOCAL_WORLD_SIZE"), store=store)
+        launch = replace(launch, elastic=_is_elastic(launcher))
         return Membership(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), _key(launcher), launch)
     if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
         # With no launcher in common, the store names the job: no two jobs can have the same one at once.
@@ -100,6 +102,18 @@ def _launcher_of(process: ProcessId) -> ProcessId:
         except OSError:
             break
     return process
+
+
+def _is_elastic(launcher: ProcessId) -> bool:
+    """torchrun tells its workers neither its range of nodes nor its kind of rendezvous, so read its arguments."""
+    try:
+        words = Path(f"/proc/{launcher.pid}/cmdline").read_text(errors="replace").replace("\0", " ")
+    except OSError:
+        return False
+    words += f" --nnodes={os.environ.get('PET_NNODES')} --rdzv-backend={os.environ.get('PET_RDZV_BACKEND')}"
+    dynamic = re.search(r"--rdzv[-_]backend[= ](c10d|etcd)", words) and _number("TORCHELASTIC_MAX_RESTARTS")
+    on_many = _number("GROUP_WORLD_SIZE") != 1
+    return bool(re.search(r"--nnodes[= ]\d+:\d", words) or (dynamic and on_many))
 
 
 def _default_store() -> Store | None:

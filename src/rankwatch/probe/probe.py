@@ -4,7 +4,6 @@ import atexit
 import multiprocessing.util
 import os
 import sys
-import threading
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -22,6 +21,7 @@ from rankwatch.probe.hooks import (
     checkpoint,
     collectives,
     compiler,
+    exits,
     garbage,
     loader,
     manual,
@@ -32,6 +32,7 @@ from rankwatch.probe.keeper import Keeper
 from rankwatch.probe.slot import SlotWriter
 from rankwatch.probe.timeline import Timeline
 from rankwatch.probe.topology import Topology
+from rankwatch.probe.witness import Witness
 from rankwatch.schema.node_folder import NodeFolder
 from rankwatch.schema.report import BlindSpot, RankInfo
 from rankwatch.schema.settings import Settings
@@ -51,11 +52,11 @@ class Probe:
         self._modules_seen = 0
         self._reset()
         self._housekeeping = self.hook("housekeeping")
+        self._exits = exits.Exits(self, self.hook("exits"))
         self.manual = manual.Manual(self)
         for module in (loader, backward, optimizer, collectives, wrappers, checkpoint, garbage, compiler):
             hook = self.hook(module.__name__.rpartition(".")[2])
             hook.guarded(module.install)(self, hook)
-        self._housekeeping.bracket(sys, "exit", self._note_exit)
         self.hook("compile").guarded(hide_from_dynamo)()
         os.register_at_fork(after_in_child=self._after_fork)
 
@@ -71,7 +72,6 @@ class Probe:
         self._folder: NodeFolder | None = None
         self._keeper: Keeper | None = None
         self._gpu: int | None = None
-        self._exit_after: int | None = None  # The step after which the script asked to exit with a failure.
         self._said: set[str] = set()
 
     def arm(self, settings: Settings) -> None:
@@ -119,7 +119,10 @@ class Probe:
             self.describe(rank=membership.rank, world_size=membership.world_size)
             self._folder = launch.open_folder(membership.key)
             self.slot.share(self._folder.slot(os.getpid()))
-            self._keeper = Keeper(self._folder, self.hook("keeper"), self.timeline.clock.catch_up_if_paused)
+            inquiries = self.hook("inquiries")
+            listen = inquiries.guarded(Witness(self, self._folder, inquiries).listen)
+            chores = self.timeline.clock.catch_up_if_paused, self._exits.notice_script_end, listen
+            self._keeper = Keeper(self._folder, self.hook("keeper"), chores)
         except OSError as error:
             where = f" in {self._folder.path.parent}" if self._folder else ""
             self.say_once("unwatched", f"can't set up{where} ({error}). Training goes on unwatched.")
@@ -147,7 +150,7 @@ class Probe:
     def describe(self, **changes: Any) -> None:
         self.info = replace(self.info, **changes)
         if self._launch is not None:
-            self.slot.write_info(SlotInfo(self._launch, self.info))
+            self.slot.write_info(SlotInfo(self._launch, self.info, self._exits.farewell))
 
     def admit(self, blind_spot: BlindSpot) -> None:
         if blind_spot not in self.info.blind_spots:
@@ -192,22 +195,15 @@ class Probe:
         if name != "housekeeping":
             self._housekeeping.guarded(lambda: self.describe(broken_hooks=(*self.info.broken_hooks, name)))()
 
-    def _note_exit(self, args: tuple[Any, ...], _kwargs: object) -> None:
-        """An exit handler can't see the status."""
-        if threading.current_thread() is threading.main_thread():
-            self._exit_after = self.timeline.steps if args and args[0] not in (None, 0) else None
-
     def _close(self) -> None:
         if self._keeper is None or self.slot.live[Live.ENDING]:
             return
         self._keeper.stop()
-        # Python sets `last_value` for an exception that nothing caught. Under multiprocessing it is still in flight.
-        error = sys.exc_info()[1] or (None if self.info.interactive else getattr(sys, "last_value", None))
-        failed = error is not None and not (isinstance(error, SystemExit) and not error.code)
+        failed = self._exits.has_failed()
         try:
             self.timeline.close()
         finally:
-            self.slot.live[Live.ENDING] = FAILED if failed or self._exit_after == self.timeline.steps else FINISHED
+            self.slot.live[Live.ENDING] = FAILED if failed else FINISHED
             self._turn_off()
 
     def _turn_off(self) -> None:
@@ -222,4 +218,5 @@ class Probe:
             self.armed = False
             self._parents_timeline = self.timeline  # Freeing its CUDA events in a forked child would be an error.
             self.slot.unshare()
+            self._exits.reset()
             self._reset()

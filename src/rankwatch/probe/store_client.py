@@ -26,6 +26,7 @@ def main() -> None:
         store = dist.FileStore(str(where.path), -1)
     if request["value"] is not None:
         store.set(where.key, request["value"])
+    store.set_timeout(timedelta(seconds=request["wait_seconds"]))
     sys.stdout.buffer.write(store.get(where.key))
     sys.stdout.flush()
     os._exit(0)  # A FileStore's destructor would count this process as one of the job's, and remove the file early.

@@ -53,6 +53,7 @@ class Timeline:
         self.steps = 0
         self.rates: list[Any] = []
         self.ended_by_hand = False
+        self.exhausted_after: int | None = None  # The step after which a loader ran out, until the next epoch.
         self._chores = chores
         self._chores_at = 0.0
         self._stated: list[float | None] | None = None
@@ -80,6 +81,7 @@ class Timeline:
     def end_empty_fetch(self, source: int, *, exhausted: bool) -> None:
         self.clock.switch(GAP, OTHER)
         self.batches.park_overhead(source, exhausted=exhausted)
+        self.exhausted_after = self.steps if exhausted else None
 
     def lacks_batch(self) -> bool:
         """Whether a model that is called now works on something that no loader was seen to give."""

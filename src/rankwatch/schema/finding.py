@@ -20,6 +20,8 @@ class Kind(str, Enum):
     INPUT_BOUND = "input_bound"
     STALL = "stall"
     HANG = "hang"
+    RANK_LOST = "rank_lost"
+    NODE_LOST = "node_lost"
     LR_MISMATCH = "lr_mismatch"
     NOT_MEASURING = "not_measuring"
 

@@ -30,6 +30,7 @@ class NodeFolder:
 
     def write(self, name: str, content: bytes) -> None:
         draft = self.path / f"{name}.{os.getpid()}.draft"
+        draft.touch(0o600)
         draft.write_bytes(content)
         draft.replace(self.path / name)
 

@@ -36,4 +36,5 @@ OPERATIONS = (
     "reduce_scatter",
     "scatter",
     "send",
+    "init_process_group",
 )

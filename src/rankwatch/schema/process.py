@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-_STATE, _PARENT, _STARTED = 0, 1, 19  # In /proc/PID/stat, counted from after the command's name.
+_STATE, _PARENT, _STARTED, _WAIT_STATUS = 0, 1, 19, 49  # In /proc/PID/stat, counted from after the command's name.
 
 
 def _stat(pid: int) -> list[bytes] | None:
@@ -39,6 +39,19 @@ class ProcessId:
         if not stat or int(stat[_STARTED]) != self.started_ticks or stat[_STATE] in (b"Z", b"X"):
             return None
         return stat[_STATE].decode()
+
+    def wait_status(self) -> int | None:
+        """How it ended, which can be read only until its parent has reaped it."""
+        stat = _stat(self.pid)
+        is_zombie = stat and int(stat[_STARTED]) == self.started_ticks and stat[_STATE] == b"Z"
+        return int(stat[_WAIT_STATUS]) if stat and is_zombie and len(stat) > _WAIT_STATUS else None
+
+    def catches(self, signal: int) -> bool:
+        try:
+            caught = Path(f"/proc/{self.pid}/status").read_bytes().partition(b"\nSigCgt:")[2].split()[0]
+        except (OSError, IndexError):
+            return False
+        return self.state() is not None and bool(int(caught, 16) >> (signal - 1) & 1)
 
 
 def module_command(module: str, *arguments: str) -> list[str]:

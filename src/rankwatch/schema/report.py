@@ -3,13 +3,16 @@
 from dataclasses import dataclass
 from enum import Enum
 
+from rankwatch.schema.ending import Ending
 from rankwatch.schema.finding import Frame
+from rankwatch.schema.inquiry import Answer, Inquiry
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.settings import Address, Settings
 
 REPORT_ROUTE = "/agent/v1/report"
 MAX_REPORT_BYTES = 16 * 1024 * 1024  # A full backlog of 16 ranks with 128 rates each is about half of this.
 MAX_RANKS = 65_536
+NODE_LOST_SECONDS = 15.0  # Thirty reports, and longer than a restart of the agent or the hub takes.
 
 
 class RankState(str, Enum):
@@ -110,6 +113,8 @@ class RankReport:
     alive: bool = True
     phase: Phase = Phase.OTHER
     waiting_in: str | None = None
+    leaving: bool = False  # The script has ended, and only the process is left.
+    ending: Ending | None = None
     steps: int = 0
     step_age_seconds: float = 0.0
     mark_age_seconds: float = 0.0
@@ -171,14 +176,28 @@ class NodeReport:
     no_gpus: str | None = None  # Why there are no readings.
     memory: NodeMemory | None = None
     links: tuple[Link, ...] = ()
+    answer: Answer | None = None
     has_console: bool = False  # This agent prints the hub's lines.
     ended: bool = False  # No rank is left, and none will be restarted.
+
+
+@dataclass(frozen=True, kw_only=True)
+class HubFacts:
+    """What an agent needs if it loses the hub, and has to judge alone or start another."""
+
+    node: str
+    run: str
+    run_folder: str | None
+    patience_seconds: float
 
 
 @dataclass(frozen=True, kw_only=True)
 class Reply:
     console: tuple[str, ...] = ()
     needs_info: bool = False
+    inquiry: Inquiry | None = None
+    abort: tuple[int, ...] = ()  # The pids of ranks to kill.
+    hub: HubFacts | None = None
     sample: tuple[SampleRequest, ...] = ()
     concluded: bool = False  # The summary has been sent, and the run folder is complete.
 
@@ -195,6 +214,7 @@ class HubPlan:
     run: str
     token: str
     many_nodes: bool
+    run_folder: str | None = None  # That of a hub on a node that is gone, to go on in if this node can see it.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -150,6 +150,10 @@ class Settings:
     hang_after: float | None = field(
         default=None, metadata=_about(_positive_seconds, "learned", "Seconds without a step before a `hang`.")
     )
+    abort_after: float | None = field(
+        default=None,
+        metadata=_about(_seconds, "never", "Seconds that a `hang` may stay open. Then every rank is killed."),
+    )
     gpus: tuple[str, ...] = field(
         default=(),
         metadata=_about(_gpus, "learned", "Each local rank's GPU, as NVML indices or UUIDs separated by commas."),

@@ -7,6 +7,7 @@ process group, the seconds of each section, and a ring of step records. Times ar
 from dataclasses import dataclass
 from typing import Final
 
+from rankwatch.schema.ending import Failure
 from rankwatch.schema.phases import STEP_PHASES
 from rankwatch.schema.process import ProcessId
 from rankwatch.schema.report import RankInfo
@@ -33,7 +34,8 @@ class Live:
     ALLOCATED_BYTES: Final = 9
     RESERVED_BYTES: Final = 10
     PEAK_BYTES: Final = 11
-    SIZE: Final = 16
+    LEFT_AT: Final = 14  # When the script's main thread came to its end.
+    SIZE: Final = 24
 
 
 RUNNING, FINISHED, FAILED = 0, 1, 2
@@ -94,9 +96,21 @@ class Launch:
     local_world_size: int | None
     store: Store | None
     script: str
+    elastic: bool = False  # Nodes may come and go, and rank 0 may move.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Farewell:
+    """Why a rank seems to be leaving. Unless it is fatal, the rank may yet carry on."""
+
+    at: float
+    failure: Failure | None = None
+    fatal: bool = False
+    asked_to_stop: bool = False
 
 
 @dataclass(frozen=True)
 class SlotInfo:
     launch: Launch
     rank: RankInfo
+    farewell: Farewell | None = None

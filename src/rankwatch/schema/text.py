@@ -17,6 +17,11 @@ def line(message: str) -> str:
     return PREFIX + printable(message)
 
 
+def block(heading: str, rows: Iterable[tuple[str, str]]) -> str:
+    """A line, and labelled lines below it."""
+    return "\n".join([line(heading), *(f"  {label:<8} {printable(text)}" for label, text in rows)])
+
+
 def write_stderr(text: str) -> None:
     """Write in one call, so that ranks don't interleave. A closed console is no error."""
     with suppress(OSError):

@@ -8,7 +8,7 @@ from rankwatch.detectors.job import Job
 from rankwatch.schema.finding import Finding, Severity, State
 from rankwatch.schema.phases import STEP_PHASES
 from rankwatch.schema.status import JobPhase, Status, Use
-from rankwatch.schema.text import PREFIX, duration, line, name_ranks, plural, printable
+from rankwatch.schema.text import PREFIX, block, duration, line, name_ranks, plural, printable
 
 LISTED_DEVICES = 16  # Ranks. Past this, the first line gives counts.
 RECALLED_FINDINGS = 10
@@ -44,7 +44,7 @@ def finding_block(finding: Finding, folder: str | None) -> str:
     rows = [*finding.details, ("advice", finding.advice)]
     if folder is not None:
         rows.append(("evidence", f"{folder}/{finding.id}.json"))
-    return "\n".join([line(heading), *(f"  {label:<8} {printable(text)}" for label, text in rows)])
+    return block(heading, rows)
 
 
 def news(change: Change, folder: str | None) -> str | None:

@@ -74,6 +74,9 @@ def install(probe: Probe, hook: Hook) -> None:
     # FSDP communicates on side streams, and the compute stream waits for their events.
     for name in ("wait_event", "wait_stream"):
         hook.bracket(torch.cuda.Stream, name, waits.before_stream, waits.after)
+    # Making a group waits for its members, and without torchrun so does making the store.
+    hook.bracket(dist.distributed_c10d, "_new_process_group_helper", waits.before_group, waits.after)
+    hook.bracket(sys.modules["torch.distributed.rendezvous"], "_create_c10d_store", waits.before_group, waits.after)
     hook.bracket(dist.distributed_c10d, "_update_default_pg", lambda args, _: args, waits.after_new_world)
 
 
@@ -103,6 +106,9 @@ class _Waits:
 
     def before_work(self, _args: object, _kwargs: object) -> Resume | None:
         return self._probe.timeline.begin_wait(self._last_operation) if self._probe.info.world_size > 1 else None
+
+    def before_group(self, _args: object, _kwargs: object) -> Resume | None:
+        return self._probe.timeline.begin_wait(OPERATIONS.index("init_process_group"))
 
     def before_tensor(self, _args: object, _kwargs: object) -> Resume | None:
         resume = None if torch.compiler.is_compiling() else self._probe.timeline.begin_wait(_UNNAMED)

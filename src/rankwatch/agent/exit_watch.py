@@ -1,0 +1,56 @@
+"""Learns how and when a rank's process ended, though the agent isn't its parent."""
+
+import fcntl
+import os
+import select
+import struct
+import threading
+import time
+from contextlib import suppress
+
+from rankwatch.schema.process import ProcessId
+
+# From linux/pidfd.h. Since Linux 6.15 a pidfd keeps the status of a process that has been reaped.
+_PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 1 << 3
+_PIDFD_INFO = struct.Struct("=Q52xi")
+
+
+class ExitWatch:
+    """On older kernels the status can be read only from the zombie, so a thread waits to read it at once."""
+
+    def __init__(self, process: ProcessId) -> None:
+        self._process = process
+        self._thread: threading.Thread | None = None
+        self.ended_at: float | None = None
+        self.wait_status: int | None = None
+        with suppress(OSError, AttributeError):  # There are no pidfds before Linux 5.3.
+            self._thread = threading.Thread(target=self._wait, args=(os.pidfd_open(process.pid),), daemon=True)
+            self._thread.start()
+
+    def settle(self) -> None:
+        """Call once the process is seen to be gone."""
+        if self.ended_at is None:
+            status = self._process.wait_status()
+            if self._thread is not None:
+                self._thread.join(0.2)
+            self.wait_status = status if self.wait_status is None else self.wait_status
+            self.ended_at = self.ended_at or time.monotonic()
+
+    def _wait(self, pidfd: int) -> None:
+        poller = select.poll()
+        poller.register(pidfd, select.POLLIN)
+        poller.poll()
+        status, at = self._process.wait_status(), time.monotonic()
+        status = _status_after_reaping(pidfd) if status is None else status
+        os.close(pidfd)
+        if status is not None:
+            self.wait_status = status
+        self.ended_at = self.ended_at or at
+
+
+def _status_after_reaping(pidfd: int) -> int | None:
+    try:
+        mask, status = _PIDFD_INFO.unpack(fcntl.ioctl(pidfd, _PIDFD_GET_INFO, _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0)))
+    except OSError:
+        return None
+    return int(status) if mask & _PIDFD_INFO_EXIT else None

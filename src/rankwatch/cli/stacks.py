@@ -1,0 +1,27 @@
+"""Show every rank's stack now, with identical ones grouped."""
+
+import argparse
+
+from rankwatch.cli import live
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    live.add_url_argument(parser)
+    parser.add_argument("--all", action="store_true", help="show every frame, and not only yours and the innermost")
+    parser.add_argument("--json", action="store_true", help="print the stacks as JSON")
+
+
+def execute(options: argparse.Namespace) -> int:
+    import msgspec
+
+    from rankwatch.schema.errors import InputError
+    from rankwatch.schema.inquiry import Stacks
+    from rankwatch.views.stacks import render
+
+    hub = live.find_hub(options.url)
+    try:
+        stacks = msgspec.json.decode(hub.get("/api/v1/stacks"), type=Stacks)
+    except msgspec.DecodeError:
+        raise InputError(f"{hub.url} is not a rankwatch job") from None
+    print(msgspec.json.encode(stacks).decode() if options.json else render(stacks, every_frame=options.all))
+    return 0

@@ -1,0 +1,70 @@
+"""A rank that has ended, and what part it had in the job's end."""
+
+import re
+import signal
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property
+
+from rankwatch.schema.ending import Ending
+from rankwatch.schema.report import GpuReading, RankReport, RankState
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_STOP_STATUSES = tuple(128 + number for number in _STOP_SIGNALS)
+_INTERRUPTED = re.compile(
+    r"^KeyboardInterrupt|worker \(pid \d+\) is killed by signal: (Terminated|Interrupt|Hangup)", re.M
+)
+# Only errors of torch's own transports count: a script's download can be reset by its peer too.
+_CUT_OFF = re.compile(
+    r"gloo/transport/.*(by peer|Broken pipe|[Ss]ocket (unexpectedly )?closed|Read error|closure|refused)"
+    r"|connectFullMesh failed|ncclRemoteError|remote process exited|communicator was aborted|DistNetworkError"
+)
+_TIMED_OUT = re.compile(
+    r"gloo/transport/.*Timed out|collective operation timeout|DistStoreError.*[Tt]ime(d )?out|monitoredBarrier"
+)
+
+
+class Part(Enum):
+    FAILED = auto()  # For a reason of its own.
+    VANISHED = auto()  # Killed, and the signal is unknown.
+    CUT_OFF = auto()  # From a peer.
+    TIMED_OUT = auto()  # Waiting for a peer.
+    STOPPED = auto()  # By the launcher, a scheduler or Ctrl-C.
+    FINISHED = auto()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Departure:
+    report: RankReport
+    ending: Ending
+    node: str
+    agent: str
+    at: float
+    heard_at: float
+    in_hang: bool  # A hang was open, which is explanation enough.
+    gpu: GpuReading | None = None  # Its last readings while the rank lived.
+
+    @property
+    def rank(self) -> int:
+        return self.report.rank
+
+    @property
+    def process(self) -> tuple[str, int]:
+        return self.agent, self.report.pid
+
+    @cached_property
+    def part(self) -> Part:
+        ending, finished = self.ending, self.report.state is RankState.FINISHED
+        if ending.asked_to_stop:
+            return Part.STOPPED
+        if ending.failure is not None and not finished:
+            text = f"{ending.failure.error}\n{ending.failure.origin or ''}"
+            for pattern, part in ((_INTERRUPTED, Part.STOPPED), (_TIMED_OUT, Part.TIMED_OUT), (_CUT_OFF, Part.CUT_OFF)):
+                if pattern.search(text):
+                    return part
+            return Part.FAILED
+        if ending.signal in _STOP_SIGNALS or ending.status in _STOP_STATUSES:
+            return Part.FINISHED if finished else Part.STOPPED
+        if ending.signal or ending.status or (not finished and (self.report.leaving or ending.oom_killed)):
+            return Part.FAILED
+        return Part.FINISHED if finished else Part.VANISHED

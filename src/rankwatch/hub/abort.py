@@ -1,0 +1,36 @@
+"""`RANKWATCH_ABORT_AFTER`: ends the ranks of a job that stays hung, so that its launcher can start them again."""
+
+from rankwatch.detectors.job import Job
+from rankwatch.schema.finding import Finding
+from rankwatch.schema.report import NodeReport, RankState
+from rankwatch.schema.text import duration
+
+EVIDENCE_SECONDS = 10.0  # The longest that an abort waits for stacks, and for a slow disk.
+
+
+class Abort:
+    def __init__(self, after_seconds: float | None) -> None:
+        self._after_seconds = after_seconds
+        self._since: float | None = None
+        self._doomed: set[tuple[str, int]] = set()  # By agent and pid, so that no rank of the next attempt is.
+
+    def consider(self, job: Job, hang: Finding | None, *, evidence_is_saved: bool) -> str | None:
+        """Returns a line for the console when it decides to abort."""
+        ranks = {(track.agent, track.report.pid) for track in job.tracks if track.report.alive}
+        failed = any(track.report.state is RankState.FAILED for track in job.tracks)
+        if hang is None or self._after_seconds is None or failed or not ranks or ranks & self._doomed:
+            self._since = None
+            return None
+        if self._since is None:
+            self._since = job.now
+            return None
+        if job.now - self._since < self._after_seconds + (0.0 if evidence_is_saved else EVIDENCE_SECONDS):
+            return None
+        self._doomed = ranks
+        exclude = f" If it recurs there, exclude {', '.join(hang.nodes)}." if hang.nodes else ""
+        return (
+            f"ABORT: {hang.id} has been open for {duration(job.now - self._since)}, so all ranks are killed.{exclude}"
+        )
+
+    def pids_of(self, report: NodeReport) -> tuple[int, ...]:
+        return tuple(rank.pid for rank in report.ranks if rank.alive and (report.agent, rank.pid) in self._doomed)

@@ -1,0 +1,96 @@
+"""Who may use the hub's routes, and the limits on a request."""
+
+import asyncio
+import hmac
+import ipaddress
+import logging
+import resource
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+
+REQUEST_SECONDS = 10.0  # To send a request's head, and as long again for its body.
+MAX_BODY_BYTES = 64 * 1024  # Of anything but an agent's report.
+MAX_READERS = 64  # Requests in hand at once on the public port.
+
+
+def runner(app: web.Application) -> web.AppRunner:
+    """A connection with no whole request is closed by the keep-alive timer.
+
+    The server's log is off because it quotes a malformed request, which may hold the token.
+    """
+    silent = logging.Logger("rankwatch.http")
+    silent.disabled = True
+    return web.AppRunner(app, access_log=None, logger=silent, shutdown_timeout=1.0, keepalive_timeout=REQUEST_SECONDS)
+
+
+def allow_many_connections() -> None:
+    """Each agent keeps one open, and the usual soft limit is 1,024."""
+    with suppress(ValueError, OSError):
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def limits(most_at_once: int) -> Middleware:
+    in_hand = 0
+
+    @web.middleware
+    async def limit(request: web.Request, handler: Handler) -> web.StreamResponse:
+        nonlocal in_hand
+        if (length := request.content_length or 0) > request.client_max_size:
+            raise web.HTTPRequestEntityTooLarge(request.client_max_size, length)
+        if in_hand >= most_at_once:
+            raise web.HTTPTooManyRequests(text=f"over {most_at_once} requests at once\n", headers={"Retry-After": "1"})
+        in_hand += 1
+        try:
+            return await handler(request)
+        finally:
+            in_hand -= 1
+
+    return limit
+
+
+async def read_body(request: web.Request) -> bytes:
+    try:
+        return await asyncio.wait_for(request.read(), REQUEST_SECONDS)
+    except asyncio.TimeoutError:
+        raise web.HTTPRequestTimeout(text=f"the body took over {REQUEST_SECONDS:.0f} s\n") from None
+
+
+def require_token(request: web.Request, token: str) -> None:
+    given = request.headers.get("Authorization", "").encode(errors="replace")
+    if not hmac.compare_digest(given, f"Bearer {token}".encode()):
+        raise web.HTTPUnauthorized(text="this needs the job's token\n", headers={"WWW-Authenticate": "Bearer"})
+
+
+def admit_reader(request: web.Request, token: str) -> None:
+    if not _is_local(request) or _is_from_another_site(request):
+        require_token(request, token)
+
+
+def _is_local(request: web.Request) -> bool:
+    """The name must be local too, or a web page could point its own name at 127.0.0.1 and read the replies."""
+    host = request.headers.get("Host", "localhost")
+    name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+    return _is_loopback(request.remote or "") and (name.lower() == "localhost" or _is_loopback(name))
+
+
+def _is_from_another_site(request: web.Request) -> bool:
+    """Another site's page may link to ours, and may not fetch or frame anything."""
+    headers = request.headers
+    if site := headers.get("Sec-Fetch-Site"):
+        is_link = request.path == "/" and headers.get("Sec-Fetch-Dest") == "document"
+        return site not in ("same-origin", "none") and not is_link
+    try:
+        return "Origin" in headers and urlsplit(headers["Origin"]).netloc != headers.get("Host")
+    except ValueError:
+        return True
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
+    except ValueError:
+        return False

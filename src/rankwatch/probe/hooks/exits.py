@@ -1,0 +1,109 @@
+"""Notes how a rank leaves, and the exception that makes it, before its peers or the launcher can end it."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Iterable
+from time import monotonic
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+
+from rankwatch.probe import failures
+from rankwatch.probe.disguises import NativeOnly
+from rankwatch.probe.guard import Hook
+from rankwatch.schema.slot import FAILED, FINISHED, Farewell, Live
+
+if TYPE_CHECKING:
+    from rankwatch.probe.probe import Probe
+
+# What people and schedulers send to end a job, or to warn that it is about to be ended.
+_REQUESTS_TO_STOP = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+
+
+class Exits:
+    def __init__(self, probe: Probe, hook: Hook) -> None:
+        self._probe = probe
+        self.reset()
+        hook.guarded(self._install)(hook)
+
+    def reset(self) -> None:
+        self.farewell: Farewell | None = None
+        self._status: tuple[int, int] | None = None  # What the script asked to exit with, and after which step.
+
+    def has_failed(self) -> bool:
+        """For an exit handler, which can't see the status."""
+        # Python sets `last_value` for an exception that nothing caught. Under multiprocessing it is still in flight.
+        error = sys.exc_info()[1] or (None if self._probe.info.interactive else getattr(sys, "last_value", None))
+        if error is not None and not isinstance(error, SystemExit):
+            self._stamp(error, fatal=True)
+            return True
+        asked = self._status is not None and self._status[0] != 0 and self._status[1] == self._probe.timeline.steps
+        return asked or bool(error and error.code)
+
+    def notice_script_end(self) -> None:
+        """Python waits for the script's threads before it runs any exit handler, so the keeper looks out for this."""
+        live = self._probe.slot.live
+        if getattr(threading, "_SHUTTING_DOWN", False) and not live[Live.LEFT_AT]:
+            live[Live.LEFT_AT] = monotonic()
+
+    def _install(self, hook: Hook) -> None:
+        hook.bracket(sys, "exit", self._before_exit)
+        hook.bracket(os, "_exit", self._before_abrupt_exit)
+        hook.bracket(sys, "excepthook", self._before_traceback)
+        # The start of `destroy_process_group`. In a `finally`, it cuts the peers off before the exception surfaces.
+        if dist.is_available() and hasattr(dist.ProcessGroup, "shutdown"):
+            hook.bracket(dist.ProcessGroup, "shutdown", self._before_shutdown, self._after_shutdown, NativeOnly)
+
+    def _before_exit(self, args: tuple[Any, ...], _kwargs: object) -> None:
+        if threading.current_thread() is threading.main_thread():
+            self._note_status(args[0] if args else None)
+
+    def _before_abrupt_exit(self, args: tuple[Any, ...], _kwargs: object) -> None:
+        self._note_status(args[0] if args else None)
+        self._probe.timeline.clock.catch_up()  # No more, since any call to a stuck device could block the exit.
+        self._probe.slot.live[Live.ENDING] = FAILED if args and args[0] else FINISHED
+
+    def _note_status(self, code: object) -> None:
+        self._status = code if isinstance(code, int) else int(code is not None), self._probe.timeline.steps
+        if _in_stop_handler(traceback.walk_stack(sys._getframe())):
+            self._say(Farewell(at=monotonic(), asked_to_stop=True))
+        else:
+            self._stamp(sys.exc_info()[1], fatal=False)
+
+    def _before_traceback(self, args: tuple[Any, ...], _kwargs: object) -> None:
+        """A script may call this hook itself to print an exception, and then carry on."""
+        if len(args) > 1 and args[1] is getattr(sys, "last_value", None) and not self._probe.info.interactive:
+            self._stamp(args[1], fatal=True)
+
+    def _before_shutdown(self, _args: object, _kwargs: object) -> float:
+        """NCCL can block in here, which is a hang at exit."""
+        self._stamp(sys.exc_info()[1], fatal=False)
+        live = self._probe.slot.live
+        before, live[Live.LEFT_AT] = live[Live.LEFT_AT], monotonic()
+        return float(before)
+
+    def _after_shutdown(self, left_at: float, _result: object) -> None:
+        self._probe.slot.live[Live.LEFT_AT] = left_at
+
+    def _stamp(self, error: BaseException | None, *, fatal: bool) -> None:
+        if error is None or isinstance(error, SystemExit) or (self.farewell and self.farewell.fatal):
+            return
+        earlier = self.farewell if self.farewell and self.farewell.at > self._probe.slot.live[Live.STEP_AT] else None
+        asked = _in_stop_handler(traceback.walk_tb(error.__traceback__)) or bool(earlier and earlier.asked_to_stop)
+        at = earlier.at if earlier else monotonic()
+        self._say(Farewell(at=at, failure=failures.describe(error), fatal=fatal, asked_to_stop=asked))
+
+    def _say(self, farewell: Farewell) -> None:
+        self.farewell = farewell
+        self._probe.describe()
+
+
+def _in_stop_handler(walk: Iterable[tuple[FrameType, int]]) -> bool:
+    handlers = {getattr(signal.getsignal(number), "__code__", None) for number in _REQUESTS_TO_STOP}
+    return any(frame.f_code in handlers for frame, _ in walk)

@@ -1,0 +1,25 @@
+"""How a rank's process ended."""
+
+from dataclasses import dataclass
+
+from rankwatch.schema.finding import Frame
+
+
+@dataclass(frozen=True, kw_only=True)
+class Failure:
+    """An exception, as the rank itself saw it."""
+
+    error: str  # Its class and message.
+    origin: str | None = None  # The same for the first exception of its chain.
+    where: Frame | None = None
+    frames: tuple[Frame, ...] = ()  # Innermost first.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ending:
+    age_seconds: float = 0.0
+    failure: Failure | None = None
+    status: int | None = None  # Both this and the signal are None if the launcher reaped the process too quickly.
+    signal: int | None = None
+    oom_killed: bool = False  # The kernel had just killed one of the job's processes for want of memory.
+    asked_to_stop: bool = False  # It left from its own handler for SIGTERM or the like.

@@ -1,0 +1,93 @@
+"""What a dump of torch's Flight Recorder says: which collectives a rank has begun, and which have completed."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from rankwatch.schema.finding import Frame
+from rankwatch.schema.frames import users_frame
+
+_NAMES = {
+    "_all_gather_base": "all_gather",
+    "_allgather_base": "all_gather",
+    "_reduce_scatter_base": "reduce_scatter",
+    "all_reduce_barrier": "barrier",
+}
+# Ranks must give these the same number and type of elements. Elsewhere sizes may rightly differ.
+_SAME_SIZE = {"all_reduce", "broadcast", "reduce", "_all_gather_base", "_allgather_base", "_reduce_scatter_base"}
+_MAX_TENSORS = 4  # Of one call, in its description.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Call:
+    group: str
+    sequence: int
+    name: str
+    is_transfer: bool = False  # A send or a receive, whose numbers mean nothing to another rank.
+    tensors: str = ""  # As `Float[8, 16]`.
+    size: str | None = None  # What must be equal on all ranks.
+    where: Frame | None = None
+    is_routine: bool = False  # This rank has completed the same call from the same line before.
+
+    def __str__(self) -> str:
+        return self.name if self.is_transfer else f"{self.name} #{self.sequence}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flight:
+    pending: tuple[Call, ...] = ()  # The oldest of each group, oldest first.
+    enqueued: dict[str, int] = field(default_factory=dict)  # By group, as far as the dump shows.
+    completed: dict[str, int] = field(default_factory=dict)
+
+
+def read_flight(entries: Sequence[Mapping[str, Any]], key_of: Callable[[str], str]) -> Flight:
+    """`key_of` gives a group's key from torch's name for it. A malformed entry raises."""
+    enqueued: dict[str, int] = {}
+    completed: dict[str, int] = {}
+    pending: dict[tuple[str, bool], Mapping[str, Any]] = {}
+    for entry in entries:
+        group, is_transfer = key_of(str(entry["process_group"][0])), bool(entry.get("is_p2p"))
+        if not _is_done(entry):
+            pending.setdefault((group, is_transfer), entry)
+        if not is_transfer:
+            sequence = enqueued[group] = _sequence(entry)
+            if (group, False) not in pending:
+                completed[group] = sequence
+            elif pending[group, False] is entry:  # A dump may hold only what is pending.
+                completed[group] = sequence - 1
+    calls = [_call(entry, group, entries) for (group, _), entry in pending.items()]
+    return Flight(pending=tuple(calls), enqueued=enqueued, completed=completed)
+
+
+def _is_done(entry: Mapping[str, Any]) -> bool:
+    """Gloo has no events, so it only retires an entry. NCCL retires one that failed, too."""
+    on_host = entry["profiling_name"].startswith("gloo:")
+    return bool(entry.get("state") == "completed" or (on_host and entry.get("retired")))
+
+
+def _sequence(entry: Mapping[str, Any]) -> int:
+    return int(entry["collective_seq_id" if "collective_seq_id" in entry else "seq_id"])
+
+
+def _where(entry: Mapping[str, Any]) -> Frame | None:
+    frames = entry.get("frames") or ()
+    return users_frame(Frame(str(frame["filename"]), int(frame["line"]), str(frame["name"])) for frame in frames)
+
+
+def _call(entry: Mapping[str, Any], group: str, entries: Sequence[Mapping[str, Any]]) -> Call:
+    name, where = str(entry["profiling_name"]).rpartition(":")[2], _where(entry)
+    shapes = [[int(length) for length in shape] for shape in entry.get("input_sizes") or ()]
+    tensors = list(zip(entry.get("input_dtypes") or ["Tensor"] * len(shapes), shapes, strict=False))
+    alike = ("process_group", "profiling_name", "input_sizes")
+    earlier = (other for other in reversed(entries) if all(other.get(key) == entry.get(key) for key in alike))
+    return Call(
+        group=group,
+        sequence=_sequence(entry),
+        name=_NAMES.get(name, name),
+        is_transfer=bool(entry.get("is_p2p")),
+        tensors=", ".join(f"{kind}{shape}" for kind, shape in tensors[:_MAX_TENSORS]) if "barrier" not in name else "",
+        size=repr([(kind, math.prod(shape)) for kind, shape in tensors]) if name in _SAME_SIZE else None,
+        where=where,
+        is_routine=any(_is_done(other) and _where(other) == where for other in earlier),
+    )

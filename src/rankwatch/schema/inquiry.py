@@ -1,0 +1,84 @@
+"""A look at every rank at once: its stacks and, in a hang, its own account of what it waits for."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+from rankwatch.schema.ending import Failure
+from rankwatch.schema.finding import Frame
+from rankwatch.schema.flight import Flight
+
+INQUIRY_FILE = "inquiry.json"  # In the node's folder. Each rank answers in a file of its own.
+MAX_FRAMES = 100  # The innermost of a stack.
+MAX_THREADS = 32  # Of one process.
+# A rank that holds the GIL can still write its stack from a C handler. Few programs use the last real-time signals.
+STACK_SIGNAL = 63
+
+
+@dataclass(frozen=True)
+class Inquiry:
+    id: str
+    hung: bool = False  # Only then may a rank query its device, which would break a graph capture.
+
+
+@dataclass(frozen=True)
+class Stack:
+    thread: str | None
+    is_main: bool
+    frames: tuple[Frame, ...]  # Innermost first.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Account:
+    """What a rank says of itself. It needs the GIL to say it."""
+
+    id: str = ""
+    is_whole: bool = False  # False while the rank is still asking its device, which can block.
+    stacks: tuple[Stack, ...] = ()
+    flight: Flight | None = None
+    device_waits: bool | None = None  # Whether its GPU is waiting for other ranks, or in work of its own.
+    out_of_data: bool = False  # Its loader has ended since its last step.
+    handling: Failure | None = None  # An exception that is on its way up.
+
+
+@dataclass(frozen=True, kw_only=True)
+class StackGroup:
+    """A stack, and all the ranks that have it."""
+
+    ranks: tuple[int, ...]
+    process: str  # `trainer` or `worker`.
+    thread: str
+    where: Frame | None
+    frames: tuple[Frame, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sighting:
+    """What an agent made of one rank."""
+
+    where: Frame | None = None
+    within: str | None = None  # Set if that line isn't the main thread's, as in "a loader worker (pid 41)".
+    account: Account | None = None  # None if the rank didn't answer.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Answer:
+    id: str
+    stacks: tuple[StackGroup, ...] = ()
+    sightings: dict[int, Sighting] = field(default_factory=dict)  # By rank.
+
+
+@dataclass(frozen=True)
+class Stacks:
+    """What `/api/v1/stacks` returns."""
+
+    stacks: tuple[StackGroup, ...] = ()
+    missing: tuple[int, ...] = ()  # Ranks that gave none.
+
+
+def merged(groups: Iterable[StackGroup]) -> tuple[StackGroup, ...]:
+    """One entry for identical stacks. Main threads come first, and of those the rarest."""
+    alike: dict[tuple[object, ...], tuple[StackGroup, set[int]]] = {}
+    for group in groups:
+        alike.setdefault((group.process, group.thread, group.frames), (group, set()))[1].update(group.ranks)
+    found = [replace(group, ranks=tuple(sorted(ranks))) for group, ranks in alike.values()]
+    return tuple(sorted(found, key=lambda g: (g.process != "trainer", g.thread != "MainThread", len(g.ranks), g.ranks)))
