@@ -16,7 +16,7 @@ from rankwatch.detectors.words import locate, verb
 from rankwatch.schema.finding import Finding, Kind, Severity
 from rankwatch.schema.inquiry import Account, Sighting
 from rankwatch.schema.phases import Phase
-from rankwatch.schema.report import RankState
+from rankwatch.schema.report import UNCOUNTED, RankState
 from rankwatch.schema.text import duration, name_ranks
 
 MIN_PATIENCE_SECONDS = 20.0
@@ -102,14 +102,18 @@ def _judge(job: Job, sightings: Mapping[int, Sighting]) -> Finding | None:
 
 
 def _follow(job: Job, sightings: Mapping[int, Sighting], timed_out: Sequence[int] = ()) -> Blame:
+    counts = {
+        track.rank: dict(zip((group.key for group in track.info.groups), track.report.sequences, strict=False))
+        for track in job.tracks
+    }
+    uncounted = {key for own in counts.values() for key, count in own.items() if count == UNCOUNTED}
     positions = []
     for track in job.tracks:
         account = sightings.get(track.rank, Sighting()).account or Account()
-        keys = (group.key for group in track.info.groups)
         positions.append(
             Position(
                 rank=track.rank,
-                enqueued=dict(zip(keys, track.report.sequences, strict=False)),
+                enqueued={key: count for key, count in counts[track.rank].items() if key not in uncounted},
                 flight=account.flight,
                 waiting_in=track.report.waiting_in or ("a collective" if track.rank in timed_out else None),
                 device_waits=account.device_waits,

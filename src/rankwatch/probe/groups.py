@@ -6,7 +6,7 @@ from typing import Any
 import torch.distributed as dist
 
 from rankwatch.probe.slot import SlotWriter
-from rankwatch.schema.report import Group
+from rankwatch.schema.report import UNCOUNTED, Group
 from rankwatch.schema.slot import MAX_GROUPS, SEQUENCES_AT
 
 
@@ -26,6 +26,14 @@ class Groups:
                 self._add(group, name)
             if (position := self._positions[name]) is not None:
                 live[position] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+
+    def distrust(self, group: Any) -> None:
+        """Gloo counts sends and receives too, and then one rank's number can't be compared with another's."""
+        name = dist.distributed_c10d._world.pg_names.get(group, "")
+        if name not in self._positions:
+            self.refresh()
+        if (position := self._positions.get(name)) is not None:
+            self._slot.live[position], self._positions[name] = UNCOUNTED, None
 
     def forget(self) -> None:
         """A new default group starts its names, and its numbers, again."""

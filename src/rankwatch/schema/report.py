@@ -12,6 +12,7 @@ from rankwatch.schema.settings import Address, Settings
 REPORT_ROUTE = "/agent/v1/report"
 MAX_REPORT_BYTES = 16 * 1024 * 1024  # A full backlog of 16 ranks with 128 rates each is about half of this.
 MAX_RANKS = 65_536
+UNCOUNTED = -1  # In place of a group's sequence number.
 NODE_LOST_SECONDS = 15.0  # Thirty reports, and longer than a restart of the agent or the hub takes.
 
 

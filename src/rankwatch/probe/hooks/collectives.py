@@ -86,13 +86,15 @@ class _Waits:
         self._last_operation = _UNNAMED
         self._polled_step = self._misses = self._polling_steps = 0
 
-    def before_call(self, operation: str) -> Callable[[object, object], tuple[Resume | None] | None]:
+    def before_call(self, operation: str) -> Callable[[tuple[Any, ...], object], tuple[Resume | None] | None]:
         index, is_transfer = OPERATIONS.index(operation), operation in ("send", "recv")
 
-        def before(_args: object, _kwargs: object) -> tuple[Resume | None] | None:
+        def before(args: tuple[Any, ...], _kwargs: object) -> tuple[Resume | None] | None:
             if not self._probe.timeline.is_training_flow():
                 return None
             self._last_operation = index
+            if is_transfer and args[1:] and args[1] and args[1][0].is_cpu:
+                self._probe.groups.distrust(args[0])
             if is_transfer and not self._probe.timeline.steps:
                 self._probe.topology.see_transfer(operation)
             return (self._probe.timeline.begin_wait(index),)
