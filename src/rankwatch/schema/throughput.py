@@ -1,0 +1,27 @@
+"""The job's throughput over the whole run, without warm-up and profiled steps. What is unknown is None."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rate:
+    """Samples or tokens in a second, over all ranks."""
+
+    total: float  # With evaluation and checkpoints.
+    training: float
+    training_per_device: float
+    p5: float  # Percentiles of the training steps' own rates.
+    median: float
+    p95: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Throughput:
+    steps: int  # Those that are counted,
+    seconds: float  # and their wall time.
+    devices: int  # GPUs, or ranks where there are none.
+    on_gpus: bool = False
+    samples_per_second: Rate | None = None
+    tokens_per_second: Rate | None = None
+    mfu_ratio: float | None = None  # Of training alone.
+    peak_flops: float | None = None  # Of one device, in a second.

@@ -1,0 +1,109 @@
+"""The throughput figure, from the meter's totals."""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+
+from rankwatch.detectors.job import Job
+from rankwatch.detectors.meter import Amount
+from rankwatch.schema.status import Status
+from rankwatch.schema.throughput import Rate, Throughput
+
+# Dense bf16 TFLOPS from NVIDIA's datasheets, by the words in NVML's name. The first that fits is taken, and 0 is
+# a card that shares a name with another and whose figure isn't listed.
+PEAK_TERAFLOPS = {
+    "H100 NVL": 835,
+    "H100 PCIE": 756,
+    "H100 HBM3": 989,
+    "H200 NVL": 0,
+    "H200": 989,
+    "B200": 2250,
+    "A100": 312,
+    "L40S": 362,
+    "L4": 121,
+    "A10": 125,
+}
+_SLICED = re.compile(r"MIG|\d+[ABCQ]")  # Part of a card, by MIG or as a virtual GPU such as A10-4Q.
+
+
+def peak_flops_of(card: str) -> float | None:
+    words = set(re.split(r"[\s-]+", card.upper()))
+    if any(_SLICED.fullmatch(word) for word in words):
+        return None
+    return next((peak * 1e12 for name, peak in PEAK_TERAFLOPS.items() if words.issuperset(name.split())), 0) or None
+
+
+def throughput_of(job: Job) -> Throughput | None:
+    meter, settings = job.tally.meter, job.settings
+    training = meter.training
+    if not training.seconds:
+        return None
+    gpus = {
+        t.info.gpu_uuid or (t.agent, t.report.gpu) for t in job.tracks if t.info.gpu_uuid or t.report.gpu is not None
+    }
+    devices = len(gpus) or job.world_size
+
+    def rate(every: Amount, trained: Amount) -> Rate | None:
+        if not trained.bins:
+            return None
+        p5, median, p95 = trained.percentiles(0.05, 0.5, 0.95)
+        alone = trained.count / training.seconds
+        total = every.count / meter.seconds
+        return Rate(total=total, training=alone, training_per_device=alone / devices, p5=p5, median=median, p95=p95)
+
+    samples, tokens = rate(meter.every.samples, training.samples), rate(meter.every.tokens, training.tokens)
+    stated = ((tokens, settings.flops_per_token), (samples, settings.flops_per_sample))
+    flops = next((rate.training_per_device * each for rate, each in stated if rate and each), None)
+    peak = settings.peak_flops or _known_peak(job)
+    return Throughput(
+        steps=meter.every.steps,
+        seconds=meter.seconds,
+        devices=devices,
+        on_gpus=bool(gpus),
+        samples_per_second=samples,
+        tokens_per_second=tokens,
+        mfu_ratio=flops / peak if flops and peak else None,
+        peak_flops=peak,
+    )
+
+
+def with_totals(status: Status) -> Status:
+    """A whole run has one figure, so the status's own rates are its totals, once any step is past the warm-up."""
+    whole = status.throughput
+    samples, tokens = (whole.samples_per_second, whole.tokens_per_second) if whole else (None, None)
+    return replace(
+        status,
+        samples_per_second=samples.total if samples else status.samples_per_second,
+        tokens_per_second=tokens.total if tokens else status.tokens_per_second,
+    )
+
+
+def _known_peak(job: Job) -> float | None:
+    """If all ranks have whole cards of one speed. A card under MIG is told by having no utilization."""
+    cards = {
+        (agent, gpu.index): gpu.name
+        for agent, node in job.nodes.items()
+        for gpu in node.report.gpus
+        if gpu.utilization_ratio is not None
+    }
+    names = {
+        cards.get((track.agent, track.report.gpu)) if track.report.gpu is not None else None for track in job.tracks
+    }
+    peaks = {peak_flops_of(name or "") for name in names}
+    return peaks.pop() if len(peaks) == 1 else None
+
+
+def describe(throughput: Throughput | None, amount: Callable[[float], str]) -> list[tuple[str, str]]:
+    """Labelled lines for the summary, whose first line has the total."""
+    if throughput is None:
+        return []
+    lines = []
+    for rate, unit in ((throughput.samples_per_second, "samples"), (throughput.tokens_per_second, "tokens")):
+        if rate is not None:
+            text = f"{amount(rate.training)} {unit}/s without pauses"
+            if throughput.devices > 1:
+                text += f", {amount(rate.training_per_device)} for each {'GPU' if throughput.on_gpus else 'rank'}"
+            lines.append(f"{text}; 90% of steps between {amount(rate.p5)} and {amount(rate.p95)}")
+    if throughput.mfu_ratio and throughput.peak_flops:
+        lines.append(f"MFU {throughput.mfu_ratio:.1%} of {amount(throughput.peak_flops / 1e12)} TFLOPS")
+    return [("" if index else "training", text) for index, text in enumerate(lines)]
