@@ -11,6 +11,7 @@ import torch
 
 from rankwatch.probe import cuda
 from rankwatch.probe.buckets import CHECKPOINT, EVAL
+from rankwatch.schema.profile import RowKind
 from rankwatch.schema.settings import MAX_NAME_LENGTH
 from rankwatch.schema.slot import MAX_SECTIONS
 
@@ -38,6 +39,10 @@ class Manual:
         self.count = steps.guarded(self._count)
         self.enter_section = sections.guarded(self._enter_section)
         self.leave_section = sections.guarded(self._leave_section)
+
+    def open_sections(self) -> list[str]:
+        """Outermost first."""
+        return [section.name for section in self._open]
 
     def _step(self, samples: Any, tokens: Any) -> None:
         if not cuda.is_capturing():
@@ -70,6 +75,8 @@ class Manual:
         opened_at = timeline.clock.open_section() if index is not None else 0.0
         resume = timeline.interrupt(_PHASES[text]) if text in _PHASES else None
         self._open.append(_OpenSection(text, index, opened_at, resume))
+        if (window := self._probe.profiler.window) is not None:
+            window.ranges.enter(RowKind.SECTION, text)
 
     def _leave_section(self, name: object) -> None:
         timeline = self._probe.timeline
@@ -77,6 +84,8 @@ class Manual:
             return
         while True:  # Sections that a generator left open end with the one around them.
             section = self._open.pop()
+            if (window := self._probe.profiler.window) is not None:
+                window.ranges.leave(RowKind.SECTION, section.name)
             if section.resume is not None:
                 timeline.resume(section.resume)
             if section.index is not None:

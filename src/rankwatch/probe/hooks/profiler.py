@@ -1,0 +1,251 @@
+"""Opens and closes the profiler's windows at the ends of steps, and leaves each capture for the agent.
+
+Between windows nothing here runs on the training thread: the timeline compares its step with `wake_at`.
+"""
+
+from __future__ import annotations
+
+import base64
+import json
+import os
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict
+from threading import get_ident
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.autograd import profiler as torch_profiler
+
+from rankwatch.probe import cuda
+from rankwatch.probe.timeline import NEVER
+from rankwatch.profiling.window import Window
+from rankwatch.schema.phases import OPERATIONS
+from rankwatch.schema.profile import (
+    CAPTURE_SUFFIX,
+    DEFAULT_STEPS,
+    ORDER_FILE,
+    SETTLING_STEPS,
+    SKIPPED_STEPS,
+    WARM_UP_STEPS,
+    Capture,
+    ProfileOrder,
+    RowKind,
+    spread_ranks,
+)
+
+if TYPE_CHECKING:
+    from rankwatch.probe.probe import Probe
+    from rankwatch.probe.timeline import Resume
+    from rankwatch.schema.node_folder import NodeFolder
+
+MAX_RANGES = 50_000  # With their operators, about a million events, which take some seconds to read.
+MAX_FORKS = 2  # A window that forks end before its first whole step is begun again so often.
+PERIODIC_SHARE = 4  # `profile_every` records at most one step in this many.
+REMEMBERED_WINDOWS = 64  # More than fit between two of the agent's reports.
+WAITING_CAPTURES = 3  # In the node's folder, which is memory, for a hub that is out of reach.
+
+
+class Profiler:
+    def __init__(self, probe: Probe) -> None:
+        self._probe = probe
+        self._hook, self._layers = probe.hook("profiler"), probe.hook("layers")
+        self.window: Window | None = None
+        self._every = 0
+        self._folder: NodeFolder | None = None
+        self._asked: ProfileOrder | None = None
+        self._again: ProfileOrder | None = None  # One that a fork interrupted.
+        self._served = self._forks = self._thread = self._first_step = 0
+        self._saved: deque[str] = deque()
+        self._driving = False  # Torch's profiler is being started or stopped from here.
+        self._theirs = False  # The script's own is warming up or running.
+        self.look_for_order = self._hook.guarded(self._look_for_order)
+        self._hook.guarded(self._install)()
+
+    def start(self, folder: NodeFolder, every: int) -> None:
+        """Once the process is a rank."""
+        self._folder, self._every = folder, every
+        self._probe.timeline.on_wake = self._entry(self._at_step)
+        self._sleep()
+
+    def _look_for_order(self) -> None:
+        """On the keeper's thread. It sets the alarm each time, since the training thread may be setting it too."""
+        if self._folder is not None and (text := self._folder.read(ORDER_FILE)):
+            fields = json.loads(text)
+            order = ProfileOrder(**fields | {"ranks": tuple(fields["ranks"])})
+            if order.id != self._served and self._probe.info.rank in order.ranks:
+                self._asked = order
+                self._probe.timeline.wake_at = 0
+
+    def _install(self) -> None:
+        step_aside = self._entry(self._step_aside)
+        for name in ("_prepare_profiler", "_enable_profiler"):
+            self._hook.bracket(torch_profiler, name, lambda *_: None if self._driving else step_aside())
+        self._hook.bracket(torch_profiler, "_disable_profiler", self._note_their_end)
+        os.register_at_fork(before=self._entry(self._before_fork))
+
+    def _entry(self, function: Callable[[], None]) -> Callable[[], None]:
+        """Out of Dynamo's sight, since a step can end inside compiled code. A fault leaves no profiler running."""
+
+        def call() -> None:
+            set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
+            callback = set_eval_frame(None)
+            self._driving = True
+            try:
+                function()
+            except BaseException:
+                self._probe.timeline.wake_at = NEVER
+                self._stop()
+                raise
+            finally:
+                self._driving = False
+                set_eval_frame(callback)
+
+        return self._hook.guarded(call)
+
+    def close(self) -> None:
+        """Torch can crash at exit if its profiler is running."""
+        if self.window is not None:
+            self._entry(lambda: self._finish("the job ended"))()
+
+    def _at_step(self) -> None:
+        timeline, window = self._probe.timeline, self.window
+        if window is None:
+            if (order := self._due(timeline.steps)) is not None:
+                self._open(order)
+        elif get_ident() != self._thread:
+            return
+        elif self._theirs:
+            self._finish("the script's own profiler started")
+        elif not window.recording:
+            window.start(timeline.steps, self._probe.manual.open_sections())
+            self._watch_waits(window)
+        else:
+            window.end_step(timeline.steps)
+            if window.steps == window.order.steps:
+                self._finish(None)
+        self._sleep()
+
+    def _sleep(self) -> None:
+        timeline = self._probe.timeline
+        alarms = [NEVER if self.window is None else 0]
+        if self._asked is not None and self._asked.id != self._served:
+            alarms.append(self._asked.after_step)
+        if self._every and self._probe.info.rank in spread_ranks(self._probe.info.world_size):
+            alarms.append((timeline.steps // self._every + 1) * self._every)
+        timeline.wake_at = min(alarms)
+
+    def _due(self, step: int) -> ProfileOrder | None:
+        asked, info = self._asked, self._probe.info
+        if self._again is not None:
+            again, self._again = self._again, None
+            return again
+        if asked is not None and asked.id != self._served:
+            if step >= max(asked.after_step, SKIPPED_STEPS):
+                self._served = asked.id
+                return asked
+        elif self._every and step % self._every == 0 and info.rank in (ranks := spread_ranks(info.world_size)):
+            steps = min(self._every // PERIODIC_SHARE, DEFAULT_STEPS)
+            return ProfileOrder(id=0, after_step=step, steps=steps, ranks=ranks)
+        return None
+
+    def _open(self, order: ProfileOrder) -> None:
+        if self._theirs or torch.autograd._profiler_enabled():
+            self._save(Capture(order=order, rank=self._probe.info.rank, notes=("the script's own profiler is on",)))
+            return
+        timeline = self._probe.timeline
+        self._thread, self._first_step = get_ident(), timeline.steps + 1
+        self._disown(timeline.steps + WARM_UP_STEPS + order.steps)
+        device = timeline.clock.device
+        gpu = device.index if device is not None and torch.cuda.is_available() else None
+        self.window = Window(order, gpu, self._layers.guarded, self._check_size)
+
+    def _disown(self, last_step: int) -> None:
+        """Tell the hub which steps say nothing of the job's speed."""
+        earlier = [steps for steps in self._probe.info.profiled_steps if steps[0] != self._first_step]
+        latest = self._first_step, last_step + SETTLING_STEPS
+        self._probe.describe(profiled_steps=(*earlier, latest)[-REMEMBERED_WINDOWS:])
+
+    def _watch_waits(self, window: Window) -> None:
+        """Waiting gets rows of its own, or the victims' layers would look as slow as the straggler's."""
+        timeline = self._probe.timeline
+        begin, end = timeline.begin_wait, timeline.end_wait
+        enter, leave = self._layers.guarded(window.ranges.enter), self._layers.guarded(window.ranges.leave)
+
+        def begin_wait(operation: int) -> Resume | None:
+            resume = begin(operation)
+            # A range must end on the thread that began it, and a GPU's gradients are waited for on the device.
+            if resume is not None and (get_ident() == self._thread or OPERATIONS[operation] != "gradient reduction"):
+                enter(RowKind.WAIT, f"(waiting in {OPERATIONS[operation]})")
+            return resume
+
+        def end_wait(resume: Resume, result: object = None) -> None:
+            leave(RowKind.WAIT)
+            end(resume, result)
+
+        vars(timeline).update(begin_wait=begin_wait, end_wait=end_wait)
+
+    def _check_size(self) -> None:
+        window = self.window
+        full = window is not None and len(window.ranges.all) > MAX_RANGES
+        if full and self._can_stop() and torch._C._current_graph_task_id() == -1:
+            self._entry(lambda: self._finish(f"a window holds only {MAX_RANGES:,} calls of modules"))()
+
+    def _can_stop(self) -> bool:
+        return self.window is not None and get_ident() == self._thread and not cuda.is_capturing()
+
+    def _step_aside(self) -> None:
+        self._theirs = True
+        if self._can_stop():
+            flag = torch_profiler._is_profiler_enabled
+            self._finish("the script's own profiler started")
+            self._driving = False
+            vars(torch_profiler)["_is_profiler_enabled"] = flag  # `emit_nvtx` has set it already.
+
+    def _note_their_end(self, _args: object, _kwargs: object) -> None:
+        self._theirs = self._theirs and self._driving
+
+    def _before_fork(self) -> None:
+        """A loader's worker would inherit the running profiler, and fill its memory with events."""
+        if self.window is None or not self.window.recording or not self._can_stop():
+            return
+        if self.window.steps or self._forks == MAX_FORKS:
+            self._finish("the process forked, as a loader does to start its workers")
+        else:
+            self._forks, self._again = self._forks + 1, self.window.order
+            self._stop()
+
+    def _stop(self) -> Window | None:
+        window, self.window = self.window, None
+        if window is not None:
+            for name in ("begin_wait", "end_wait"):
+                vars(self._probe.timeline).pop(name, None)
+            window.stop()
+            self._disown(self._probe.timeline.steps)
+        return window
+
+    def _finish(self, cut_by: str | None) -> None:
+        if (window := self._stop()) is None:
+            return
+        self._forks = 0
+        notes = (f"stopped after {window.steps} of {window.order.steps} steps, as {cut_by}",) if cut_by else ()
+        rank = self._probe.info.rank
+        self._save(window.capture(rank, notes) if window.steps else Capture(order=window.order, rank=rank, notes=notes))
+
+    def _save(self, capture: Capture) -> None:
+        assert self._folder is not None
+        self._saved.append(f"{self._probe.timeline.steps:012}-{capture.order.id}-{os.getpid()}{CAPTURE_SUFFIX}")
+        try:
+            if len(self._saved) > WAITING_CAPTURES:
+                (self._folder.path / self._saved.popleft()).unlink(missing_ok=True)
+            self._folder.write(self._saved[-1], json.dumps(asdict(capture), default=_as_text).encode())
+        except OSError as error:
+            self._probe.say_once("no-capture", f"can't keep a profile in {self._folder.path} ({error.strerror}).")
+            for draft in self._folder.path.glob(f"{self._saved[-1]}.*"):
+                with suppress(OSError):
+                    draft.unlink()
+
+
+def _as_text(content: Any) -> str:
+    return base64.b64encode(content).decode()

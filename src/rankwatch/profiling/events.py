@@ -1,0 +1,67 @@
+"""The profiler's events as plain records. Torch's own `events()` builds a tree of objects, which takes far longer."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch.autograd import DeviceType
+
+NODE = "autograd::engine::evaluate_function: "
+_MEMORY, _OUT_OF_MEMORY = "[memory]", "[OutOfMemory]"
+
+
+class Operation(NamedTuple):
+    """Something that ran on the host. Times are nanoseconds since the epoch."""
+
+    name: str
+    start: int
+    end: int
+    thread: int  # As the profiler numbers them.
+    id: int = 0
+    node: tuple[int, int] | None = None  # For a step of autograd: the thread that made its node, and its number.
+    overlaps: bool = False  # It ended on another thread, as a collective does.
+
+
+class Kernel(NamedTuple):
+    """A kernel or a copy on the GPU."""
+
+    name: str
+    start: int
+    end: int
+    stream: int
+    launched_by: int  # An operation's id.
+
+
+class Allocation(NamedTuple):
+    at: int
+    thread: int
+    bytes: int  # Negative when freed.
+    on_gpu: bool
+
+
+@dataclass
+class Events:
+    operations: list[Operation] = field(default_factory=list)
+    kernels: list[Kernel] = field(default_factory=list)
+    allocations: list[Allocation] = field(default_factory=list)
+
+
+def read_events(found: Iterable[Any]) -> Events:
+    events = Events()
+    for event in found:
+        name, start = event.name(), event.start_ns()
+        on_gpu = event.device_type() == DeviceType.CUDA
+        if name == _MEMORY:
+            events.allocations.append(Allocation(start, event.start_thread_id(), event.nbytes(), on_gpu))
+            continue
+        end = start + max(event.duration_ns(), 0)
+        if name == _OUT_OF_MEMORY or (on_gpu and event.is_user_annotation()):  # The latter spans other kernels.
+            continue
+        if on_gpu:
+            events.kernels.append(Kernel(name, start, end, event.device_resource_id(), event.linked_correlation_id()))
+        elif not event.linked_correlation_id() and event.start_thread_id():  # The rest are the CUDA runtime's calls.
+            thread = event.start_thread_id()
+            node = (event.fwd_thread_id(), event.sequence_nr()) if name.startswith(NODE) else None
+            overlaps = event.is_async() or event.end_thread_id() not in (thread, 0)
+            events.operations.append(Operation(name, start, end, thread, event.correlation_id(), node, overlaps))
+    return events

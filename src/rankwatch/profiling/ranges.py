@@ -1,0 +1,72 @@
+"""Marks ranges for the profiler, and notes which of autograd's nodes were made in each.
+
+A backward pass is charged by those numbers. Backward hooks would add nodes to the graph, and fail on in-place changes.
+"""
+
+from dataclasses import dataclass
+from threading import get_ident
+from typing import Any
+
+import torch
+
+from rankwatch.schema.profile import RowKind
+
+LABEL = "rankwatch#"  # And the range's index. A module's name is known only when the window is over.
+
+_next_node = torch._C._autograd._get_sequence_nr
+
+
+@dataclass(slots=True)
+class Range:
+    kind: RowKind
+    subject: Any  # A module, or a name.
+    first_node: int = 0
+    end_node: int = 0
+    calls: int = 1  # 0 for a section that began before the window.
+    in_backward: bool = False
+
+
+class Ranges:
+    def __init__(self) -> None:
+        self.all: list[Range] = []
+        self._open: dict[int, list[tuple[Range, Any]]] = {}  # By thread.
+
+    def enter(self, kind: RowKind, subject: object, calls: int = 1) -> None:
+        if not torch.autograd._profiler_enabled():  # It sees only the thread that started it, and autograd's.
+            return
+        # `record_function` is an operator, which costs more, and which dispatch modes would see.
+        record = torch._C._profiler._RecordFunctionFast(f"{LABEL}{len(self.all)}")
+        node = _next_node()
+        self.all.append(Range(kind, subject, node, node, calls, torch._C._current_graph_task_id() != -1))
+        self._open.setdefault(get_ident(), []).append((self.all[-1], record))
+        record.__enter__()
+
+    def leave(self, kind: RowKind, subject: object = None) -> None:
+        """End this thread's innermost such range, and any that was left open inside it."""
+        stack = self._open.get(get_ident(), [])
+        for depth in reversed(range(len(stack))):
+            found = stack[depth][0]
+            if found.kind is kind and (subject is None or found.subject is subject):
+                _close(stack, depth)
+                return
+
+    def innermost(self) -> object:
+        stack = self._open.get(get_ident())
+        return stack[-1][0].subject if stack else None
+
+    def mark(self) -> int:
+        """A moment, as the index of an empty range."""
+        index = len(self.all)
+        self.enter(RowKind.OTHER, "(end of step)")
+        self.leave(RowKind.OTHER)
+        return index
+
+    def close(self) -> None:
+        _close(self._open.get(get_ident(), []), 0)
+
+
+def _close(stack: list[tuple[Range, Any]], depth: int) -> None:
+    while len(stack) > depth:
+        ended, record = stack.pop()
+        record.__exit__(None, None, None)
+        ended.end_node = _next_node()
