@@ -8,7 +8,7 @@ from rankwatch.detectors.pace import WARNING_RATIO
 from rankwatch.schema.profile import Capture, Difference, RowKind
 
 MOST = 0.5  # A layer is named if it has this much of the rank's excess,
-SLOWER_RATIO = 1.2  # and takes this many times as long as on its peers. Five steps are too few to trust less.
+SLOWER_RATIO = 1.2  # and is this much more slowed than the rest of the rank, as it isn't on a slow card.
 
 Key = tuple[str, str, bool]  # A row's name, its folded name, and whether it is of the backward pass.
 
@@ -55,7 +55,8 @@ def _locate(rank: int, seconds: dict[Key, float], usual: dict[Key, float], work:
             own[key[2]] += seconds[key]
             peer[key[2]] += usual[key]
         backward = own[True] - peer[True] > own[False] - peer[False]
-        if excess[name] >= MOST * (total - work) and own[backward] >= SLOWER_RATIO * peer[backward]:
+        rest = (total - sum(own)) / (work - sum(peer)) if work > WARNING_RATIO * sum(peer) else 1.0
+        if excess[name] >= MOST * (total - work) and own[backward] >= SLOWER_RATIO * max(rest, 1) * peer[backward]:
             return Difference(
                 rank=rank,
                 name=name,

@@ -38,7 +38,7 @@ class TensorBoard:
         status = status_now()
         wait = min(max(SHARE_OF_RUN * (status.updated_at - status.started_at), MIN_SECONDS), MAX_SECONDS)
         self._write_at = job.now + max(wait, SECONDS_PER_RANK * job.world_size)
-        if texts or status.steps > self._step:
+        if texts or status.steps > self._step or (final and status.steps):
             self._step = status.steps
             with suppress(queue.Full):
                 self._queue.put_nowait((time.time(), status.steps, tensorboard.scalars(job, status, findings), texts))

@@ -1,5 +1,6 @@
 """The profiler's events as plain records. Torch's own `events()` builds a tree of objects, which takes far longer."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -8,6 +9,8 @@ from torch.autograd import DeviceType
 
 NODE = "autograd::engine::evaluate_function: "
 _MEMORY, _OUT_OF_MEMORY = "[memory]", "[OutOfMemory]"
+_COLLECTIVES = "gloo:", "nccl:"
+_RUNTIME = re.compile("cu(da)?[A-Z]")  # CUDA's own calls, whose ids are not those of operators.
 
 
 class Operation(NamedTuple):
@@ -19,7 +22,7 @@ class Operation(NamedTuple):
     thread: int  # As the profiler numbers them.
     id: int = 0
     node: tuple[int, int] | None = None  # For a step of autograd: the thread that made its node, and its number.
-    overlaps: bool = False  # It ended on another thread, as a collective does.
+    overlaps: bool = False  # A collective, which may outlast what began it.
 
 
 class Kernel(NamedTuple):
@@ -46,11 +49,12 @@ class Events:
     allocations: list[Allocation] = field(default_factory=list)
 
 
-def read_events(found: Iterable[Any]) -> Events:
+def read_events(found: Iterable[Any], *, with_gpu: bool) -> Events:
+    """Each call on an event takes a microsecond, while the job waits. So none is made that isn't needed."""
     events = Events()
     for event in found:
         name, start = event.name(), event.start_ns()
-        on_gpu = event.device_type() == DeviceType.CUDA
+        on_gpu = with_gpu and event.device_type() == DeviceType.CUDA
         if name == _MEMORY:
             events.allocations.append(Allocation(start, event.start_thread_id(), event.nbytes(), on_gpu))
             continue
@@ -59,9 +63,9 @@ def read_events(found: Iterable[Any]) -> Events:
             continue
         if on_gpu:
             events.kernels.append(Kernel(name, start, end, event.device_resource_id(), event.linked_correlation_id()))
-        elif not event.linked_correlation_id() and event.start_thread_id():  # The rest are the CUDA runtime's calls.
-            thread = event.start_thread_id()
+        elif name.startswith("aten::") or not (with_gpu and (event.linked_correlation_id() or _RUNTIME.match(name))):
             node = (event.fwd_thread_id(), event.sequence_nr()) if name.startswith(NODE) else None
-            overlaps = event.is_async() or event.end_thread_id() not in (thread, 0)
-            events.operations.append(Operation(name, start, end, thread, event.correlation_id(), node, overlaps))
+            number = event.correlation_id() if with_gpu else 0
+            overlaps = name.startswith(_COLLECTIVES)
+            events.operations.append(Operation(name, start, end, event.start_thread_id(), number, node, overlaps))
     return events

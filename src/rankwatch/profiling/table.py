@@ -50,7 +50,7 @@ def _amounts(spans: Spans, events: Events) -> dict[Rows, list[int]]:
         amounts[span.rows][_CPU] += span.end - span.start
         if span.parent is not None:
             amounts[span.parent.rows][_CPU] -= span.end - span.start
-    launchers = {operation.id: operation for operation in events.operations} if events.kernels else {}
+    launchers = {operation.id: operation for operation in events.operations if operation.id}
     for kernel in events.kernels:
         launcher = launchers.get(kernel.launched_by)
         # A kernel that no operator launched, as when a graph is replayed, may be from before the window.

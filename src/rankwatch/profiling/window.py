@@ -1,8 +1,9 @@
 """One run of `torch.profiler`, from its warm-up to the rank's capture. Only the training thread may drive it."""
 
 import heapq
-from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch.profiler import ProfilerActivity
@@ -18,6 +19,7 @@ from rankwatch.schema.profile import MAX_RANK_TRACE_EVENTS, TRACE_EVENTS, Captur
 from rankwatch.schema.settings import MAX_NAME_LENGTH
 
 MAX_ROWS = 8000  # Both passes of a dense model of 200 blocks. A mixture of experts can have more.
+_LOG_LEVEL = "KINETO_LOG_LEVEL"
 
 
 class Window:
@@ -31,7 +33,8 @@ class Window:
         self._marks: dict[int, int] = {}  # The range that marks the end of each step.
         activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * (gpu is not None)
         self._profiler = torch.profiler.profile(activities=activities, profile_memory=True)
-        self._profiler.prepare_trace()
+        with _quiet_kineto():
+            self._profiler.prepare_trace()
 
     @property
     def steps(self) -> int:
@@ -60,7 +63,8 @@ class Window:
 
     def capture(self, rank: int, notes: tuple[str, ...]) -> Capture:
         """Of the whole steps, once the window is stopped."""
-        events = read_events(self._profiler.profiler.kineto_results.events())  # type: ignore[union-attr]
+        found = self._profiler.profiler.kineto_results.events()  # type: ignore[union-attr]
+        events = read_events(found, with_gpu=self._gpu is not None)
         labelled = {operation.name: operation for operation in events.operations if operation.name.startswith(LABEL)}
         start, *ends = (labelled[f"{LABEL}{index}"] for index in self._marks.values())
         steps = {step: end.start for step, end in zip(list(self._marks)[1:], ends, strict=True)}
@@ -68,6 +72,8 @@ class Window:
         events.operations = [op for op in events.operations if op.name in marked or op.name not in labelled]
         spans = Spans(events.operations, marked, start, ends[-1].start)
         layers = add_up(spans, events, self.steps)
+        if self._gpu is not None and not events.kernels:
+            notes += (f"no kernel was seen. Set {_LOG_LEVEL}=2 to learn whether CUPTI is missing or denied",)
         if len(layers) > MAX_ROWS:
             notes += (f"only the {MAX_ROWS:,} longest rows are kept, so folded rows lack some of their layers",)
             layers = _longest(layers)
@@ -96,6 +102,18 @@ class Window:
                 exact, folded = names[id(found.subject)] if found.kind is RowKind.MODULE else (found.subject,) * 2
                 marked[f"{LABEL}{index}"] = Key(found.kind, _tidy(exact), _tidy(folded)), found
         return marked
+
+
+@contextmanager
+def _quiet_kineto() -> Iterator[None]:
+    """Or each rank prints two lines for each window. The level is read once, as the profiler first starts."""
+    unset = _LOG_LEVEL not in os.environ
+    os.environ.setdefault(_LOG_LEVEL, "6")
+    try:
+        yield
+    finally:
+        if unset:
+            del os.environ[_LOG_LEVEL]
 
 
 def _tidy(name: str) -> str:

@@ -13,7 +13,7 @@ DEFAULT_STEPS, MAX_STEPS = 5, 100
 WARM_UP_STEPS, SETTLING_STEPS = 1, 2
 MIN_EVERY = 5  # The shortest window, and one step that is left alone.
 DEFAULT_RANKS, MAX_PROFILED_RANKS = 16, 64  # Each rank's table is up to 2 MB on the hub.
-TRACE_EVENTS, MAX_RANK_TRACE_EVENTS = 400_000, 100_000  # About 50 MB of JSON in all, and 2 MB in a report.
+TRACE_EVENTS, MAX_RANK_TRACE_EVENTS = 400_000, 50_000  # About 50 MB of JSON in all, and 1 MB in a report.
 
 
 class RowKind(str, Enum):

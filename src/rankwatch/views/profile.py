@@ -67,7 +67,8 @@ def table_of(profile: SavedProfile, folder: str | None, *, unfold: bool = False)
 def verdict(difference: Difference) -> str:
     where = "spread over many layers"
     if difference.name is not None:
-        where = f"in {difference.name}" + ", backward" * difference.backward
+        numbered = difference.name[:1] in "*0123456789"  # As in a bare `Sequential`.
+        where = f"in {'layer ' * numbered}{difference.name}" + ", backward" * difference.backward
     return (
         f"rank {difference.rank} spends {duration(difference.seconds - difference.peer_seconds)} more "
         f"{'of GPU time ' * difference.on_gpu}a step than its peers, {where} "

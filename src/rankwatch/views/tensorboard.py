@@ -23,6 +23,7 @@ def scalars(job: Job, status: Status, findings: Sequence[Finding]) -> dict[str, 
     if whole is not None:
         found["throughput/mfu_ratio"] = whole.mfu_ratio
         for unit, rate in (("samples", whole.samples_per_second), ("tokens", whole.tokens_per_second)):
+            found[f"throughput/total_{unit}_per_second"] = rate.total if rate else None
             found[f"throughput/training_{unit}_per_second"] = rate.training if rate else None
     for phase in STEP_PHASES:
         found[f"phase_seconds/{phase.value}"] = _mean(rank.phase_seconds[phase.value] for rank in ranks)

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 from threading import get_ident
+from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -34,13 +35,15 @@ from rankwatch.schema.profile import (
     RowKind,
     spread_ranks,
 )
+from rankwatch.schema.slot import Live
 
 if TYPE_CHECKING:
     from rankwatch.probe.probe import Probe
     from rankwatch.probe.timeline import Resume
     from rankwatch.schema.node_folder import NodeFolder
 
-MAX_RANGES = 50_000  # With their operators, about a million events, which take some seconds to read.
+MAX_RANGES = 25_000  # With their operators, about a million events, which take half a minute to read.
+MAX_BUSY_SECONDS = 120.0  # For so long, starting the profiler or reading its events is progress, and no hang.
 MAX_FORKS = 2  # A window that forks end before its first whole step is begun again so often.
 PERIODIC_SHARE = 4  # `profile_every` records at most one step in this many.
 REMEMBERED_WINDOWS = 64  # More than fit between two of the agent's reports.
@@ -58,9 +61,9 @@ class Profiler:
         self._again: ProfileOrder | None = None  # One that a fork interrupted.
         self._served = self._forks = self._thread = self._first_step = 0
         self._saved: deque[str] = deque()
-        self._driving = False  # Torch's profiler is being started or stopped from here.
+        self._busy_since: float | None = None  # While torch's profiler is being driven from here.
         self._theirs = False  # The script's own is warming up or running.
-        self.look_for_order = self._hook.guarded(self._look_for_order)
+        self.keep = self._hook.guarded(self._keep)
         self._hook.guarded(self._install)()
 
     def start(self, folder: NodeFolder, every: int) -> None:
@@ -69,8 +72,10 @@ class Profiler:
         self._probe.timeline.on_wake = self._entry(self._at_step)
         self._sleep()
 
-    def _look_for_order(self) -> None:
+    def _keep(self) -> None:
         """On the keeper's thread. It sets the alarm each time, since the training thread may be setting it too."""
+        if (since := self._busy_since) is not None and (now := monotonic()) - since < MAX_BUSY_SECONDS:
+            self._probe.slot.live[Live.STEP_AT] = self._probe.slot.live[Live.MARK_AT] = now
         if self._folder is not None and (text := self._folder.read(ORDER_FILE)):
             fields = json.loads(text)
             order = ProfileOrder(**fields | {"ranks": tuple(fields["ranks"])})
@@ -81,7 +86,7 @@ class Profiler:
     def _install(self) -> None:
         step_aside = self._entry(self._step_aside)
         for name in ("_prepare_profiler", "_enable_profiler"):
-            self._hook.bracket(torch_profiler, name, lambda *_: None if self._driving else step_aside())
+            self._hook.bracket(torch_profiler, name, lambda *_: None if self._busy_since else step_aside())
         self._hook.bracket(torch_profiler, "_disable_profiler", self._note_their_end)
         os.register_at_fork(before=self._entry(self._before_fork))
 
@@ -91,7 +96,7 @@ class Profiler:
         def call() -> None:
             set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
             callback = set_eval_frame(None)
-            self._driving = True
+            self._busy_since = monotonic()
             try:
                 function()
             except BaseException:
@@ -99,7 +104,7 @@ class Profiler:
                 self._stop()
                 raise
             finally:
-                self._driving = False
+                self._busy_since = None
                 set_eval_frame(callback)
 
         return self._hook.guarded(call)
@@ -190,7 +195,14 @@ class Profiler:
         window = self.window
         full = window is not None and len(window.ranges.all) > MAX_RANGES
         if full and self._can_stop() and torch._C._current_graph_task_id() == -1:
-            self._entry(lambda: self._finish(f"a window holds only {MAX_RANGES:,} calls of modules"))()
+            self._entry(self._cut_short)()
+
+    def _cut_short(self) -> None:
+        limit = f"a window holds only {MAX_RANGES:,} calls of modules"
+        if self.window is not None and not self.window.steps:
+            self.window.end_step(self._probe.timeline.steps + 1)
+            limit += ". This is only the start of that step"
+        self._finish(limit)
 
     def _can_stop(self) -> bool:
         return self.window is not None and get_ident() == self._thread and not cuda.is_capturing()
@@ -200,11 +212,10 @@ class Profiler:
         if self._can_stop():
             flag = torch_profiler._is_profiler_enabled
             self._finish("the script's own profiler started")
-            self._driving = False
             vars(torch_profiler)["_is_profiler_enabled"] = flag  # `emit_nvtx` has set it already.
 
     def _note_their_end(self, _args: object, _kwargs: object) -> None:
-        self._theirs = self._theirs and self._driving
+        self._theirs = self._theirs and self._busy_since is not None
 
     def _before_fork(self) -> None:
         """A loader's worker would inherit the running profiler, and fill its memory with events."""
