@@ -23,6 +23,7 @@ from rankwatch.probe.hooks import profiler
 from rankwatch.profiling import window
 from rankwatch.schema.node_folder import NodeFolder
 from rankwatch.schema.profile import ProfileOrder, SavedProfile
+from rankwatch.schema.slot import Live
 from rankwatch.views.profile import table_of
 
 WIDTH = 8
@@ -390,9 +391,64 @@ def test_a_fault_in_the_profiler_leaves_training_as_it_was(watch, tmp_path, monk
     assert not torch.autograd._profiler_enabled() and not torch_module._has_any_global_hook()
 
 
+def test_a_failed_rank_leaves_without_reading_its_events(rig):
+    rig.ask(5)
+    repeat(trainer(nn.Linear(WIDTH, 1)), 8)
+    rig.probe.profiler.close(failed=True)
+    assert (torch.autograd._profiler_enabled(), rig.agent.waiting()) == (False, ())
+
+
 def test_odd_names_reach_the_agent(rig):
     step = rankwatch.section("a\udc80\n" + "b" * 500)(trainer(nn.Linear(WIDTH, 1)))
     rig.ask(1)
     repeat(step, 7)
     assert max(len(layer.name) for layer in rig.capture.layers) == 200
     assert msgspec.msgpack.encode(rig.capture)
+
+
+def test_fsdp(rig, world):
+    from torch.distributed.fsdp import fully_shard
+
+    model = Model([Block(), Block()])
+    for module in (*model.encoder.layers, model):
+        fully_shard(module)
+    rig.ask(2)
+    repeat(trainer(model), 8)
+    assert rig.calls().items() >= both(Model=2, **{"encoder.layers.*": 4, "encoder.layers.*.mlp": 4}).items()
+
+
+def test_steps_that_are_ended_by_hand_with_no_backward_pass(rig):
+    model = Model([Block(), Block()])
+    rig.ask(2)
+    for _ in range(8):
+        with torch.inference_mode():
+            model(torch.ones(WIDTH))
+        rankwatch.step()
+    assert {way for _, way in rig.rows()} == {"forward"}
+    assert rig.calls()["encoder.layers.*.mlp", "forward"] == 4
+
+
+def test_one_step_that_is_over_the_limit_gives_its_start(rig, monkeypatch):
+    monkeypatch.setattr(profiler, "MAX_RANGES", 8)
+    rig.ask(2)
+    repeat(trainer(Model([Block() for _ in range(5)])), 8)
+    assert rig.calls()["encoder.layers.*", "forward"] == 2
+    assert "only the start of that step" in rig.capture.notes[0]
+
+
+@pytest.mark.parametrize(("seconds", "progress"), [(60, True), (200, False)])
+def test_reading_the_events_is_progress_for_a_while(rig, monkeypatch, seconds, progress):
+    stop, seen = window.Window.stop, []
+
+    def slow_stop(self, wait):
+        later = time.monotonic() + seconds
+        with monkeypatch.context() as patch:
+            patch.setattr(profiler, "monotonic", lambda: later)
+            rig.probe.profiler.keep()
+        seen.append(rig.probe.slot.live[Live.STEP_AT] == later)
+        stop(self, wait=wait)
+
+    monkeypatch.setattr(window.Window, "stop", slow_stop)
+    rig.ask(1)
+    repeat(trainer(nn.Linear(WIDTH, 1)), 7)
+    assert seen == [progress]

@@ -28,7 +28,7 @@ def name_modules(called: Iterable[nn.Module]) -> dict[int, Name]:
     for root in _roots(left):
         if not (found := [(module, name) for module, name in _walk(root, Name("", ""), set()) if id(module) in left]):
             continue
-        title = type(_unwrap(root)).__name__
+        title = _class_name(root)
         taken[title] += any(name.exact for _, name in found)
         title += f"#{taken[title]}" if taken[title] > 1 else ""
         prefix = Name(title, title) if names else Name("", "")
@@ -65,6 +65,13 @@ def _unwrap(module: nn.Module) -> nn.Module:
     return module if (inner := _wrapped(module)) is None else _unwrap(inner)
 
 
+def _class_name(module: nn.Module) -> str:
+    """FSDP2 swaps a module's class for a subclass with a prefix."""
+    kind = type(_unwrap(module))
+    plain = kind.__name__.removeprefix("FSDP")
+    return plain if any(base.__name__ == plain for base in kind.__bases__) else kind.__name__
+
+
 def _walk(module: nn.Module, name: Name | None, seen: set[int]) -> Iterator[tuple[nn.Module, Name]]:
     """A wrapper has the name of what it wraps. Without a name to start from, none is worked out."""
     if id(module) in seen:
@@ -79,7 +86,7 @@ def _walk(module: nn.Module, name: Name | None, seen: set[int]) -> Iterator[tupl
 
 
 def _fold(children: dict[str, nn.Module]) -> dict[str, str]:
-    classes = {key: type(_unwrap(child)).__name__ for key, child in children.items() if key.isdecimal()}
+    classes = {key: _class_name(child) for key, child in children.items() if key.isdecimal()}
     counts = Counter(classes.values())
     least = MIN_REPEATS if len(counts) > 1 else 2
     repeated = {name for name, count in counts.items() if count >= least}

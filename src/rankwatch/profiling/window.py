@@ -51,13 +51,15 @@ class Window:
     def end_step(self, step: int) -> None:
         self._marks[step] = self.ranges.mark()
 
-    def stop(self) -> None:
-        """On a GPU this waits for the device, whose kernels would otherwise be missing."""
+    def stop(self, *, wait: bool = True) -> None:
+        """On a GPU, the last kernels are missing unless it waits for the device."""
         self._modules.stop()
         self.ranges.close()
         if not self.recording:
             self._profiler.start_trace()  # A warm-up has no other way to end.
         self.recording = False
+        if not wait:
+            self._profiler.profiler.use_device = None  # type: ignore[union-attr]
         with nullcontext() if self._gpu is None else torch.cuda.device(self._gpu):
             self._profiler.stop_trace()
 

@@ -88,9 +88,10 @@ class Profiler:
         for name in ("_prepare_profiler", "_enable_profiler"):
             self._hook.bracket(torch_profiler, name, lambda *_: None if self._busy_since else step_aside())
         self._hook.bracket(torch_profiler, "_disable_profiler", self._note_their_end)
-        os.register_at_fork(before=self._entry(self._before_fork))
+        before_fork = self._entry(self._before_fork)
+        os.register_at_fork(before=self._hook.guarded(lambda: before_fork() if self._can_stop() else None))
 
-    def _entry(self, function: Callable[[], None]) -> Callable[[], None]:
+    def _entry(self, function: Callable[[], object]) -> Callable[[], None]:
         """Out of Dynamo's sight, since a step can end inside compiled code. A fault leaves no profiler running."""
 
         def call() -> None:
@@ -101,7 +102,7 @@ class Profiler:
                 function()
             except BaseException:
                 self._probe.timeline.wake_at = NEVER
-                self._stop()
+                self._stop(wait=False)
                 raise
             finally:
                 self._busy_since = None
@@ -109,10 +110,10 @@ class Profiler:
 
         return self._hook.guarded(call)
 
-    def close(self) -> None:
-        """Torch can crash at exit if its profiler is running."""
-        if self.window is not None:
-            self._entry(lambda: self._finish("the job ended"))()
+    def close(self, *, failed: bool = False) -> None:
+        """Torch can crash at exit if its profiler is running. A failed rank must go at once: its GPU may hang."""
+        if self._can_stop():
+            self._entry(lambda: self._stop(wait=False) if failed else self._finish("the job ended"))()
 
     def _at_step(self) -> None:
         timeline, window = self._probe.timeline, self.window
@@ -219,7 +220,7 @@ class Profiler:
 
     def _before_fork(self) -> None:
         """A loader's worker would inherit the running profiler, and fill its memory with events."""
-        if self.window is None or not self.window.recording or not self._can_stop():
+        if self.window is None or not self.window.recording:
             return
         if self.window.steps or self._forks == MAX_FORKS:
             self._finish("the process forked, as a loader does to start its workers")
@@ -227,12 +228,12 @@ class Profiler:
             self._forks, self._again = self._forks + 1, self.window.order
             self._stop()
 
-    def _stop(self) -> Window | None:
+    def _stop(self, *, wait: bool = True) -> Window | None:
         window, self.window = self.window, None
         if window is not None:
             for name in ("begin_wait", "end_wait"):
                 vars(self._probe.timeline).pop(name, None)
-            window.stop()
+            window.stop(wait=wait)
             self._disown(self._probe.timeline.steps)
         return window
 
