@@ -5,10 +5,13 @@ import time
 from pathlib import Path
 from statistics import median
 
+import psutil
 import torch
 
 from rankwatch.profiling.window import Window
 from rankwatch.schema.profile import DEFAULT_STEPS, ProfileOrder
+
+ROUNDS = 5
 
 torch.set_num_threads(1)
 example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "conformer.py"))
@@ -29,16 +32,20 @@ def step():
     optimizer.step()
 
 
-plain = median(timed(step) for _ in range(9))
-window = Window(ProfileOrder(id=1, after_step=0, steps=DEFAULT_STEPS, ranks=(0,)), None, lambda f: f, lambda: None)
-window.start(0, [])
-recorded = []
-for number in range(1, DEFAULT_STEPS + 1):
-    recorded.append(timed(step))
-    window.end_step(number)
-reading = timed(window.stop) + timed(lambda: window.capture(0, ()))
-after = median(timed(step) for _ in range(9))
-print(
-    f"plain step {plain * 1e3:.0f} ms; recorded step {median(recorded) / plain:.2f}x; step after {after / plain:.2f}x"
-)
-print(f"reading {DEFAULT_STEPS} steps {reading:.1f} s, {reading / plain:.0f}x")
+def one_round():
+    plain = median(timed(step) for _ in range(DEFAULT_STEPS))
+    window = Window(ProfileOrder(id=1, after_step=0, steps=DEFAULT_STEPS, ranks=(0,)), None, lambda f: f, lambda: None)
+    window.start(0, [])
+    recorded = []
+    for number in range(1, DEFAULT_STEPS + 1):
+        recorded.append(timed(step))
+        window.end_step(number)
+    reading = timed(window.stop) + timed(lambda: window.capture(0, ()))
+    return plain, median(recorded) / plain, reading / plain
+
+
+step()
+before = psutil.Process().memory_info().rss
+plain, recorded, reading = zip(*(one_round() for _ in range(ROUNDS)), strict=True)
+print(f"plain step {median(plain) * 1e3:.0f} ms, recorded step {median(recorded):.2f}x, reading {median(reading):.0f}x")
+print(f"resident memory grew by {(psutil.Process().memory_info().rss - before) / 2**20:.0f} MiB")

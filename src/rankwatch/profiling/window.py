@@ -4,6 +4,7 @@ import heapq
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch.profiler import ProfilerActivity
@@ -65,8 +66,9 @@ class Window:
 
     def capture(self, rank: int, notes: tuple[str, ...]) -> Capture:
         """Of the whole steps, once the window is stopped."""
-        found = self._profiler.profiler.kineto_results.events()  # type: ignore[union-attr]
-        events = read_events(found, with_gpu=self._gpu is not None)
+        recorder: Any = self._profiler.profiler
+        events = read_events(recorder.kineto_results.events(), with_gpu=self._gpu is not None)
+        recorder.kineto_results = None  # Or the garbage collector frees them, in some step that is being judged.
         labelled = {operation.name: operation for operation in events.operations if operation.name.startswith(LABEL)}
         start, *ends = (labelled[f"{LABEL}{index}"] for index in self._marks.values())
         steps = {step: end.start for step, end in zip(list(self._marks)[1:], ends, strict=True)}
