@@ -46,7 +46,7 @@ def test_a_killed_process_is_restarted(jobs, victim):
 
 def test_the_run_folder_opens_after_everything_is_killed(jobs):
     job = jobs.torchrun("steered")
-    job.until(lambda: rankwatch("report", job.runs).stdout.count("samples/s") == 2, "a saved step")
+    job.until(lambda: rankwatch("report", job.runs).stdout.count("samples/s") >= 2, "a saved step")
     job.stop()
     assert all(rank["steps"] for rank in job.report()["ranks"])
     assert "was last seen running" in rankwatch("report", job.runs).stdout

@@ -7,6 +7,7 @@ import time
 from dataclasses import replace
 
 from rankwatch.agent import gpus
+from rankwatch.agent.captures import Captures
 from rankwatch.agent.console import Console
 from rankwatch.agent.hub_link import HubLink
 from rankwatch.agent.hub_sources import choose_hub
@@ -30,6 +31,7 @@ class Agent:
         self._ranks = Ranks(folder)
         self._gpus = gpus.GpuWatch()
         self._links = LinkWatch()
+        self._captures = Captures(folder)
         if (name := folder.read("agent-name")) is not None:
             self._console.say("the agent had died, and was restarted.")
         else:
@@ -87,12 +89,14 @@ class Agent:
                 no_gpus=cards.problem,
                 memory=read_node_memory(),
                 links=self._links.latest(time.monotonic()),
+                captures=self._captures.waiting(),
                 has_console=self._ranks.has_first(),
                 ended=ended,
             )
         )
         if reply is not None:
             self._ranks.delivered(reply)
+            self._captures.delivered(reply.profile_order)
             for text in reply.console:
                 self._console.write(text)
         return reply

@@ -53,7 +53,7 @@ class Job:
         for rank in report.ranks:
             _check(rank)
         self.now = now
-        self.nodes[report.agent] = Node(replace(report, ranks=()), now)
+        self.nodes[report.agent] = Node(replace(report, ranks=(), captures=()), now)
         known = [self._apply_rank(rank, report) for rank in report.ranks]
         return not all(known)
 
@@ -61,9 +61,13 @@ class Job:
         """Move the clock on, and return the rows that are newly complete."""
         self.now = now
         rows = self.history.advance(now, final=final)
+        rows = [replace(row, profiled=self.roster.is_profiled(row.step - row.steps + 1, row.step)) for row in rows]
         for row in rows:
             self.take(row)
             self.tally.add(row)
+            self.tally.meter.add(row, self.roster)
+            for track in self.tracks if row.profiled else ():
+                track.leave_out(row.values[track.rank] * row.steps)
         self.tally.samples = max(
             self.tally.samples, self.roster.count_once(lambda track: track.totals[Column.SAMPLES]) or 0
         )

@@ -16,6 +16,7 @@ class Roster:
         self.layout = layout if math.prod(layout.values()) == world_size else {}  # The user's, if it fits.
         self.blind_spots = {spot for track in tracks for spot in track.info.blind_spots}
         self.broken_hooks = {name for track in tracks for name in track.info.broken_hooks}
+        self.profiled_steps = {steps for track in tracks for steps in track.info.profiled_steps}
         self.sees_waiting = not self.blind_spots and _WAITING_HOOKS.isdisjoint(self.broken_hooks)
         stride = math.prod(list(layout.values())[list(layout).index("pp") + 1 :]) if "pp" in layout else 1
         self._peers: dict[str, list[Track]] = {}
@@ -24,6 +25,9 @@ class Roster:
             self._peers.setdefault(role, []).append(track)
         self.peers = {role: [track.rank for track in own] for role, own in self._peers.items()}  # By role.
         self.indices = {role: np.array(ranks, np.intp) for role, ranks in self.peers.items()}
+
+    def is_profiled(self, first_step: int, last_step: int) -> bool:
+        return any(first <= last_step and first_step <= last for first, last in self.profiled_steps)
 
     def count_once(self, amount: Callable[[Track], float | None]) -> float | None:
         """Add up an amount of samples or tokens over the job, once however many ranks share a batch."""

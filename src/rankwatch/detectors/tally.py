@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from rankwatch.detectors.meter import Meter
 from rankwatch.detectors.window import PAUSE_SHARE, Floats, Row, column
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.slot import Column
@@ -26,6 +27,7 @@ class Tally:
     step_seconds: float = 0.0
     longest_step_seconds: float = 0.0  # Leaving out the first.
     usual_step_seconds: float = 0.0
+    meter: Meter = field(default_factory=Meter)
     rank_seconds: dict[str, float] = field(default_factory=lambda: {use.value: 0.0 for use in Use})
 
     def add(self, row: Row) -> None:
@@ -37,6 +39,11 @@ class Tally:
         self.step_seconds += seconds * row.steps
         if row.step == 1:
             self.charge(Use.STARTUP, float(values[:, Column.SECONDS].sum()))
+            return
+        if row.profiled:
+            useful = min(self.usual_step_seconds, seconds)
+            self.charge(Use.USEFUL, useful * row.steps * len(values))
+            self.charge(Use.PAUSES, (seconds - useful) * row.steps * len(values))
             return
         self.longest_step_seconds = max(self.longest_step_seconds, float(values[:, Column.SECONDS].max()) * row.steps)
         self._split(values[~np.isnan(values[:, column(Phase.WAIT)])] * row.steps, seconds)

@@ -29,7 +29,7 @@ class Track:
     rates: tuple[float, ...] = ()
     latest: Floats = field(default_factory=_zeros)  # This process's totals.
     carried: Floats = field(default_factory=_zeros)  # Those of the processes before it.
-    warm_up: Floats = field(default_factory=_zeros)  # Those of each process's first step.
+    warm_up: Floats = field(default_factory=_zeros)  # Those of each process's first step, and of profiled steps.
     _anchors: tuple[Floats, Floats] | None = None
 
     @property
@@ -67,6 +67,10 @@ class Track:
     def restart(self) -> None:
         self.carried, self.latest = self.totals, _zeros()
         self._anchors = None
+
+    def leave_out(self, totals: Floats) -> None:
+        self.warm_up = self.warm_up + np.nan_to_num(totals)
+        self._anchors = (self.latest, self.latest)
 
     def take_first(self, record: StepRecord) -> None:
         if record.totals[Column.STEP] == 1 and not self.latest[Column.STEP]:

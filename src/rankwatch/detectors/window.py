@@ -32,6 +32,7 @@ class Row:
     steps: int
     values: Floats  # Rank by `Column`, for one mean step. NaN where unknown.
     rates: tuple[tuple[float, ...], ...] = ()  # By rank.
+    profiled: bool = False  # On any rank, which slows them all.
 
 
 class Window:
@@ -49,6 +50,8 @@ class Window:
     def append(self, row: Row) -> None:
         if row.rates:
             self.rates.append((row.step, row.rates))
+        if row.profiled:
+            return
         values = row.values.T
         small = PAUSE_SHARE * values[Column.SECONDS]
         paused = (values[column(Phase.EVAL)] + values[column(Phase.CHECKPOINT)] > small).any()

@@ -12,9 +12,11 @@ import msgspec
 from rankwatch.detectors.book import Book, Change
 from rankwatch.detectors.job import Job
 from rankwatch.hub import run_folder
+from rankwatch.hub.profiles import Profiles
 from rankwatch.hub.recorder import Recorder
 from rankwatch.hub.resume import Resume
 from rankwatch.hub.step_log import Entry
+from rankwatch.hub.tensorboard import TensorBoard
 from rankwatch.schema.errors import InputError
 from rankwatch.schema.finding import Finding, State
 from rankwatch.schema.report import NodeReport, Reply
@@ -53,13 +55,15 @@ class Hub:
         self._save_at = 0.0
         self._console_ended_at: float | None = None
         self._summed_up = False
+        self.profiles = Profiles(self.job, self.say)
+        self._tensorboard = TensorBoard(settings.tensorboard, self.say) if settings.tensorboard else None
 
     def say(self, message: str) -> None:
         self._lines.append(line(message))
 
     def record_in(self, path: Path) -> None:
         """Keep the run folder, and take up what an earlier hub left in it."""
-        self._recorder = Recorder(path, self.say)
+        self._recorder = self.profiles.recorder = Recorder(path, self.say)
         with suppress(InputError):
             saved = run_folder.open_run(path)
             self.book, self.started_at = Book(saved.findings), saved.status.started_at
@@ -79,14 +83,22 @@ class Hub:
     async def receive(self, report: NodeReport) -> Reply:
         now = self.heard_at = self._clock()
         needs_info = self.job.apply(report, now)
+        self.profiles.take(report.captures)
+        order = self.profiles.order
         sample = self.book.sampling.requests([rank.rank for rank in report.ranks])
         if not report.has_console:
-            return Reply(needs_info=needs_info, sample=sample)
+            return Reply(needs_info=needs_info, sample=sample, profile_order=order)
         self._console_ended_at = (self._console_ended_at or now) if report.ended else None
         if not needs_info and (report.ended or not all(rank.alive for rank in report.ranks)):
             await self.consider_ending()
         lines = [self._lines.popleft() for _ in range(len(self._lines))]
-        return Reply(console=tuple(lines), needs_info=needs_info, sample=sample, concluded=self.ended_at is not None)
+        return Reply(
+            console=tuple(lines),
+            needs_info=needs_info,
+            sample=sample,
+            profile_order=order,
+            concluded=self.ended_at is not None,
+        )
 
     def tick(self, *, final: bool = False) -> None:
         job, now, wall_time = self.job, self._clock(), time.time()
@@ -95,6 +107,9 @@ class Hub:
         if self.ended_at is None:
             for change in self.book.judge(job, wall_time):
                 self._announce(change)
+        self.profiles.tick(final=final)
+        if self._tensorboard is not None:
+            self._tensorboard.tick(job, self.book.findings, lambda: self.status(recent=True), final=final)
         if self._recorder is not None:
             earlier = int(max((track.carried[Column.STEP] for track in job.tracks), default=0)) if rows else 0
             for row in rows:
@@ -117,6 +132,8 @@ class Hub:
             self.tick(final=True)
             if self._recorder is not None:
                 await asyncio.to_thread(self._recorder.flush, FLUSH_SECONDS)
+            if self._tensorboard is not None:
+                await asyncio.to_thread(self._tensorboard.flush, FLUSH_SECONDS)
             self._lines.append(console.summary(self.status(recent=False), self.book.findings, self._shown_folder))
         if over and self.ended_at is None:
             self.ended_at = now

@@ -8,7 +8,9 @@ import msgspec
 from aiohttp import web
 
 from rankwatch.hub.hub import Hub
+from rankwatch.hub.profile_routes import get_profile, start_profile
 from rankwatch.schema.errors import InputError
+from rankwatch.schema.profile import PROFILE_ROUTE
 from rankwatch.schema.report import MAX_REPORT_BYTES, REPORT_ROUTE, NodeReport
 from rankwatch.views import metrics
 
@@ -36,7 +38,14 @@ def public_app(hub: Hub, token: str) -> web.Application:
 
         return handler
 
+    async def profile(request: web.Request) -> web.Response:
+        if request.method == "POST" or not _is_local(request):
+            _require_token(request, token)
+        return await (start_profile if request.method == "POST" else get_profile)(hub, request)
+
     app = web.Application()
+    app.router.add_get(PROFILE_ROUTE, profile)
+    app.router.add_post(PROFILE_ROUTE, profile)
     app.router.add_get("/metrics", get_metrics)
     app.router.add_get("/healthz", get_health)
     app.router.add_get("/", private(lambda: _INDEX))

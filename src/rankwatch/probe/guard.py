@@ -96,7 +96,7 @@ def run_uncompiled(code: CodeType) -> None:
 def hide_from_dynamo() -> None:
     """Inside `torch.compile`, each of the probe's functions that is called after a graph break would be compiled."""
     for name, module in list(sys.modules.items()):
-        if name.startswith(("rankwatch.probe.", "rankwatch.api")):
+        if name.startswith(("rankwatch.probe.", "rankwatch.profiling.", "rankwatch.api")):
             for member in vars(module).values():
                 if getattr(member, "__module__", None) == name:
                     for function in vars(member).values() if isinstance(member, type) else [member]:

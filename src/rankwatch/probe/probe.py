@@ -26,6 +26,7 @@ from rankwatch.probe.hooks import (
     loader,
     manual,
     optimizer,
+    profiler,
     wrappers,
 )
 from rankwatch.probe.keeper import Keeper
@@ -52,6 +53,7 @@ class Probe:
         self._reset()
         self._housekeeping = self.hook("housekeeping")
         self.manual = manual.Manual(self)
+        self.profiler = profiler.Profiler(self)
         for module in (loader, backward, optimizer, collectives, wrappers, checkpoint, garbage, compiler):
             hook = self.hook(module.__name__.rpartition(".")[2])
             hook.guarded(module.install)(self, hook)
@@ -119,7 +121,8 @@ class Probe:
             self.describe(rank=membership.rank, world_size=membership.world_size)
             self._folder = launch.open_folder(membership.key)
             self.slot.share(self._folder.slot(os.getpid()))
-            self._keeper = Keeper(self._folder, self.hook("keeper"), self.timeline.clock.catch_up_if_paused)
+            self.profiler.start(self._folder, self._settings.profile_every)
+            self._keeper = Keeper(self._folder, self.hook("keeper"), self._do_keepers_chores)
         except OSError as error:
             where = f" in {self._folder.path.parent}" if self._folder else ""
             self.say_once("unwatched", f"can't set up{where} ({error}). Training goes on unwatched.")
@@ -181,6 +184,10 @@ class Probe:
             elif self.info.device is None:
                 self.describe(device="cpu")
 
+    def _do_keepers_chores(self) -> None:
+        self.timeline.clock.catch_up_if_paused()
+        self.profiler.keep()
+
     def _report_fault(self, name: str, error: Exception) -> None:
         self.say_once(
             f"fault-{name}",
@@ -206,6 +213,7 @@ class Probe:
         failed = error is not None and not (isinstance(error, SystemExit) and not error.code)
         try:
             self.timeline.close()
+            self.profiler.close(failed=failed)
         finally:
             self.slot.live[Live.ENDING] = FAILED if failed or self._exit_after == self.timeline.steps else FINISHED
             self._turn_off()

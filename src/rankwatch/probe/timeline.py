@@ -34,6 +34,7 @@ from rankwatch.schema.slot import Live
 _OPEN = tuple(bucket in (WORK, GAP, STARTUP) for bucket in range(COUNT))
 
 CHORES_EVERY_SECONDS = 0.02  # At the end of every step, unless steps are so short that it would show.
+NEVER = 2**30 - 1  # As a step. It is the largest integer that Python compares by its quickest path.
 STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 
 Resume = tuple[int, int]  # The bucket and the shown phase to go back to.
@@ -53,6 +54,8 @@ class Timeline:
         self.steps = 0
         self.rates: list[Any] = []
         self.ended_by_hand = False
+        self.wake_at = NEVER  # The step from which on the profiler is called.
+        self.on_wake: Callable[[], object] = lambda: None
         self._chores = chores
         self._chores_at = 0.0
         self._stated: list[float | None] | None = None
@@ -165,6 +168,8 @@ class Timeline:
         if self.clock.at >= self._chores_at:
             self._chores_at = self.clock.at + CHORES_EVERY_SECONDS
             self._chores()
+        if self.steps >= self.wake_at:
+            self.on_wake()
 
     def end_step_by_hand(self) -> None:
         first, self.ended_by_hand = not self.ended_by_hand, True

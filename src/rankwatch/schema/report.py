@@ -5,6 +5,7 @@ from enum import Enum
 
 from rankwatch.schema.finding import Frame
 from rankwatch.schema.phases import Phase
+from rankwatch.schema.profile import Capture, ProfileOrder
 from rankwatch.schema.settings import Address, Settings
 
 REPORT_ROUTE = "/agent/v1/report"
@@ -50,6 +51,7 @@ class RankInfo:
     replicas: int | None = None  # The size of the data-parallel group, if a wrapper shows it.
     shards: int = 1  # How many ranks share a batch by tensor parallelism.
     uneven_steps: bool = False  # Under `join`, so one rank's step number needn't be another's.
+    profiled_steps: tuple[tuple[int, int], ...] = ()  # The first and last step that each recent profile slowed.
     broken_hooks: tuple[str, ...] = ()
     blind_spots: tuple[BlindSpot, ...] = ()
     interactive: bool = False
@@ -171,6 +173,7 @@ class NodeReport:
     no_gpus: str | None = None  # Why there are no readings.
     memory: NodeMemory | None = None
     links: tuple[Link, ...] = ()
+    captures: tuple[Capture, ...] = ()
     has_console: bool = False  # This agent prints the hub's lines.
     ended: bool = False  # No rank is left, and none will be restarted.
 
@@ -180,6 +183,7 @@ class Reply:
     console: tuple[str, ...] = ()
     needs_info: bool = False
     sample: tuple[SampleRequest, ...] = ()
+    profile_order: ProfileOrder | None = None
     concluded: bool = False  # The summary has been sent, and the run folder is complete.
 
 

@@ -6,10 +6,12 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any
 
 from rankwatch.schema.errors import SettingError
 from rankwatch.schema.finding import Kind
+from rankwatch.schema.profile import MIN_EVERY
 
 PREFIX = "RANKWATCH_"
 MAX_NAME_LENGTH = 200  # A name becomes a label and, with a suffix, a file name of at most 255 bytes.
@@ -77,6 +79,25 @@ def _whole_number(value: object) -> int:
     if not re.fullmatch(r"[0-9]{1,9}", str(value).strip()):
         raise ValueError("a whole number, 0 or more")
     return int(str(value))
+
+
+def _every(value: object) -> int:
+    if not re.fullmatch(r"[0-9]{1,9}", str(value).strip()) or 0 < int(str(value)) < MIN_EVERY:
+        raise ValueError(f"a number of steps, {MIN_EVERY} or more, or 0 for never")
+    return int(str(value))
+
+
+def _flops(value: object) -> float:
+    try:
+        return _positive_seconds(value)
+    except ValueError:
+        raise ValueError("a number above 0, such as 4.2e10") from None
+
+
+def _folder(value: object) -> str:
+    if "://" in (text := _text(value)):
+        raise ValueError("a folder on a file system")
+    return str(Path(os.path.expanduser(text)).absolute())  # noqa: PTH111 - pathlib's raises for an unknown user.
 
 
 def _flag(value: object) -> bool:
@@ -168,6 +189,22 @@ class Settings:
         default=None,
         repr=False,
         metadata=_about(_token, "random", "The job's secret. One that you set is never put in the job's store."),
+    )
+    profile_every: int = field(
+        default=0, metadata=_about(_every, "never", "[Profile](profiling.md) a few steps in every so many, by layer.")
+    )
+    tensorboard: str | None = field(
+        default=None, metadata=_about(_folder, "none", "A folder for [TensorBoard's](tensorboard.md) event files.")
+    )
+    flops_per_sample: float | None = field(
+        default=None,
+        metadata=_about(_flops, "none", "The model's FLOPs for a sample, both passes, for [MFU](throughput.md#mfu)."),
+    )
+    flops_per_token: float | None = field(
+        default=None, metadata=_about(_flops, "none", "The same for a token. It is used if tokens are counted.")
+    )
+    peak_flops: float | None = field(
+        default=None, metadata=_about(_flops, "the card's, in dense bf16", "One GPU's peak FLOPs in a second, for MFU.")
     )
     series_ranks: int = field(
         default=1024,

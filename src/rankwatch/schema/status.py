@@ -5,6 +5,7 @@ from enum import Enum
 
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.report import RankState
+from rankwatch.schema.throughput import Throughput
 
 
 class JobPhase(str, Enum):
@@ -64,5 +65,6 @@ class Status:
     steps: int = 0
     samples_per_second: float | None = None
     tokens_per_second: float | None = None
+    throughput: Throughput | None = None
     rank_seconds: dict[str, float] = field(default_factory=dict)  # By `Use`.
     ranks: tuple[RankStatus, ...] = ()

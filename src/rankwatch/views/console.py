@@ -9,6 +9,7 @@ from rankwatch.schema.finding import Finding, Severity, State
 from rankwatch.schema.phases import STEP_PHASES
 from rankwatch.schema.status import JobPhase, Status, Use
 from rankwatch.schema.text import PREFIX, duration, line, name_ranks, plural, printable
+from rankwatch.views import throughput
 
 LISTED_DEVICES = 16  # Ranks. Past this, the first line gives counts.
 RECALLED_FINDINGS = 10
@@ -74,7 +75,7 @@ def headline(status: Status) -> str:
 def shares(status: Status) -> list[tuple[str, str]]:
     """Where a step's time went, and all of the ranks' time."""
     step = {phase.value: sum(rank.phase_seconds[phase.value] or 0 for rank in status.ranks) for phase in STEP_PHASES}
-    rows = []
+    rows = throughput.describe(status.throughput, amount)
     if any(step.values()):
         rows.append(("step", _percentages(step, sum(step.values()))))
     if total := sum(status.rank_seconds.values()):

@@ -1,6 +1,7 @@
 """Builds the status object."""
 
 import math
+import sys
 
 from rankwatch.detectors.job import Job
 from rankwatch.detectors.track import Track
@@ -8,13 +9,16 @@ from rankwatch.detectors.window import Floats, column
 from rankwatch.schema.phases import STEP_PHASES
 from rankwatch.schema.slot import Column
 from rankwatch.schema.status import LearningRate, RankStatus, Status
+from rankwatch.views.throughput import throughput_of, with_totals
 
 
 def status_of(job: Job, *, run: str, started_at: float, now: float, recent: bool) -> Status:
     """With means and rates over the last 10 to 20 seconds, or over the whole run."""
+    recent = recent and not job.roster.is_profiled(job.history.step + 1, sys.maxsize)
+    throughput = throughput_of(job)
     roles = {rank: role for role, members in job.roster.peers.items() for rank in members}
     ranks = {t.rank: _rank(t, t.recent() if recent else t.whole_run(), roles[t.rank]) for t in job.tracks}
-    return Status(
+    status = Status(
         run=run,
         state=job.phase,
         started_at=started_at,
@@ -23,9 +27,11 @@ def status_of(job: Job, *, run: str, started_at: float, now: float, recent: bool
         steps=max((rank.steps for rank in ranks.values()), default=0),
         samples_per_second=job.roster.count_once(lambda track: ranks[track.rank].samples_per_second),
         tokens_per_second=job.roster.count_once(lambda track: ranks[track.rank].tokens_per_second),
+        throughput=throughput,
         rank_seconds=dict(job.tally.rank_seconds),
         ranks=tuple(ranks.values()),
     )
+    return status if recent else with_totals(status)
 
 
 def learning_rates(track: Track) -> tuple[LearningRate, ...]:
