@@ -23,6 +23,7 @@ benchmarks: .venv/installed-dev
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/accuracy.py
 	$(BIN)/python benchmarks/chaos.py
+	$(BIN)/python benchmarks/profiler_cost.py
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from rankwatch.agent import gpus
 from rankwatch.agent.alone import Alone
+from rankwatch.agent.captures import Captures
 from rankwatch.agent.console import Console
 from rankwatch.agent.hub_link import HubLink
 from rankwatch.agent.hub_sources import LocalHub, choose_hub
@@ -34,6 +35,7 @@ class Agent:
         self._links = LinkWatch()
         self._inquirer = Inquirer(folder, self._ranks)
         self._alone = Alone(self._console)
+        self._captures = Captures(folder)
         if (name := folder.read("agent-name")) is not None:
             self._console.say("the agent had died, and was restarted.")
         else:
@@ -95,6 +97,7 @@ class Agent:
                 memory=read_node_memory(),
                 links=self._links.latest(time.monotonic()),
                 answer=self._inquirer.answer,
+                captures=self._captures.waiting(),
                 has_console=self._ranks.has_first(),
                 ended=ended,
             )
@@ -103,6 +106,7 @@ class Agent:
             self._ranks.delivered(reply)
             self._inquirer.serve(reply.inquiry)
             self._alone.reunite()
+            self._captures.delivered(reply.profile_order)
             for text in reply.console:
                 self._console.write(text)
         elif not link.may_yet_answer():

@@ -65,7 +65,7 @@ class Job:
             _check(rank)
         self.now = now
         known = [self._apply_rank(rank, report) for rank in report.ranks]
-        self.nodes[report.agent] = Node(replace(report, ranks=(), answer=None), now)
+        self.nodes[report.agent] = Node(replace(report, ranks=(), answer=None, captures=()), now)
         if report.answer is not None:
             self.inquiries.take(report.agent, report.answer)
         return not all(known)
@@ -80,9 +80,13 @@ class Job:
         if self.departures and self._is_back():
             self.departures = {}
         rows = self.history.advance(now, final=final)
+        rows = [replace(row, profiled=self.roster.is_profiled(row.step - row.steps + 1, row.step)) for row in rows]
         for row in rows:
             self.take(row)
             self.tally.add(row)
+            self.tally.meter.add(row, self.roster)
+            for track in self.tracks if row.profiled else ():
+                track.leave_out(row.values[track.rank] * row.steps)
         self.tally.samples = max(
             self.tally.samples, self.roster.count_once(lambda track: track.totals[Column.SAMPLES]) or 0
         )

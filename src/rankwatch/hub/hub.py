@@ -16,9 +16,11 @@ from rankwatch.detectors.book import Book, Change
 from rankwatch.detectors.job import Job
 from rankwatch.hub import run_folder
 from rankwatch.hub.abort import Abort
+from rankwatch.hub.profiles import Profiles
 from rankwatch.hub.recorder import Recorder
 from rankwatch.hub.resume import Resume
 from rankwatch.hub.step_log import Entry
+from rankwatch.hub.tensorboard import TensorBoard
 from rankwatch.schema.errors import InputError
 from rankwatch.schema.finding import Finding, Kind, Severity, State
 from rankwatch.schema.inquiry import Stacks
@@ -62,13 +64,15 @@ class Hub:
         self._abort = Abort(settings.abort_after)
         self._facts: HubFacts | None = None
         self._stacks_saved: dict[str, object] = {}  # By hang, the stacks that its evidence file has.
+        self.profiles = Profiles(self.job, self.say)
+        self._tensorboard = TensorBoard(settings.tensorboard, self.say) if settings.tensorboard else None
 
     def say(self, message: str) -> None:
         self._lines.append(line(message))
 
     def record_in(self, path: Path) -> None:
         """Keep the run folder, and take up what an earlier hub left in it."""
-        self._recorder = Recorder(path, self.say)
+        self._recorder = self.profiles.recorder = Recorder(path, self.say)
         with suppress(InputError):
             saved = run_folder.open_run(path)
             self.book, self.started_at = Book(saved.findings), saved.status.started_at
@@ -88,10 +92,12 @@ class Hub:
     async def receive(self, report: NodeReport) -> Reply:
         now = self.heard_at = self._clock()
         needs_info = self.job.apply(report, now)
+        self.profiles.take(report.captures)
         sample = self.book.sampling.requests([rank.rank for rank in report.ranks])
         reply = Reply(
             needs_info=needs_info,
             sample=sample,
+            profile_order=self.profiles.order,
             inquiry=self.job.inquiries.wanted_of(report.agent),
             abort=self._abort.pids_of(report),
             hub=self._facts,
@@ -125,6 +131,9 @@ class Hub:
         self._facts = HubFacts(
             node=node, run=self.run, run_folder=self._shown_folder, patience_seconds=hang.patience(job)
         )
+        self.profiles.tick(final=final)
+        if self._tensorboard is not None:
+            self._tensorboard.tick(job, self.book.findings, lambda: self.status(recent=True), final=final)
         if self._recorder is not None:
             earlier = int(max((track.carried[Column.STEP] for track in job.tracks), default=0)) if rows else 0
             for row in rows:
@@ -147,6 +156,8 @@ class Hub:
             self.tick(final=True)
             if self._recorder is not None:
                 await asyncio.to_thread(self._recorder.flush, FLUSH_SECONDS)
+            if self._tensorboard is not None:
+                await asyncio.to_thread(self._tensorboard.flush, FLUSH_SECONDS)
             self._lines.append(console.summary(self.status(recent=False), self.book.findings, self._shown_folder))
         if over and self.ended_at is None:
             self.ended_at = now

@@ -7,7 +7,9 @@ from aiohttp import web
 
 from rankwatch.hub import access
 from rankwatch.hub.hub import Hub
+from rankwatch.hub.profile_routes import get_profile, start_profile
 from rankwatch.schema.errors import InputError
+from rankwatch.schema.profile import PROFILE_ROUTE
 from rankwatch.schema.report import MAX_RANKS, MAX_REPORT_BYTES, REPORT_ROUTE, NodeReport
 from rankwatch.views import metrics
 
@@ -38,7 +40,13 @@ def public_app(hub: Hub, token: str) -> web.Application:
         access.admit_reader(request, token)
         return web.Response(body=msgspec.json.encode(await hub.stacks()), content_type="application/json")
 
+    async def profile(request: web.Request) -> web.Response:
+        (access.require_token if request.method == "POST" else access.admit_reader)(request, token)
+        return await (start_profile if request.method == "POST" else get_profile)(hub, request)
+
     app = web.Application(client_max_size=access.MAX_BODY_BYTES, middlewares=[access.limits(access.MAX_READERS)])
+    app.router.add_get(PROFILE_ROUTE, profile)
+    app.router.add_post(PROFILE_ROUTE, profile)
     app.router.add_get("/metrics", get_metrics)
     app.router.add_get("/healthz", get_health)
     app.router.add_get("/", private(lambda: _INDEX))

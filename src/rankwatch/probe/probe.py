@@ -26,6 +26,7 @@ from rankwatch.probe.hooks import (
     loader,
     manual,
     optimizer,
+    profiler,
     wrappers,
 )
 from rankwatch.probe.keeper import Keeper
@@ -54,6 +55,7 @@ class Probe:
         self._housekeeping = self.hook("housekeeping")
         self._exits = exits.Exits(self, self.hook("exits"))
         self.manual = manual.Manual(self)
+        self.profiler = profiler.Profiler(self)
         for module in (loader, backward, optimizer, collectives, wrappers, checkpoint, garbage, compiler):
             hook = self.hook(module.__name__.rpartition(".")[2])
             hook.guarded(module.install)(self, hook)
@@ -121,7 +123,8 @@ class Probe:
             self.slot.share(self._folder.slot(os.getpid()))
             inquiries = self.hook("inquiries")
             listen = inquiries.guarded(Witness(self, self._folder, inquiries).listen)
-            chores = self.timeline.clock.catch_up_if_paused, self._exits.notice_script_end, listen
+            chores = self.timeline.clock.catch_up_if_paused, self._exits.notice_script_end, self.profiler.keep, listen
+            self.profiler.start(self._folder, self._settings.profile_every)
             self._keeper = Keeper(self._folder, self.hook("keeper"), chores)
         except OSError as error:
             where = f" in {self._folder.path.parent}" if self._folder else ""
@@ -202,6 +205,7 @@ class Probe:
         failed = self._exits.has_failed()
         try:
             self.timeline.close()
+            self.profiler.close(failed=failed)
         finally:
             self.slot.live[Live.ENDING] = FAILED if failed else FINISHED
             self._turn_off()

@@ -7,6 +7,7 @@ from rankwatch.schema.ending import Ending
 from rankwatch.schema.finding import Frame
 from rankwatch.schema.inquiry import Answer, Inquiry
 from rankwatch.schema.phases import Phase
+from rankwatch.schema.profile import Capture, ProfileOrder
 from rankwatch.schema.settings import Address, Settings
 
 REPORT_ROUTE = "/agent/v1/report"
@@ -54,6 +55,7 @@ class RankInfo:
     replicas: int | None = None  # The size of the data-parallel group, if a wrapper shows it.
     shards: int = 1  # How many ranks share a batch by tensor parallelism.
     uneven_steps: bool = False  # Under `join`, so one rank's step number needn't be another's.
+    profiled_steps: tuple[tuple[int, int], ...] = ()  # The first and last step that each recent profile slowed.
     broken_hooks: tuple[str, ...] = ()
     blind_spots: tuple[BlindSpot, ...] = ()
     interactive: bool = False
@@ -178,6 +180,7 @@ class NodeReport:
     memory: NodeMemory | None = None
     links: tuple[Link, ...] = ()
     answer: Answer | None = None
+    captures: tuple[Capture, ...] = ()
     has_console: bool = False  # This agent prints the hub's lines.
     ended: bool = False  # No rank is left, and none will be restarted.
 
@@ -200,6 +203,7 @@ class Reply:
     abort: tuple[int, ...] = ()  # The pids of ranks to kill.
     hub: HubFacts | None = None
     sample: tuple[SampleRequest, ...] = ()
+    profile_order: ProfileOrder | None = None
     concluded: bool = False  # The summary has been sent, and the run folder is complete.
 
 
