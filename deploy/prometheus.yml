@@ -1,7 +1,19 @@
-# Scrapes a job on this machine: prometheus --config.file=deploy/prometheus.yml
-# For a job elsewhere, start it with RANKWATCH_LISTEN=0.0.0.0:29590 and put rank 0's node below.
+# prometheus --config.file=deploy/prometheus.yml --web.user-assets=docs
+# The second flag serves the pages that alerts link to.
+rule_files: [rules.yml]
+
+alerting:
+  alertmanagers:
+    - static_configs:
+        - targets: ["127.0.0.1:9093"]
+
 scrape_configs:
   - job_name: rankwatch
     scrape_interval: 5s
+    # Jobs on this machine. Each takes the first free port from 29590.
     static_configs:
-      - targets: ["127.0.0.1:29590"]
+      - targets: ["127.0.0.1:29590", "127.0.0.1:29591", "127.0.0.1:29592", "127.0.0.1:29593"]
+    # Jobs anywhere, whose RANKWATCH_DISCOVERY_DIR is this folder.
+    file_sd_configs:
+      - files: [targets/*.json]
+        refresh_interval: 10s # A network file system doesn't announce a new file.
