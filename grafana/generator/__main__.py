@@ -1,0 +1,4 @@
+from grafana.generator import files
+
+for path, text in files():
+    path.write_text(text)
