@@ -1,0 +1,53 @@
+# Two nodes, with no operator. The Service gives each pod a name, and torchrun reads the PET_ variables.
+apiVersion: v1
+kind: Service
+metadata:
+  name: train
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector:
+    batch.kubernetes.io/job-name: train
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: train
+spec:
+  completionMode: Indexed
+  completions: 2
+  parallelism: 2
+  backoffLimit: 0
+  template:
+    metadata:
+      labels:
+        rankwatch: watched
+    spec:
+      subdomain: train
+      restartPolicy: Never
+      terminationGracePeriodSeconds: 60 # Time for the verdict and the last scrape.
+      containers:
+        - name: trainer
+          image: training-image
+          command: [rankwatch, exec, --, torchrun, -m, rankwatch.run, train.py]
+          env:
+            - name: RANKWATCH_LISTEN
+              value: 0.0.0.0:29590
+            - name: RANKWATCH_RUN
+              valueFrom: {fieldRef: {fieldPath: "metadata.labels['batch.kubernetes.io/job-name']"}}
+            - name: RANKWATCH_NODE
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - name: PET_NODE_RANK
+              valueFrom: {fieldRef: {fieldPath: "metadata.annotations['batch.kubernetes.io/job-completion-index']"}}
+            - {name: PET_NNODES, value: "2"}
+            - {name: PET_NPROC_PER_NODE, value: gpu}
+            - {name: PET_MASTER_ADDR, value: train-0.train}
+            - {name: PET_MASTER_PORT, value: "29500"}
+          ports:
+            - {name: rankwatch, containerPort: 29590}
+          resources:
+            limits: {nvidia.com/gpu: "8"}
+          volumeMounts:
+            - {name: shm, mountPath: /dev/shm}
+      volumes:
+        - {name: shm, emptyDir: {medium: Memory}}

@@ -1,0 +1,7 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources: [runtime.yaml, trainjob.yaml]
+sortOptions: {order: fifo} # A TrainJob is refused until its runtime exists.
+images:
+  # Your image, with your script and rankwatch in it.
+  - {name: training-image, newName: example.com/training, newTag: "1"}

@@ -1,0 +1,25 @@
+#!/usr/bin/env bash
+# sbatch [--nodes=N] deploy/slurm/train.sbatch train.py [ARGS]
+#SBATCH --job-name=train
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=8
+#SBATCH --exclusive
+set -euo pipefail
+: "${1:?give the training script after train.sbatch}"
+
+# Prometheus scrapes the hub from another machine, and learns where it is from a file in this folder.
+export RANKWATCH_LISTEN=${RANKWATCH_LISTEN:-0.0.0.0:29590}
+export RANKWATCH_DISCOVERY_DIR=${RANKWATCH_DISCOVERY_DIR:-$HOME/rankwatch-targets}
+export RANKWATCH_RUN=${RANKWATCH_RUN:-$SLURM_JOB_NAME-$SLURM_JOB_ID}
+
+# Slurm ends every process of a step with its task, so `rankwatch exec` stays for the verdict and the last scrape.
+# The two options keep another node's exit from cutting that short. This script runs on the job's first node.
+srun --kill-on-bad-exit=0 --wait=0 \
+  rankwatch exec -- torchrun \
+  --nnodes="$SLURM_JOB_NUM_NODES" \
+  --nproc-per-node="${RANKS_PER_NODE:-gpu}" \
+  --rdzv-backend=c10d \
+  --rdzv-id="$SLURM_JOB_ID" \
+  --rdzv-endpoint="$(hostname):$((20000 + SLURM_JOB_ID % 9000))" \
+  -m rankwatch.run "$@"
