@@ -5,9 +5,13 @@ groups:
     interval: 5s # No longer than the scrape interval, so that a job's last scrape is seen.
     rules:
       # Open findings above `info`, held through failed scrapes and after the hub has gone, so a crash stays an alert.
+      # Thousands of ranks can share a fault, so 64 stand for them. Those that were chosen before count double.
       - record: rankwatch:finding_held
         expr: |
-          rankwatch_finding_open{severity!="info"} == 1
+          clamp_max(topk by (namespace, run, kind) (64,
+            (2 * (rankwatch_finding_open == 1) and rankwatch:finding_held)
+            or rankwatch_finding_open{severity!="info"} == 1
+          ), 1)
           or (
             rankwatch:finding_held
             and on (namespace, run) last_over_time(rankwatch_ranks_expected[10m])

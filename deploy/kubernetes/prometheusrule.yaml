@@ -10,7 +10,10 @@ spec:
     rules:
     - record: rankwatch:finding_held
       expr: |
-        rankwatch_finding_open{severity!="info"} == 1
+        clamp_max(topk by (namespace, run, kind) (64,
+          (2 * (rankwatch_finding_open == 1) and rankwatch:finding_held)
+          or rankwatch_finding_open{severity!="info"} == 1
+        ), 1)
         or (
           rankwatch:finding_held
           and on (namespace, run) last_over_time(rankwatch_ranks_expected[10m])

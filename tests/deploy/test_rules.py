@@ -139,6 +139,14 @@ def cases():
         [*hub(("running", 45)), cleared, series("finding_open", hang, (1, 45))],
         {30: [alert("Hang", hang)], 120: [alert("Hang", hang), vanished()]},
     )
+    early, late = ([culprit("hang", "critical", str(rank)) for rank in ranks] for ranks in (range(64, 128), range(64)))
+    crowd = [series("finding_open", labels, (None, 15), (1, 30)) for labels in late]
+    crowd += [series("finding_open", labels, (1, 45)) for labels in early]
+    yield (
+        "the same 64 culprits stand for more",
+        hub(("running", 45)) + crowd,
+        {30: [alert("Hang", labels) for labels in early]},
+    )
     for state in ("starting", "running"):
         yield f"a hub vanishes while {state}", hub((state, 30)), {75: [], 90: [vanished()], 540: [vanished()], 570: []}
     yield "a job finishes", hub(("running", 30), ("finished", 15)), {30: [], 120: [], 570: []}
