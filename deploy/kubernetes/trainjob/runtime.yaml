@@ -35,7 +35,7 @@ spec:
                         - name: RANKWATCH_NODE
                           valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
                       ports:
-                        - {name: rankwatch, containerPort: 29590}
+                        - {name: rankwatch, containerPort: 29590, protocol: TCP}
                       volumeMounts:
                         - {name: shm, mountPath: /dev/shm}
                   volumes:
