@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-gpu lint benchmarks
+.PHONY: demo test test-gpu lint benchmarks generated
 
 demo: .venv/installed
 	$(BIN)/rankwatch demo
@@ -23,6 +23,10 @@ benchmarks: .venv/installed-dev
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/accuracy.py
 
+generated: .venv/installed-dev
+	$(BIN)/python -m grafana.generator
+	$(BIN)/python -m deploy.kubernetes.generate
+
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(INSTALL) torch==2.13.0
@@ -30,5 +34,5 @@ benchmarks: .venv/installed-dev
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(INSTALL) --editable '.[dev]'
+	$(INSTALL) --editable '.[dev,deploy]'
 	touch $@

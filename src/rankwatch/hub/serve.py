@@ -10,6 +10,7 @@ import msgspec
 from aiohttp import web
 
 from rankwatch.hub import ports, routes, run_folder
+from rankwatch.hub.discovery import Listing
 from rankwatch.hub.hub import Hub
 from rankwatch.schema.node_folder import NodeFolder
 from rankwatch.schema.report import HUB_SEAT, HubPlan, HubSeat
@@ -43,6 +44,8 @@ async def serve(plan: HubPlan, folder: NodeFolder | None, on_ready: Callable[[Hu
         folder.write(HUB_SEAT, msgspec.json.encode(seat))
     if on_ready is not None:
         on_ready(seat)
+    listing = Listing(Path(settings.discovery_dir), seat.http, hub.say) if settings.discovery_dir else None
+    hub.scraped |= listing is not None  # So that a job which dies before it is discovered is still scraped.
     while hub.ended_at is None or time.monotonic() < hub.ended_at + (settings.linger if hub.scraped else 0):
         await asyncio.sleep(TICK_SECONDS)
         hub.tick()
@@ -50,6 +53,8 @@ async def serve(plan: HubPlan, folder: NodeFolder | None, on_ready: Callable[[Hu
         if folder is not None and silent and _is_abandoned(folder):
             await hub.consider_ending(abandoned=True)
             folder.remove()
+    if listing is not None:
+        listing.withdraw()
     for runner in runners:
         await runner.cleanup()
 

@@ -169,6 +169,10 @@ class Settings:
         repr=False,
         metadata=_about(_token, "random", "The job's secret. One that you set is never put in the job's store."),
     )
+    discovery_dir: str | None = field(
+        default=None,
+        metadata=_about(_text, "none", "A folder where the hub lists its address for Prometheus's file discovery."),
+    )
     series_ranks: int = field(
         default=1024,
         metadata=_about(

@@ -10,6 +10,7 @@ from rankwatch.detectors.window import column
 from rankwatch.schema.phases import STEP_PHASES
 from rankwatch.schema.report import GpuReading, Link, NodeMemory, Usage
 from rankwatch.schema.slot import Column
+from rankwatch.schema.status import JobPhase
 from rankwatch.views.status import learning_rates
 
 T = TypeVar("T")
@@ -55,6 +56,12 @@ JOB_METRICS: tuple[Metric[Job], ...] = (
         "ranks_reporting",
         "Ranks that are alive, and whose agent has reported in the last 5 seconds.",
         lambda job: _one(sum(track.report.alive and track.is_fresh(job.now) for track in job.tracks)),
+    ),
+    Metric(
+        "job_state",
+        "1 for the state that the job is in, of `starting`, `running`, `finished` and `failed`, and 0 for the others.",
+        lambda job: [((state.value,), state is job.phase) for state in JobPhase if job.world_size],
+        ("state",),
     ),
     Metric(
         "job_samples_total",
