@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-gpu lint benchmarks
+.PHONY: demo test test-gpu lint benchmarks generated
 
 demo: .venv/installed
 	$(BIN)/rankwatch demo
@@ -25,6 +25,10 @@ benchmarks: .venv/installed-dev
 	$(BIN)/python benchmarks/chaos.py
 	$(BIN)/python benchmarks/profiler_cost.py
 
+generated: .venv/installed-dev
+	$(BIN)/python -m grafana.generator
+	$(BIN)/python -m deploy.kubernetes.generate
+
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(INSTALL) torch==2.13.0
@@ -32,5 +36,5 @@ benchmarks: .venv/installed-dev
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(INSTALL) --editable '.[dev]'
+	$(INSTALL) --editable '.[dev,deploy]'
 	touch $@

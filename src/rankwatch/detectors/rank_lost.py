@@ -39,7 +39,8 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
     culprits = _own_failures(ends, all_heard=all_heard) or _left_without_a_word(job, ends)
     if culprits:
         return [_finding(job, culprits)]
-    return [_connection_lost(ends)] if ends[0].part is Part.CUT_OFF and all_heard else known
+    all_known = all_heard and (len(job.tracks) == job.world_size or job.is_over)
+    return [_connection_lost(ends)] if ends[0].part is Part.CUT_OFF and all_known else known
 
 
 def abnormal_ends(job: Job) -> list[Departure]:

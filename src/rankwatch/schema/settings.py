@@ -210,6 +210,10 @@ class Settings:
     peak_flops: float | None = field(
         default=None, metadata=_about(_flops, "the card's, in dense bf16", "One GPU's peak FLOPs in a second, for MFU.")
     )
+    discovery_dir: str | None = field(
+        default=None,
+        metadata=_about(_text, "none", "A folder where the hub lists its address for Prometheus's file discovery."),
+    )
     series_ranks: int = field(
         default=1024,
         metadata=_about(
