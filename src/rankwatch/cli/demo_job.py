@@ -1,8 +1,14 @@
 """The job that `rankwatch demo` runs: a small transformer that learns to continue arithmetic sequences."""
 
+import itertools
 import os
+import sys
+import threading
 import time
+from datetime import timedelta
+from pathlib import Path
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -12,17 +18,39 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 import rankwatch
 
 VOCABULARY, LENGTH, WIDTH, BATCH = 64, 32, 64, 16
-HEALTHY_SECONDS, FAULTY_SECONDS = 4.0, 14.0
-SLOW_RANK = 1
+FAULTY_RANK = 1
+HEALTHY_SECONDS = 4.0
+KEPT_CRASH_SECONDS = 30.0  # A crash can't be kept running, so under --keep it leaves time to open the page.
+LEAST_SECONDS = {"straggler": 14.0, "healthy": 8.0}  # After the onset. Others end soon after their verdict,
+MOST_SECONDS = 90.0  # or without one.
+AFTERMATH_SECONDS = 2.0
+HANG_AFTER_SECONDS = 6  # A real job is given 20 or more.
+LEAK_BYTES = 2 << 30  # Over `MOST_SECONDS`, and never more than a quarter of what is free.
+STORIES = {
+    "straggler": "starts to read its data slowly",
+    "hang": "waits for a lock that nobody releases",
+    "crash": "meets a corrupt sample",
+    "lr-mismatch": "halves its learning rate, and tells nobody",
+    "leak": "starts to keep all that it reads",
+}
+FOLDER = Path(__file__).parent
 
 
 class Sequences(Dataset[torch.Tensor]):
-    read_seconds = 0.0
+    def __init__(self) -> None:
+        self.read_seconds = 0.0
+        self.corrupt = False
+        self.lock = threading.Lock()
 
     def __len__(self) -> int:
         return 1_000_000
 
     def __getitem__(self, index: int) -> torch.Tensor:
+        self.lock.acquire()  # Shared with a thread that refreshes the index.
+        self.lock.release()
+        if self.corrupt:
+            (FOLDER / "crashed").touch()
+            raise ValueError(f"sample {index} has a bad checksum")
         if self.read_seconds:
             time.sleep(self.read_seconds)  # Slow storage.
         return (index + (1 + index // VOCABULARY % 7) * torch.arange(LENGTH + 1)) % VOCABULARY
@@ -43,37 +71,89 @@ class LanguageModel(nn.Module):
         return logits
 
 
+class Plot:
+    """When the fault begins, and when the job has shown enough."""
+
+    def __init__(self, fault: str, mode: str, parent: str) -> None:
+        self.fault, self._keep, self._parent = fault, mode == "keep", int(parent)
+        self.onset_seconds = KEPT_CRASH_SECONDS if self._keep and fault == "crash" else HEALTHY_SECONDS
+        self.started_at = time.monotonic()
+        self._verdict_seconds = float("inf")
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.started_at
+
+    def is_over(self) -> bool:
+        if (FOLDER / "stop").exists() or not psutil.pid_exists(self._parent):
+            return True
+        faulty = self.seconds - self.onset_seconds
+        if self.fault == "healthy" or (FOLDER / "verdict").exists():
+            self._verdict_seconds = min(self._verdict_seconds, faulty)
+        enough = max(LEAST_SECONDS.get(self.fault, 0.0), self._verdict_seconds + AFTERMATH_SECONDS)
+        return not self._keep and faulty > min(enough, MOST_SECONDS)
+
+    def release_at_the_end(self, lock: threading.Lock) -> None:
+        while not self.is_over():
+            time.sleep(0.2)
+        lock.release()
+
+
+def plant(plot: Plot, data: Sequences, optimizer: torch.optim.Optimizer, step: int) -> None:
+    print(f"step {step:4}  rank {FAULTY_RANK} {STORIES[plot.fault]}", flush=True)
+    if plot.fault == "straggler":
+        data.read_seconds = max(plot.seconds / step / BATCH, 0.001)
+    elif plot.fault == "hang":
+        data.lock.acquire()
+        threading.Thread(target=plot.release_at_the_end, args=(data.lock,), daemon=True).start()
+    elif plot.fault == "crash":
+        data.corrupt = True
+    elif plot.fault == "lr-mismatch":
+        optimizer.param_groups[0]["lr"] /= 2
+
+
 def main() -> None:
-    rankwatch.init(run=time.strftime("demo-%Y%m%d-%H%M%S"))
+    plot = Plot(*sys.argv[1:])
+    hang_after = HANG_AFTER_SECONDS if plot.fault == "hang" else None
+    rankwatch.init(run=time.strftime("demo-%Y%m%d-%H%M%S"), hang_after=hang_after)
     rank, gpus = int(os.environ["RANK"]), torch.cuda.device_count()
     device = torch.device("cuda", rank % gpus) if gpus else torch.device("cpu")
     if gpus:
         torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if gpus > 1 else "gloo")  # NCCL refuses two ranks on one GPU.
+    # NCCL refuses two ranks on one GPU.
+    dist.init_process_group("nccl" if gpus > 1 else "gloo", timeout=timedelta(days=1))
     model = DistributedDataParallel(LanguageModel().to(device))
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     data = Sequences()
-    started_at, told = time.monotonic(), 0
-    for step, tokens in enumerate(DataLoader(data, BATCH, sampler=DistributedSampler(data)), 1):
-        tokens = tokens.to(device)
-        loss = nn.functional.cross_entropy(model(tokens[:, :-1]).transpose(1, 2), tokens[:, 1:])
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        if step == 1:
-            started_at = time.monotonic()
-        clock = torch.tensor(time.monotonic() - started_at, device=device)
-        dist.broadcast(clock, 0)  # Both ranks must stop at the same step.
-        seconds = clock.item()
-        if rank == 0 and seconds >= 4 * told:
-            told += 1
-            print(f"step {step:4}  loss {loss.item():.3f}", flush=True)
-        if rank == SLOW_RANK and seconds > HEALTHY_SECONDS and not data.read_seconds:
-            data.read_seconds = max(seconds / step / BATCH, 0.001)
-            print(f"step {step:4}  rank {rank} starts to read its data slowly", flush=True)
-        if seconds > HEALTHY_SECONDS + FAULTY_SECONDS:
-            break
-    dist.destroy_process_group()
+    sampler: DistributedSampler[int] = DistributedSampler(data)
+    loader = DataLoader(data, BATCH, sampler=sampler)
+    leak_bytes, kept, kept_bytes = min(LEAK_BYTES, psutil.virtual_memory().available // 4), [], 0
+    step, told, planted = 0, 0, False
+    for epoch in itertools.count():
+        sampler.set_epoch(epoch)
+        for tokens in loader:
+            tokens = tokens.to(device)
+            loss = nn.functional.cross_entropy(model(tokens[:, :-1]).transpose(1, 2), tokens[:, 1:])
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            if (step := step + 1) == 1:
+                plot.started_at = time.monotonic()
+            over = torch.tensor(int(plot.is_over()), device=device)
+            dist.all_reduce(over)  # Both ranks must stop at the same step.
+            if over.item():
+                dist.destroy_process_group()
+                return
+            if rank == 0 and plot.seconds >= 4 * told:
+                told = int(plot.seconds // 4) + 1
+                print(f"step {step:4}  loss {loss.item():.3f}", flush=True)
+            if rank == FAULTY_RANK and plot.fault in STORIES and plot.seconds > plot.onset_seconds and not planted:
+                planted = True
+                plant(plot, data, optimizer, step)
+            due = int(leak_bytes * min((plot.seconds - plot.onset_seconds) / MOST_SECONDS, 1))
+            if planted and plot.fault == "leak" and due > kept_bytes:
+                kept.append(b"x" * (due - kept_bytes))
+                kept_bytes = due
 
 
 if __name__ == "__main__":

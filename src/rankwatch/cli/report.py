@@ -14,20 +14,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a run folder, or the folder above it for its newest run (default: %(default)s)",
     )
     parser.add_argument("--json", action="store_true", help="print the status object and the findings as JSON")
+    parser.add_argument("--html", metavar="FILE", type=Path, help="write the page's views as one self-contained file")
     parser.add_argument("--csv", metavar="FILE", type=Path, help="write the step table, which `analyze` reads")
 
 
 def execute(options: argparse.Namespace) -> int:
     import msgspec
 
+    from rankwatch.cli.html_report import write_html
+    from rankwatch.cli.saved import entries_of
     from rankwatch.hub import step_log
-    from rankwatch.hub.run_folder import STEPS, as_json, open_run
+    from rankwatch.hub.run_folder import as_json, open_run
     from rankwatch.offline.step_table import write_table
     from rankwatch.views.report import render, show
 
     run = open_run(options.run)
+    if options.html:
+        write_html(options.html, run)
     if options.csv:
-        entries = ((entry.step, entry.steps, entry.table()) for entry in step_log.read(run.path / STEPS))
+        entries = ((entry.step, entry.steps, entry.table()) for entry in entries_of(run))
         write_table(options.csv, list(step_log.COLUMNS), entries, {rank.rank: rank.role for rank in run.status.ranks})
     if options.json:
         print(as_json(msgspec.to_builtins(run.status) | {"findings": run.findings}).decode(), end="")

@@ -1,5 +1,7 @@
 """A run's summary for the terminal."""
 
+import io
+import sys
 from collections.abc import Sequence
 
 from rich.console import Console, Group, RenderableType
@@ -14,7 +16,7 @@ from rankwatch.views.console import amount, finding_block, headline, shares
 
 LISTED_RANKS = 32
 _STYLES = {Severity.INFO: "cyan", Severity.WARNING: "yellow", Severity.CRITICAL: "red"}
-_HEADINGS = {Phase.FORWARD: "fwd", Phase.BACKWARD: "bwd", Phase.OPTIMIZER: "optim", Phase.CHECKPOINT: "ckpt"}
+HEADINGS = {Phase.FORWARD: "fwd", Phase.BACKWARD: "bwd", Phase.OPTIMIZER: "optim", Phase.CHECKPOINT: "ckpt"}
 
 
 def render(status: Status, findings: Sequence[Finding]) -> RenderableType:
@@ -22,7 +24,7 @@ def render(status: Status, findings: Sequence[Finding]) -> RenderableType:
     parts += [Text(f"  {label:<8} {printable(text)}") for label, text in shares(status)] + [""]
     parts += [render_findings(findings), ""]
     blamed = {rank for finding in findings for rank in finding.ranks}
-    ranks = sorted(status.ranks, key=lambda rank: (rank.rank not in blamed, rank.phase_seconds["wait"] or 0))
+    ranks = sorted(status.ranks, key=lambda rank: (rank.rank not in blamed, rank.phase_seconds.get("wait") or 0))
     parts.append(_table(sorted(ranks[:LISTED_RANKS], key=lambda rank: rank.rank)))
     if len(ranks) > LISTED_RANKS:
         parts.append(f"{plural(len(ranks) - LISTED_RANKS, 'rank')} that waited longer are left out. --json has all.")
@@ -38,25 +40,42 @@ def render_findings(findings: Sequence[Finding]) -> RenderableType:
     return Group(*parts) if parts else "No findings."
 
 
+def open_console() -> Console:
+    """A character that the output's encoding lacks is replaced, and is no error."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    return Console(highlight=False, markup=False, emoji=False)
+
+
 def show(content: RenderableType) -> None:
-    console = Console(highlight=False)
+    console = open_console()
     if not console.is_terminal:
         console.width = 200  # Whatever reads the pipe can wrap lines itself.
     console.print(content)
 
 
+def milliseconds(seconds: float | None) -> str:
+    return "-" if seconds is None else f"{seconds * 1e3:.{1 if seconds < 1 else 0}f}"
+
+
+def size(count: float | None) -> str:
+    if count is None:
+        return "-"
+    return f"{count / 2**20:.0f} MiB" if count < 1000 * 2**20 else f"{amount(count / 2**30)} GiB"
+
+
 def _table(ranks: list[RankStatus]) -> Table:
-    phases = [phase for phase in STEP_PHASES if any(rank.phase_seconds[phase.value] for rank in ranks)]
+    phases = [phase for phase in STEP_PHASES if any(rank.phase_seconds.get(phase.value) for rank in ranks)]
     table = Table(title="Milliseconds per step", title_justify="left", box=None, padding=(0, 1, 0, 0))
-    for heading in ("rank", "node", "steps", "step", *(_HEADINGS.get(p, p.value) for p in phases), "samples/s"):
+    for heading in ("rank", "node", "steps", "step", *(HEADINGS.get(p, p.value) for p in phases), "samples/s"):
         table.add_column(heading, justify="left" if heading == "node" else "right", no_wrap=heading != "node")
     for rank in ranks:
-        times = (rank.step_seconds, *(rank.phase_seconds[phase.value] for phase in phases))
+        times = (rank.step_seconds, *(rank.phase_seconds.get(phase.value) for phase in phases))
         table.add_row(
             str(rank.rank),
             Text(printable(rank.node), overflow="fold"),
             str(rank.steps),
-            *("-" if seconds is None else f"{seconds * 1e3:.{1 if seconds < 1 else 0}f}" for seconds in times),
+            *map(milliseconds, times),
             amount(rank.samples_per_second) if rank.samples_per_second else "-",
         )
     return table

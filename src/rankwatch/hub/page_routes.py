@@ -1,0 +1,106 @@
+"""The live page, and the routes that it and `top` read."""
+
+import asyncio
+import gzip
+import math
+import time
+from collections.abc import Callable
+
+import msgspec
+from aiohttp import web
+
+from rankwatch.hub.hub import Hub
+from rankwatch.schema.overview import OVERVIEW_ROUTE, RANK_ROUTE
+from rankwatch.schema.status import JobPhase
+from rankwatch.views.overview import overview_of
+from rankwatch.views.page import live_page
+
+FRESH_SECONDS = 0.5  # The hub's tick.
+BUSY_RATIO = 0.05  # Of the hub's time, at most, goes to building overviews, however many people look.
+FAREWELL_SECONDS = 3.0  # The page and `top` ask every second.
+_HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+
+
+class _Overviews:
+    def __init__(self, hub: Hub) -> None:
+        self._hub = hub
+        self._stale_at = -math.inf
+        self._ended = False
+        self.updated_at, self.plain, self.packed = 0.0, b"", b""
+
+    def refresh(self) -> None:
+        hub, began = self._hub, time.monotonic()
+        ended = hub.ended_at is not None
+        if began < self._stale_at and ended == self._ended:
+            return
+        worked = time.thread_time()
+        job, status = hub.job, hub.status()
+        running = status.state is JobPhase.RUNNING
+        ages = [age for track in job.tracks if running and math.isfinite(age := track.step_age(job.now))]
+        overview = overview_of(
+            status,
+            hub.book.findings,
+            hub.trend,
+            hub.gauges.gauges(job),
+            ended=ended,
+            quiet_seconds=min(ages, default=0),
+        )
+        self.updated_at, self.plain = status.updated_at, msgspec.json.encode(overview)
+        self.packed = gzip.compress(self.plain, compresslevel=1)
+        self._stale_at, self._ended = began + max(FRESH_SECONDS, (time.thread_time() - worked) / BUSY_RATIO), ended
+
+
+def add_page(app: web.Application, hub: Hub, authorize: Callable[[web.Request], None]) -> None:
+    """`authorize` raises for a request that may not read the job."""
+    overviews, page = _Overviews(hub), live_page()
+
+    async def get_page(request: web.Request) -> web.Response:
+        """A browser can't send a token with an address. So a refusal carries the empty page too, which asks for it."""
+        status, headers = 200, _HEADERS
+        try:
+            authorize(request)
+        except web.HTTPUnauthorized as refusal:
+            status, headers = refusal.status, _HEADERS | {"WWW-Authenticate": "Bearer"}
+        return web.Response(status=status, body=page, content_type="text/html", charset="utf-8", headers=headers)
+
+    async def get_overview(request: web.Request) -> web.Response:
+        """`after` is the `updated_at` that the caller has. Whoever sends it is watching, and is told of the end."""
+        authorize(request)
+        overviews.refresh()
+        if "after" in request.query:
+            hub.watched_at = time.monotonic()
+            if _number(request, "after") == overviews.updated_at:
+                return web.Response(status=204, headers=_HEADERS)
+        if "gzip" in request.headers.get("Accept-Encoding", ""):
+            return _json(overviews.packed, {"Content-Encoding": "gzip"})
+        return _json(overviews.plain, {})
+
+    async def get_rank(request: web.Request) -> web.Response:
+        authorize(request)
+        rank = _number(request, "rank")
+        for peers in hub.job.roster.peers.values():
+            if rank in peers:
+                return _json(msgspec.json.encode(hub.trend.of_rank(int(rank), peers)), {})
+        raise web.HTTPNotFound(text="the job has no such rank\n")
+
+    app.router.add_get("/", get_page)
+    app.router.add_get(OVERVIEW_ROUTE, get_overview)
+    app.router.add_get(RANK_ROUTE, get_rank)
+
+
+async def see_off(hub: Hub, linger_seconds: float) -> None:
+    """Stay until whoever watches has seen the end, or they would take it for a lost connection."""
+    now = time.monotonic()
+    if hub.ended_at is not None and hub.watched_at is not None and now - hub.watched_at < FAREWELL_SECONDS:
+        await asyncio.sleep(hub.ended_at + min(FAREWELL_SECONDS, linger_seconds) - now)
+
+
+def _json(body: bytes, headers: dict[str, str]) -> web.Response:
+    return web.Response(body=body, content_type="application/json", headers=_HEADERS | headers)
+
+
+def _number(request: web.Request, name: str) -> float:
+    try:
+        return float(request.query.get(name, ""))
+    except ValueError:
+        raise web.HTTPBadRequest(text=f"{name} must be a number\n") from None

@@ -1,0 +1,110 @@
+"""What the page and `top` show. It may change in any release, except for `Gauges`, which a run folder keeps."""
+
+from dataclasses import dataclass, field
+from enum import Enum
+
+from rankwatch.schema.finding import Finding, Severity
+from rankwatch.schema.phases import Phase
+from rankwatch.schema.report import RankState
+from rankwatch.schema.status import Status
+
+OVERVIEW_ROUTE = "/page/overview"
+RANK_ROUTE = "/page/rank"
+
+
+class Span(str, Enum):
+    RUN = "run"
+    RECENT = "recent"
+
+
+@dataclass(frozen=True)
+class Series:
+    """Means over equal stretches of time. None where nothing was measured."""
+
+    start: float = 0.0  # A Unix time.
+    width_seconds: float = 1.0
+    lines: dict[str, list[float | None]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class HeatMap:
+    """Band by stretch of time. A cell stands for the rank of its band that was furthest behind its peers."""
+
+    ranks_per_band: int
+    percent: list[list[int]]  # Of a step, or -1 if unknown.
+    rank: list[list[int]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class GpuRow:
+    node: str
+    index: int
+    name: str | None = None
+    rank: int | None = None
+    utilization_ratio: float | None = None
+    memory_used_bytes: int | None = None
+    memory_total_bytes: int | None = None
+    power_watts: float | None = None
+    temperature_celsius: float | None = None
+    sm_clock_hertz: float | None = None
+    slowed_by: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class RateRow:
+    optimizer: str
+    group: int
+    value: float
+    ranks: str  # In words.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gauges:
+    """What the step log lacks, as it last was while the job ran."""
+
+    history: dict[Span, Series] = field(default_factory=dict)
+    rank_bytes: dict[int, int] = field(default_factory=dict)  # Each trainer with its workers.
+    peak_rank_bytes: int | None = None
+    peak_gpu_bytes: int | None = None
+    node_limit_bytes: int | None = None  # Of the fullest node,
+    gpu_limit_bytes: int | None = None  # and GPU.
+    gpus: tuple[GpuRow, ...] = ()
+    no_gpus: str | None = None
+    rates: tuple[RateRow, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankRow:
+    rank: int
+    node: str
+    pid: int
+    state: RankState
+    phase: Phase
+    device: str | None
+    steps: int
+    step_seconds: float | None
+    phases: tuple[float, ...] | None  # Seconds, in the order of `STEP_PHASES`.
+    behind_ratio: float | None  # Own work past its peers' median, as a share of a step.
+    samples_per_second: float | None
+    memory_bytes: int | None
+    blamed: Severity | None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    text: str
+    tone: str  # A severity, "good" or "plain".
+
+
+@dataclass(frozen=True, kw_only=True)
+class Overview:
+    verdict: Verdict
+    status: Status  # Without its ranks.
+    ended: bool
+    step_seconds: float | None
+    paused_seconds: float | None  # Since the last step, if that is unusually long ago.
+    findings: tuple[Finding, ...]  # Gravest first,
+    ranks: tuple[RankRow, ...]  # and worst first.
+    pace: dict[Span, Series]
+    heat: dict[Span, HeatMap]
+    gauges: Gauges

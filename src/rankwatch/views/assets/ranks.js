@@ -1,0 +1,67 @@
+// The table of ranks, and one rank's detail.
+
+const PHASES = ["data", "forward", "backward", "optimizer", "wait", "eval", "checkpoint", "other"]; // As in a row.
+const WAIT_LAST = [...PHASES.filter((phase) => phase !== "wait"), "wait"];
+const SHOWN_RANKS = 12;
+
+const secondsIn = (row, phase) => row.phases?.[PHASES.indexOf(phase)];
+const doing = (row) => (row.state === "running" ? row.phase : row.state);
+const phaseName = (phase) => [el("i", { class: phase }), phase === "wait" ? "waiting for others" : phase];
+
+function phaseBar(row, longest) {
+  const part = (phase) => el("i", {
+    class: phase, title: `${phase}: ${duration(secondsIn(row, phase))}`, css: `width: ${(99 * secondsIn(row, phase)) / longest}%`,
+  });
+  return el("div", { class: "stack" }, WAIT_LAST.filter((phase) => secondsIn(row, phase) > longest / 1000).map(part));
+}
+
+function drawRanks({ ranks }) {
+  const wanted = byId("filter").value.trim().toLowerCase().replace(/^rank\s*/, "");
+  let rows = ranks.filter((row) => (/^\d+$/.test(wanted) ? row.rank === +wanted : row.node.toLowerCase().includes(wanted)));
+  // Where all fit, only blame moves a row. Noise would have them swap places under the pointer.
+  if (rows.length <= SHOWN_RANKS) rows = rows.sort((a, b) => !a.blamed - !b.blamed || a.rank - b.rank);
+  const longest = ranks.reduce((most, row) => Math.max(most, row.phases?.reduce((a, b) => a + b) ?? 0), 0);
+  byId("filter").hidden = ranks.length <= SHOWN_RANKS && !wanted;
+  fill(byId("legend"), WAIT_LAST.filter((phase) => ranks.some((row) => secondsIn(row, phase))).map((phase) => el("span", {}, phaseName(phase))));
+  const columns = [
+    ["rank", (row) => rankLink(row.rank)],
+    ["node", (row) => row.node, "text"],
+    ["now in", doing, "text now"],
+    ["own work, then waiting", (row) => phaseBar(row, longest), "fill"],
+    ["step", (row) => duration(row.step_seconds)],
+    ["wait", (row) => duration(secondsIn(row, "wait"))],
+    ["behind", (row) => percent(row.behind_ratio)],
+    ["memory", (row) => bytes(row.memory_bytes)],
+  ];
+  const render = (page) => table(columns, page, (row) => ({ class: row.blamed, "data-rank": row.rank }));
+  fill(byId("ranks"), rows.length ? paged("ranks", rows, SHOWN_RANKS, "worst first", render) : note("No rank matches."));
+}
+
+function drawDetail({ ranks, findings, gauges }, rank, series) {
+  const row = ranks.find((each) => each.rank === rank), gpu = gauges.gpus.find((each) => each.rank === rank);
+  fill(byId("detail-title"), `Rank ${rank}`);
+  fill(byId("detail-facts"),
+    row ? facts([
+      ["where", present([row.node, row.device, `pid ${row.pid}`]).join(", ")],
+      ["now in", doing(row)],
+      ["steps", `${whole(row.steps)}, at ${duration(row.step_seconds)} each and ${amount(row.samples_per_second)} samples/s`],
+      ["memory", `${bytes(row.memory_bytes)}, with its loader's workers`],
+      ...(gpu ? [["GPU", GPU_COLUMNS.slice(3).map(([name, cell]) => `${name} ${cell(gpu)}`).join(", ")]] : []),
+    ]) : note("This rank hasn't reported."),
+    findings.filter((finding) => finding.state === "open" && finding.ranks.includes(rank)).map(findingCard));
+  fill(byId("detail-phases"), row?.phases && table([
+    ["phase", phaseName, "text"],
+    ["in a step", (phase) => duration(secondsIn(row, phase))],
+    ["share", (phase) => percent(secondsIn(row, phase) / row.step_seconds)],
+  ], WAIT_LAST.filter((phase) => secondsIn(row, phase))));
+  byId("detail-chart").hidden = !series;
+  if (!series) return;
+  lineChart(byId("detail-chart"), {
+    title: "Own work in a step", from: series.start, to: endOf(series), write: duration,
+    lines: [
+      { name: `rank ${rank}`, points: pointsOf(series, "own"), hue: "data" },
+      { name: "its peers", points: pointsOf(series, "peers"), hue: "line" },
+      { name: "whole step", points: pointsOf(series, "step"), hue: "muted", dashed: true },
+    ],
+  });
+}

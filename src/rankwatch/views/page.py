@@ -1,0 +1,39 @@
+"""The page, as one file that loads nothing: empty for the hub to serve, or with a run in it."""
+
+import base64
+import hashlib
+from collections.abc import Mapping
+from importlib import resources
+
+import msgspec
+
+from rankwatch.schema.overview import Overview, Series, Span
+
+_SCRIPTS = ("text.js", "dom.js", "charts.js", "findings.js", "ranks.js", "panels.js", "requests.js", "main.js")
+
+
+def live_page() -> bytes:
+    return _page("null", connect="'self'")
+
+
+def saved_page(overview: Overview, ranks: Mapping[int, dict[Span, Series]]) -> bytes:
+    # With no "<" in it, no text of the user's can end the element that holds it.
+    content = msgspec.json.encode({"overview": overview, "ranks": ranks}).decode().replace("<", "\\u003c")
+    return _page(content, connect="'none'")
+
+
+def _page(content: str, *, connect: str) -> bytes:
+    style, script = _asset("page.css"), '"use strict";\n' + "".join(map(_asset, _SCRIPTS))
+    policy = (
+        f"default-src 'none'; img-src data:; base-uri 'none'; form-action 'none'; connect-src {connect}; "
+        f"style-src {_digest(style)}; script-src {_digest(script)}"
+    )
+    return _asset("page.html").format(policy=policy, style=style, script=script, content=content).encode()
+
+
+def _asset(name: str) -> str:
+    return (resources.files("rankwatch.views") / "assets" / name).read_text(encoding="utf-8")
+
+
+def _digest(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"

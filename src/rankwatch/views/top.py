@@ -1,0 +1,193 @@
+"""The overview for a terminal, worst ranks first."""
+
+from collections.abc import Callable
+
+from rich.console import Console, Group, RenderableType
+from rich.text import Text
+
+from rankwatch.schema.finding import Finding, State
+from rankwatch.schema.overview import GpuRow, Overview, RankRow, Span
+from rankwatch.schema.phases import STEP_PHASES, Phase
+from rankwatch.schema.report import RankState
+from rankwatch.schema.text import duration, plural, printable
+from rankwatch.views.console import amount
+from rankwatch.views.report import HEADINGS, milliseconds, size
+
+FINDINGS_SHARE = 0.45  # Of the screen's lines, at most, so that the worst ranks always show.
+NODE_WIDTH = 12  # At 80 columns. A wider terminal gives it a quarter of the rest.
+_TONES = {"good": "green", "info": "cyan", "warning": "yellow", "critical": "red", "plain": "default"}
+# The nearest of 256 colours to the page's. Neighbours differ in texture too, for a terminal with no colour.
+_BARS = {
+    Phase.DATA: ("▓", "color(214)"),
+    Phase.FORWARD: ("▆", "color(74)"),
+    Phase.BACKWARD: ("█", "color(25)"),
+    Phase.OPTIMIZER: ("▄", "color(36)"),
+    Phase.EVAL: ("▒", "color(227)"),
+    Phase.CHECKPOINT: ("▚", "color(175)"),
+    Phase.OTHER: ("▂", "color(244)"),
+    Phase.WAIT: ("·", "dim"),
+}
+_SPARKS = "▁▂▃▄▅▆▇"
+_PLAIN_PHASES = (Phase.DATA, Phase.FORWARD, Phase.BACKWARD)
+
+
+def screen(overview: Overview, console: Console, *, first: int = 0, lost: bool = False) -> RenderableType:
+    """Fills the terminal, from the rank in place `first` on."""
+    width, height = console.size
+    lines = [_title(overview, lost), _figures(overview)]
+    lines += _spark_line(overview, width) + _gauge_lines(overview)
+    findings = [line for finding in _open(overview) for text in _block(finding) for line in _wrap(text, console)]
+    if len(findings) > (room := max(int(FINDINGS_SHARE * height), 1)):
+        findings[room - 1 :] = [Text("  … `rankwatch report` has the rest", "dim")]
+    lines += [Text(), *findings] * bool(findings) + [Text()]
+    for line in lines:
+        line.no_wrap, line.overflow = True, "ellipsis"
+    rows = overview.ranks[first : first + max(height - len(lines) - 2, 1)]
+    bars = not console.options.ascii_only
+    keys = (
+        f"{first + 1}-{first + len(rows)} of {len(overview.ranks):,}, j/k scroll, "
+        if len(rows) < len(overview.ranks)
+        else ""
+    )
+    footer = Text(no_wrap=True, overflow="ellipsis").append(f"{keys}q quits ", "dim")
+    for phase, (mark, style) in _BARS.items() if bars else ():
+        if any(_seconds(row, phase) for row in rows):
+            footer.append(f" {mark}", style).append(HEADINGS.get(phase, phase.value))
+    return Group(*lines, _table(overview, rows, width, bars=bars), footer)
+
+
+def plain(overview: Overview, console: Console) -> RenderableType:
+    """Every finding that is open and every rank, with figures in place of bars."""
+    lines = [_title(overview, lost=False), _figures(overview), *_gauge_lines(overview), Text()]
+    for finding in _open(overview):
+        lines += [*(line for text in _block(finding) for line in _wrap(text, console)), Text()]
+    return Group(*lines, _table(overview, overview.ranks, console.width, bars=False))
+
+
+def _title(overview: Overview, lost: bool) -> Text:
+    text, tone = ("Connection lost", "critical") if lost else (overview.verdict.text, overview.verdict.tone)
+    title = Text().append(printable(text), f"bold {_TONES.get(tone, '')}")
+    ending = {"finished": ", finished", "failed": ", cut short"}.get(overview.status.state.value, "")
+    return title.append(f"  {printable(overview.status.run)}{ending}", "dim")
+
+
+def _figures(overview: Overview) -> Text:
+    status = overview.status
+    if not status.steps:
+        return Text(f"{len(overview.ranks):,} of {status.world_size or 'the'} ranks have reported. No step has ended.")
+    parts = [plural(status.world_size, "rank"), f"step {status.steps:,}"]
+    if overview.paused_seconds:
+        return Text(", ".join([*parts, f"none for {duration(overview.paused_seconds)}"]))
+    parts += [f"{duration(overview.step_seconds)} a step"] if overview.step_seconds else []
+    rates = (status.samples_per_second, "samples"), (status.tokens_per_second, "tokens")
+    return Text(", ".join(parts + [f"{amount(rate)} {unit}/s" for rate, unit in rates if rate]))
+
+
+def _spark_line(overview: Overview, width: int) -> list[Text]:
+    series, label = overview.pace.get(Span.RECENT, overview.pace[Span.RUN]), "pace "
+    idle = [0.0] * int(min((overview.paused_seconds or 0) / series.width_seconds, width))
+    rates = [*series.lines["steps_per_second"], *idle][-max(width - 20, 1) :]
+    if not (best := max((rate or 0 for rate in rates), default=0)):
+        return []
+    sparks = "".join(_SPARKS[round((len(_SPARKS) - 1) * rate / best)] if rate else " " for rate in rates)
+    span = f" last {duration(len(rates) * series.width_seconds)}"
+    return [Text.assemble((label, "dim"), (sparks, _BARS[Phase.FORWARD][1]), (span, "dim"))]
+
+
+def _gauge_lines(overview: Overview) -> list[Text]:
+    gauges, parts = overview.gauges, []
+    if gauges.rates:
+        first = gauges.rates[0]
+        same = [row for row in gauges.rates if (row.optimizer, row.group) == (first.optimizer, first.group)]
+        parts.append(f"lr {first.value:.3g}" + "".join(f" ({row.value:.3g} on {row.ranks})" for row in same[1:2]))
+    history = gauges.history.get(Span.RECENT) or gauges.history.get(Span.RUN)
+    for name, line, limit in (
+        ("node", "node_bytes", gauges.node_limit_bytes),
+        ("GPU", "gpu_bytes", gauges.gpu_limit_bytes),
+    ):
+        used = [value for value in history.lines.get(line, []) if value] if history else []
+        if used and limit:
+            parts.append(f"fullest {name} {used[-1] / limit:.0%} of {size(limit)}")
+    return [Text(printable(", ".join(parts)))] * bool(parts)
+
+
+def _open(overview: Overview) -> list[Finding]:
+    return [finding for finding in overview.findings if finding.state is State.OPEN]
+
+
+def _block(finding: Finding) -> list[tuple[str, Text]]:
+    """Lines, each with its label."""
+    heading = Text(printable(f"{finding.kind.value.upper()}: {finding.summary}"), _TONES[finding.severity.value])
+    rows = [*finding.details, ("advice", finding.advice)]
+    return [("", heading), *((f"  {printable(label):<8} ", Text(printable(text))) for label, text in rows)]
+
+
+def _wrap(labelled: tuple[str, Text], console: Console) -> list[Text]:
+    label, text = labelled
+    lines = text.wrap(console, max(console.width - len(label), 1))
+    return [Text.assemble((" " * len(label) if index else label, "dim"), line) for index, line in enumerate(lines)]
+
+
+def _table(overview: Overview, rows: tuple[RankRow, ...], width: int, *, bars: bool) -> Text:
+    gpus = {gpu.rank: gpu for gpu in overview.gauges.gpus if gpu.rank is not None}
+    node_width = NODE_WIDTH + max(width - 80, 0) // 4
+    columns: dict[str, Callable[[RankRow], str]] = {
+        "rank": lambda row: f"{'!' if row.blamed else ''}{row.rank}",
+        "node": lambda row: _tail(printable(row.node), node_width),
+        "now in": lambda row: (
+            HEADINGS.get(row.phase, row.phase.value) if row.state is RankState.RUNNING else row.state.value
+        ),
+        "step ms": lambda row: milliseconds(row.step_seconds),
+    }
+    for phase in (Phase.WAIT,) if bars else (*_PLAIN_PHASES, Phase.WAIT):
+        columns[HEADINGS.get(phase, phase.value)] = _phase_cell(phase)
+    columns["behind"] = lambda row: "-" if row.behind_ratio is None else f"{row.behind_ratio:.0%}"
+    columns["memory"] = lambda row: size(row.memory_bytes).replace(" ", "").removesuffix("iB")
+    if gpus:
+        columns["GPU"] = lambda row: _gpu_cell(gpus.get(row.rank))
+    cells = [[cell(row) for cell in columns.values()] for row in rows]
+    widths = [max(map(len, column)) for column in zip(columns, *cells, strict=True)]
+    widths[2] = (
+        len(RankState.FINISHED.value) if bars else widths[2]
+    )  # It changes all the time, and would move the rest.
+    bar_width = width - sum(widths) - len(widths)
+    longest = max((sum(row.phases or ()) for row in overview.ranks), default=0)
+
+    def line(texts: list[str]) -> str:
+        return " ".join(
+            t.ljust(w) if i in (1, 2) else t.rjust(w) for i, (t, w) in enumerate(zip(texts, widths, strict=True))
+        )
+
+    text = Text(no_wrap=bars, overflow="crop").append(line(list(columns)), "dim")
+    for row, texts in zip(rows, cells, strict=True):
+        text.append("\n" + line(texts), f"bold {_TONES[row.blamed.value]}" if row.blamed else "")
+        if bars and row.phases and longest and bar_width > 0:
+            text.append(" ").append(_bar(row, bar_width / longest))
+    return text
+
+
+def _bar(row: RankRow, cells_per_second: float) -> Text:
+    bar, seconds = Text(), 0.0
+    for phase, (mark, style) in _BARS.items():
+        seconds += _seconds(row, phase) or 0
+        bar.append(mark * (round(seconds * cells_per_second) - len(bar)), style)
+    return bar
+
+
+def _seconds(row: RankRow, phase: Phase) -> float | None:
+    return row.phases[STEP_PHASES.index(phase)] if row.phases else None
+
+
+def _phase_cell(phase: Phase) -> Callable[[RankRow], str]:
+    return lambda row: milliseconds(_seconds(row, phase))
+
+
+def _gpu_cell(gpu: GpuRow | None) -> str:
+    busy = "-" if gpu is None or gpu.utilization_ratio is None else f"{gpu.utilization_ratio:.0%}"
+    return busy if gpu is None or gpu.temperature_celsius is None else f"{busy} {gpu.temperature_celsius:.0f}C"
+
+
+def _tail(name: str, width: int) -> str:
+    """Hosts' names differ at the end of their first part."""
+    name = name if len(name) <= width or name[0].isdigit() else name.partition(".")[0]
+    return name if len(name) <= width else "~" + name[1 - width :]
