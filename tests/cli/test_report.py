@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import pytest
@@ -24,6 +25,22 @@ def test_every_released_format_opens_whole(path, capsys):
     assert sum(entry.steps for entry in step_log.read(path / run_folder.STEPS)) == report["steps"] > 0
 
 
+@pytest.mark.parametrize("path", RELEASED, ids=lambda path: path.name)
+def test_every_released_format_makes_a_page(path, tmp_path):
+    assert main(["report", str(path), "--html", str(tmp_path / "run.html")]) == 0
+    saved = re.search(r'id="saved">(.*)</script>', (tmp_path / "run.html").read_text())[1]
+    overview = json.loads(saved)["overview"]
+    assert overview["verdict"]["text"] == "STRAGGLER on rank 1"
+    assert [row[-1] > 30 for row in overview["heat"]["run"]["percent"]] == [False, True]
+
+
+def test_a_long_read_shows_progress_in_a_terminal(run, capsys, monkeypatch):
+    monkeypatch.setattr("rankwatch.cli.saved.PROGRESS_SECONDS", -1)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    assert main(["report", str(run), "--csv", str(run / "steps.csv")]) == 0
+    assert "reading step 1 of" in capsys.readouterr().err
+
+
 def test_users_text_stays_text(run, capsys):
     status = json.loads((run / "status.json").read_text())
     status["run"] = status["ranks"][0]["node"] = "[red]x\x1b[2J"
@@ -36,7 +53,7 @@ def test_a_run_killed_before_its_first_save(run, capsys):
     for path in run.iterdir():
         if path.name != "run.json":
             path.unlink()
-    assert main(["report", str(run)]) == 0
+    assert main(["report", str(run), "--html", str(run / "run.html")]) == 0
     assert "after 0 steps" in capsys.readouterr().out
 
 
@@ -47,11 +64,13 @@ def test_a_run_killed_before_its_first_save(run, capsys):
         (lambda run: (run / "run.json").unlink(), "there is no run in"),
         (lambda run: (run / "run.json").write_text('{"format": 99}'), "Upgrade rankwatch"),
         (lambda run: (run / "status.json").write_text('{"run": '), "status.json is damaged"),
+        (lambda run: (run / "gauges.json").write_text("[]"), "gauges.json is damaged"),
+        (lambda run: (run / "run.html").mkdir(), "can't write"),
     ],
 )
 def test_bad_input_is_one_line_and_status_2(run, capsys, damage, words):
     damage(run)
-    assert main(["report", str(run)]) == 2
+    assert main(["report", str(run), "--html", str(run / "run.html")]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert words in line
 

@@ -43,7 +43,7 @@ def execute(options: argparse.Namespace) -> int:
     overview = _fetch(hub, "")
     if options.once or not sys.stdout.isatty() or console.is_dumb_terminal:
         console.width = console.width if sys.stdout.isatty() else PLAIN_WIDTH
-        console.print(top.plain(overview, console))
+        print(top.plain(overview, console))
     else:
         overview = _follow(hub, overview, console)
         if overview.ended:

@@ -16,17 +16,18 @@ from rankwatch.views.report import HEADINGS, milliseconds, size
 FINDINGS_SHARE = 0.45  # Of the screen's lines, at most, so that the worst ranks always show.
 NODE_WIDTH = 12  # At 80 columns. A wider terminal gives it a quarter of the rest.
 _TONES = {"good": "green", "info": "cyan", "warning": "yellow", "critical": "red", "plain": "default"}
-# The nearest of 256 colours to the page's. Neighbours differ in texture too, for a terminal with no colour.
+# The nearest of 256 colours to the page's, and a letter for a terminal with no colour.
 _BARS = {
-    Phase.DATA: ("▓", "color(214)"),
-    Phase.FORWARD: ("▆", "color(74)"),
-    Phase.BACKWARD: ("█", "color(25)"),
-    Phase.OPTIMIZER: ("▄", "color(36)"),
-    Phase.EVAL: ("▒", "color(227)"),
-    Phase.CHECKPOINT: ("▚", "color(175)"),
-    Phase.OTHER: ("▂", "color(244)"),
-    Phase.WAIT: ("·", "dim"),
+    Phase.DATA: ("d", "color(214)"),
+    Phase.FORWARD: ("f", "color(74)"),
+    Phase.BACKWARD: ("b", "color(25)"),
+    Phase.OPTIMIZER: ("o", "color(36)"),
+    Phase.EVAL: ("e", "color(227)"),
+    Phase.CHECKPOINT: ("c", "color(175)"),
+    Phase.OTHER: ("-", "color(244)"),
+    Phase.WAIT: (".", "dim"),
 }
+_Marks = dict[Phase, tuple[str, str]]
 _SPARKS = "▁▂▃▄▅▆▇"
 _PLAIN_PHASES = (Phase.DATA, Phase.FORWARD, Phase.BACKWARD)
 
@@ -35,7 +36,7 @@ def screen(overview: Overview, console: Console, *, first: int = 0, lost: bool =
     """Fills the terminal, from the rank in place `first` on."""
     width, height = console.size
     lines = [_title(overview, lost), _figures(overview)]
-    lines += _spark_line(overview, width) + _gauge_lines(overview)
+    lines += _spark_line(overview, width) * (not console.options.ascii_only) + _gauge_lines(overview)
     findings = [line for finding in _open(overview) for text in _block(finding) for line in _wrap(text, console)]
     if len(findings) > (room := max(int(FINDINGS_SHARE * height), 1)):
         findings[room - 1 :] = [Text("  … `rankwatch report` has the rest", "dim")]
@@ -43,25 +44,32 @@ def screen(overview: Overview, console: Console, *, first: int = 0, lost: bool =
     for line in lines:
         line.no_wrap, line.overflow = True, "ellipsis"
     rows = overview.ranks[first : first + max(height - len(lines) - 2, 1)]
-    bars = not console.options.ascii_only
+    marks = _marks(console)
     keys = (
         f"{first + 1}-{first + len(rows)} of {len(overview.ranks):,}, j/k scroll, "
         if len(rows) < len(overview.ranks)
         else ""
     )
     footer = Text(no_wrap=True, overflow="ellipsis").append(f"{keys}q quits ", "dim")
-    for phase, (mark, style) in _BARS.items() if bars else ():
+    for phase, (mark, style) in marks.items():
         if any(_seconds(row, phase) for row in rows):
-            footer.append(f" {mark}", style).append(HEADINGS.get(phase, phase.value))
-    return Group(*lines, _table(overview, rows, width, bars=bars), footer)
+            footer.append(f" {mark}", style).append(f" {HEADINGS.get(phase, phase.value)}")
+    return Group(*lines, _table(overview, rows, width, marks), footer)
 
 
-def plain(overview: Overview, console: Console) -> RenderableType:
+def plain(overview: Overview, console: Console) -> str:
     """Every finding that is open and every rank, with figures in place of bars."""
     lines = [_title(overview, lost=False), _figures(overview), *_gauge_lines(overview), Text()]
     for finding in _open(overview):
         lines += [*(line for text in _block(finding) for line in _wrap(text, console)), Text()]
-    return Group(*lines, _table(overview, overview.ranks, console.width, bars=False))
+    lines.append(_table(overview, overview.ranks, console.width, None))
+    return "\n".join(line.plain.rstrip() for line in lines)
+
+
+def _marks(console: Console) -> _Marks:
+    if console.color_system is None or console.no_color or console.options.ascii_only:
+        return _BARS
+    return {phase: ("·" if phase is Phase.WAIT else "▆", style) for phase, (_, style) in _BARS.items()}
 
 
 def _title(overview: Overview, lost: bool) -> Text:
@@ -91,7 +99,7 @@ def _spark_line(overview: Overview, width: int) -> list[Text]:
         return []
     sparks = "".join(_SPARKS[round((len(_SPARKS) - 1) * rate / best)] if rate else " " for rate in rates)
     span = f" last {duration(len(rates) * series.width_seconds)}"
-    return [Text.assemble((label, "dim"), (sparks, _BARS[Phase.FORWARD][1]), (span, "dim"))]
+    return [Text.assemble((label, "dim"), (sparks, "color(244)"), (span, "dim"))]
 
 
 def _gauge_lines(overview: Overview) -> list[Text]:
@@ -128,7 +136,8 @@ def _wrap(labelled: tuple[str, Text], console: Console) -> list[Text]:
     return [Text.assemble((" " * len(label) if index else label, "dim"), line) for index, line in enumerate(lines)]
 
 
-def _table(overview: Overview, rows: tuple[RankRow, ...], width: int, *, bars: bool) -> Text:
+def _table(overview: Overview, rows: tuple[RankRow, ...], width: int, marks: _Marks | None) -> Text:
+    bars = marks is not None
     gpus = {gpu.rank: gpu for gpu in overview.gauges.gpus if gpu.rank is not None}
     node_width = NODE_WIDTH + max(width - 80, 0) // 4
     columns: dict[str, Callable[[RankRow], str]] = {
@@ -158,17 +167,17 @@ def _table(overview: Overview, rows: tuple[RankRow, ...], width: int, *, bars: b
             t.ljust(w) if i in (1, 2) else t.rjust(w) for i, (t, w) in enumerate(zip(texts, widths, strict=True))
         )
 
-    text = Text(no_wrap=bars, overflow="crop").append(line(list(columns)), "dim")
+    text = Text(no_wrap=True, overflow="crop").append(line(list(columns)), "dim")
     for row, texts in zip(rows, cells, strict=True):
         text.append("\n" + line(texts), f"bold {_TONES[row.blamed.value]}" if row.blamed else "")
-        if bars and row.phases and longest and bar_width > 0:
-            text.append(" ").append(_bar(row, bar_width / longest))
+        if marks and row.phases and longest and bar_width > 0:
+            text.append(" ").append(_bar(row, bar_width / longest, marks))
     return text
 
 
-def _bar(row: RankRow, cells_per_second: float) -> Text:
+def _bar(row: RankRow, cells_per_second: float, marks: _Marks) -> Text:
     bar, seconds = Text(), 0.0
-    for phase, (mark, style) in _BARS.items():
+    for phase, (mark, style) in marks.items():
         seconds += _seconds(row, phase) or 0
         bar.append(mark * (round(seconds * cells_per_second) - len(bar)), style)
     return bar

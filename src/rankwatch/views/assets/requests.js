@@ -2,7 +2,7 @@
 
 const POLL_MS = 1000;
 const TIMEOUT_MS = 30000; // The hub takes up to half of this to gather stacks.
-const SHOWN_STACKS = 10, SHOWN_LAYERS = 20;
+const SHOWN_STACKS = 10, SHOWN_LAYERS = 20, SHOWN_NOTES = 8;
 const BASE = location.origin + location.pathname.replace(/\/?$/, "/"); // Whatever prefix a proxy has put before it.
 
 const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
@@ -69,14 +69,14 @@ function takeStacks() {
   });
 }
 
-let profile = null, profileOrder = "cpu_total_seconds";
+let profile = null, profileNotes = [], profileOrder = null;
 
 function drawProfile() {
   byId("profile-filter").hidden = !profile?.length;
   if (!profile) return;
   const wanted = byId("profile-filter").value.trim().toLowerCase(), named = ["rank", "name", "pass"];
   const rows = profile.filter((row) => row.name.toLowerCase().includes(wanted)).sort((a, b) => b[profileOrder] - a[profileOrder]);
-  const figures = Object.keys(profile[0] ?? {}).filter((key) => !named.includes(key) && profile.some((row) => typeof row[key] === "number" && row[key]));
+  const figures = Object.keys(profile[0] ?? {}).filter((key) => /^calls$|_(seconds|bytes|ratio|percent)$/.test(key) && profile.some((row) => typeof row[key] === "number" && row[key]));
   const writer = (key) => ({ seconds: duration, bytes, ratio: percent })[key.split("_").at(-1)] ?? amount;
   const label = (key) => key.replace(/_(seconds|bytes)$/, "").replace(/_ratio$/, " %").replaceAll("_", " ").replace(/cpu|cuda/, (unit) => unit.toUpperCase());
   const heading = (key) => el("button", { class: "link", "data-order": key }, label(key), key === profileOrder && " ▾");
@@ -84,9 +84,9 @@ function drawProfile() {
     ...named.map((key) => [key, (row) => row[key], key === "rank" ? null : "text"]),
     ...figures.map((key) => [heading(key), (row) => writer(key)(row[key])]),
   ];
-  fill(byId("profile"), rows.length
+  fill(byId("profile"), profileNotes.map((text) => el("p", {}, text)), rows.length
     ? paged("profile", rows, SHOWN_LAYERS, "largest first", (page) => table(columns, page))
-    : note(profile.length ? "No layer matches." : "No profile has been taken."));
+    : note(profile.length ? "No layer matches." : "There is no profile."));
 }
 
 function takeProfile(fresh) {
@@ -96,6 +96,8 @@ function takeProfile(fresh) {
     let reply;
     while ((reply = await ask("api/v1/profile")).state === "pending") await pause(POLL_MS);
     profile = reply.rows;
+    profileOrder = profile.some((row) => row.cuda_total_seconds) ? "cuda_total_seconds" : "cpu_total_seconds";
+    profileNotes = [...(reply.verdicts ?? []), ...(reply.notes ?? [])].slice(0, SHOWN_NOTES);
     drawProfile();
   });
 }

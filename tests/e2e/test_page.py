@@ -1,0 +1,186 @@
+"""The page in a real browser: on a real job, and on a real hub that is fed larger ones."""
+
+import re
+from dataclasses import replace
+
+import aiohttp
+import pytest
+from aiohttp import web
+from support.browser import Tab, chromium
+from support.fleet import GIB, TOKEN, Fleet, served, serving
+from support.jobs import rankwatch
+from support.receiver import SECRET, receiving
+
+from rankwatch.cli.main import main
+from rankwatch.detectors.book import Book
+from rankwatch.hub.page_routes import add_page
+from rankwatch.hub.run_folder import FINDINGS, as_json
+from rankwatch.schema.finding import Finding, Frame, Severity
+
+MARKUP = "</script><img src=x><!--&amp;"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as launched:
+        yield launched
+
+
+@pytest.fixture
+def tab(browser):
+    yield (opened := Tab(browser))
+    opened.page.close()
+    assert [error for error in opened.errors if error.startswith("uncaught")] == []
+
+
+def test_a_real_job_in_the_page_top_and_the_webhook(jobs, tab):
+    with receiving() as inbox:
+        job = jobs.torchrun("steered", ranks=3, RANKWATCH_WEBHOOK=inbox.url, RANKWATCH_LINGER=5, no_proxy="127.0.0.1")
+        url = f"http://127.0.0.1:{job.port}/"
+        job.until(lambda: job.get("/healthz"), "the hub")
+        tab.page.goto(url)
+        job.until_steps(10)
+        tab.shows("#state", "live")
+        job.tell("slow")
+        tab.shows("#verdict", "STRAGGLER on rank 2")
+        tab.shows("#findings code", "# slow line")
+        assert tab.column("#ranks") == ["2", "0", "1"]
+        tab.page.click("#ranks tbody tr")
+        tab.shows("#detail-facts", f"pid {job.status()['ranks'][2]['pid']}")
+        tab.shows("#detail-chart", "its peers")
+
+        top = rankwatch("top", "--url", url).stdout
+        assert top.startswith("STRAGGLER on rank 2") and re.search(r"behind.*\n +!2 ", top)
+        link = rankwatch("page", "--url", url).stdout.strip()
+        assert re.fullmatch(rf"{url}#token=\S{{24,}}", link)
+
+        job.tell("end")
+        tab.shows("#state", "finished")
+        job.finish()
+    tab.shows("#state", "finished")
+    assert tab.errors == []
+    assert tab.requests.count(url) == 1 and all(request.startswith(url) for request in tab.requests)
+    assert any("STRAGGLER: rank 2" in message.body["text"] for message in inbox.messages)
+    kept = b"".join(path.read_bytes() for path in job.runs.glob("*/*")) + job.console.encode()
+    assert b"straggler" in kept and SECRET.encode() not in kept
+
+
+def test_from_starting_to_a_lost_connection(tab):
+    fleet = Fleet(64).report()
+    with served(fleet) as (url, between_requests):
+        tab.page.goto(url)
+        tab.shows("#state", "starting")
+        tab.shows("#starting", "64 of 64 ranks have reported")
+        between_requests(lambda: fleet.train(20))
+        tab.shows("#verdict", "Healthy")
+        light = tab.page.evaluate("getComputedStyle(document.body).backgroundColor")
+        tab.page.click("#theme")
+        assert tab.page.evaluate("getComputedStyle(document.body).backgroundColor") != light
+        assert tab.errors == []
+    tab.shows("#state", "connection lost")
+    tab.shows("#notice", "rankwatch report")
+
+
+def test_one_rank_of_4096_is_found_and_the_document_stays_small(tab):
+    with served(Fleet(4096).train(3, who=[2730], data=0.4)) as (url, _):
+        tab.page.goto(url)
+        tab.shows("#ranks", "1–12 of 4,096")  # noqa: RUF001
+        assert tab.column("#ranks")[:3] == ["2730", "0", "1"]
+        assert tab.page.locator("*").count() < 1000
+        tab.page.click("#heat canvas", position={"x": 600, "y": 8 + 3 * (2730 // 64) + 1})
+        tab.shows("#detail-title", "Rank 2730")
+        tab.page.keyboard.press("Escape")
+        tab.page.click("#ranks >> text=Next")
+        assert tab.column("#ranks")[0] == "11"
+        tab.page.fill("#filter", "node-511")
+        assert tab.column("#ranks") == [str(rank) for rank in range(4088, 4096)]
+        assert tab.errors == []
+
+
+def proxy_to(url):
+    """As a notebook's proxy: under a prefix, and with its public name as the Host."""
+
+    async def forward(request):
+        headers = {"Host": "cluster.example", "Authorization": request.headers.get("Authorization", "")}
+        address = url + (request.path_qs.removeprefix("/proxy/29590") or "/")
+        async with aiohttp.request(request.method, address, headers=headers) as reply:
+            return web.Response(status=reply.status, body=await reply.read(), content_type=reply.content_type)
+
+    app = web.Application()
+    app.router.add_route("*", "/proxy/29590{rest:.*}", forward)
+    return app
+
+
+def test_under_a_proxys_prefix_it_asks_for_the_token(tab):
+    with served(Fleet(2, run="private-run").train(5)) as (url, _), serving(proxy_to(url)) as (proxy, _):
+        assert tab.page.goto(f"{proxy}/proxy/29590").status == 401
+        tab.shows("#token", "needs the job's token")
+        assert "private-run" not in tab.page.content()
+        tab.page.fill("#token input", TOKEN)
+        tab.page.keyboard.press("Enter")
+        tab.shows("#run", "private-run")
+    assert all(request.startswith(f"{proxy}/proxy/29590") for request in tab.requests)
+
+
+def test_stacks_and_the_profile(tab):
+    frame = {"file": f"/src/{MARKUP}.py", "line": 88, "function": "read_shard"}
+    stack = {"ranks": [0, 1, 2, 5], "process": "trainer", "thread": "MainThread", "where": frame, "frames": [frame]}
+    rows = [
+        {"rank": 0, "name": name, "pass": "forward", "calls": calls, "cpu_total_seconds": seconds}
+        for name, calls, seconds in (("head", 240, 0.01), (MARKUP, 5, 0.25))
+    ]
+    replies = {"stacks": [{"stacks": [stack], "missing": [3]}], "profile": []}
+
+    async def get(request):
+        waiting = replies[request.match_info["name"]]
+        return web.json_response(waiting.pop(0)) if waiting else web.Response(status=404)
+
+    async def post(request):
+        assert request.headers["Authorization"] == f"Bearer {TOKEN}"
+        replies["profile"] += [{"state": "pending", "rows": []}, {"state": "ready", "rows": rows}]
+        return web.json_response({})
+
+    app = web.Application()
+    add_page(app, Fleet(8).train(3).hub, lambda _request: None)
+    app.add_routes([web.get("/api/v1/{name}", get), web.post("/api/v1/profile", post)])
+    with serving(app) as (url, _):
+        tab.page.goto(f"{url}/#token={TOKEN}")
+        tab.page.click("#take-stacks")
+        tab.shows("#stacks summary", f"ranks 0-2, 5 · trainer, MainThread · /src/{MARKUP}.py:88")
+        tab.shows("#stacks", "No stack came from rank 3")
+        tab.page.click("#take-profile")
+        tab.shows("#profile", "250 ms")
+        assert tab.column("#profile", 2) == [MARKUP, "head"]
+        tab.page.click("#profile >> text=calls")
+        assert tab.column("#profile", 2) == ["head", MARKUP]
+        assert (tab.errors, tab.page.url) == ([], f"{url}/")
+        tab.page.click("#take-stacks")
+        tab.shows("#stacks", "doesn't offer that")
+
+
+def test_a_saved_report_loads_nothing_and_users_text_stays_text(tab, tmp_path):
+    fleet = Fleet(2, tmp_path, run=MARKUP, host=MARKUP).train(15).train(30, who=[1], data=0.4).finish()
+    (straggler,) = fleet.hub.book.findings
+    lines = (("line", MARKUP), ("", MARKUP))
+    named = replace(straggler, details=lines, where=Frame(MARKUP, 1, MARKUP), evidence={MARKUP: MARKUP})
+    (fleet.path / FINDINGS).write_bytes(as_json({"findings": [named]}))
+    assert main(["report", str(tmp_path), "--html", str(tmp_path / "run.html")]) == 0
+    tab.page.goto((tmp_path / "run.html").as_uri())
+    tab.shows("#verdict", "STRAGGLER on rank 1")
+    for place in ("#run", "#findings code", "#ranks", "#gpus"):
+        tab.shows(place, MARKUP)
+    tab.shows("#host-memory", "fullest node")
+    tab.page.click("#findings >> text=rank 1 >> nth=0")
+    tab.shows("#detail-chart", "its peers")
+    assert (tab.page.locator("img").count(), tab.errors, len(tab.requests)) == (0, [], 1)
+
+
+def test_a_leak_has_a_forecast(tab):
+    fleet = Fleet(2).train(5)
+    evidence = {"bytes_per_second": 2**20 * 35, "seconds_left": 1200, "limit_bytes": 128 * GIB}
+    leak = Finding(id="leak-1", kind="memory_leak", severity=Severity.INFO, summary="", advice="")
+    fleet.hub.book = Book([replace(leak, cause="workers", evidence=evidence)])
+    with served(fleet) as (url, _):
+        tab.page.goto(url)
+        tab.shows("#host-memory", "At 35 MiB a second, it reaches the limit of 128 GiB in 20 min.")
+        assert "forecast" not in tab.page.inner_text("#gpu-memory")

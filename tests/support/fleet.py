@@ -1,0 +1,135 @@
+"""A real hub, fed the reports of a job of any size that exists only as numbers, on a clock of its own."""
+
+import asyncio
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+from aiohttp import web
+
+from rankwatch.detectors.window import column
+from rankwatch.hub import routes, run_folder
+from rankwatch.hub.hub import Hub
+from rankwatch.schema.phases import Phase
+from rankwatch.schema.report import GpuReading, NodeMemory, RankState, StepRecord, Usage
+from rankwatch.schema.settings import Settings
+from rankwatch.schema.slot import Column
+from support.reports import node, rank
+
+GIB = 2**30
+TOKEN = "the-jobs-token"
+SECONDS = {"data": 0.05, "forward": 0.3, "backward": 0.5, "optimizer": 0.05}  # With the network's, a step is 1 s.
+NETWORK_SECONDS = 0.1
+
+
+class Fleet:
+    def __init__(self, ranks, folder=None, run="llama-7", host="node-{}", noise=0.005, seed=0, info=None, **settings):
+        self.size, self.host, self.noise, self.info = ranks, host, noise, info
+        self.now, self.step = 1000.0, 0
+        self.rank_bytes = np.full(ranks, 6 * GIB)
+        self._random = np.random.default_rng(seed)
+        self._totals = np.zeros((ranks, Column.SIZE))
+        self._epoch = time.time() - 3600
+        self.hub = Hub(Settings(**settings), run, lambda: self.now)
+        self.hub.started_at = self._epoch + self.now
+        if folder is not None:
+            self.path = run_folder.create(folder, run_folder.Manifest(format=1, run=run))
+            self.hub.record_in(self.path)
+
+    def clock(self):
+        return mock.patch("rankwatch.hub.hub.time", SimpleNamespace(time=lambda: self._epoch + self.now))
+
+    def train(self, steps, who=slice(None), samples=8, **extra_seconds):
+        for _ in range(steps):
+            change = np.zeros_like(self._totals)
+            for phase, seconds in SECONDS.items():
+                change[:, column(Phase(phase))] = seconds * self._random.normal(1, self.noise, self.size)
+            for phase, seconds in extra_seconds.items():
+                change[who, column(Phase(phase))] += seconds
+            own = change.sum(axis=1)
+            change[:, Column.SECONDS] = seconds = own.max() + NETWORK_SECONDS
+            change[:, column(Phase.WAIT)] = seconds - own
+            change[:, [Column.STEP, Column.TIMED_STEPS, Column.SAMPLES]] = 1, 1, samples
+            self._totals += change
+            self.step, self.now = self.step + 1, self.now + float(seconds)
+            self.report()
+        return self
+
+    def report(self, **fields):
+        ranks = [
+            rank(
+                number,
+                self.size,
+                [StepRecord(tuple(totals), (3e-4 * min(self.step / 40, 1),))] * bool(self.step),
+                info=self.info,
+                gpu=number % 8,
+                trainer=Usage(0.0, int(self.rank_bytes[number])),
+                **{"phase": Phase.BACKWARD} | fields,
+            )
+            for number, totals in enumerate(self._totals.tolist())
+        ]
+        for first in range(0, self.size, 8):
+            own = ranks[first : first + 8]
+            memory = NodeMemory(128 * GIB - int(self.rank_bytes[first : first + 8].sum()), 128 * GIB)
+            gpus = tuple(_gpu(index) for index in range(len(own)))
+            ended = not fields.get("alive", True)
+            report = node(*own, name=self.host.format(first // 8), gpus=gpus, memory=memory, ended=ended)
+            self.hub.job.apply(report, self.now)
+        with self.clock():
+            self.hub.tick()
+        return self
+
+    def finish(self):
+        self.report(state=RankState.FINISHED, alive=False)
+        with self.clock(), ThreadPoolExecutor() as aside:  # This thread may have a loop running.
+            aside.submit(asyncio.run, self.hub.consider_ending()).result()
+        return self
+
+
+def _gpu(index):
+    return GpuReading(
+        index=index,
+        uuid=f"GPU-{index}",
+        name="NVIDIA H100 80GB HBM3",
+        utilization_ratio=0.97,
+        memory_used_bytes=61 * GIB,
+        memory_total_bytes=80 * GIB,
+        power_watts=630.0,
+        temperature_celsius=60.0 + index,
+        sm_clock_hertz=1.98e9,
+    )
+
+
+@contextmanager
+def serving(app):
+    """On a thread and a free port. Yields the address, and a function that runs a call between two requests."""
+    loop = asyncio.new_event_loop()
+    runner = web.AppRunner(app, shutdown_timeout=0.1)
+    thread = threading.Thread(target=loop.run_forever, daemon=True)
+    thread.start()
+    asyncio.run_coroutine_threadsafe(runner.setup(), loop).result()
+    asyncio.run_coroutine_threadsafe(web.TCPSite(runner, "127.0.0.1", 0).start(), loop).result()
+
+    def between_requests(function):
+        async def call():
+            return function()
+
+        return asyncio.run_coroutine_threadsafe(call(), loop).result()
+
+    try:
+        yield f"http://127.0.0.1:{runner.addresses[0][1]}", between_requests
+    finally:
+        asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()
+
+
+@contextmanager
+def served(fleet):
+    with fleet.clock(), serving(routes.public_app(fleet.hub, TOKEN)) as found:
+        yield found
