@@ -157,7 +157,7 @@ def render(before: Measured, after: Measured, comparison: Comparison, limit_rati
                 label_format.format(row.name),
                 write(row.before),
                 write(row.after),
-                f"{change / row.before:+,.1%}" if row.before else "new",
+                f"{round(change / row.before, 3) or 0:+,.1%}" if row.before else "new",
                 "?" if row.noise is None else f"±{write(row.noise)}",
                 words[change > 0] if row.is_real else "",
                 style="bold" if row.is_real else None,
