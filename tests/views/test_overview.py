@@ -59,7 +59,8 @@ def test_shared_batches_count_once_and_a_pause_is_not_healthy():
     assert overview["pace"]["run"]["lines"]["samples_per_second"][:9] == pytest.approx([16] * 9)
     assert overview["verdict"]["text"] == "Healthy"
     fleet.now += 10
-    overview = fetch(fleet.report(step_age_seconds=10.0))
+    overview = fetch(fleet.report(step_age_seconds=10.0, waiting_in="all_reduce"))
+    assert {row["phase"] for row in overview["ranks"]} == {"wait"}
     assert (overview["verdict"]["text"], overview["paused_seconds"]) == ("No step lately", 10)
 
 

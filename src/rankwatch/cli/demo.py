@@ -20,7 +20,7 @@ class Fault:
 
 FAULTS = {
     "straggler": Fault("One of them will turn slow.", "straggler"),
-    "hang": Fault("One of them will get stuck.", "hang"),
+    "hang": Fault("One of them will get stuck, which takes 20 s to be sure of.", "hang"),
     "crash": Fault("One of them will crash. The verdict comes below torchrun's own output.", "rank_lost"),
     "lr-mismatch": Fault("One of them will change its learning rate alone.", "lr_mismatch"),
     "leak": Fault("One of them will leak memory, 2 GiB at most.", "memory_leak"),

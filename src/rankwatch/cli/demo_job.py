@@ -24,7 +24,6 @@ KEPT_CRASH_SECONDS = 30.0  # A crash can't be kept running, so under --keep it l
 LEAST_SECONDS = {"straggler": 14.0, "healthy": 8.0}  # After the onset. Others end soon after their verdict,
 MOST_SECONDS = 90.0  # or without one.
 AFTERMATH_SECONDS = 2.0
-HANG_AFTER_SECONDS = 6  # A real job is given 20 or more.
 LEAK_BYTES = 2 << 30  # Over `MOST_SECONDS`, and never more than a quarter of what is free.
 STORIES = {
     "straggler": "starts to read its data slowly",
@@ -114,8 +113,7 @@ def plant(plot: Plot, data: Sequences, optimizer: torch.optim.Optimizer, step: i
 
 def main() -> None:
     plot = Plot(*sys.argv[1:])
-    hang_after = HANG_AFTER_SECONDS if plot.fault == "hang" else None
-    rankwatch.init(run=time.strftime("demo-%Y%m%d-%H%M%S"), hang_after=hang_after)
+    rankwatch.init(run=time.strftime("demo-%Y%m%d-%H%M%S"))
     rank, gpus = int(os.environ["RANK"]), torch.cuda.device_count()
     device = torch.device("cuda", rank % gpus) if gpus else torch.device("cpu")
     if gpus:

@@ -5,12 +5,14 @@ import gzip
 import math
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 import msgspec
 from aiohttp import web
 
 from rankwatch.hub.hub import Hub
 from rankwatch.schema.overview import OVERVIEW_ROUTE, RANK_ROUTE
+from rankwatch.schema.phases import Phase
 from rankwatch.schema.status import JobPhase
 from rankwatch.views.overview import overview_of
 from rankwatch.views.page import live_page
@@ -37,8 +39,10 @@ class _Overviews:
         job, status = hub.job, hub.status()
         running = status.state is JobPhase.RUNNING
         ages = [age for track in job.tracks if running and math.isfinite(age := track.step_age(job.now))]
+        waiting = {track.rank for track in job.tracks if track.report.waiting_in}  # They would pass for busy.
+        ranks = tuple(replace(rank, phase=Phase.WAIT) if rank.rank in waiting else rank for rank in status.ranks)
         overview = overview_of(
-            status,
+            replace(status, ranks=ranks),
             hub.book.findings,
             hub.trend,
             hub.gauges.gauges(job),

@@ -27,7 +27,7 @@ function drawThroughput({ status, step_seconds, paused_seconds }, pace, times) {
       tile(duration(step_seconds), `a step${before}`),
       tile(whole(status.steps), `steps on ${plural(status.world_size, "rank")}`)),
     total > 0 && note(`${percent((status.rank_seconds.useful ?? 0) / total)} of the run was useful work.`,
-      lost.length > 0 && ` Lost to ${lost.map(([use, seconds]) => `${use} ${percent(seconds / total)}`).join(", ")}.`));
+      lost.length > 0 && ` Lost to ${lost.map(([use, seconds]) => `${use}\u00a0${percent(seconds / total)}`).join(", ")}.`));
   const unit = status.samples_per_second ? "samples" : "steps", points = pointsOf(pace, `${unit}_per_second`);
   if (paused_seconds && points.length) points.push([Math.max(times.to - paused_seconds, points.at(-1)[0]), 0], [times.to, 0]);
   lineChart(byId("throughput"), { ...times, title: `Throughput, in ${unit} a second`, write: amount, lines: [{ name: `${unit}/s`, points, hue: "line" }] });
