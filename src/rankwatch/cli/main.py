@@ -7,12 +7,12 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from rankwatch.cli import analyze, demo, hub, report
+from rankwatch.cli import analyze, compare, demo, doctor, hub, page, report, top
 from rankwatch.schema.errors import InputError
 from rankwatch.schema.text import printable
 from rankwatch.schema.version import __version__
 
-COMMANDS = (demo, report, analyze, hub)
+COMMANDS = (demo, top, page, report, compare, analyze, doctor, hub)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -15,15 +15,19 @@ from rankwatch.hub import run_folder
 from rankwatch.hub.recorder import Recorder
 from rankwatch.hub.resume import Resume
 from rankwatch.hub.step_log import Entry
+from rankwatch.hub.webhook import Webhook
 from rankwatch.schema.errors import InputError
 from rankwatch.schema.finding import Finding, State
+from rankwatch.schema.overview import Gauges
 from rankwatch.schema.report import NodeReport, Reply
 from rankwatch.schema.settings import Settings
 from rankwatch.schema.slot import Column
 from rankwatch.schema.status import JobPhase, Status
 from rankwatch.schema.text import line
 from rankwatch.views import console, metrics
+from rankwatch.views.gauges import GaugeKeeper
 from rankwatch.views.status import status_of
+from rankwatch.views.trend import Trend
 
 SAVE_SECONDS = 2.0  # What a kill can cost the run folder. A finding is saved at once.
 SAVE_SECONDS_PER_RANK = 0.002  # So that saving takes the same share of a core in a job of any size.
@@ -43,6 +47,9 @@ class Hub:
         self.url: str | None = None
         self.started_at = time.time()
         self.scraped = False
+        self.watched_at: float | None = None  # When the page or `top` last asked.
+        self.trend, self.gauges = Trend(), GaugeKeeper()
+        self.webhook = Webhook(settings.webhook, run, self.say) if settings.webhook else None
         self.ended_at: float | None = None  # When the summary was sent and every launcher had gone.
         self.heard_at = clock()
         self._clock = clock
@@ -67,6 +74,7 @@ class Hub:
             if resume := run_folder.read_json(path / run_folder.RESUME, Resume):
                 resume.restore(self.job)
                 self._greet_at = None if resume.greeted else self._greet_at
+            self.gauges.resume(run_folder.read_json(path / run_folder.GAUGES, Gauges) or Gauges())
 
     def status(self, *, recent: bool | None = None) -> Status:
         recent = self.job.phase is JobPhase.RUNNING if recent is None else recent
@@ -91,6 +99,8 @@ class Hub:
     def tick(self, *, final: bool = False) -> None:
         job, now, wall_time = self.job, self._clock(), time.time()
         rows = job.advance(now, final=final)
+        self.trend.add(rows, wall_time)
+        self.gauges.read(job, wall_time)
         self._greet(final=final)
         if self.ended_at is None:
             for change in self.book.judge(job, wall_time):
@@ -148,6 +158,8 @@ class Hub:
             return
         self._save_at = 0.0
         self._printed[finding.id] = finding, times + 1
+        if self.webhook is not None:
+            self.webhook.tell(finding)
         if self._recorder is not None:
             self._recorder.save(f"{finding.id}.json", run_folder.as_json(finding))
         if times <= MAX_REPRINTS or finding.state is State.RESOLVED:
@@ -158,6 +170,7 @@ class Hub:
         findings = self.book.findings
         recorder.save(run_folder.FINDINGS, run_folder.as_json(run_folder.SavedFindings(tuple(findings))))
         recorder.save(run_folder.STATUS, msgspec.json.encode(self.status(recent=False)))
+        recorder.save(run_folder.GAUGES, msgspec.json.encode(self.gauges.gauges(self.job)))
         resume = Resume.of(self.job, greeted=self._greet_at is None)
         recorder.save(run_folder.RESUME, msgspec.json.encode(resume))
         for forgotten in self._printed.keys() - {finding.id for finding in findings}:

@@ -8,6 +8,7 @@ import msgspec
 from aiohttp import web
 
 from rankwatch.hub.hub import Hub
+from rankwatch.hub.page_routes import add_page
 from rankwatch.schema.errors import InputError
 from rankwatch.schema.report import MAX_REPORT_BYTES, REPORT_ROUTE, NodeReport
 from rankwatch.views import metrics
@@ -15,7 +16,6 @@ from rankwatch.views import metrics
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 _decode_report = msgspec.msgpack.Decoder(NodeReport).decode
-_INDEX = "rankwatch\n\n/metrics\n/healthz\n/api/v1/status\n/api/v1/findings\n"
 
 
 def public_app(hub: Hub, token: str) -> web.Application:
@@ -39,7 +39,7 @@ def public_app(hub: Hub, token: str) -> web.Application:
     app = web.Application()
     app.router.add_get("/metrics", get_metrics)
     app.router.add_get("/healthz", get_health)
-    app.router.add_get("/", private(lambda: _INDEX))
+    add_page(app, hub, lambda request: None if _is_local(request) else _require_token(request, token))
     app.router.add_get("/api/v1/status", private(hub.status))
     app.router.add_get("/api/v1/findings", private(lambda: {"findings": hub.book.findings}))
     return app

@@ -18,6 +18,7 @@ from rankwatch.schema.status import JobPhase, Status
 T = TypeVar("T")
 FORMAT = 1
 MANIFEST, STATUS, FINDINGS, STEPS, RESUME = "run.json", "status.json", "findings.json", "steps.msgpack", "resume.json"
+GAUGES = "gauges.json"
 MAX_NAME_BYTES = 200
 
 
@@ -77,7 +78,7 @@ def read_json(path: Path, kind: type[T]) -> T | None:
     except OSError as error:
         raise InputError(f"can't read {path}: {error.strerror}") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise InputError(f"{path} is damaged: {error}") from None
+        raise InputError(f"{path} is damaged: {error}. Copy the run folder again, or give another") from None
 
 
 def open_run(path: Path) -> Run:

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 from aiohttp import web
 
-from rankwatch.hub import ports, routes, run_folder
+from rankwatch.hub import page_routes, ports, routes, run_folder
 from rankwatch.hub.hub import Hub
 from rankwatch.schema.node_folder import NodeFolder
 from rankwatch.schema.report import HUB_SEAT, HubPlan, HubSeat
@@ -50,6 +50,9 @@ async def serve(plan: HubPlan, folder: NodeFolder | None, on_ready: Callable[[Hu
         if folder is not None and silent and _is_abandoned(folder):
             await hub.consider_ending(abandoned=True)
             folder.remove()
+    if hub.webhook is not None:
+        await asyncio.to_thread(hub.webhook.close)
+    await page_routes.see_off(hub, settings.linger)
     for runner in runners:
         await runner.cleanup()
 

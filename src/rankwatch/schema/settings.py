@@ -14,6 +14,7 @@ from rankwatch.schema.finding import Kind
 PREFIX = "RANKWATCH_"
 MAX_NAME_LENGTH = 200  # A name becomes a label and, with a suffix, a file name of at most 255 bytes.
 MIN_TOKEN_LENGTH = 8
+MAX_URL_LENGTH = 2000
 # What Kubernetes injects into every pod for a Service whose name is, or starts with, "rankwatch".
 _KUBERNETES = re.compile(r"RANKWATCH_(\w+_)?(PORT(_\d+_\w+)?|SERVICE_(HOST|PORT\w*))")
 
@@ -47,6 +48,14 @@ def _token(value: object) -> str:
     if not re.fullmatch(rf"[!-~]{{{MIN_TOKEN_LENGTH},{MAX_NAME_LENGTH}}}", token := _text(value)):
         raise ValueError(f"{MIN_TOKEN_LENGTH} to {MAX_NAME_LENGTH} ASCII characters with no space")
     return token
+
+
+def _url(value: object) -> str:
+    host = r"(\[[0-9a-f:.]+\]|[\w-]+(\.[\w-]+)*\.?)"
+    match = re.fullmatch(rf"(?ai)https?://([\w%:.~!$&*+=-]+@)?{host}(:(\d{{1,5}}))?([/?][!-~]*)?", url := _text(value))
+    if not match or int(match[5] or 0) > 65535 or len(url) > MAX_URL_LENGTH:
+        raise ValueError(f"an http:// or https:// URL of at most {MAX_URL_LENGTH} ASCII characters with no space")
+    return url
 
 
 def _address(value: object) -> Address:
@@ -169,6 +178,11 @@ class Settings:
         repr=False,
         metadata=_about(_token, "random", "The job's secret. One that you set is never put in the job's store."),
     )
+    webhook: str | None = field(
+        default=None,
+        repr=False,
+        metadata=_about(_url, "none", "A URL that gets [findings as they open and resolve](webhook.md). A secret."),
+    )
     series_ranks: int = field(
         default=1024,
         metadata=_about(
@@ -201,7 +215,7 @@ def read_settings(keywords: Mapping[str, object], environ: Mapping[str, str]) ->
                 if value is not None:
                     values[name] = parse(value)
             except ValueError as expected:
-                shown = "" if name == "token" else f", not {value!r}"
+                shown = "" if name in ("token", "webhook") else f", not {value!r}"
                 raise SettingError(f"{source} must be {expected}{shown}") from None
     if "hub" in values and "token" not in values:
         raise SettingError("RANKWATCH_HUB needs RANKWATCH_TOKEN, the same on every node")
