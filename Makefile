@@ -24,6 +24,7 @@ benchmarks: .venv/installed-dev
 	$(BIN)/python benchmarks/accuracy.py
 	$(BIN)/python benchmarks/chaos.py
 	$(BIN)/python benchmarks/profiler_cost.py
+	$(BIN)/python benchmarks/page.py
 
 generated: .venv/installed-dev
 	$(BIN)/python -m grafana.generator

@@ -7,12 +7,12 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from rankwatch.cli import analyze, demo, exec, hub, profile, report, stacks
+from rankwatch.cli import analyze, compare, demo, doctor, exec, hub, page, profile, report, stacks, top
 from rankwatch.schema.errors import InputError
 from rankwatch.schema.text import printable
 from rankwatch.schema.version import __version__
 
-COMMANDS = (demo, stacks, report, profile, analyze, hub, exec)
+COMMANDS = (demo, top, page, stacks, profile, report, compare, analyze, doctor, hub, exec)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -7,6 +7,7 @@ from aiohttp import web
 
 from rankwatch.hub import access
 from rankwatch.hub.hub import Hub
+from rankwatch.hub.page_routes import add_page
 from rankwatch.hub.profile_routes import get_profile, start_profile
 from rankwatch.schema.errors import InputError
 from rankwatch.schema.profile import PROFILE_ROUTE
@@ -16,7 +17,6 @@ from rankwatch.views import metrics
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 _decode_report = msgspec.msgpack.Decoder(NodeReport).decode
-_INDEX = "rankwatch\n\n/metrics\n/healthz\n/api/v1/status\n/api/v1/findings\n/api/v1/stacks\n"
 
 
 def public_app(hub: Hub, token: str) -> web.Application:
@@ -29,10 +29,7 @@ def public_app(hub: Hub, token: str) -> web.Application:
     def private(content: Callable[[], object]) -> Handler:
         async def handler(request: web.Request) -> web.Response:
             access.admit_reader(request, token)
-            found = content()
-            if isinstance(found, str):
-                return web.Response(text=found)
-            return web.Response(body=msgspec.json.encode(found), content_type="application/json")
+            return web.Response(body=msgspec.json.encode(content()), content_type="application/json")
 
         return handler
 
@@ -49,7 +46,7 @@ def public_app(hub: Hub, token: str) -> web.Application:
     app.router.add_post(PROFILE_ROUTE, profile)
     app.router.add_get("/metrics", get_metrics)
     app.router.add_get("/healthz", get_health)
-    app.router.add_get("/", private(lambda: _INDEX))
+    add_page(app, hub, lambda request: access.admit_reader(request, token))
     app.router.add_get("/api/v1/status", private(hub.status))
     app.router.add_get("/api/v1/findings", private(lambda: {"findings": hub.book.findings}))
     app.router.add_get("/api/v1/stacks", get_stacks)

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 from aiohttp import web
 
-from rankwatch.hub import access, ports, routes, run_folder
+from rankwatch.hub import access, page_routes, ports, routes, run_folder
 from rankwatch.hub.discovery import Listing
 from rankwatch.hub.hub import Hub
 from rankwatch.schema.node_folder import NodeFolder
@@ -57,6 +57,9 @@ async def serve(plan: HubPlan, folder: NodeFolder | None, on_ready: Callable[[Hu
             folder.remove()
     if listing is not None:
         listing.withdraw()
+    if hub.webhook is not None:
+        await asyncio.to_thread(hub.webhook.close)
+    await page_routes.see_off(hub, settings.linger)
     for runner in runners:
         await runner.cleanup()
 
