@@ -43,7 +43,50 @@ def h100(index, **changes):
         "power_mw": 629450,
         "celsius": 59 + index,
         "sm_mhz": 1980,
+        "max_sm_mhz": 1980,
+        "driver": "590.48.01",
+        "clock_reasons": 0,
+        "power_limit_mw": 700000,
+        "energy_mj": 5_400_000_250,
+        "ecc_corrected": 0,
+        "ecc_uncorrected": 0,
+        "rows_correctable": 0,
+        "rows_uncorrectable": 0,
+        "pcie_generation": 5,
+        "pcie_width": 16,
+        "pcie_replays": 9,
+        "nvlink_sent_kib": 9_000_000_000,
+        "nvlink_received_kib": 8_000_000_000,
+        "sm_active_percent": 87.5,
+        "tensor_active_percent": 50.0,
     } | changes
+
+
+def h100_under_mig(index, instance, **changes):
+    lacks = dict.fromkeys(("utilization_percent", "rows_correctable", "sm_active_percent"))
+    return h100(index, mig_uuid=f"MIG-{uuid(instance)}", **lacks | changes)
+
+
+def rtx4080(index, **changes):
+    """It has no ECC, no row remapping, no NVLink and no GPM."""
+    lacks = ("ecc_corrected", "ecc_uncorrected", "rows_correctable", "nvlink_sent_kib", "nvlink_received_kib")
+    own = {
+        "name": "NVIDIA GeForce RTX 4080 SUPER",
+        "total_bytes": 16376 * MIB,
+        "used_bytes": 1474 * MIB,
+        "reserved_bytes": 434 * MIB,
+        "power_mw": 290000,
+        "power_limit_mw": 320000,
+        "sm_mhz": 2805,
+        "max_sm_mhz": 3165,
+        "pcie_generation": 4,
+        "sm_active_percent": None,
+    }
+    return h100(index, **dict.fromkeys(lacks) | own | changes)
+
+
+def idle(index):
+    return h100(index, utilization_percent=0, used_bytes=4 * MIB, clock_reasons=0x1, power_mw=71000, sm_mhz=345)
 
 
 def play(library, path, cards, driver="new"):

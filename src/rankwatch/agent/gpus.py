@@ -1,20 +1,20 @@
-"""Reads the GPUs through NVML, on a thread, since a call can hang on a sick one."""
+"""Watches the GPUs, each on threads of its own, since an NVML call can hang on a sick one."""
 
+import math
 import threading
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from collections import deque
+from dataclasses import dataclass, field, replace
 
-import pynvml
-
+from rankwatch.agent import nvml
+from rankwatch.schema.hardware import SLOWED_BY
 from rankwatch.schema.report import GpuReading
 
-T = TypeVar("T")
 READ_EVERY_SECONDS = 1.0  # NVML's own sampling period is between a sixth of a second and one second.
 STALE_SECONDS = 5.0
-# nvmlClocksEventReason* in nvml.h.
-_SLOWED_BY = {0x8: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "power brake"}
+XID_PAUSE_SECONDS = 0.1  # A lost GPU answers a wait at once, which must not make a busy loop.
+RECENT_READINGS = 10  # A hot card goes in and out of its slowdown within seconds.
+SLOWED_READINGS = 3  # Of those. NVML may report a hardware slowdown during any change of clock, so one means nothing.
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,9 @@ class Cards:
             return int(gpu) if int(gpu) in self.indices.values() else None
         return self.indices.get(_bare(gpu))
 
+    def reading(self, index: int | None) -> GpuReading | None:
+        return next((reading for reading in self.readings if reading.index == index), None)
+
 
 def wanted_by(gpus: tuple[str, ...], local_rank: int) -> str | None:
     """A local rank's entry in `RANKWATCH_GPUS`."""
@@ -39,81 +42,93 @@ def wanted_by(gpus: tuple[str, ...], local_rank: int) -> str | None:
 
 class GpuWatch:
     def __init__(self) -> None:
-        self._latest = time.monotonic(), Cards()
-        threading.Thread(target=self._watch, daemon=True).start()
+        self._started_at = time.monotonic()
+        self._cards: list[_Card] | None = None
+        self._problem: str | None = None
+        threading.Thread(target=self._start, daemon=True).start()
 
     def latest(self) -> Cards:
-        read_at, cards = self._latest
-        if cards.problem is None and time.monotonic() - read_at > STALE_SECONDS:
-            return Cards(indices=cards.indices, problem="NVML has stopped answering")
-        return cards
+        now = time.monotonic()
+        devices = [(card, card.device) for card in self._cards or () if card.device]
+        readings = tuple(card.latest(device, now) for card, device in devices)
+        indices = {_bare(uuid): device.index for _, device in devices for uuid in (device.uuid, *device.instances)}
+        problem = self._problem
+        if self._cards is not None and all(card.refused for card in self._cards):
+            problem = "NVML lists no GPU"
+        elif now - self._started_at > STALE_SECONDS and all(reading.silent_seconds for reading in readings):
+            problem = problem or "NVML has stopped answering"
+        return Cards(readings, indices, problem)
 
-    def _watch(self) -> None:
+    def _start(self) -> None:
         try:
-            pynvml.nvmlInit()
-            count = pynvml.nvmlDeviceGetCount()
-        except pynvml.NVMLError as error:
-            missing = error.value in (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
-            self._latest = 0.0, Cards(problem="there is no NVIDIA driver" if missing else f"NVML says: {error}")
-            return
-        devices = [device for index in range(count) if (device := _ask(_Device, index))]
-        indices = {_bare(uuid): device.index for device in devices for uuid in (device.uuid, *device.instances())}
-        problem = None if devices else "NVML lists no GPU"
-        while True:
-            readings = tuple(device.read() for device in devices)
-            self._latest = time.monotonic(), Cards(readings, indices, problem)
-            time.sleep(READ_EVERY_SECONDS)
+            self._cards = [_Card(index) for index in range(nvml.start())]
+        except nvml.Unavailable as error:
+            self._problem = str(error)
 
 
-class _Device:
-    def __init__(self, index: int) -> None:
-        self.index = index
-        self._handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-        self.uuid: str = pynvml.nvmlDeviceGetUUID(self._handle)
-        self._name = self._get("nvmlDeviceGetName")
+class CardHistory:
+    """Adds to each reading what only the earlier ones can tell."""
 
-    def instances(self) -> list[str]:
-        """The UUIDs of the card's MIG instances."""
-        slots = range(self._get("nvmlDeviceGetMaxMigDeviceCount") or 0)
-        handles = [self._get("nvmlDeviceGetMigDeviceHandleByIndex", slot) for slot in slots]
-        return [uuid for handle in handles if handle and (uuid := _ask(pynvml.nvmlDeviceGetUUID, handle))]
+    def __init__(self) -> None:
+        self._reasons: deque[set[str]] = deque(maxlen=RECENT_READINGS)
+        self._slowed_since: float | None = None
+        self._uncorrected: int | None = None
+        self._new_uncorrected = 0
 
-    def read(self) -> GpuReading:
-        # Version 1 counts what the driver reserves as used, unlike nvidia-smi.
-        memory = self._get("nvmlDeviceGetMemoryInfo", pynvml.nvmlMemory_v2) or self._get("nvmlDeviceGetMemoryInfo")
-        utilization = self._get("nvmlDeviceGetUtilizationRates")
-        milliwatts = self._get("nvmlDeviceGetPowerUsage")
-        megahertz = self._get("nvmlDeviceGetClockInfo", pynvml.NVML_CLOCK_SM)
-        celsius = self._get("nvmlDeviceGetTemperatureV", pynvml.NVML_TEMPERATURE_GPU)
-        if celsius is None:
-            celsius = self._get("nvmlDeviceGetTemperature", pynvml.NVML_TEMPERATURE_GPU)
-        reasons = self._get("nvmlDeviceGetCurrentClocksEventReasons")
-        if reasons is None:
-            reasons = self._get("nvmlDeviceGetCurrentClocksThrottleReasons") or 0
-        return GpuReading(
-            index=self.index,
-            uuid=self.uuid,
-            name=self._name,
-            utilization_ratio=None if utilization is None else utilization.gpu / 100,
-            memory_used_bytes=None if memory is None else memory.used,
-            memory_total_bytes=None if memory is None else memory.total,
-            power_watts=None if milliwatts is None else milliwatts / 1e3,
-            temperature_celsius=None if celsius is None else float(celsius),
-            sm_clock_hertz=None if megahertz is None else megahertz * 1e6,
-            slowed_by=tuple(sorted({name for bit, name in _SLOWED_BY.items() if reasons & bit})),
+    def extend(self, reading: GpuReading, now: float) -> GpuReading:
+        self._reasons.append({SLOWED_BY[event] for event in reading.clock_events or () if event in SLOWED_BY})
+        slowed = sum(map(bool, self._reasons))
+        if slowed < SLOWED_READINGS:
+            self._slowed_since = None
+        elif self._slowed_since is None:
+            self._slowed_since = now
+        # The driver's count includes earlier jobs' errors.
+        if (count := dict(reading.ecc_errors).get("uncorrected")) is not None:
+            self._new_uncorrected += 0 if self._uncorrected is None else max(count - self._uncorrected, 0)
+            self._uncorrected = count
+        lately = self._reasons[-1] or slowed >= SLOWED_READINGS
+        return replace(
+            reading,
+            slowed_by=tuple(sorted(set().union(*self._reasons))) if lately else (),
+            slowed_seconds=0.0 if self._slowed_since is None else now - self._slowed_since,
+            new_uncorrected_errors=self._new_uncorrected,
         )
 
-    def _get(self, name: str, *arguments: Any) -> Any:
-        """None if the binding, the driver or the card lacks it."""
-        function = getattr(pynvml, name, None)
-        return _ask(function, self._handle, *arguments) if function else None
 
+class _Card:
+    def __init__(self, index: int) -> None:
+        self.device: nvml.Device | None = None
+        self.refused = False
+        self._latest: tuple[float, GpuReading | None] = time.monotonic(), None
+        self._xids: dict[int, int] = {}
+        threading.Thread(target=self._watch, args=(index,), daemon=True).start()
 
-def _ask(function: Callable[..., T], *arguments: Any) -> T | None:
-    try:
-        return function(*arguments)
-    except pynvml.NVMLError:
-        return None
+    def latest(self, device: nvml.Device, now: float) -> GpuReading:
+        """Old figures are left out. Xids aren't, since they may say why the card is silent."""
+        read_at, reading = self._latest
+        if now - read_at > STALE_SECONDS:
+            reading = replace(device.identity, silent_seconds=math.ceil(now - read_at))
+        return replace(reading or device.identity, xids=tuple(sorted(self._xids.items())))
+
+    def _watch(self, index: int) -> None:
+        self.device = device = nvml.open_device(index)
+        if device is None:
+            self.refused = True
+            return
+        threading.Thread(target=self._count_xids, args=(device,), daemon=True).start()
+        history = CardHistory()
+        while True:
+            reading = history.extend(device.read(), time.monotonic())
+            self._latest = time.monotonic(), reading
+            time.sleep(READ_EVERY_SECONDS)
+
+    def _count_xids(self, device: nvml.Device) -> None:
+        events = device.subscribe()
+        while events is not None:
+            if (xid := nvml.next_xid(events)) is None:
+                time.sleep(XID_PAUSE_SECONDS)
+            else:
+                self._xids = self._xids | {xid: self._xids.get(xid, 0) + 1}  # A copy, as another thread reads it.
 
 
 def _bare(uuid: str) -> str:

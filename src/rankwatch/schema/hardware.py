@@ -1,0 +1,64 @@
+"""What is reported of a rank's setup and of its memory over time, and the names of a GPU's clock events."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+# nvmlClocksEventReason* in nvml.h.
+CLOCK_EVENTS = {
+    0x1: "idle",
+    0x2: "applications_clocks",
+    0x4: "power_cap",
+    0x8: "hardware_slowdown",
+    0x10: "sync_boost",
+    0x20: "software_thermal",
+    0x40: "hardware_thermal",
+    0x80: "power_brake",
+}
+# Those that are faults, in words. The rest are routine.
+SLOWED_BY = {
+    "hardware_slowdown": "hardware slowdown",
+    "software_thermal": "heat",
+    "hardware_thermal": "heat",
+    "power_brake": "power brake",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """What only the rank itself can tell."""
+
+    torch: str | None = None
+    gpu_bytes: int | None = None  # Under MIG, the instance's.
+    visible_gpus: int | None = None
+    other_contexts: tuple[str, ...] = ()  # UUIDs of the GPUs, besides its own, on which it has a CUDA context.
+
+
+class Holder(str, Enum):
+    TRAINER = "trainer"
+    WORKERS = "workers"
+    GPU = "gpu"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Growth:
+    """Memory that has been rising steadily, until now."""
+
+    bytes_per_second: float
+    seconds: float
+    first_step: int
+    later_seconds: float = 0.0  # Those that came after the first epoch.
+
+
+@dataclass(frozen=True, kw_only=True)
+class GpuRoom:
+    """What is left of a rank's GPU at the fullest point of a step. The allocator's cache counts as free."""
+
+    available_bytes: int
+    limit_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankMemory:
+    growth: tuple[tuple[Holder, Growth], ...] = ()
+    gpu: GpuRoom | None = None
+    recent_retries: int = 0  # Readings in the last two minutes at which the allocator had retried since the last.
