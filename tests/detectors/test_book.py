@@ -30,3 +30,25 @@ def test_findings_are_bounded(monkeypatch):
     for number in range(book.MAX_FINDINGS + 20):
         kept = judge(monkeypatch, own, job, (number % 2,))
     assert (len(kept), kept[-1][0]) == (book.MAX_FINDINGS, f"hang-{book.MAX_FINDINGS + 20}")
+
+
+def judge_rankless(monkeypatch, own, *verdicts, kind=Kind.SLOWDOWN):
+    made = [Finding(kind=kind, severity=Severity.WARNING, nodes=n, cause=c, summary="", advice="") for n, c in verdicts]
+    monkeypatch.setattr(book, "DETECTORS", [lambda _job, _open: made])
+    own.judge(job_of(rank(0, 1)), 5.0)
+    return {int(finding.id.rpartition("-")[2]): (finding.nodes, finding.cause) for finding in own.open}
+
+
+def test_findings_with_no_ranks_are_told_apart_by_their_nodes_and_cause(monkeypatch):
+    own, a, b, c = book.Book(), (("a",), None), (("b",), "x"), (("b",), "y")
+    assert judge_rankless(monkeypatch, own, a, b, c) == {1: a, 2: b, 3: c}
+    assert judge_rankless(monkeypatch, own, c, b, a) == {1: a, 2: b, 3: c}
+    grown, other = (("b", "d"), "x"), (("b",), "z")
+    assert judge_rankless(monkeypatch, own, (("c",), None), other, grown) == {2: grown, 4: (("c",), None), 5: other}
+
+
+def test_a_finding_about_the_whole_job_keeps_its_id_as_its_cause_changes(monkeypatch):
+    own, x, y = book.Book(), ((), "x"), ((), "y")
+    judge_rankless(monkeypatch, own, x)
+    assert judge_rankless(monkeypatch, own, y) == {1: y}
+    assert judge_rankless(monkeypatch, own, x, y) == {1: y, 2: x}

@@ -1,5 +1,6 @@
-"""The node's memory, against the tightest cgroup limit that the job is under."""
+"""The node's memory, against the tightest cgroup limit that the job is under, and its /dev/shm."""
 
+import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -8,9 +9,10 @@ import psutil
 
 from rankwatch.schema.report import NodeMemory
 
-# The limit's file, the usage's file, and the line of memory.stat for page cache that is dropped on demand.
-_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
-_V2 = ("memory.max", "memory.current", "inactive_file")
+# The limit's file, the usage's file, and the lines of memory.stat for caches that are dropped on demand.
+# A data set that is read twice is `active`, and fills any limit harmlessly. Shared memory is in none of these.
+_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file"))
+_V2 = ("memory.max", "memory.current", ("inactive_file", "active_file", "slab_reclaimable"))
 
 
 def read_node_memory(root: Path = Path("/")) -> NodeMemory:
@@ -22,12 +24,19 @@ def read_node_memory(root: Path = Path("/")) -> NodeMemory:
             if cap < memory.total:
                 limit = min(limit, cap)
                 stat = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
-                used = int((folder / usage_file).read_text()) - int(stat.get(reclaimable, 0))
+                used = int((folder / usage_file).read_text()) - sum(int(stat.get(name, 0)) for name in reclaimable)
                 available = min(available, max(cap - used, 0))
-    return NodeMemory(min(available, limit), limit)
+    return NodeMemory(min(available, limit), limit, *_shm(root))
 
 
-def _cgroups(root: Path) -> Iterator[tuple[Path, tuple[str, str, str]]]:
+def _shm(root: Path) -> tuple[int | None, int | None]:
+    with suppress(OSError):
+        if (space := shutil.disk_usage(root / "dev/shm")).total:  # A tmpfs with no limit has a size of 0.
+            return space.free, space.total
+    return None, None
+
+
+def _cgroups(root: Path) -> Iterator[tuple[Path, tuple[str, str, tuple[str, ...]]]]:
     """This process's cgroup and those above it. In a container, only the mount's top may exist."""
     try:
         rows = (root / "proc/self/cgroup").read_text().splitlines()

@@ -4,10 +4,24 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from rankwatch.detectors import hang, imbalance, input_bound, lr_mismatch, not_measuring, slowdown, straggler
+from rankwatch.detectors import (
+    gpu_fault,
+    gpu_shared,
+    gpu_throttled,
+    hang,
+    imbalance,
+    input_bound,
+    lr_mismatch,
+    memory_leak,
+    memory_pressure,
+    not_measuring,
+    setup_mismatch,
+    slowdown,
+    straggler,
+)
 from rankwatch.detectors.job import Job
 from rankwatch.detectors.sampling import Sampling
-from rankwatch.schema.finding import Finding, Place, State
+from rankwatch.schema.finding import Finding, Kind, Place, State
 
 # A detector is given the open findings, and returns those that hold now.
 Detector = Callable[[Job, Sequence[Finding]], list[Finding]]
@@ -19,7 +33,14 @@ DETECTORS: tuple[Detector, ...] = (
     slowdown.detect,
     imbalance.detect,
     input_bound.detect,
+    setup_mismatch.detect,
+    memory_leak.detect,
+    memory_pressure.detect,
+    gpu_throttled.detect,
+    gpu_shared.detect,
+    gpu_fault.detect,
 )
+_ONE_FOR_EACH_CAUSE = (Kind.MEMORY_LEAK, Kind.MEMORY_PRESSURE, Kind.GPU_SHARED)
 MAX_FINDINGS = 500  # Past this, the oldest resolved ones are forgotten.
 
 
@@ -50,13 +71,12 @@ class Book:
         unmatched = self.open
         self.sampling.take(job)
         verdicts = [verdict for detect in DETECTORS for verdict in detect(job, unmatched)]
-        changes = []
-        for verdict in verdicts:
-            if verdict.kind not in job.settings.ignore:
-                before = next((finding for finding in unmatched if _is_same_fault(finding, verdict)), None)
-                unmatched = [finding for finding in unmatched if finding is not before]
-                finding = self._enter(job, verdict, before, wall_time)
-                changes.append(Change(before, self.sampling.explain(job, finding)))
+        verdicts = gpu_throttled.fold([verdict for verdict in verdicts if verdict.kind not in job.settings.ignore])
+        earlier, unmatched = _match(verdicts, unmatched)
+        changes = [
+            Change(before, self.sampling.explain(job, self._enter(job, verdict, before, wall_time)))
+            for verdict, before in zip(verdicts, earlier, strict=True)
+        ]
         changes[:0] = [
             Change(ended, replace(ended, state=State.RESOLVED, resolved_at=wall_time)) for ended in unmatched
         ]
@@ -84,7 +104,26 @@ class Book:
         )
 
 
+def _match(verdicts: list[Finding], findings: list[Finding]) -> tuple[list[Finding | None], list[Finding]]:
+    """Each verdict's open finding, and the findings that are left. One with the same cause has the first claim."""
+    earlier: list[Finding | None] = [None] * len(verdicts)
+    left = {finding.id: finding for finding in findings}
+    for exact in (True, False):
+        for index, verdict in enumerate(verdicts):
+            candidates = (finding for finding in left.values() if not exact or finding.cause == verdict.cause)
+            if earlier[index] is None and (found := next((f for f in candidates if _is_same_fault(f, verdict)), None)):
+                earlier[index] = left.pop(found.id)
+    return earlier, list(left.values())
+
+
 def _is_same_fault(finding: Finding, verdict: Finding) -> bool:
     if finding.kind is not verdict.kind:
         return False
-    return not finding.ranks or not verdict.ranks or not set(finding.ranks).isdisjoint(verdict.ranks)
+    other_cause = bool(finding.cause and verdict.cause) and finding.cause != verdict.cause
+    if other_cause and finding.kind in _ONE_FOR_EACH_CAUSE:
+        return False
+    if finding.ranks and verdict.ranks:
+        return not set(finding.ranks).isdisjoint(verdict.ranks)
+    if finding.nodes and verdict.nodes:
+        return not other_cause and not set(finding.nodes).isdisjoint(verdict.nodes)
+    return True  # One is about the whole job, and its cause or its culprits may become clearer.

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from rankwatch.detectors.cards import COOLING_ADVICE, card_of, throttling
 from rankwatch.detectors.job import Job
 from rankwatch.detectors.pace import lower_median
 from rankwatch.detectors.sampling import ON_DEVICE, lead
@@ -21,7 +22,7 @@ _BY_CAUSE = {
     "gc": "Call gc.freeze() after set-up, or turn the collector off and run it on all ranks in the same step.",
     "compiling": "Run with TORCH_LOGS=recompiles to see which guard fails, and mark that dimension dynamic.",
     "cpu_starved": "Give it more cores: look for other processes, too many workers or threads, and a CPU quota.",
-    "gpu_throttled": "Check that GPU's cooling and power supply, and exclude its node if it doesn't recover.",
+    "gpu_throttled": COOLING_ADVICE,
     "more_work": "Even out the batches, by packing them or by bucketing samples by length across the ranks.",
 }
 _BY_PHASE = {
@@ -89,12 +90,10 @@ def _cause(
         # Attention's cost grows with the square of the length.
         if ((1 + more) ** 2 - 1) * float(np.median(pace.own)) >= needed:
             return "more_work", f"its batches are {more:.0%} larger"
-    track = job.ranks[slow[0]]
-    cards = job.nodes[track.agent].report.gpus if track.agent in job.nodes else ()
-    for card in cards:
-        if card.index == track.report.gpu and card.slowed_by and (on_device or not track.info.gpu_uuid):
-            clock = f" to {card.sm_clock_hertz / 1e6:.0f} MHz" if card.sm_clock_hertz else ""
-            return "gpu_throttled", f"GPU {card.index} is throttled{clock} by {' and '.join(card.slowed_by)}"
+    if on_device or not job.ranks[slow[0]].info.gpu_uuid:
+        throttled = [card for rank in slow if (card := card_of(job, job.ranks[rank])) and card.slowed_by]
+        if len(throttled) >= EXPLAINS * len(slow):
+            return "gpu_throttled", f"GPU {throttled[0].index} is {throttling(throttled[0])}"
     starved = _starved(job, slow[0], phase)
     if not on_device and (starved - _starved(job, peer, phase)) * float(pace.seconds[-8:].mean()) >= needed:
         return "cpu_starved", f"it is ready to run and gets no CPU for {starved:.0%} of the time"

@@ -36,9 +36,20 @@ def uuid(index: int) -> str:
     return str(torch.cuda.get_device_properties(index).uuid)
 
 
+def total_bytes(index: int) -> int | None:
+    return getattr(torch.cuda.get_device_properties(index), "total_memory", None)
+
+
+def contexts() -> list[bool]:
+    """For each visible GPU, whether this process has a context on it."""
+    count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+    return [torch._C._cuda_hasPrimaryContext(index) for index in range(count)]  # type: ignore[attr-defined]
+
+
 def allocator_memory(index: int) -> AllocatorMemory | None:
     stats = torch.cuda.memory_stats_as_nested_dict(index)
     if "allocated_bytes" not in stats:
         return None
     allocated = stats["allocated_bytes"]["all"]
-    return AllocatorMemory(allocated["current"], stats["reserved_bytes"]["all"]["current"], allocated["peak"])
+    reserved = stats["reserved_bytes"]["all"]["current"]
+    return AllocatorMemory(allocated["current"], reserved, allocated["peak"], stats.get("num_alloc_retries", 0))

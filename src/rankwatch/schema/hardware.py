@@ -45,6 +45,7 @@ class Growth:
 
     bytes_per_second: float
     seconds: float
+    readings: int
     first_step: int
     later_seconds: float = 0.0  # Those that came after the first epoch.
 

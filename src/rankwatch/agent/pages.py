@@ -1,0 +1,36 @@
+"""Tells a forked process's own pages from those that it still shares, by a sample of its page table.
+
+Resident size doesn't change when a shared page is copied on write. `smaps` shows that, but walks every page while
+it holds up the process's `mmap` calls. A sample costs the same at any size, and holds nothing up for long.
+"""
+
+import mmap
+import os
+import re
+from pathlib import Path
+
+RUN_PAGES = 128  # Read in one call.
+MAX_RUNS = 1024  # So a process of up to 512 MiB is read whole, and a larger one to about a thousandth.
+_ENTRY_BYTES = 8
+# The top byte of an entry: present (bit 63), neither a file's nor shared memory (61), and mapped only here (56).
+_OWN = 0x81
+_PRIVATE_WRITABLE = re.compile(rb"^([0-9a-f]+)-([0-9a-f]+) rw.p ", re.MULTILINE)
+
+
+def own_anonymous_bytes(pid: int) -> int:
+    """Raises OSError where the kernel has no `pagemap`."""
+    spans = _PRIVATE_WRITABLE.findall(Path(f"/proc/{pid}/maps").read_bytes())
+    regions = [(int(start, 16) // mmap.PAGESIZE, int(end, 16) // mmap.PAGESIZE) for start, end in spans]
+    # Runs lie at fixed addresses, so that successive samples differ only by what has changed. An odd stride doesn't
+    # keep meeting the same part of arenas whose size is a power of two.
+    thinning = sum(end - start for start, end in regions) // (MAX_RUNS * RUN_PAGES)
+    thinning = (1 << thinning.bit_length()) + 1 if thinning else 1
+    stride, pages = thinning * RUN_PAGES, 0
+    with Path(f"/proc/{pid}/pagemap").open("rb", buffering=0) as table:
+        for start, end in regions:
+            for run in range(start - start % stride, end, stride):
+                first, last = max(run, start), min(run + RUN_PAGES, end)
+                if first < last:
+                    entries = os.pread(table.fileno(), (last - first) * _ENTRY_BYTES, first * _ENTRY_BYTES)
+                    pages += entries[_ENTRY_BYTES - 1 :: _ENTRY_BYTES].count(_OWN)
+    return pages * thinning * mmap.PAGESIZE
