@@ -4,8 +4,16 @@ import pytest
 from rankwatch.agent.node_memory import read_node_memory
 from rankwatch.schema.report import NodeMemory
 
-V2 = {"memory.max": 1000, "memory.current": 700, "memory.stat": "anon 500\ninactive_file 200"}
-V1 = {"memory.limit_in_bytes": 1000, "memory.usage_in_bytes": 700, "memory.stat": "total_inactive_file 200"}
+V2 = {
+    "memory.max": 1000,
+    "memory.current": 700,
+    "memory.stat": "anon 400\nshmem 100\ninactive_file 50\nactive_file 120\nslab_reclaimable 30",
+}
+V1 = {
+    "memory.limit_in_bytes": 1000,
+    "memory.usage_in_bytes": 700,
+    "memory.stat": "total_inactive_file 50\ntotal_active_file 150",
+}
 
 
 def lay_out(root, membership, folders):

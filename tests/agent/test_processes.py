@@ -1,3 +1,4 @@
+import mmap
 import os
 import socket
 import subprocess
@@ -34,6 +35,16 @@ def test_workers_are_apart_and_shared_pages_count_once(tmp_path):
     assert 200 * MB < trainer.memory_bytes < 230 * MB
     assert 60 * MB < workers.memory_bytes < 70 * MB
     assert str(where) == "wait, forks.py:10"
+
+
+def test_a_mapped_file_that_is_read_is_resident_but_not_held(tmp_path):
+    (tmp_path / "data").write_bytes(bytes(50 * MB))
+    before, after = ProcessWatch(os.getpid()), ProcessWatch(os.getpid())
+    with (tmp_path / "data").open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        resident = before.usage()[0].memory_bytes
+        assert not any(data[:: mmap.PAGESIZE])
+        assert after.usage()[0].memory_bytes - resident > 40 * MB
+    assert after.held.trainer_bytes - before.held.trainer_bytes < 10 * MB
 
 
 def test_bytes_sent_on_a_socket_are_seen():

@@ -43,7 +43,8 @@ def test_ranks_that_leak_together_share_the_limit_and_a_bystander_is_not_named()
     assert finding.ranks == (0, 1, 3)
     assert finding.evidence["seconds_left"] == pytest.approx(FREE / (61 * MIB) - 50, rel=0.01)
     assert finding.summary == (
-        "the memory in the loader workers of ranks 0-1, 3 grows by up to 20 MiB/s each, and node-0 will be full in 16 min"
+        "the memory in the loader workers of ranks 0-1, 3 grows by up to 20 MiB/s each, "
+        "and node-0 will be full in 16 min"
     )
 
 
@@ -70,7 +71,7 @@ def test_innocent_growth(name):
 
 def test_growth_while_no_step_ends_is_loading_or_evaluation():
     job = Scripted().run(100, trainer=lambda _rank, t: 100 * MIB * t, ranks=lambda _rank, t: {"steps": min(t, 3)})
-    assert not [finding for finding in job.opened.values() if finding.kind is Kind.MEMORY_LEAK]
+    assert not job.opened
 
 
 def test_a_slow_cache_is_info_and_ends_with_the_first_epoch():

@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 from rankwatch.agent.gpus import CardHistory
 from rankwatch.agent.processes import Held
 from rankwatch.agent.rank_memory import MemoryWatch
-from rankwatch.detectors.book import Book
+from rankwatch.detectors import book, gpu_fault, gpu_shared, gpu_throttled, memory_leak, memory_pressure, setup_mismatch
 from rankwatch.detectors.job import Job
 from rankwatch.schema.finding import Severity
 from rankwatch.schema.report import GpuReading, NodeMemory, Usage
@@ -15,6 +16,8 @@ from rankwatch.schema.slot import Live
 from support.reports import node, rank, record
 
 MIB, GIB = 2**20, 2**30
+# The others have no steps to judge here, and would take most of the time.
+OWN = {m.detect for m in (gpu_fault, gpu_shared, gpu_throttled, memory_leak, memory_pressure, setup_mismatch)}
 
 
 def card(index, **changes):
@@ -41,13 +44,14 @@ class Scripted:
 
     def __init__(self, ranks=2, limit=64 * GIB, step_seconds=0.5, first_epoch=float("inf"), **settings):
         self.limit, self.step_seconds, self.first_epoch = limit, step_seconds, first_epoch
-        self.job, self.book, self.now = Job(Settings(**settings)), Book(), 0
+        self.job, self.book, self.now = Job(Settings(**settings)), book.Book(), 0
         self.opened, self.warned = {}, {}  # Findings as they first were, by id.
         self._live = [0.0] * Live.SIZE
         self._processes = [SimpleNamespace(held=None) for _ in range(ranks)]
         self._watches = [MemoryWatch(processes, self._live) for processes in self._processes]
         self._histories = {}
 
+    @mock.patch.object(book, "DETECTORS", [detect for detect in book.DETECTORS if detect in OWN])
     def run(self, seconds, trainer=None, workers=None, cards=lambda _t: (), ranks=lambda _rank, _t: {}, **memory):
         """`trainer` and `workers` give a rank's bytes at a time, and `ranks` the other fields of its report."""
         for _ in range(seconds):

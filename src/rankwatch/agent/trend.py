@@ -15,6 +15,7 @@ SCALES = 11  # At a reading a second, the coarsest spans over four hours.
 MIN_POINTS, MAX_POINTS = 8, 15  # So that each scale's windows end where the next one's begin.
 MIN_GROWN_BYTES = 8 * 2**20  # Python's and malloc's own arenas come in smaller pieces.
 MAX_DEVIATION = 0.12  # Of the growth, from a straight line. Five equal jumps pass, and one or two don't.
+MIN_SWINGS = 5  # Among thousands of noisy series, some line up by chance. They rise by little more than they swing.
 MIN_LATE_RATE = 0.75  # The second half's rate over the first's. Less is a cache that is levelling off.
 MIN_LAST_RATE = 0.6  # The same for the last quarter, over the whole.
 MISSES_TO_END = 3  # One odd point doesn't end a growth.
@@ -25,7 +26,7 @@ class _Point(NamedTuple):
     low: int
     at: float  # When it was lowest,
     step: int  # and at which step.
-    high: int
+    swing: int = 0  # Between the lows of its two halves.
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ class _Scale:
             self._misses += 1
             self.rise = self.rise if self._misses < MISSES_TO_END else None
         other, self._unpaired = self._unpaired, None if self._unpaired else point
-        return min(other, point)._replace(high=max(other.high, point.high)) if other else None
+        return min(other, point)._replace(swing=abs(other.low - point.low)) if other else None
 
 
 class Trend:
@@ -83,7 +84,7 @@ class Trend:
         self._ceiling, self._fell_at = 0.0, 0.0
 
     def add(self, size: int, now: float, step: int, epoch_ended_at: float | None = None) -> None:
-        newest = _Point(size, now, step, size)
+        newest = _Point(size, now, step)
         point: _Point | None = newest
         for scale in self._scales:
             if point is not None:
@@ -110,8 +111,7 @@ def _steady_rate(points: list[_Point], newest: _Point) -> float | None:
     grown = rate * seconds
     if any(abs(point.low - start - rate * (point.at - points[0].at)) > MAX_DEVIATION * grown for point in points):
         return None
-    # Among thousands of noisy series, some will line up by chance. They rise by less than they swing.
-    if grown < median(point.high - point.low for point in points) * 2:
+    if grown < MIN_SWINGS * median(point.swing for point in points):
         return None
     half, quarter = len(points) // 2, points[-1 - len(points) // 4]
     levels_off = _line(points[-half - 1 :])[0] < MIN_LATE_RATE * _line(points[: half + 1])[0]
