@@ -51,7 +51,7 @@ def alarms(seed: int, seconds: int) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--jobs", type=int, default=100)
+    parser.add_argument("--jobs", type=int, default=40)
     jobs = parser.parse_args().jobs
     shares, errors = zip(*map(leak, range(jobs)), strict=True)
     print(f"leaks named before half their time  {sum(share < 0.5 for share in shares)} of {jobs}")

@@ -126,6 +126,13 @@ def test_series_are_in_base_units_and_what_a_card_lacks_has_none(watch):
     assert [found.index_of(gpu) for gpu in asked] == [1, 0, 1, 1, None, None, None]
 
 
+def test_two_agents_on_a_node_do_not_double_a_counter():
+    job, card = Job(Settings()), GpuReading(index=0, uuid="", energy_joules=5.0)
+    for number in (0, 1):
+        job.apply(replace(node(rank(number, 2), gpus=(card,)), agent=str(number)), 0.0)
+    assert Metrics(render(job, [], run="run", wall_time=0.0).decode()).get("gpu_energy_joules_total") == 5
+
+
 def test_an_old_driver_gives_what_it_has(watch):
     (reading,) = watch([nvml.h100(0, clock_reasons=0x4, **WORN)], "old")(all_read).readings
     expected = {key: value for key, value in H100.items() if key[0] not in {"remapped_rows", *GPM}}

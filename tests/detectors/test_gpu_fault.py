@@ -1,6 +1,7 @@
 import pytest
 from support.hardware import Scripted, card
 
+from rankwatch.detectors import not_measuring
 from rankwatch.schema.finding import Kind, Severity, State
 
 
@@ -36,3 +37,10 @@ def test_the_applications_xids_old_or_corrected_errors_and_another_jobs_card_are
         return [card(0, xids=((13, t), (31, 1), (43, 1), (45, 1))), card(1, **ecc(t, 4)), card(2, lost=True)]
 
     assert not Scripted().run(10, cards=cards).opened
+
+
+def test_a_card_that_stays_silent_is_no_fault_but_is_said():
+    job = Scripted().run(1, cards=lambda _t: [card(0, silent_seconds=6), card(1, silent_seconds=40)])
+    assert not job.opened
+    (finding,) = not_measuring.detect(job.job, [])
+    assert finding.summary == "NVML has stopped answering for GPU 1 of node-0"

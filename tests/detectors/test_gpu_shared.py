@@ -1,6 +1,7 @@
 import pytest
 from support.hardware import GIB, Scripted, card
 
+from rankwatch.detectors import book
 from rankwatch.schema.finding import Kind, State
 from rankwatch.schema.hardware import Setup
 
@@ -55,3 +56,11 @@ def test_innocent_contexts():
     assert not placed([0, 2], cards, contexts([1], [3])).opened  # Each rank's model spans two GPUs.
     assert not placed([0, 1], cards, contexts([1], [0])).opened  # Each maps its peer's memory.
     assert not placed([0, 1], [card(0, pids=(7000, 101)), card(1, pids=(7001,))]).opened  # The host's pids.
+
+
+def test_a_large_job_looks_less_often_and_keeps_the_finding_meanwhile(monkeypatch):
+    monkeypatch.setattr(book, "UNHURRIED_RANKS_PER_SECOND", 0.25)
+    cards = [card(0), card(1, **IDLE)]
+    job = placed([0, 0], cards)
+    assert placed([0, 1], cards, job=job).only().state is State.OPEN
+    assert placed([0, 1], cards, job=job).only().resolved_at == 9

@@ -43,3 +43,11 @@ def test_a_throttled_straggler_is_one_finding(slow, hot, expected):
     verdicts = Simulation(1, 4, 200, seconds=0.2).slow(slow, 0.5, start=100).judge([node(*reports, gpus=cards)])
     still_open = [(f.kind, f.ranks, f.cause) for f in verdicts.warnings if f.state is State.OPEN]
     assert sorted(still_open, key=str) == sorted(expected, key=str)
+
+
+def test_a_card_that_was_hot_before_the_first_step_leaves_time_to_name_a_straggler():
+    def starting(_rank, t):
+        return {"steps": 2 * max(t - 30, 0), "newest": record(2 * max(t - 30, 0), forward=0.5)}
+
+    job = Scripted().run(50, cards=lambda _t: [card(0), card(1, **HOT)], ranks=starting)
+    assert job.only().opened_at == 42

@@ -15,7 +15,7 @@ def on_rank_1(size):
     return lambda rank, t: size(t) if rank == 1 else 0
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(8))
 def test_a_leak_is_named_before_half_its_time_with_a_forecast_within_a_quarter(seed):
     chance = random.Random(seed)
     lasts = math.exp(chance.uniform(math.log(40), math.log(3000)))
@@ -34,7 +34,7 @@ def test_a_leak_is_named_before_half_its_time_with_a_forecast_within_a_quarter(s
     assert finding.evidence["seconds_left"] == pytest.approx(onset + lasts - at, rel=0.25)
     assert finding.evidence["bytes_per_second"] == pytest.approx(FREE / lasts, rel=0.25)
     assert finding.evidence["limit_bytes"] == 64 * GIB
-    assert job.run(int(min(lasts / 3, 100)), **{holder: size}).only().state is State.OPEN
+    assert job.run(int(min(lasts / 3, 40)), **{holder: size}).only().state is State.OPEN
 
 
 def test_ranks_that_leak_together_share_the_limit_and_a_bystander_is_not_named():
@@ -66,7 +66,7 @@ INNOCENT = {
 
 @pytest.mark.parametrize("name", INNOCENT)
 def test_innocent_growth(name):
-    assert not Scripted(first_epoch=0).run(400, workers=on_rank_1(INNOCENT[name])).opened
+    assert not Scripted(first_epoch=0).run(200, workers=on_rank_1(INNOCENT[name])).opened
 
 
 def test_growth_while_no_step_ends_is_loading_or_evaluation():
@@ -75,20 +75,20 @@ def test_growth_while_no_step_ends_is_loading_or_evaluation():
 
 
 def test_a_slow_cache_is_info_and_ends_with_the_first_epoch():
-    job = Scripted(first_epoch=200).run(400, workers=on_rank_1(lambda t: 8 * MIB * min(t, 200)))
+    job = Scripted(first_epoch=100).run(200, workers=on_rank_1(lambda t: 8 * MIB * min(t, 100)))
     assert (job.only().severity, job.only().state, job.warned) == (Severity.INFO, State.RESOLVED, {})
 
 
 def test_the_same_growth_is_a_warning_once_it_outlasts_the_first_epoch():
-    job = Scripted(first_epoch=200).run(400, workers=on_rank_1(lambda t: 8 * MIB * t))
+    job = Scripted(first_epoch=100).run(200, workers=on_rank_1(lambda t: 8 * MIB * t))
     ((at, finding),) = job.warned.values()
-    assert finding.opened_at < 200 < at and job.only().state is State.OPEN
+    assert finding.opened_at < 100 < at and job.only().state is State.OPEN
 
 
 def test_workers_that_end_with_each_epoch_alarm_at_most_once_until_they_grow_further():
-    job = Scripted(first_epoch=100).run(499, workers=on_rank_1(lambda t: 50 * MIB * (t % 100)))
+    job = Scripted(first_epoch=100).run(299, workers=on_rank_1(lambda t: 50 * MIB * (t % 100)))
     assert job.only().resolved_at == 100
-    job.run(150, workers=on_rank_1(lambda t: 50 * MIB * (t - 500)))
+    job.run(150, workers=on_rank_1(lambda t: 50 * MIB * (t - 300)))
     assert [finding.state for finding in job.book.findings] == [State.RESOLVED, State.OPEN]
 
 

@@ -10,7 +10,7 @@ import pytest
 from support import nvml
 from support.jobs import need, script_path, torchrun
 
-RATE, ROOM = 8e6, 200e6  # The script's leak, and what is left for it.
+RATE, ROOM = 8e6, 140e6  # The script's leak, and what is left for it.
 
 
 def confined(cgroup, shm, command):
@@ -63,7 +63,6 @@ def test_a_job_with_many_ailments(jobs, nvml_library, tmp_path):
 
     (leak,) = job.until(leaks, "the leak")
     evidence = leak["evidence"]
-    print(evidence)
     assert (leak["ranks"], evidence["limit_bytes"]) == ([1], limit)
     assert evidence["bytes_per_second"] == pytest.approx(RATE, rel=0.25)
     assert evidence["seconds_left"] == pytest.approx(evidence["available_bytes"] / RATE, rel=0.25)

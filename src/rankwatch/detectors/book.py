@@ -1,7 +1,7 @@
 """Runs the detectors, and keeps each finding from when it opens until it resolves."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from rankwatch.detectors import (
@@ -40,6 +40,9 @@ DETECTORS: tuple[Detector, ...] = (
     gpu_shared.detect,
     gpu_fault.detect,
 )
+# What these judge seldom changes, and they look at every rank, so a large job runs them less often.
+_UNHURRIED: dict[Detector, Kind] = {setup_mismatch.detect: Kind.SETUP_MISMATCH, gpu_shared.detect: Kind.GPU_SHARED}
+UNHURRIED_RANKS_PER_SECOND = 2048  # They then take under 2% of a core.
 _ONE_FOR_EACH_CAUSE = (Kind.MEMORY_LEAK, Kind.MEMORY_PRESSURE, Kind.GPU_SHARED)
 MAX_FINDINGS = 500  # Past this, the oldest resolved ones are forgotten.
 
@@ -54,6 +57,7 @@ class Book:
     def __init__(self, findings: Iterable[Finding] = ()) -> None:
         self._findings = {finding.id: finding for finding in findings}
         self.sampling = Sampling()
+        self._unhurried_at = 0.0
         self._numbers: Counter[str] = Counter()
         for finding in self._findings.values():
             kind, _, number = finding.id.rpartition("-")
@@ -70,8 +74,7 @@ class Book:
     def judge(self, job: Job, wall_time: float) -> list[Change]:
         unmatched = self.open
         self.sampling.take(job)
-        verdicts = [verdict for detect in DETECTORS for verdict in detect(job, unmatched)]
-        verdicts = gpu_throttled.fold([verdict for verdict in verdicts if verdict.kind not in job.settings.ignore])
+        verdicts = gpu_throttled.fold([v for v in self._detect(job, unmatched) if v.kind not in job.settings.ignore])
         earlier, unmatched = _match(verdicts, unmatched)
         changes = [
             Change(before, self.sampling.explain(job, self._enter(job, verdict, before, wall_time)))
@@ -86,6 +89,15 @@ class Book:
             del self._findings[forgotten]
         self.sampling.tidy(job, self.open)
         return changes
+
+    def _detect(self, job: Job, open_findings: list[Finding]) -> Iterator[Finding]:
+        if due := job.now >= self._unhurried_at:
+            self._unhurried_at = job.now + job.world_size // UNHURRIED_RANKS_PER_SECOND
+        for detect in DETECTORS:
+            if due or detect not in _UNHURRIED:
+                yield from detect(job, open_findings)
+            else:
+                yield from (finding for finding in open_findings if finding.kind is _UNHURRIED[detect])
 
     def _enter(self, job: Job, verdict: Finding, before: Finding | None, wall_time: float) -> Finding:
         if before is None:

@@ -7,6 +7,7 @@ from rankwatch.detectors.job import Job
 from rankwatch.detectors.track import Track
 from rankwatch.schema.report import GpuReading
 
+SILENT_SECONDS = 30  # The driver's lock can be held for some seconds while a job makes its contexts.
 COOLING_ADVICE = "Check that GPU's cooling and power supply, and exclude its node if it doesn't recover."
 
 
@@ -39,6 +40,15 @@ def used_cards(job: Job, wanted: Callable[[GpuReading], object]) -> list[UsedCar
 
 def ranks_on(cards: list[UsedCard]) -> tuple[int, ...]:
     return tuple(sorted(track.rank for card in cards for track in card.tracks))
+
+
+def unanswered(job: Job) -> list[tuple[str, str]]:
+    """A problem and its advice for `not_measuring`, if NVML hangs on any of the job's GPUs."""
+    cards = used_cards(job, lambda card: card.silent_seconds >= SILENT_SECONDS)
+    if not cards:
+        return []
+    more = f" and {len(cards) - 1} more" if len(cards) > 1 else ""
+    return [(f"NVML has stopped answering for {cards[0]}{more}", "Look in that node's kernel log for an Xid.")]
 
 
 def throttling(card: GpuReading) -> str:

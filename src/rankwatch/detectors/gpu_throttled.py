@@ -8,6 +8,7 @@ from rankwatch.detectors.words import LISTED_NODES, locate
 from rankwatch.schema.finding import Finding, Kind, Severity
 from rankwatch.schema.hardware import SLOWED_BY
 from rankwatch.schema.slot import Column
+from rankwatch.schema.text import plural
 
 # A straggler is named within these, and is the better finding, since it has the cost.
 MIN_SECONDS, MIN_STEPS = 12.0, 12
@@ -24,7 +25,7 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
         return [before] if before and job.now - before.evidence["seen_at"] < CLEAR_SECONDS else []
     cards.sort(key=lambda card: card.reading.sm_clock_hertz or 0.0)
     ranks, worst = ranks_on(cards), cards[0]
-    others = f", and so {'are' if len(cards) > 2 else 'is'} {len(cards) - 1} more" if len(cards) > 1 else ""
+    others = f"; likewise {plural(len(cards) - 1, 'more GPU')}" if len(cards) > 1 else ""
     return [
         Finding(
             kind=Kind.GPU_THROTTLED,
@@ -67,11 +68,10 @@ def _step_seconds(card: UsedCard) -> float | None:
 
 def _has_lasted(card: UsedCard) -> bool:
     """It must be slowed now too, or a straggler's recovery would open this."""
-    reading, step_seconds = card.reading, _step_seconds(card)
-    needed = MAX_SECONDS
-    if step_seconds is not None and card.tracks[0].report.steps >= MIN_STEPS:
-        needed = min(max(MIN_SECONDS, MIN_STEPS * step_seconds), MAX_SECONDS)
-    return reading.slowed_seconds >= needed and not SLOWED_BY.keys().isdisjoint(reading.clock_events or ())
+    reading, step_seconds = card.reading, _step_seconds(card) or 0.0
+    in_training = min(reading.slowed_seconds, card.tracks[0].report.steps * step_seconds)
+    lasted = in_training >= max(MIN_SECONDS, MIN_STEPS * step_seconds) or reading.slowed_seconds >= MAX_SECONDS
+    return lasted and not SLOWED_BY.keys().isdisjoint(reading.clock_events or ())
 
 
 def _first_step(card: UsedCard) -> int | None:
