@@ -5,7 +5,9 @@ from support.hardware import Scripted, card
 from support.reports import node, rank, record
 from support.simulator import Simulation
 
+from rankwatch.detectors.book import Change
 from rankwatch.schema.finding import Kind, State
+from rankwatch.views.console import news
 
 HOT = {"clock_events": ("power_cap", "software_thermal"), "sm_clock_hertz": 0.99e9, "temperature_celsius": 88.0}
 
@@ -43,6 +45,8 @@ def test_a_throttled_straggler_is_one_finding(slow, hot, expected):
     verdicts = Simulation(1, 4, 200, seconds=0.2).slow(slow, 0.5, start=100).judge([node(*reports, gpus=cards)])
     still_open = [(f.kind, f.ranks, f.cause) for f in verdicts.warnings if f.state is State.OPEN]
     assert sorted(still_open, key=str) == sorted(expected, key=str)
+    ended = [finding for finding in verdicts.warnings if finding.state is State.RESOLVED]
+    assert [news(Change(finding, finding), None) for finding in ended] == [None] * (len(expected) == 1)
 
 
 def test_a_card_that_was_hot_before_the_first_step_leaves_time_to_name_a_straggler():

@@ -10,7 +10,7 @@ import re
 from pathlib import Path
 
 RUN_PAGES = 128  # Read in one call.
-MAX_RUNS = 1024  # So a process of up to 512 MiB is read whole, and a larger one to about a thousandth.
+MAX_RUNS = 1024  # So 512 MiB are read whole, and a larger process in steps of a few thousandths of its size.
 _ENTRY_BYTES = 8
 # The top byte of an entry: present (bit 63), neither a file's nor shared memory (61), and mapped only here (56).
 _OWN = 0x81

@@ -74,8 +74,11 @@ class Book:
     def judge(self, job: Job, wall_time: float) -> list[Change]:
         unmatched = self.open
         self.sampling.take(job)
-        verdicts = gpu_throttled.fold([v for v in self._detect(job, unmatched) if v.kind not in job.settings.ignore])
+        found = [verdict for verdict in self._detect(job, unmatched) if verdict.kind not in job.settings.ignore]
+        verdicts = gpu_throttled.fold(found)
         earlier, unmatched = _match(verdicts, unmatched)
+        if len(verdicts) < len(found):
+            unmatched = [gpu_throttled.supersede(finding) for finding in unmatched]
         changes = [
             Change(before, self.sampling.explain(job, self._enter(job, verdict, before, wall_time)))
             for verdict, before in zip(verdicts, earlier, strict=True)

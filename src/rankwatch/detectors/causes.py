@@ -92,7 +92,7 @@ def _cause(
             return "more_work", f"its batches are {more:.0%} larger"
     if on_device or not job.ranks[slow[0]].info.gpu_uuid:
         throttled = [card for rank in slow if (card := card_of(job, job.ranks[rank])) and card.slowed_by]
-        if len(throttled) >= EXPLAINS * len(slow):
+        if len(throttled) > EXPLAINS * len(slow):
             return "gpu_throttled", f"GPU {throttled[0].index} is {throttling(throttled[0])}"
     starved = _starved(job, slow[0], phase)
     if not on_device and (starved - _starved(job, peer, phase)) * float(pace.seconds[-8:].mean()) >= needed:

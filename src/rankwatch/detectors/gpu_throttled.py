@@ -1,6 +1,7 @@
 """`gpu_throttled`: heat or the hardware holds down the clock of a GPU that the job uses."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from rankwatch.detectors.cards import COOLING_ADVICE, UsedCard, ranks_on, throttling, used_cards
 from rankwatch.detectors.job import Job
@@ -59,6 +60,13 @@ def fold(verdicts: list[Finding]) -> list[Finding]:
     ranks = {rank for verdict in told for rank in verdict.ranks}
     everyone = any(not verdict.ranks for verdict in told)
     return [v for v in verdicts if v.kind is not Kind.GPU_THROTTLED or not (everyone or ranks.issuperset(v.ranks))]
+
+
+def supersede(finding: Finding) -> Finding:
+    """Mark one that ends only because another now tells of it, so that nobody is told that the GPU has recovered."""
+    if finding.kind is not Kind.GPU_THROTTLED:
+        return finding
+    return replace(finding, evidence=finding.evidence | {"superseded": True})
 
 
 def _step_seconds(card: UsedCard) -> float | None:
