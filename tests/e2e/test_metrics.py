@@ -67,6 +67,7 @@ def test_simulated_gpus(jobs, nvml_library, tmp_path):
     assert "rank" not in metrics.all("gpu_power_watts", gpu=3)[0].labels
     assert metrics.get("cuda_memory_bytes", rank=2, state="reserved") == 900
     assert metrics.get("finding_open", kind="straggler", rank=1, gpu=1) == 1
+    assert not job.findings(state="open", kind="gpu_throttled") + job.findings(kind="gpu_shared")
     assert job.said("rank 0 on GPU 2; rank 1 on GPU 1; rank 2 on GPU 0.")
     check_with_promtool(metrics)
 

@@ -4,7 +4,7 @@ import pytest
 
 
 def run(jobs, mode, ranks=1):
-    job = jobs.torchrun("real_gpu", mode, ranks=ranks, NCCL_SOCKET_IFNAME="lo")
+    job = jobs.torchrun("real_gpu", mode, ranks=ranks, NCCL_SOCKET_IFNAME="lo", RANKWATCH_IGNORE="gpu_shared")
     job.tell("end")
     job.finish()
     assert not job.said("turned off")

@@ -77,7 +77,9 @@ class Agent:
         ranks = []
         for view, report in self._ranks.reports():
             wanted = gpus.wanted_by(settings.gpus, self._ranks.local_rank(view)) or view.info.rank.gpu_uuid
-            ranks.append(replace(report, gpu=cards.index_of(wanted)))
+            gpu = cards.index_of(wanted)
+            memory = view.memory.observe(report, cards.reading(gpu), view.info.rank.setup)
+            ranks.append(replace(report, gpu=gpu, memory=memory))
         reply = link.send(
             NodeReport(
                 node=settings.node or socket.gethostname(),

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from rankwatch.agent.processes import ProcessWatch
 from rankwatch.agent.quiet import QuietWatch
+from rankwatch.agent.rank_memory import MemoryWatch
 from rankwatch.agent.sampler import Sampler
 from rankwatch.agent.slot import SlotReader
 from rankwatch.schema.node_folder import NodeFolder
@@ -23,6 +24,7 @@ class RankView:
         self.info_delivered = False
         self.end_delivered = False
         self.processes = ProcessWatch(info.launch.process.pid)
+        self.memory = MemoryWatch(self.processes, slot.live)
         self.quiet = QuietWatch(self.processes)
         self.sampler = Sampler(self.processes)
 
@@ -53,7 +55,7 @@ class RankView:
         trainer, workers = self.processes.usage() if self.alive else (None, None)
         mark_age = max(now - live[Live.MARK_AT], 0.0)
         signs = self.quiet.observe(mark_age if self.alive else 0.0)
-        allocator = (int(live[index]) for index in (Live.ALLOCATED_BYTES, Live.RESERVED_BYTES, Live.PEAK_BYTES))
+        allocator = map(int, live[Live.ALLOCATED_BYTES : Live.ALLOCATOR_RETRIES + 1])
         return RankReport(
             rank=rank.rank,
             pid=self.info.launch.process.pid,

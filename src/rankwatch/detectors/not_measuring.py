@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from rankwatch.detectors.cards import unanswered
 from rankwatch.detectors.job import Job
 from rankwatch.schema.finding import Finding, Kind, Severity
 from rankwatch.schema.report import BlindSpot
@@ -33,6 +34,7 @@ def detect(job: Job, _open_findings: Sequence[Finding]) -> list[Finding]:
         problems.append((problem, "Make the sizes multiply to the world size."))
     if broken := sorted(roster.broken_hooks):
         problems.append((f"these hooks are off: {', '.join(broken)}", "Report the fault, with your version of torch."))
+    problems += unanswered(job)
     if not problems:
         return []
     summary, advice = zip(*problems, strict=True)

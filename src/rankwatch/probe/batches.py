@@ -11,6 +11,7 @@ import torch
 from rankwatch.probe.batch_size import Size
 from rankwatch.probe.buckets import DATA, EVAL, FETCH, FORWARD, MAX_PARKED, PARKED, WORK
 from rankwatch.probe.clock import Clock
+from rankwatch.schema.slot import Live
 
 MODEL_INPUT = 0  # The source of a batch that was first seen as a model's input. Any other source is a loader's id.
 _MAX_TRAINING_SOURCES = 64  # Some loops build a new loader for each epoch.
@@ -72,6 +73,8 @@ class Batches:
     def park_overhead(self, source: int, *, exhausted: bool) -> None:
         """A loader started or ran out, which took time and gave no batch."""
         self._park_time(source, torch.is_grad_enabled()).exhausted |= exhausted
+        if source in self._training_sources:
+            self._clock.slot.live[Live.PAST_FIRST_EPOCH] = 1
 
     def claim(self) -> None:
         """A backward pass follows the batch in hand, if there is one."""

@@ -154,4 +154,5 @@ class DeviceClock:
             live = self._slot.live
             live[Live.ALLOCATED_BYTES] = memory.allocated_bytes
             live[Live.PEAK_BYTES] = memory.peak_bytes
+            live[Live.ALLOCATOR_RETRIES] = memory.retries
             live[Live.RESERVED_BYTES] = memory.reserved_bytes

@@ -29,6 +29,7 @@ from rankwatch.probe.hooks import (
     wrappers,
 )
 from rankwatch.probe.keeper import Keeper
+from rankwatch.probe.setup import Survey
 from rankwatch.probe.slot import SlotWriter
 from rankwatch.probe.timeline import Timeline
 from rankwatch.probe.topology import Topology
@@ -66,6 +67,8 @@ class Probe:
         self.info = RankInfo(rank=0, world_size=1, interactive=hasattr(sys, "ps1") or "ipykernel" in sys.modules)
         self.timeline = Timeline(self.slot, self._do_chores)
         self.topology = Topology()
+        self._survey = Survey()
+        self.info = replace(self.info, setup=self._survey.setup)
         self.groups = Groups(self.slot, lambda groups: self.describe(groups=groups))
         self._launch: Launch | None = None
         self._folder: NodeFolder | None = None
@@ -180,6 +183,8 @@ class Probe:
                 clock.device = DeviceClock(self._gpu, self.slot, clock.seconds, self.timeline.steps)
             elif self.info.device is None:
                 self.describe(device="cpu")
+        if self._survey.has_changed(self._gpu):
+            self.describe(setup=self._survey.setup)
 
     def _report_fault(self, name: str, error: Exception) -> None:
         self.say_once(

@@ -21,6 +21,12 @@ class Kind(str, Enum):
     STALL = "stall"
     HANG = "hang"
     LR_MISMATCH = "lr_mismatch"
+    SETUP_MISMATCH = "setup_mismatch"
+    MEMORY_LEAK = "memory_leak"
+    MEMORY_PRESSURE = "memory_pressure"
+    GPU_THROTTLED = "gpu_throttled"
+    GPU_SHARED = "gpu_shared"
+    GPU_FAULT = "gpu_fault"
     NOT_MEASURING = "not_measuring"
 
 

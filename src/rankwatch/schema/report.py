@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from rankwatch.schema.finding import Frame
+from rankwatch.schema.hardware import RankMemory, Setup
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.settings import Address, Settings
 
@@ -43,6 +44,7 @@ class RankInfo:
     world_size: int
     device: str | None = None  # As torch names it: "cpu" or "cuda:1".
     gpu_uuid: str | None = None
+    setup: Setup | None = None
     rate_labels: tuple[tuple[str, int], ...] = ()  # The optimizer and group of each rate in a record.
     sections: tuple[str, ...] = ()
     groups: tuple[Group, ...] = ()
@@ -66,6 +68,7 @@ class AllocatorMemory:
     allocated_bytes: int
     reserved_bytes: int
     peak_bytes: int
+    retries: int = 0  # Times that it had to empty its cache to find room.
 
 
 @dataclass(frozen=True)
@@ -121,6 +124,7 @@ class RankReport:
     allocator: AllocatorMemory | None = None
     trainer: Usage | None = None
     workers: Usage | None = None
+    memory: RankMemory | None = None
     gpu: int | None = None  # NVML's index.
     where: Frame | None = None  # The user's line, once the rank has been quiet for a while.
     working: str | None = None  # What shows that a quiet rank is at work.
@@ -141,6 +145,28 @@ class GpuReading:
     temperature_celsius: float | None = None
     sm_clock_hertz: float | None = None
     slowed_by: tuple[str, ...] = ()  # Why the clock is held down, leaving out idleness and the routine power cap.
+    slowed_seconds: float = 0.0  # For how long that has been so, on and off.
+    clock_events: tuple[str, ...] | None = None  # All that are active now.
+    max_sm_clock_hertz: float | None = None
+    memory_driver_bytes: int = 0  # What the driver reserves, where that isn't counted as used.
+    power_limit_watts: float | None = None
+    energy_joules: float | None = None
+    ecc_errors: tuple[tuple[str, int], ...] = ()  # By type, since the driver was loaded.
+    new_uncorrected_errors: int = 0  # Since the agent started.
+    remapped_rows: tuple[tuple[str, int], ...] = ()  # By cause.
+    xids: tuple[tuple[int, int], ...] = ()  # Each code and its count, since the agent started.
+    pcie_generation: int | None = None
+    pcie_width: int | None = None
+    pcie_replays: int | None = None
+    nvlink_sent_bytes: int | None = None
+    nvlink_received_bytes: int | None = None
+    sm_active_ratio: float | None = None
+    tensor_active_ratio: float | None = None
+    pids: tuple[int, ...] = ()  # With a context on it. Inside a container, these may be the host's numbers.
+    driver: str | None = None
+    mig: bool = False
+    lost: bool = False
+    silent_seconds: int = 0  # For how long NVML hasn't answered, once that is too long.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -160,6 +186,8 @@ class Link:
 class NodeMemory:
     available_bytes: int
     limit_bytes: int
+    shm_available_bytes: int | None = None
+    shm_limit_bytes: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -33,6 +33,8 @@ class Live:
     ALLOCATED_BYTES: Final = 9
     RESERVED_BYTES: Final = 10
     PEAK_BYTES: Final = 11
+    ALLOCATOR_RETRIES: Final = 12
+    PAST_FIRST_EPOCH: Final = 13  # 1 once a loader that trains the model has run out or begun again.
     SIZE: Final = 16
 
 

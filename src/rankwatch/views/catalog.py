@@ -7,6 +7,7 @@ from typing import Generic, Literal, TypeVar
 from rankwatch.detectors.job import Job
 from rankwatch.detectors.track import Track
 from rankwatch.detectors.window import column
+from rankwatch.schema.hardware import CLOCK_EVENTS
 from rankwatch.schema.phases import STEP_PHASES
 from rankwatch.schema.report import GpuReading, Link, NodeMemory, Usage
 from rankwatch.schema.slot import Column
@@ -47,6 +48,15 @@ def _allocator(track: Track) -> Samples:
         (("reserved",), memory.reserved_bytes),
         (("peak",), memory.peak_bytes),
     ]
+
+
+def _clock_events(gpu: GpuReading) -> Samples:
+    active = gpu.clock_events
+    return [] if active is None else [((reason,), reason in active) for reason in CLOCK_EVENTS.values()]
+
+
+def _labelled(counts: Iterable[tuple[object, int]]) -> Samples:
+    return [((str(label),), count) for label, count in counts]
 
 
 JOB_METRICS: tuple[Metric[Job], ...] = (
@@ -131,6 +141,8 @@ NODE_METRICS: tuple[Metric[NodeMemory], ...] = (
         "The cgroup's memory limit, or the node's memory.",
         lambda memory: _one(memory.limit_bytes),
     ),
+    Metric("node_shm_available_bytes", "Space left in /dev/shm.", lambda memory: _one(memory.shm_available_bytes)),
+    Metric("node_shm_limit_bytes", "The size of /dev/shm.", lambda memory: _one(memory.shm_limit_bytes)),
 )
 
 GPU_METRICS: tuple[Metric[GpuReading], ...] = (
@@ -144,6 +156,52 @@ GPU_METRICS: tuple[Metric[GpuReading], ...] = (
     Metric("gpu_power_watts", "Power draw.", lambda gpu: _one(gpu.power_watts)),
     Metric("gpu_temperature_celsius", "Temperature.", lambda gpu: _one(gpu.temperature_celsius), combine="max"),
     Metric("gpu_sm_clock_hertz", "Clock of the multiprocessors.", lambda gpu: _one(gpu.sm_clock_hertz)),
+    Metric(
+        "gpu_sm_active_ratio", "Share of the multiprocessors that were busy.", lambda gpu: _one(gpu.sm_active_ratio)
+    ),
+    Metric("gpu_tensor_active_ratio", "Share of time in tensor operations.", lambda gpu: _one(gpu.tensor_active_ratio)),
+    Metric("gpu_power_limit_watts", "The enforced power limit.", lambda gpu: _one(gpu.power_limit_watts)),
+    Metric(
+        "gpu_energy_joules_total",
+        "Energy used since the driver was loaded.",
+        lambda gpu: _one(gpu.energy_joules),
+        combine="sum",
+    ),
+    Metric("gpu_clock_event_active", "1 while this reason holds the clock down.", _clock_events, ("reason",), "max"),
+    Metric(
+        "gpu_ecc_errors_total",
+        "ECC errors since the driver was loaded.",
+        lambda gpu: _labelled(gpu.ecc_errors),
+        ("type",),
+        "sum",
+    ),
+    Metric(
+        "gpu_remapped_rows",
+        "Memory rows replaced by spares.",
+        lambda gpu: _labelled(gpu.remapped_rows),
+        ("cause",),
+        "sum",
+    ),
+    Metric("gpu_xid_errors_total", "Xids since the job began.", lambda gpu: _labelled(gpu.xids), ("xid",), "sum"),
+    Metric(
+        "gpu_pcie_link_generation",
+        "The PCIe link's generation. It drops when idle.",
+        lambda gpu: _one(gpu.pcie_generation),
+    ),
+    Metric("gpu_pcie_link_width", "The PCIe link's lanes.", lambda gpu: _one(gpu.pcie_width)),
+    Metric("gpu_pcie_replays_total", "PCIe packets sent again.", lambda gpu: _one(gpu.pcie_replays), combine="sum"),
+    Metric(
+        "gpu_nvlink_sent_bytes_total",
+        "Data sent over all of its NVLinks.",
+        lambda gpu: _one(gpu.nvlink_sent_bytes),
+        combine="sum",
+    ),
+    Metric(
+        "gpu_nvlink_received_bytes_total",
+        "Data received over them.",
+        lambda gpu: _one(gpu.nvlink_received_bytes),
+        combine="sum",
+    ),
 )
 
 LINK_METRICS: tuple[Metric[Link], ...] = (

@@ -51,6 +51,8 @@ def news(change: Change, folder: str | None) -> str | None:
     """What is worth a line: an opening, a resolution, or a change in who is to blame or where."""
     before, after = change.before, change.after
     if after.state is State.RESOLVED:
+        if after.evidence.get("superseded"):
+            return None
         if before is None:
             return finding_block(after, folder)
         who = f" on {name_ranks(after.ranks)}" if after.ranks else ""

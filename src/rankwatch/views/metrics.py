@@ -62,9 +62,8 @@ class _JobCollector(Collector):
         users: dict[tuple[str, int | None], list[int]] = {}
         for track in job.tracks:
             users.setdefault((track.node, track.report.gpu), []).append(track.rank)
-        gpus = [
-            pair for n in nodes for gpu in n.gpus for pair in self._gpu(n.node, gpu, users.get((n.node, gpu.index)))
-        ]
+        cards = {(n.node, gpu.index): gpu for n in nodes for gpu in n.gpus}  # Two agents on a node report the same.
+        gpus = [pair for key, gpu in cards.items() for pair in self._gpu(key[0], gpu, users.get(key))]
         yield from self._families(catalog.GPU_METRICS, gpus)
         yield from self._finding_families()
 
