@@ -10,6 +10,7 @@ from rankwatch.agent.exit_watch import ExitWatch
 from rankwatch.agent.oom import OomWatch
 from rankwatch.agent.processes import ProcessWatch
 from rankwatch.agent.quiet import QuietWatch, Signs
+from rankwatch.agent.rank_memory import MemoryWatch
 from rankwatch.agent.sampler import Sampler
 from rankwatch.agent.slot import SlotReader
 from rankwatch.schema.ending import Ending
@@ -29,6 +30,7 @@ class RankView:
         self.info_delivered = False
         self.end_delivered = False
         self.processes = ProcessWatch(info.launch.process.pid)
+        self.memory = MemoryWatch(self.processes, slot.live)
         self.quiet = QuietWatch(self.processes)
         self.sampler = Sampler(self.processes)
         self.exit = ExitWatch(info.launch.process)
@@ -91,7 +93,7 @@ class RankView:
         mark_age = max(now - max(live[Live.MARK_AT], live[Live.LEFT_AT]), 0.0)
         leaving = bool(live[Live.ENDING]) or live[Live.LEFT_AT] >= live[Live.MARK_AT]
         signs = self._signs = self.quiet.observe(mark_age) if self.alive else Signs(self._signs.where)
-        allocator = (int(live[index]) for index in (Live.ALLOCATED_BYTES, Live.RESERVED_BYTES, Live.PEAK_BYTES))
+        allocator = map(int, live[Live.ALLOCATED_BYTES : Live.ALLOCATOR_RETRIES + 1])
         return RankReport(
             rank=rank.rank,
             pid=self.info.launch.process.pid,

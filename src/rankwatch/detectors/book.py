@@ -1,25 +1,53 @@
 """Runs the detectors, and keeps each finding from when it opens until it resolves."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from rankwatch.detectors import hang, imbalance, input_bound, lr_mismatch, not_measuring, slowdown, straggler
+from rankwatch.detectors import (
+    gpu_fault,
+    gpu_shared,
+    gpu_throttled,
+    hang,
+    imbalance,
+    input_bound,
+    lr_mismatch,
+    memory_leak,
+    memory_pressure,
+    node_lost,
+    not_measuring,
+    rank_lost,
+    setup_mismatch,
+    slowdown,
+    straggler,
+)
 from rankwatch.detectors.job import Job
 from rankwatch.detectors.sampling import Sampling
-from rankwatch.schema.finding import Finding, Place, State
+from rankwatch.schema.finding import Finding, Kind, Place, State
 
 # A detector is given the open findings, and returns those that hold now.
 Detector = Callable[[Job, Sequence[Finding]], list[Finding]]
 DETECTORS: tuple[Detector, ...] = (
     hang.detect,
+    rank_lost.detect,
+    node_lost.detect,
     lr_mismatch.detect,
     not_measuring.detect,
     straggler.detect,
     slowdown.detect,
     imbalance.detect,
     input_bound.detect,
+    setup_mismatch.detect,
+    memory_leak.detect,
+    memory_pressure.detect,
+    gpu_throttled.detect,
+    gpu_shared.detect,
+    gpu_fault.detect,
 )
+# What these judge seldom changes, and they look at every rank, so a large job runs them less often.
+_UNHURRIED: dict[Detector, Kind] = {setup_mismatch.detect: Kind.SETUP_MISMATCH, gpu_shared.detect: Kind.GPU_SHARED}
+UNHURRIED_RANKS_PER_SECOND = 2048  # They then take under 2% of a core.
+_ONE_FOR_EACH_CAUSE = (Kind.MEMORY_LEAK, Kind.MEMORY_PRESSURE, Kind.GPU_SHARED)
 MAX_FINDINGS = 500  # Past this, the oldest resolved ones are forgotten.
 
 
@@ -33,6 +61,7 @@ class Book:
     def __init__(self, findings: Iterable[Finding] = ()) -> None:
         self._findings = {finding.id: finding for finding in findings}
         self.sampling = Sampling()
+        self._unhurried_at = 0.0
         self._numbers: Counter[str] = Counter()
         for finding in self._findings.values():
             kind, _, number = finding.id.rpartition("-")
@@ -49,14 +78,15 @@ class Book:
     def judge(self, job: Job, wall_time: float) -> list[Change]:
         unmatched = self.open
         self.sampling.take(job)
-        verdicts = [verdict for detect in DETECTORS for verdict in detect(job, unmatched)]
-        changes = []
-        for verdict in verdicts:
-            if verdict.kind not in job.settings.ignore:
-                before = next((finding for finding in unmatched if _is_same_fault(finding, verdict)), None)
-                unmatched = [finding for finding in unmatched if finding is not before]
-                finding = self._enter(job, verdict, before, wall_time)
-                changes.append(Change(before, self.sampling.explain(job, finding)))
+        found = [verdict for verdict in self._detect(job, unmatched) if verdict.kind not in job.settings.ignore]
+        verdicts = gpu_throttled.fold(found)
+        earlier, unmatched = _match(verdicts, unmatched)
+        if len(verdicts) < len(found):
+            unmatched = [gpu_throttled.supersede(finding) for finding in unmatched]
+        changes = [
+            Change(before, self.sampling.explain(job, self._enter(job, verdict, before, wall_time)))
+            for verdict, before in zip(verdicts, earlier, strict=True)
+        ]
         changes[:0] = [
             Change(ended, replace(ended, state=State.RESOLVED, resolved_at=wall_time)) for ended in unmatched
         ]
@@ -66,6 +96,15 @@ class Book:
             del self._findings[forgotten]
         self.sampling.tidy(job, self.open)
         return changes
+
+    def _detect(self, job: Job, open_findings: list[Finding]) -> Iterator[Finding]:
+        if due := job.now >= self._unhurried_at:
+            self._unhurried_at = job.now + job.world_size // UNHURRIED_RANKS_PER_SECOND
+        for detect in DETECTORS:
+            if due or detect not in _UNHURRIED:
+                yield from detect(job, open_findings)
+            else:
+                yield from (finding for finding in open_findings if finding.kind is _UNHURRIED[detect])
 
     def _enter(self, job: Job, verdict: Finding, before: Finding | None, wall_time: float) -> Finding:
         if before is None:
@@ -84,7 +123,26 @@ class Book:
         )
 
 
+def _match(verdicts: list[Finding], findings: list[Finding]) -> tuple[list[Finding | None], list[Finding]]:
+    """Each verdict's open finding, and the findings that are left. One with the same cause has the first claim."""
+    earlier: list[Finding | None] = [None] * len(verdicts)
+    left = {finding.id: finding for finding in findings}
+    for exact in (True, False):
+        for index, verdict in enumerate(verdicts):
+            candidates = (finding for finding in left.values() if not exact or finding.cause == verdict.cause)
+            if earlier[index] is None and (found := next((f for f in candidates if _is_same_fault(f, verdict)), None)):
+                earlier[index] = left.pop(found.id)
+    return earlier, list(left.values())
+
+
 def _is_same_fault(finding: Finding, verdict: Finding) -> bool:
     if finding.kind is not verdict.kind:
         return False
-    return not finding.ranks or not verdict.ranks or not set(finding.ranks).isdisjoint(verdict.ranks)
+    other_cause = bool(finding.cause and verdict.cause) and finding.cause != verdict.cause
+    if other_cause and finding.kind in _ONE_FOR_EACH_CAUSE:
+        return False
+    if finding.ranks and verdict.ranks:
+        return not set(finding.ranks).isdisjoint(verdict.ranks)
+    if finding.nodes and verdict.nodes:
+        return not other_cause and not set(finding.nodes).isdisjoint(verdict.nodes)
+    return True  # One is about the whole job, and its cause or its culprits may become clearer.

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from rankwatch.detectors import node_lost, rank_lost
+from rankwatch.detectors import rank_lost
 from rankwatch.detectors.departure import Part
 from rankwatch.detectors.hang_words import Culprit, hang_finding, in_call, stuck_device
 from rankwatch.detectors.job import Job
@@ -29,10 +29,6 @@ _MAKING_A_GROUP = "init_process_group"
 
 
 def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
-    return [*_detect(job, open_findings), *rank_lost.detect(job, open_findings), *node_lost.detect(job, open_findings)]
-
-
-def _detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
     known = [finding for finding in open_findings if finding.kind in (Kind.HANG, Kind.STALL)]
     if any(track.report.state is RankState.FAILED for track in job.tracks):  # Being killed is no recovery.
         return [finding for finding in known if finding.kind is Kind.HANG] or _after_timeout(job)

@@ -23,6 +23,12 @@ class Kind(str, Enum):
     RANK_LOST = "rank_lost"
     NODE_LOST = "node_lost"
     LR_MISMATCH = "lr_mismatch"
+    SETUP_MISMATCH = "setup_mismatch"
+    MEMORY_LEAK = "memory_leak"
+    MEMORY_PRESSURE = "memory_pressure"
+    GPU_THROTTLED = "gpu_throttled"
+    GPU_SHARED = "gpu_shared"
+    GPU_FAULT = "gpu_fault"
     NOT_MEASURING = "not_measuring"
 
 
