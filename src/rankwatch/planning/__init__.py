@@ -1,0 +1,1 @@
+"""The recompute planner, and the benchmark of a step."""

@@ -1,0 +1,86 @@
+"""What a block's result depends on besides its inputs and weights: random state, autocast, modes and buffers."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_CPU = torch.device("cpu")
+
+
+class Conditions:
+    """Taken just before a block runs, so that it can run again to the same result and leave no mark."""
+
+    def __init__(self, block: nn.Module, inputs: list[Tensor]) -> None:
+        self._modes = [(module, module.training) for module in block.modules()]
+        devices = {_CPU, *(tensor.device for tensor in inputs), *(weight.device for weight in block.parameters())}
+        self._autocast = [
+            (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+            for kind in {device.type for device in devices}
+            if torch.amp.is_autocast_available(kind)
+        ]
+        self._random = {device: _random_state(device) for device in devices if _has_generator(device)}
+        self._buffers = [
+            (module, name, buffer, version(buffer), buffer.detach().clone())
+            for module, _ in self._modes
+            for name, buffer in module._buffers.items()
+            if buffer is not None
+        ]
+
+    def drop_unused(self) -> None:
+        """Once the block has run, let go of the copies of what it didn't change."""
+        with torch._C._DisableTorchDispatch():
+            self._random = {
+                device: state for device, state in self._random.items() if not state.equal(_random_state(device))
+            }
+        # Batch norm's kernels write to their vectors without raising the version.
+        self._buffers = [
+            (module, name, buffer, before, old)
+            for module, name, buffer, before, old in self._buffers
+            if buffer.dim() <= 1 or version(buffer) != before or module._buffers.get(name) is not buffer
+        ]
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for module, training in self._modes:
+                stack.callback(_refill, vars(module), dict(vars(module)))
+                stack.callback(_refill, module._buffers, dict(module._buffers))
+                vars(module)["training"] = training
+            for module, name, _, _, old in self._buffers:
+                module._buffers[name] = old.clone()
+            for device, state in self._random.items():
+                stack.callback(_set_random_state, device, _random_state(device))
+                _set_random_state(device, state)
+            for kind, dtype, enabled in self._autocast:
+                stack.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
+            yield
+
+
+def version(tensor: Tensor) -> int:
+    """It rises with each change in place."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def _refill(attributes: dict[str, Any], old: dict[str, Any]) -> None:
+    attributes.update(old)
+    for name in attributes.keys() - old.keys():
+        del attributes[name]
+
+
+def _has_generator(device: torch.device) -> bool:
+    """Asking a device that only fake tensors are on would create its context."""
+    return device == _CPU or getattr(getattr(torch, device.type, None), "is_initialized", bool)()
+
+
+def _random_state(device: torch.device) -> Tensor:
+    return torch.get_rng_state() if device == _CPU else torch.get_device_module(device).get_rng_state(device)
+
+
+def _set_random_state(device: torch.device, state: Tensor) -> None:
+    if device == _CPU:
+        torch.set_rng_state(state)
+    else:
+        torch.get_device_module(device).set_rng_state(state, device)
