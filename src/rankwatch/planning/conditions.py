@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 _CPU = torch.device("cpu")
+_last_random_states: dict[torch.device, bytes] = {}
 
 
 class Conditions:
@@ -30,16 +31,16 @@ class Conditions:
         ]
 
     def drop_unused(self) -> None:
-        """Once the block has run, let go of the copies of what it didn't change."""
-        with torch._C._DisableTorchDispatch():
-            self._random = {
-                device: state for device, state in self._random.items() if not state.equal(_random_state(device))
-            }
-        # Batch norm's kernels write to their vectors without raising the version.
+        """Once the block has run, let go of the copies of constants."""
+        # Batch norm's kernels and `.data` change a buffer without raising its version. So only large tables of whole
+        # numbers, such as masks and quantized weights, are trusted to be constant.
         self._buffers = [
             (module, name, buffer, before, old)
             for module, name, buffer, before, old in self._buffers
-            if buffer.dim() <= 1 or version(buffer) != before or module._buffers.get(name) is not buffer
+            if buffer.is_floating_point()
+            or buffer.dim() <= 1
+            or version(buffer) != before
+            or module._buffers.get(name) is not buffer
         ]
 
     @contextmanager
@@ -55,7 +56,8 @@ class Conditions:
                 stack.callback(_set_random_state, device, _random_state(device))
                 _set_random_state(device, state)
             for kind, dtype, enabled in self._autocast:
-                stack.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
+                if enabled or torch.is_autocast_enabled(kind):
+                    stack.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
             yield
 
 
@@ -75,12 +77,21 @@ def _has_generator(device: torch.device) -> bool:
     return device == _CPU or getattr(getattr(torch, device.type, None), "is_initialized", bool)()
 
 
-def _random_state(device: torch.device) -> Tensor:
-    return torch.get_rng_state() if device == _CPU else torch.get_device_module(device).get_rng_state(device)
+def _random_state(device: torch.device) -> bytes:
+    """The CPU's takes 5 kB, so blocks that draw no numbers share one copy."""
+    with torch._C._DisableTorchDispatch():
+        tensor = torch.get_rng_state() if device == _CPU else torch.get_device_module(device).get_rng_state(device)
+        state = tensor.numpy().tobytes()
+    if _last_random_states.get(device) != state:
+        _last_random_states[device] = state
+        return state
+    return _last_random_states[device]
 
 
-def _set_random_state(device: torch.device, state: Tensor) -> None:
-    if device == _CPU:
-        torch.set_rng_state(state)
-    else:
-        torch.get_device_module(device).set_rng_state(state, device)
+def _set_random_state(device: torch.device, state: bytes) -> None:
+    with torch._C._DisableTorchDispatch():
+        tensor = torch.frombuffer(bytearray(state), dtype=torch.uint8)
+        if device == _CPU:
+            torch.set_rng_state(tensor)
+        else:
+            torch.get_device_module(device).set_rng_state(tensor, device)
