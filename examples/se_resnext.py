@@ -68,7 +68,7 @@ class SEResNeXt(nn.Module):
 
 
 class Photos(Dataset):
-    """Noise of a photo's size, scaled down, which costs about what decoding one does."""
+    """Noise of a photo's size, scaled down, in place of reading and decoding one."""
 
     def __init__(self, side):
         self.side = side
