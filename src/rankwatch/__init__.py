@@ -1,7 +1,19 @@
 """Watches a multi-GPU PyTorch job, and says which rank is slow or stuck."""
 
 from rankwatch.api import count, init, section, step
+from rankwatch.planning.api import benchmark, plan_recompute
+from rankwatch.planning.errors import PlanError
 from rankwatch.schema.errors import SettingError
 from rankwatch.schema.version import __version__
 
-__all__ = ["SettingError", "__version__", "count", "init", "section", "step"]
+__all__ = [
+    "PlanError",
+    "SettingError",
+    "__version__",
+    "benchmark",
+    "count",
+    "init",
+    "plan_recompute",
+    "section",
+    "step",
+]
