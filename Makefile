@@ -25,6 +25,8 @@ benchmarks: .venv/installed-dev
 	$(BIN)/python benchmarks/chaos.py
 	$(BIN)/python benchmarks/profiler_cost.py
 	$(BIN)/python benchmarks/page.py
+	$(BIN)/python benchmarks/leaks.py
+	$(BIN)/python benchmarks/recompute.py
 
 generated: .venv/installed-dev
 	$(BIN)/python -m grafana.generator
