@@ -24,7 +24,8 @@ STEADY, DECAYED = [2e-4] * 10, [2e-4] * 5 + [1.83e-4] * 5
 def test_names_the_minority_and_the_first_step():
     (finding,) = detect(DECAYED, STEADY, STEADY, STEADY)
     assert (finding.ranks, finding.step) == ((0,), 6)
-    assert finding.summary == "rank 0 trains at 0.000183 and ranks 1-3 at 0.0002"
+    assert finding.summary == "rank 0 trains at 0.000183 and ranks 1-3 at 0.0002, since step 6"
+    assert [figures["rate_per_sample"] for figures in finding.evidence["effective"]] == [1.83e-4 / 32, 2e-4 / 32]
 
 
 @pytest.mark.parametrize(

@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from rankwatch.detectors.job import Job
+from rankwatch.detectors.ledger import is_in_phase
 from rankwatch.detectors.words import locate, verb
+from rankwatch.schema.checks import Count
 from rankwatch.schema.finding import Finding, Kind, Severity
+from rankwatch.schema.slot import Column
 from rankwatch.schema.text import name_ranks
 
 ROWS = 3  # In a row, to open and to resolve.
 TOLERANCE = 1e-6  # A rate kept as float32 on one rank and as a Python float on another differs by less.
+ROUND_SECONDS = 60.0  # Twice the longest time between rounds of checks. After it, none is coming.
 
 Label = tuple[str, int]
 Camps = dict[float, list[int]]  # The ranks that use each rate.
@@ -20,6 +23,14 @@ Camps = dict[float, list[int]]  # The ranks that use each rate.
 class _Rates(NamedTuple):
     step: int
     rates: tuple[tuple[float, ...], ...]  # By rank.
+
+
+class _Effective(NamedTuple):
+    rank: int
+    rate_per_sample: float
+    samples: float  # In a step, on this rank.
+    passes: int | None
+    replicas: int
 
 
 def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
@@ -34,29 +45,70 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
     first = len(rows) - ROWS
     while before is None and first > 0 and _split(job, rows[first - 1], peers):
         first -= 1
+    if before is None and not _is_same_moment(job, rows[first].step, camps):
+        return []
     usual = _usual_rate(job, camps, label, before, rows[first - 1 : first + 1] if first else [])
     ranks = tuple(sorted(rank for rate, members in camps.items() if rate != usual for rank in members))
     odd = next(rate for rate, members in camps.items() if ranks[0] in members)
     digits = next(digits for digits in range(3, 18) if f"{odd:.{digits}g}" != f"{usual:.{digits}g}")
+    step = before.step if before else rows[first].step
+    sides = (ranks[0], odd), (camps[usual][0], usual)
+    effective = [figures for rank, rate in sides if (figures := _effective(job, rank, rate))]
     finding = Finding(
         kind=Kind.LR_MISMATCH,
         severity=Severity.CRITICAL,
         ranks=ranks,
-        step=rows[first].step,
+        step=step,
         summary=f"{name_ranks(ranks)} {verb(ranks, 'trains', 'train')} at "
         f"{'other rates, such as ' * (len(camps) > 2)}{odd:.{digits}g} and "
-        f"{name_ranks(camps[usual])} at {usual:.{digits}g}",
+        f"{name_ranks(camps[usual])} at {usual:.{digits}g}, since step {step}",
         advice="Step the scheduler on every rank, and all-reduce any score that it depends on. "
         "The replicas' weights have been drifting apart since that step.",
-        details=(("culprit", locate(job, ranks)), ("rate", f"of {label[0]}, group {label[1]}")),
+        details=(
+            ("culprit", locate(job, ranks)),
+            ("rate", f"of {label[0]}, group {label[1]}"),
+            *(("effect", _describe(figures, digits)) for figures in effective),
+        ),
         evidence={
             "optimizer": label[0],
             "group": label[1],
             "at_step": rows[-1].step,
             "rates": [{"rate": rate, "ranks": members} for rate, members in camps.items()],
+            "effective": [figures._asdict() for figures in effective],
         },
     )
-    return [replace(finding, step=before.step) if before else finding]
+    return [finding]
+
+
+def _is_same_moment(job: Job, step: int, camps: Camps) -> bool:
+    """A rank that has skipped a step is one step along the schedule at each number. That is a `step_mismatch`."""
+    if not job.ledger.rounds or job.now - (latest := job.ledger.rounds[-1]).at > ROUND_SECONDS:
+        return True
+    ranks = {rank for members in camps.values() for rank in members}
+    is_heard = latest.step >= step or not any(job.ranks[rank].report.alive for rank in ranks)
+    return is_heard and all(is_in_phase(cohort) for cohort in latest.cohorts if not ranks.isdisjoint(cohort))
+
+
+def _effective(job: Job, rank: int, rate: float) -> _Effective | None:
+    """The rate over the samples of a step on all replicas, if all had this rank's batches."""
+    track = job.ranks[rank]
+    recent = track.recent()
+    if not (recent[Column.SAMPLES] and recent[Column.STEP]):
+        return None
+    samples = float(recent[Column.SAMPLES] / recent[Column.STEP])
+    replicas = job.roster.count_once(lambda _: 1.0) or 1.0
+    cohorts = job.ledger.rounds[-1].cohorts if job.ledger.rounds else []
+    passes = next((int(cohort[rank].values[Count.PASSES]) for cohort in cohorts if rank in cohort), 0)
+    return _Effective(rank, rate / (samples * replicas), samples, passes or None, round(replicas))
+
+
+def _describe(figures: _Effective, digits: int) -> str:
+    passes = figures.passes or 1
+    batches = f"{passes} accumulated batches of " * (passes > 1) + f"{figures.samples / passes:,.6g} samples"
+    return (
+        f"{figures.rate_per_sample:.{digits}g} a sample on rank {figures.rank}, "
+        f"with {batches} a step on each of {figures.replicas:,} replicas"
+    )
 
 
 def _rate(job: Job, row: _Rates, rank: int, label: Label) -> float:

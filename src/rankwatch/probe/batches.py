@@ -27,6 +27,7 @@ class _Parked:
     elements: int = 0
     graph_nodes: int = 0
     exhausted: bool = False
+    restarted: bool = False
 
 
 class Batches:
@@ -39,9 +40,16 @@ class Batches:
         self._nodes_at_fetch: int | None = None
         self._nodes_of_claimed = 0
         self._backward_passes = 0
-        self._last_claimed = MODEL_INPUT
+        self.last_claimed = MODEL_INPUT  # The last loader whose batch trained, once there is one.
         self._parked: dict[tuple[int, bool], _Parked] = {}
         self._training_sources: set[int] = set()
+        self.will_sync = False  # The model has been called in a way that makes the next backward pass a collective.
+        self.synced_passes = 0  # In this step.
+        self.first_synced_step = 0
+        self._steps = self._last_passes = 0
+        self._usual_passes = self._usual_unused = 0  # The last step's synced passes and unused batches.
+        self._changes = self._changed_at = self._last_change = 0
+        self._passes_before = self._unused_before = 0  # Their totals, up to the last change.
 
     def take(self, source: int, size: Size | None) -> bool:
         """A batch is now in hand. Returns whether it looks like evaluation so far."""
@@ -71,7 +79,9 @@ class Batches:
 
     def park_overhead(self, source: int, *, exhausted: bool) -> None:
         """A loader started or ran out, which took time and gave no batch."""
-        self._park_time(source, torch.is_grad_enabled()).exhausted |= exhausted
+        parked = self._park_time(source, torch.is_grad_enabled())
+        parked.exhausted |= exhausted
+        parked.restarted = True
 
     def claim(self) -> None:
         """A backward pass follows the batch in hand, if there is one."""
@@ -84,8 +94,8 @@ class Batches:
         self._clock.move(FETCH, DATA)
         self._clock.move(WORK, FORWARD)
         self.source = None
-        if source != self._last_claimed and source != MODEL_INPUT:
-            self._last_claimed = source
+        if source != self.last_claimed and source != MODEL_INPUT:
+            self.last_claimed = source
             if len(self._training_sources) == _MAX_TRAINING_SOURCES:
                 self._training_sources.clear()
             self._training_sources.add(source)
@@ -101,7 +111,9 @@ class Batches:
             if stepped and not self._backward_passes:
                 self.claim()
             self.park()
+        unused = 0
         if self._parked:
+            unused = self._count_unused()
             for (source, grad_enabled), parked in self._parked.items():
                 trained = stepped and grad_enabled and self._trained(source, parked)
                 self._clock.move(parked.bucket, DATA if trained else EVAL)
@@ -111,9 +123,40 @@ class Batches:
                     self.tokens += parked.tokens
                     self.elements += parked.elements
             self._parked.clear()
+        self._steps += 1
+        if self.synced_passes != self._usual_passes or unused != self._usual_unused:
+            self._note_change(unused)
         size = self.samples, self.tokens, self.elements
-        self.samples = self.tokens = self.elements = self._backward_passes = 0
+        self._last_passes = self._backward_passes
+        self.samples = self.tokens = self.elements = self._backward_passes = self.synced_passes = 0
         return size
+
+    def counts(self) -> tuple[int, int, int, int, int]:
+        """As of the last step, in the order of `Count`."""
+        return *self._totals(self._steps), self._changes, self._changed_at, self._last_passes
+
+    def _totals(self, step: int) -> tuple[int, int]:
+        steps = step - self._last_change + 1
+        return self._passes_before + steps * self._usual_passes, self._unused_before + steps * self._usual_unused
+
+    def _note_change(self, unused: int) -> None:
+        """A plain loop's steps are all alike, so totals are brought up to date only when one differs."""
+        step = self._steps
+        self._passes_before, self._unused_before = self._totals(step - 1)
+        self._usual_passes, self._usual_unused = self.synced_passes, unused
+        if self.synced_passes and not self.first_synced_step:
+            self.first_synced_step = step
+        if step > 2:  # The first step has a loop's preparations in it, and the second shows the rule.
+            self._changed_at = self._changed_at if self._changes and self._last_change == step - 1 else step
+            self._changes += 1
+        self._last_change = step
+
+    def _count_unused(self) -> int:
+        own = [parked for (source, grad), parked in self._parked.items() if grad and source in self._training_sources]
+        # Where a loader starts again, a loop may rightly fetch ahead, look at a batch, or evaluate on the training set.
+        if not self._steps or any(parked.restarted for parked in own):
+            return self._usual_unused if self._last_change < self._steps else 0
+        return sum(parked.batches for parked in own)
 
     def _trained(self, source: int, parked: _Parked) -> bool:
         if source == MODEL_INPUT:

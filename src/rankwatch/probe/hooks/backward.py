@@ -28,6 +28,8 @@ def install(probe: Probe, hook: Hook) -> None:
     # The engine's entry serves `backward` and `grad` under any import, and leaves their identity alone.
     hooks = _Backward(probe, hook)
     hook.bracket(torch.autograd, "_engine_run_backward", hooks.before, hooks.after)
+    # An enabled scaler makes its scale when it first scales a loss.
+    hook.bracket(torch.amp.GradScaler, "_lazy_init_scale_growth_tracker", lambda *_: probe.checks.losses.note_scaler())
 
 
 class _Backward:
@@ -41,12 +43,19 @@ class _Backward:
 
     def before(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bool, Any] | None:
         probe = self._probe
-        if not kwargs.get("accumulate_grad") and (args[_CREATE_GRAPH] or torch.compiler.is_compiling()):
+        accumulates = kwargs.get("accumulate_grad")
+        if not accumulates and (args[_CREATE_GRAPH] or torch.compiler.is_compiling()):
             return None  # A gradient that the loss is built from, or that is being traced, is part of forward.
         loss = args[0][0] if args[0] else None
         outermost = probe.timeline.begin_backward()
         if not outermost and probe.timeline.clock.bucket != BACKWARD:
             return None
+        if outermost and accumulates:
+            batches = probe.timeline.batches
+            if batches.will_sync:
+                batches.will_sync = False
+                batches.synced_passes += 1
+            probe.checks.see_backward(loss)
         if not probe.timeline.steps:
             self._count_pass()
         if probe.seeks_device and isinstance(loss, torch.Tensor):

@@ -1,4 +1,4 @@
-"""Times the `DataLoader`, and sizes its batches."""
+"""Times the `DataLoader`, sizes its batches, and shows some of them to the checks."""
 
 from __future__ import annotations
 
@@ -24,13 +24,17 @@ def install(probe: Probe, hook: Hook) -> None:
 
     def after_start(sampler: Any, _iterator: object) -> None:
         probe.timeline.end_empty_fetch(id(sampler), exhausted=False)
+        probe.checks.see_epoch(sampler)
 
     def after_fetch(sampler: Any, batch: Any) -> None:
         if batch is RAISED:
             probe.timeline.end_empty_fetch(id(sampler), exhausted=True)
         else:
-            expected = getattr(sampler, "batch_size", None)
-            probe.timeline.end_fetch(id(sampler), batch_size(batch, expected if type(expected) is int else None))
+            source, expected = id(sampler), getattr(sampler, "batch_size", None)
+            probe.timeline.end_fetch(source, batch_size(batch, expected if type(expected) is int else None))
+            data = probe.checks.data
+            if data.wanted or source == data.epoch_source:
+                data.hold_batch(source, batch)
 
     hook.bracket(dataloader.DataLoader, "__iter__", before_start, after_start)
     hook.bracket(dataloader._BaseDataLoaderIter, "__next__", before_fetch, after_fetch)

@@ -108,6 +108,9 @@ class _Optimizers:
             timeline.return_to_script()  # The last step raised.
         if not probe.joined:
             probe.join()
+        main = self._main
+        if (main is None or main.optimizer() is not optimizer) and probe.info.world_size > 1:
+            probe.checks.see_optimizer(optimizer)
         self._depth = 1
         self._resume = timeline.begin_optimizer()
         if kwargs and callable(closure := kwargs.get("closure")):
@@ -152,6 +155,7 @@ class _Optimizers:
     def _make_main(self, optimizer: Optimizer, known: _Known) -> None:
         self._main = known
         probe = self._probe
+        probe.checks.see_main_optimizer(known.name, optimizer)
         for group in optimizer.param_groups[:1]:
             for parameter in group["params"][:1]:
                 probe.note_device(parameter)

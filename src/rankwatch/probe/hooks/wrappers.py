@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
+from weakref import ref
 
+import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from rankwatch.probe.batch_size import batch_size
+from rankwatch.probe.checks.census import group_of, group_of_process_group
 from rankwatch.probe.guard import Hook
 
 if TYPE_CHECKING:
@@ -15,26 +18,41 @@ if TYPE_CHECKING:
 
 
 def install(probe: Probe, hook: Hook) -> None:
-    def begin_forward(replicas: int, inputs: object) -> None:
+    def begin_forward(replicas: int, group: Any, inputs: object, syncs: bool) -> None:
+        """`group` is the data-parallel ranks' process group or mesh."""
+        timeline, checks = probe.timeline, probe.checks
         if replicas > (probe.topology.replicas or 0):
             probe.topology.replicas = replicas
             probe.describe(replicas=replicas)
-        if probe.timeline.lacks_batch():
-            probe.timeline.begin_forward(batch_size(inputs))
+            checks.group = _digest_of(group, replicas, probe.info.world_size)
+        if timeline.lacks_batch():
+            timeline.begin_forward(batch_size(inputs))
+        if replicas > 1 and torch.is_grad_enabled():
+            timeline.batches.will_sync = syncs
+            if checks.data.wanted:
+                checks.data.hold_input(inputs)
 
     def before_ddp(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        begin_forward(args[0].process_group.size(), args[1:] or kwargs)
+        wrapper = args[0]
+        group = wrapper.process_group
+        if not probe.timeline.steps:
+            probe.checks.model = ref(wrapper)
+        begin_forward(group.size(), group, args[1:] or kwargs, wrapper.require_backward_grad_sync)
 
     def before_fsdp2(args: tuple[Any, ...], _kwargs: object) -> None:
         state, _module, inputs, keywords = args
         if state._state_ctx.iter_forward_root is None:
-            begin_forward(_mesh_size(state), inputs or keywords)
+            group = _first_parameter_group(state)
+            mesh = group.mesh_info.mesh if group else None
+            syncs = bool(group and group.reduce_grads and group.all_reduce_grads)
+            begin_forward(mesh.size() if mesh else 0, mesh, inputs or keywords, syncs)
 
     def before_fsdp1(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         wrapper = args[0]
         if wrapper._is_root is not False:
             across = getattr(wrapper, "_inter_node_pg", None)
-            begin_forward(wrapper.world_size * (across.size() if across else 1), args[1:] or kwargs)
+            replicas = wrapper.world_size * (across.size() if across else 1)
+            begin_forward(replicas, wrapper.process_group, args[1:] or kwargs, wrapper._sync_gradients)
 
     def before_stage(args: tuple[Any, ...], _kwargs: object) -> None:
         if probe.topology.stage is None:
@@ -55,10 +73,16 @@ def install(probe: Probe, hook: Hook) -> None:
     later("pipelining.stage", "_PipelineStageBase", "forward_one_chunk", before_stage)
 
 
-def _mesh_size(root: Any) -> int:
+def _first_parameter_group(root: Any) -> Any:
     """The root may hold no parameter of its own. Its states are listed from its first forward pass on."""
     for state in root._state_ctx.all_states or [root]:
         for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]:
             if group is not None:
-                return int(group.mesh_info.mesh.size())
-    return 0
+                return group
+    return None
+
+
+def _digest_of(group: Any, replicas: int, world_size: int) -> int:
+    if replicas == world_size:
+        return group_of(range(world_size))
+    return group_of(group.mesh.flatten().tolist()) if hasattr(group, "mesh") else group_of_process_group(group)

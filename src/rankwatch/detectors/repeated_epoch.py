@@ -1,0 +1,33 @@
+"""`repeated_epoch`: a shuffled epoch repeats the last one's order."""
+
+from collections.abc import Sequence
+
+from rankwatch.detectors.job import Job
+from rankwatch.schema.finding import Finding, Kind, Severity
+from rankwatch.schema.text import name_ranks
+
+
+def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
+    before = next((finding for finding in open_findings if finding.kind is Kind.REPEATED_EPOCH), None)
+    if not job.ledger.epochs:
+        return [before] if before else []
+    since = {
+        rank: epoch.repeats_since
+        for rank, loaders in job.ledger.epochs.items()
+        for epoch in loaders.values()
+        if epoch.repeats_since
+    }
+    if not since:
+        return []
+    step = before.step if before else min(since.values())
+    return [
+        Finding(
+            kind=Kind.REPEATED_EPOCH,
+            severity=Severity.INFO,
+            ranks=tuple(sorted(since)),
+            step=step,
+            summary=f"the shuffled epoch from step {step} repeats the last one's order on {name_ranks(since)}: "
+            "is set_epoch() called?",
+            advice="Call sampler.set_epoch(epoch) before each epoch, and don't seed the generator again with one seed.",
+        )
+    ]

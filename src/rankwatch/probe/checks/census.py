@@ -1,0 +1,93 @@
+"""Finds the script's models and meshes among Python's objects, since `init()` may come after they were built."""
+
+import gc
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import chain, compress, starmap, tee
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from rankwatch.probe.checks.outbox import digest
+
+# Names of a mesh's dimension along which ranks share a batch and each work on a part of its sequences.
+_SEQUENCE_WORDS = {"cp", "sp", "context", "seq", "sequence", "ring", "ulysses"}
+
+
+def group_of(ranks: Iterable[int]) -> int:
+    return digest(sorted(ranks))
+
+
+def group_of_process_group(group: Any) -> int:
+    """0 for a group that torch's registry lacks, or that has been destroyed."""
+    ranks = dist.distributed_c10d._world.pg_group_ranks.get(group)
+    return group_of(ranks) if ranks else 0
+
+
+@dataclass
+class Census:
+    """Parameters are known by their ids. A reference would keep them alive, and a weak one breaks `swap_tensors`."""
+
+    names: dict[int, str] = field(default_factory=dict)
+    groups: dict[int, int] = field(default_factory=dict)  # Of the parameters that DDP reduces.
+    ignored: set[int] = field(default_factory=set)  # Those that DDP was told to leave alone.
+    widest: tuple[int, int] = (0, 0)  # The size and digest of the largest DDP group.
+    has_averager: bool = False
+    splits_sequences: bool = False
+
+
+def take_census() -> Census:
+    """It costs about as much as one full garbage collection."""
+    averagers = sys.modules.get("torch.distributed.algorithms.model_averaging.averagers")
+    averager: tuple[type, ...] = (averagers.ModelAverager,) if averagers else ()
+    mesh = dist.device_mesh.DeviceMesh
+    found = _instances({id(kind) for root in (nn.Module, mesh, *averager) for kind in _family(root)})
+    census = Census(
+        has_averager=any(isinstance(item, averager) for item in found),
+        splits_sequences=any(_splits_sequences(item) for item in found if isinstance(item, mesh)),
+    )
+    modules = [item for item in found if isinstance(item, nn.Module) and "_modules" in vars(item)]
+    children = {id(child) for module in modules for child in module._modules.values()}
+    for root in modules:
+        if id(root) not in children:
+            # A lone layer's parameters would be just "weight" and "bias".
+            prefix = "" if root._modules else type(root).__name__
+            census.names |= {id(parameter): name for name, parameter in nn.Module.named_parameters(root, prefix)}
+    for wrapper in modules:
+        if isinstance(wrapper, DistributedDataParallel) and "reducer" in vars(wrapper):
+            _add_ddp(census, wrapper)
+    return census
+
+
+def _instances(kinds: set[int]) -> list[Any]:
+    """In one call to C. If another thread ran meanwhile, a tuple that it was building could no longer be resized."""
+    items, twins = tee(chain.from_iterable(starmap(gc.get_objects, [()])))
+    return list(compress(items, map(kinds.__contains__, map(id, map(type, twins)))))
+
+
+def _family(kind: type) -> list[type]:
+    children: list[type] = type.__subclasses__(kind)
+    return [kind, *(member for child in children for member in _family(child))]
+
+
+def _splits_sequences(mesh: Any) -> bool:
+    names = getattr(mesh, "mesh_dim_names", None) or ()
+    return any(
+        mesh.size(index) > 1 and not _SEQUENCE_WORDS.isdisjoint(str(name).lower().split("_"))
+        for index, name in enumerate(names)
+    )
+
+
+def _add_ddp(census: Census, wrapper: DistributedDataParallel) -> None:
+    if not (group := group_of_process_group(wrapper.process_group)):
+        return
+    census.widest = max(census.widest, (wrapper.process_group.size(), group))
+    for name, parameter in wrapper.module.named_parameters():
+        census.names[id(parameter)] = name
+        if name in wrapper.parameters_to_ignore:
+            census.ignored.add(id(parameter))
+        else:
+            census.groups[id(parameter)] = group

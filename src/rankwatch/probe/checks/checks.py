@@ -1,0 +1,133 @@
+"""Tells the checks what the hooks see, and runs their rounds."""
+
+from __future__ import annotations
+
+import math
+from threading import get_ident
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
+
+import torch
+
+from rankwatch.probe import cuda
+from rankwatch.probe.checks.cadence import Cadence
+from rankwatch.probe.checks.census import Census, take_census
+from rankwatch.probe.checks.data import Data
+from rankwatch.probe.checks.losses import Losses
+from rankwatch.probe.checks.outbox import Outbox, digest
+from rankwatch.probe.checks.weights import Weights, parameters_of
+from rankwatch.probe.guard import Hook
+from rankwatch.schema.checks import Topic
+from rankwatch.schema.finding import Kind
+from rankwatch.schema.settings import Settings
+
+if TYPE_CHECKING:
+    from rankwatch.probe.probe import Probe
+
+MAX_CENSUSES = 4  # A script may build a new optimizer or model in every step.
+MAX_OWNERS = 64
+_ROUND_KINDS = {Kind.STEP_MISMATCH, Kind.WEIGHT_DIVERGENCE, Kind.DUPLICATE_DATA}
+
+
+class Checks:
+    """Every way in is guarded by a hook of its own, so that a fault here leaves the timing on."""
+
+    def __init__(self, probe: Probe, hook: Hook) -> None:
+        self._probe, self._timeline = probe, probe.timeline
+        self._outbox = Outbox(probe.slot)
+        self.data = Data(probe.timeline, self._outbox)
+        self.losses = Losses(probe.timeline, self._outbox)
+        self.group = 0  # The digest of the data-parallel group.
+        self.model: Any = None  # A weak reference to the DDP model.
+        self._cadence = Cadence()
+        self._cost_seconds = 0.0
+        self._census = Census()
+        self._censuses = self._owners = 0
+        self._met: WeakSet[Any] = WeakSet()
+        self._numbering = 0
+        self._averages = self._exchanges = False
+        self.configure(Settings())
+        self.see_backward = hook.guarded(self._see_backward)
+        self.see_epoch = hook.guarded(self._see_epoch)
+        self.see_optimizer = hook.guarded(self._see_optimizer)
+        self.see_all_reduce = hook.guarded(self._see_all_reduce)
+        self.close = hook.guarded(self._outbox.poll)
+        probe.timeline.check = hook.guarded(self._end_step)
+
+    def configure(self, settings: Settings) -> None:
+        """A kind that is ignored costs nothing."""
+        self._kinds = set(Kind) - set(settings.ignore)
+        self._reads_losses = Kind.NONFINITE in self._kinds
+        self._weights = Weights(self._outbox, settings.exempt_weights)
+        self._timeline.check_at = 1 if self._kinds & _ROUND_KINDS else math.inf
+
+    def see_all_to_all(self) -> None:
+        """Experts and split sequences use it, so ranks may rightly hold other weights or the same batch."""
+        self._exchanges = True
+
+    def see_main_optimizer(self, name: str, optimizer: Any) -> None:
+        """A rank that steps an optimizer of its own for a while numbers its steps differently from then on."""
+        self._numbering = digest(self._numbering, name, [len(group["params"]) for group in optimizer.param_groups])
+
+    def _see_backward(self, loss: Any) -> None:
+        if self._reads_losses:
+            self.losses.see(loss)
+        if self._outbox.in_flight and not cuda.is_capturing():
+            self._outbox.poll()
+        if self.data.holding and not cuda.is_capturing():
+            started_at = perf_counter()
+            self.data.take(self.group)
+            self._cost_seconds += perf_counter() - started_at
+
+    def _see_epoch(self, index_sampler: Any) -> None:
+        if Kind.REPEATED_EPOCH in self._kinds:
+            self.data.begin_epoch(index_sampler)
+
+    def _see_optimizer(self, owner: Any, unstepped: bool = True) -> None:
+        if self._owners == MAX_OWNERS or owner in self._met or not self._kinds & _ROUND_KINDS:
+            return
+        self._met.add(owner)
+        self._owners += 1
+        if self._censuses < MAX_CENSUSES and not all(id(p) in self._census.names for p in parameters_of(owner)):
+            self._censuses += 1
+            self._census = take_census()
+            self._averages |= self._census.has_averager
+            self._exchanges |= self._census.splits_sequences
+            self.group = self.group or self._census.widest[1]
+        if Kind.WEIGHT_DIVERGENCE in self._kinds:
+            self._weights.meet(owner, self._census, unstepped=unstepped)
+
+    def _see_all_reduce(self, args: tuple[Any, ...]) -> None:
+        """However a script averages its weights, some call of its own carries as much as the largest of them."""
+        tensors = args[1] if len(args) > 1 else ()
+        for tensor in tensors if isinstance(tensors, list | tuple) else [tensors]:
+            if 0 < self._weights.largest <= tensor.numel() and tensor.is_floating_point():
+                # A communication hook reduces gradients, from inside the backward pass.
+                self._averages |= get_ident() == self._timeline.thread and torch._C._current_graph_task_id() == -1
+
+    def _end_step(self) -> None:
+        """Called after the step of a round, and after the one before it."""
+        timeline, cadence, info = self._timeline, self._cadence, self._probe.info
+        self.data.release()
+        compares = info.world_size > 1 and not info.uneven_steps
+        if timeline.steps >= cadence.due:
+            if compares and not self._owners and self.model is not None and (model := self.model()) is not None:
+                self._see_optimizer(model, False)
+            started_at = perf_counter()
+            if compares:
+                self._run_round(timeline.steps)
+            cost_seconds, self._cost_seconds = self._cost_seconds + perf_counter() - started_at, 0.0
+            cadence.advance(timeline.steps, timeline.clock.at, cost_seconds, info.world_size)
+        is_next = timeline.steps + 1 == cadence.due
+        self.data.wanted = is_next and compares and not self._exchanges and Kind.DUPLICATE_DATA in self._kinds
+        timeline.check_at = cadence.due if is_next else cadence.due - 1
+
+    def _run_round(self, step: int) -> None:
+        outbox, batches, group = self._outbox, self._timeline.batches, self.group
+        if self._averages:
+            outbox.write(Topic.AVERAGED, step, group, 0)
+        else:
+            self._weights.check(step, infer=not self._exchanges)
+        key, counts = digest(self._numbering, batches.first_synced_step), batches.counts()
+        outbox.fetch([], lambda _: outbox.write(Topic.COUNTS, step, group, key, *counts))

@@ -1,0 +1,71 @@
+"""Samples the contents of a batch, evenly and at a cost that doesn't grow with its size."""
+
+import ctypes
+from collections.abc import Mapping
+from itertools import islice
+from typing import Any
+
+import torch
+
+from rankwatch.probe.checks.outbox import digest, is_readable
+
+SAMPLED = 251  # Elements of each field.
+MAX_FIELDS = 8
+MAX_DEPTH = 4
+
+Field = torch.Tensor | bytes
+
+
+def sample_fields(batch: Any) -> list[Field] | None:
+    """None if a part can't be read: the rest might be a mask that all ranks share."""
+    fields: list[Field] = []
+    return fields if _collect(batch, fields, 0) and fields else None
+
+
+def digest_fields(fields: list[bytes | None], copies: list[torch.Tensor]) -> list[int]:
+    """Each None stands for the next of the copies, which are on the host."""
+    contents = (ctypes.string_at(copy.data_ptr(), copy.nbytes) for copy in copies)
+    return [digest(next(contents) if field is None else field) for field in fields]
+
+
+def _collect(item: Any, fields: list[Field], depth: int) -> bool:
+    if item is None or len(fields) >= MAX_FIELDS:
+        return True
+    if isinstance(item, torch.Tensor):
+        item = getattr(item, "_local_tensor", item)
+        if not is_readable(item):
+            return False
+        if item.numel():
+            fields.append(_sample(item))
+    elif isinstance(item, str | bytes):
+        fields.append(repr(item[:: _spacing(len(item))]).encode())
+    elif isinstance(item, int | float):
+        fields.append(repr(item).encode())
+    elif hasattr(item, "__array_interface__") and hasattr(item, "flat") and not item.dtype.hasobject:
+        fields.append(item.flat[:: _spacing(item.size)].tobytes())
+    else:
+        if isinstance(item, Mapping):
+            item = item.values()
+        elif hasattr(item, "__dataclass_fields__"):
+            item = [getattr(item, name, None) for name in item.__dataclass_fields__]
+        elif not isinstance(item, list | tuple):
+            return False
+        return depth < MAX_DEPTH and all(_collect(part, fields, depth + 1) for part in islice(item, MAX_FIELDS))
+    return True
+
+
+def _spacing(length: int) -> int:
+    """Odd, so that the samples seldom fall in one column, which may be all padding."""
+    return length // SAMPLED | 1
+
+
+def _sample(tensor: torch.Tensor) -> torch.Tensor:
+    tensor, count = tensor.detach(), tensor.numel()
+    if tensor.is_contiguous():
+        spacing = _spacing(count)
+        return tensor.as_strided((count // spacing,), (spacing,))
+    # A slice of a larger tensor. Flattening it whole would copy it, so its longest sides are thinned out first.
+    while tensor.numel() > 4 * SAMPLED:
+        side = max(range(tensor.dim()), key=tensor.size)
+        tensor = tensor[(slice(None),) * side + (slice(None, None, max(2, tensor.size(side) // 8)),)]
+    return tensor.contiguous()

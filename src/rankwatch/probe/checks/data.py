@@ -1,0 +1,107 @@
+"""Takes digests of batches that train: one in each round, and the first few of each shuffled epoch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils import data
+
+from rankwatch.probe.batch_size import batch_size
+from rankwatch.probe.batches import MODEL_INPUT
+from rankwatch.probe.checks.contents import digest_fields, sample_fields
+from rankwatch.probe.checks.outbox import Outbox, digest
+from rankwatch.probe.timeline import Timeline
+from rankwatch.schema.checks import Topic
+
+EPOCH_BATCHES = 4  # So many don't come again by chance, and a look at one batch before training is no epoch.
+MIN_LABELS = 8  # In a batch. Four batches of fewer coin flips can come again by chance.
+MAX_INPUTS = 4  # Calls of the model before one backward pass.
+_SHUFFLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
+
+
+@dataclass
+class _Epoch:
+    step: int
+    length: int
+    taken: int = 0
+    batches: list[int] = field(default_factory=list)
+    labels: list[int] = field(default_factory=list)
+
+
+class Data:
+    """A batch is held from its fetch until the next backward pass shows that it trains."""
+
+    def __init__(self, timeline: Timeline, outbox: Outbox) -> None:
+        self._timeline, self._outbox = timeline, outbox
+        self.wanted = False  # By this step's round.
+        self.epoch_source: int | None = None  # The loader whose epoch has just begun.
+        self.holding = False
+        self._epoch = _Epoch(0, 0)
+        self._batch: tuple[int, Any] | None = None
+        self._inputs: list[Any] = []
+
+    def begin_epoch(self, index_sampler: Any) -> None:
+        sampler = getattr(index_sampler, "sampler", index_sampler)
+        if isinstance(sampler, _SHUFFLERS) or getattr(sampler, "shuffle", None) is True:
+            self.epoch_source = id(index_sampler)
+            # Only torch's own samplers are known to tell their length at once.
+            length = len(sampler) if isinstance(sampler, (*_SHUFFLERS, data.DistributedSampler)) else 0
+            self._epoch = _Epoch(self._timeline.steps + 1, length)
+
+    def hold_batch(self, source: int, batch: Any) -> None:
+        self._batch, self._inputs, self.holding = (source, batch), [], True
+
+    def hold_input(self, inputs: Any) -> None:
+        if torch.is_grad_enabled():
+            self._inputs, self.holding = [*self._inputs[1 - MAX_INPUTS :], inputs], True
+
+    def release(self) -> None:
+        self._batch, self._inputs, self.holding = None, [], False
+
+    def take(self, group: int) -> None:
+        """A backward pass has begun."""
+        (source, batch), inputs = self._batch or (MODEL_INPUT, None), self._inputs
+        self.release()
+        if source != self._timeline.batches.last_claimed:
+            return
+        if self.wanted:
+            self.wanted = False
+            parts = [part for part in inputs if batch is None or _is_slice(part, batch)]
+            self._digest([*parts, batch], partial(self._write_batch, self._timeline.steps + 1, group))
+        if source == self.epoch_source:
+            self._epoch.taken += 1
+            self.epoch_source = source if self._epoch.taken < EPOCH_BATCHES else None
+            self._digest(batch, partial(self._add_to_epoch, self._epoch))
+
+    def _digest(self, batch: Any, then: Callable[[int, int], None]) -> None:
+        """Call `then` with the digests of the whole batch and of its last field, which is usually its labels."""
+        if (fields := sample_fields(batch)) is None:
+            return
+        has_labels = isinstance(fields[-1], torch.Tensor) and fields[-1].numel() >= MIN_LABELS
+        tensors = [part for part in fields if isinstance(part, torch.Tensor)]
+        plain = [part if isinstance(part, bytes) else None for part in fields]  # A view would keep the batch alive.
+
+        def landed(copies: list[torch.Tensor]) -> None:
+            digests = digest_fields(plain, copies)
+            then(digest(digests), digests[-1] * has_labels)
+
+        self._outbox.fetch(tensors, landed)
+
+    def _write_batch(self, step: int, group: int, whole: int, _labels: int) -> None:
+        self._outbox.write(Topic.BATCH, step, group, whole)
+
+    def _add_to_epoch(self, epoch: _Epoch, whole: int, labels: int) -> None:
+        epoch.batches.append(whole)
+        epoch.labels.append(labels)
+        if len(epoch.batches) == EPOCH_BATCHES:
+            # What is the same in two batches, as a mask is, says nothing of their order.
+            orders = (digest(own) if len(set(own)) == EPOCH_BATCHES else 0 for own in (epoch.batches, epoch.labels))
+            self._outbox.write(Topic.EPOCH, epoch.step, 0, epoch.length, *orders)
+
+
+def _is_slice(inputs: Any, batch: Any) -> bool:
+    """Ranks may load the same batch and each take a part of it, as under context parallelism."""
+    part, whole = batch_size(inputs), batch_size(batch)
+    return part is None or whole is None or 0 < 3 * (part[2] or part[0]) <= 2 * (whole[2] or whole[0])
