@@ -12,8 +12,8 @@ from rankwatch.schema.checks import Check, Nonfinite, Topic
 from rankwatch.schema.finding import Kind
 
 
-def round_of(step, total=1.0, batch=None):
-    checks = [Check(Topic.WEIGHT, step, 1, 1, (total, 2.0, 0.0, 0.0, 0.0), "w")]
+def round_of(step, total=1.0, batch=None, key=1):
+    checks = [Check(Topic.WEIGHT, step, 1, key, (total, 2.0, 0.0, 0.0, 0.0), "w")]
     checks += [Check(Topic.BATCH, step, 1, batch)] * (batch is not None)
     return [*checks, Check(Topic.COUNTS, step, 1, 1, (step, 0.0, 0.0, 0.0, 1.0))]
 
@@ -62,6 +62,16 @@ def test_memory_is_bounded_while_a_rank_is_silent():
 )
 def test_weights_that_are_no_divergence(total):
     assert weight_divergence.detect(job_with(3, lambda r, step: round_of(step, total(r, step))), []) == []
+
+
+def test_parameters_that_differ_in_turn_bear_each_other_out_unless_one_heals():
+    def detect(checks_of):
+        return weight_divergence.detect(job_with(2, checks_of), [])
+
+    assert detect(lambda r, step: round_of(step, 1.0 + r, key=step))[0].step == 16
+    assert (
+        detect(lambda r, step: round_of(step, 1.0 + r * (step != 96), key=min(step, 80) if step <= 96 else step)) == []
+    )
 
 
 def test_divergence_outlives_the_hub_and_resolves_when_weights_agree():

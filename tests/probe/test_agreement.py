@@ -236,6 +236,20 @@ def test_experts_and_hand_made_shards_may_differ(run, script):
     assert "1.weight" in run.job.ledger.compared
 
 
+def test_a_model_that_was_built_before_init_is_found(run):
+    def script(rank):
+        rank.watched.probe._turn_off()
+        model = ddp()
+        for hook in rank.watched.probe.hooks:
+            hook.on = True
+        rank.watched.probe.checks.configure(read_settings({}, {}))
+        optimizer = sgd(model)
+        for batch in rank.batches():
+            rank.train(model.module, optimizer, batch)
+
+    assert run(script)[0].evidence["parameter"] == "0.weight"
+
+
 def test_what_ddp_is_told_to_ignore_may_differ(run):
     def script(rank):
         module = net()
@@ -439,6 +453,19 @@ def test_batches_that_are_rightly_equal(run, script):
     assert run(script) == []
 
 
+def test_fsdp_ranks_with_the_same_batches_are_named_and_their_shards_are_not(run):
+    def script(rank):
+        model = net(1)
+        fully_shard(model, mesh=init_device_mesh("cpu", (2,), mesh_dim_names=(f"shard{rank.number}",)))
+        optimizer = sgd(model)
+        for batch in rank.batches(36, seed=0):
+            rank.train(model, optimizer, batch)
+
+    assert gist(run(script, ignore=SPEED_KINDS + ",nonfinite")) == [
+        ("duplicate_data", "warning", (0, 1))
+    ]  # Nothing is really gathered.
+
+
 def test_the_layout_says_who_may_share(run):
     script = feeding(lambda _, step: drawn(step))
     assert gist(run(script, layout="dp=2")) == [("duplicate_data", "warning", (0, 1))]
@@ -553,7 +580,7 @@ def test_weights_and_random_state_are_untouched_and_nothing_is_kept_alive(run):
 
 def test_a_fault_in_a_check_leaves_the_timing_on(watch, monkeypatch):
     watched = watch(world_size=2, faults=("checks",))
-    monkeypatch.setattr(checks, "take_census", lambda: 1 / 0)
+    monkeypatch.setattr(checks, "take_census", lambda _: 1 / 0)
     model = net()
     optimizer = sgd(model)
     for _ in range(3):

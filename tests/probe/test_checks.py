@@ -12,7 +12,7 @@ from rankwatch.probe.checks import cadence
 from rankwatch.probe.checks.census import Census
 from rankwatch.probe.checks.contents import SAMPLED, digest_fields, sample_fields
 from rankwatch.probe.checks.outbox import Outbox
-from rankwatch.probe.checks.weights import Weights
+from rankwatch.probe.checks.weights import PER_TURN, Weights
 from rankwatch.probe.slot import SlotWriter
 from rankwatch.schema.checks import MAX_NAME_BYTES, RING_CHECKS, Topic
 from rankwatch.schema.errors import SettingError
@@ -40,15 +40,15 @@ def test_rounds_are_rarer_in_a_large_job_and_never_stop():
     assert np.diff(rounds(1.0, 5.0, 1000))[-1] == 32
 
 
-@pytest.mark.parametrize(("count", "stride"), [(1, 1), (8, 64), (16, 2), (64, 8), (300, 4096)])
+@pytest.mark.parametrize(("count", "stride"), [(1, 1), (8, 64), (32, 2), (64, 8), (300, 4096)])
 def test_every_parameter_comes_up_at_any_stride(count, stride):
     slot, model = SlotWriter(), torch.nn.ParameterList(torch.ones(2) for _ in range(count))
     weights, reader, seen = Weights(Outbox(slot), ()), CheckReader(slot.live), set()
     weights.meet(model, Census(groups=dict.fromkeys(map(id, model), 1)), unstepped=True)
-    for turn in range(count // 8 + 2):
+    for turn in range(count // PER_TURN + 2):
         weights.check(stride * (turn + 5), infer=True)
         seen |= {check.key for check in reader.undelivered()}
-        assert len(reader.undelivered()) <= 8
+        assert len(reader.undelivered()) <= PER_TURN
         reader.delivered()
     assert len(seen) == count
 

@@ -61,6 +61,7 @@ class Ledger:
         self.rounds: deque[Round] = deque(maxlen=KEPT_ROUNDS)
         self.splits: dict[tuple[int, int], Split] = {}
         self.compared: set[str] = set()  # The parameters that have been, by name.
+        self.healed_at = 0  # The last step at which a parameter that had differed was equal again.
         self.averaged = False
         self.shared_since: dict[int, int] = {}  # By rank: since which step some other rank has always had its batch.
         self.epochs: dict[int, dict[int, Epoch]] = {}  # The latest, by rank and loader.
@@ -141,7 +142,7 @@ class Ledger:
         gaps = {rank: max(abs(own[0] - usual[0]), abs(own[1] - usual[1])) / scale for rank, own in figures.items()}
         odd = tuple(rank for rank, gap in gaps.items() if gap > TOLERANCE)
         if not odd:
-            self.splits.pop(key, None)
+            self.healed_at = step if self.splits.pop(key, None) else self.healed_at
         elif (known := self.splits.get(key)) or len(self.splits) < MAX_SPLITS:
             split = Split(
                 name=first.name,

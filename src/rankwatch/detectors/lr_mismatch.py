@@ -45,7 +45,9 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
     first = len(rows) - ROWS
     while before is None and first > 0 and _split(job, rows[first - 1], peers):
         first -= 1
-    if before is None and not _is_same_moment(job, rows[first].step, camps):
+    # A shift by a step or two can't explain rates that stand still, so those needn't wait for the next round.
+    still = all(len({_rate(job, row, ranks[0], label) for row in rows[-ROWS:]}) == 1 for ranks in camps.values())
+    if before is None and not _is_same_moment(job, 0 if still else rows[first].step, camps):
         return []
     usual = _usual_rate(job, camps, label, before, rows[first - 1 : first + 1] if first else [])
     ranks = tuple(sorted(rank for rate, members in camps.items() if rate != usual for rank in members))

@@ -61,14 +61,20 @@ def _finding(
         what, deed = "backward_pass", f"skipped {many} backward pass{ending}"
     else:  # By the same step's number, that looks just like passes too many.
         what, deed = "optimizer_step", f"skipped the optimizer's step after {many} backward pass{ending}"
-    step = before.step if before else min(int(cohort[rank].values[Count.CHANGED_AT]) for rank in ranks) or None
+    step, at_step = min(int(cohort[rank].values[Count.CHANGED_AT]) for rank in ranks), cohort[ranks[0]].step
+    # A later change that all ranks share, such as a loss scaler's skip, hides the step.
+    is_exact = step > cohort[peers[0]].values[Count.CHANGED_AT] + 1
+    if before is not None and before.step is not None:
+        step, is_exact = before.step, before.evidence["is_exact"]
+    elif not is_exact:
+        step = at_step
     return Finding(
         kind=Kind.STEP_MISMATCH,
         severity=Severity.WARNING,
         ranks=ranks,
         step=step,
-        summary=f"{name_ranks(ranks)} {deed} and {name_ranks(peers)} didn't" + (f", at step {step}" if step else ""),
+        summary=f"{name_ranks(ranks)} {deed} and {name_ranks(peers)} didn't, {'at' if is_exact else 'by'} step {step}",
         advice=_ADVICE,
         details=(("culprit", locate(job, ranks)),),
-        evidence={"skipped": what, "count": abs(gap), "at_step": cohort[ranks[0]].step},
+        evidence={"skipped": what, "count": abs(gap), "is_exact": is_exact, "at_step": at_step},
     )

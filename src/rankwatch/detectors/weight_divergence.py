@@ -30,7 +30,13 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
     ledger = job.ledger
     before = next((finding for finding in open_findings if finding.kind is Kind.WEIGHT_DIVERGENCE), None)
     splits = sorted(ledger.splits.values(), key=lambda split: (split.inferred, split.first_step, split.position))
-    lasting = [split for split in splits if split.last_step - split.first_step >= MIN_STEPS]
+    # In a large model a parameter's turn is long in coming again, so others that differ later bear it out.
+    latest = max((split.last_step for split in splits), default=0)
+    lasting = [
+        split
+        for split in splits
+        if (latest if split.first_step > ledger.healed_at else split.last_step) - split.first_step >= MIN_STEPS
+    ]
     if before is not None and not lasting:
         name = before.evidence["parameter"]
         mended = ledger.averaged or (name in ledger.compared and all(split.name != name for split in splits))

@@ -9,9 +9,9 @@ from statistics import median_low
 
 STEP_SHARE = 0.0005  # Of the time, at most, for rounds. That is half of what all the checks may cost.
 MIN_SECONDS = 0.25  # Between rounds. The agent reports no sooner than two of these.
-MAX_SECONDS = 30.0  # A launch blocks while the device's queue is full, which passes for cost and loses no time.
-RANKS_PER_SECOND = 256  # Whose rounds the hub compares, which takes it about a hundredth of a core.
-_COSTS = 5  # A round that was descheduled is outvoted by the others.
+MAX_SECONDS = 30.0  # A launch spins while the device's queue is full, which passes for cost and loses no time.
+RANKS_PER_SECOND = 256  # Whose rounds the hub compares, which takes it about a twentieth of a core.
+_COSTS = 5  # A round that had to load a kernel or collect garbage is outvoted by the others.
 
 
 class Cadence:

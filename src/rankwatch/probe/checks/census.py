@@ -1,11 +1,11 @@
-"""Finds the script's models and meshes among Python's objects, since `init()` may come after they were built."""
+"""Learns the parameters' names, and which of them DDP reduces, without waiting for a model to be called."""
 
 import gc
-import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import chain, compress, starmap, tee
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch.distributed as dist
 from torch import nn
@@ -35,20 +35,30 @@ class Census:
     groups: dict[int, int] = field(default_factory=dict)  # Of the parameters that DDP reduces.
     ignored: set[int] = field(default_factory=set)  # Those that DDP was told to leave alone.
     widest: tuple[int, int] = (0, 0)  # The size and digest of the largest DDP group.
-    has_averager: bool = False
     splits_sequences: bool = False
 
 
-def take_census() -> Census:
-    """It costs about as much as one full garbage collection."""
-    averagers = sys.modules.get("torch.distributed.algorithms.model_averaging.averagers")
-    averager: tuple[type, ...] = (averagers.ModelAverager,) if averagers else ()
-    mesh = dist.device_mesh.DeviceMesh
-    found = _instances({id(kind) for root in (nn.Module, mesh, *averager) for kind in _family(root)})
-    census = Census(
-        has_averager=any(isinstance(item, averager) for item in found),
-        splits_sequences=any(_splits_sequences(item) for item in found if isinstance(item, mesh)),
-    )
+class Built:
+    """The script's modules and meshes, held weakly."""
+
+    def __init__(self) -> None:
+        self._items: WeakValueDictionary[int, Any] = WeakValueDictionary()
+
+    def add(self, item: Any) -> None:
+        self._items[id(item)] = item
+
+    def search(self) -> None:
+        """Find those that were built before `init()`. It costs about as much as one full garbage collection."""
+        for item in _instances({id(kind) for root in (nn.Module, dist.DeviceMesh) for kind in _family(root)}):
+            self.add(item)
+
+    def items(self) -> list[Any]:
+        return [item for reference in self._items.valuerefs() if (item := reference()) is not None]
+
+
+def take_census(built: Built) -> Census:
+    found = built.items()
+    census = Census(splits_sequences=any(_splits_sequences(item) for item in found if not isinstance(item, nn.Module)))
     modules = [item for item in found if isinstance(item, nn.Module) and "_modules" in vars(item)]
     children = {id(child) for module in modules for child in module._modules.values()}
     for root in modules:

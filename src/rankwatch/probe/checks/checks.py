@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 from threading import get_ident
-from time import perf_counter
+from time import thread_time
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
 import torch
+import torch.distributed as dist
 
 from rankwatch.probe import cuda
 from rankwatch.probe.checks.cadence import Cadence
-from rankwatch.probe.checks.census import Census, take_census
+from rankwatch.probe.checks.census import Built, Census, take_census
 from rankwatch.probe.checks.data import Data
 from rankwatch.probe.checks.losses import Losses
 from rankwatch.probe.checks.outbox import Outbox, digest
@@ -25,7 +26,7 @@ from rankwatch.schema.settings import Settings
 if TYPE_CHECKING:
     from rankwatch.probe.probe import Probe
 
-MAX_CENSUSES = 4  # A script may build a new optimizer or model in every step.
+MAX_CENSUSES = 8  # A script may build a new optimizer or model in every step.
 MAX_OWNERS = 64
 _ROUND_KINDS = {Kind.STEP_MISMATCH, Kind.WEIGHT_DIVERGENCE, Kind.DUPLICATE_DATA}
 
@@ -38,16 +39,19 @@ class Checks:
         self._outbox = Outbox(probe.slot)
         self.data = Data(probe.timeline, self._outbox)
         self.losses = Losses(probe.timeline, self._outbox)
+        self.at_rest = False  # The rank is on the host and its losses are finite, so only a bad one need be shown.
         self.group = 0  # The digest of the data-parallel group.
         self.model: Any = None  # A weak reference to the DDP model.
         self._cadence = Cadence()
         self._cost_seconds = 0.0
+        self.built = Built()
+        self._search = hook.guarded(self.built.search)
         self._census = Census()
         self._censuses = self._owners = 0
         self._met: WeakSet[Any] = WeakSet()
         self._numbering = 0
         self._averages = self._exchanges = False
-        self.configure(Settings())
+        self._choose(Settings())
         self.see_backward = hook.guarded(self._see_backward)
         self.see_epoch = hook.guarded(self._see_epoch)
         self.see_optimizer = hook.guarded(self._see_optimizer)
@@ -56,11 +60,20 @@ class Checks:
         probe.timeline.check = hook.guarded(self._end_step)
 
     def configure(self, settings: Settings) -> None:
+        self._choose(settings)
+        # No wrapper or mesh can be older than the process group.
+        if self._kinds & _ROUND_KINDS and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+            self._search()
+
+    def _choose(self, settings: Settings) -> None:
         """A kind that is ignored costs nothing."""
         self._kinds = set(Kind) - set(settings.ignore)
-        self._reads_losses = Kind.NONFINITE in self._kinds
+        self.reads_losses = Kind.NONFINITE in self._kinds
         self._weights = Weights(self._outbox, settings.exempt_weights)
         self._timeline.check_at = 1 if self._kinds & _ROUND_KINDS else math.inf
+
+    def see_averager(self) -> None:
+        self._averages = True
 
     def see_all_to_all(self) -> None:
         """Experts and split sequences use it, so ranks may rightly hold other weights or the same batch."""
@@ -71,14 +84,16 @@ class Checks:
         self._numbering = digest(self._numbering, name, [len(group["params"]) for group in optimizer.param_groups])
 
     def _see_backward(self, loss: Any) -> None:
-        if self._reads_losses:
+        if self.reads_losses:
             self.losses.see(loss)
+        timeline = self._timeline
+        self.at_rest = bool(timeline.steps) and timeline.clock.device is None and not self.losses.first_step
         if self._outbox.in_flight and not cuda.is_capturing():
             self._outbox.poll()
         if self.data.holding and not cuda.is_capturing():
-            started_at = perf_counter()
+            started_at = thread_time()
             self.data.take(self.group)
-            self._cost_seconds += perf_counter() - started_at
+            self._cost_seconds += thread_time() - started_at
 
     def _see_epoch(self, index_sampler: Any) -> None:
         if Kind.REPEATED_EPOCH in self._kinds:
@@ -91,8 +106,7 @@ class Checks:
         self._owners += 1
         if self._censuses < MAX_CENSUSES and not all(id(p) in self._census.names for p in parameters_of(owner)):
             self._censuses += 1
-            self._census = take_census()
-            self._averages |= self._census.has_averager
+            self._census = take_census(self.built)
             self._exchanges |= self._census.splits_sequences
             self.group = self.group or self._census.widest[1]
         if Kind.WEIGHT_DIVERGENCE in self._kinds:
@@ -114,10 +128,10 @@ class Checks:
         if timeline.steps >= cadence.due:
             if compares and not self._owners and self.model is not None and (model := self.model()) is not None:
                 self._see_optimizer(model, False)
-            started_at = perf_counter()
+            started_at = thread_time()
             if compares:
                 self._run_round(timeline.steps)
-            cost_seconds, self._cost_seconds = self._cost_seconds + perf_counter() - started_at, 0.0
+            cost_seconds, self._cost_seconds = self._cost_seconds + thread_time() - started_at, 0.0
             cadence.advance(timeline.steps, timeline.clock.at, cost_seconds, info.world_size)
         is_next = timeline.steps + 1 == cadence.due
         self.data.wanted = is_next and compares and not self._exchanges and Kind.DUPLICATE_DATA in self._kinds

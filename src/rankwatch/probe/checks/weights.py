@@ -14,10 +14,10 @@ from rankwatch.probe.checks.census import Census, group_of
 from rankwatch.probe.checks.outbox import Outbox, digest, is_readable
 from rankwatch.schema.checks import Topic
 
-PER_TURN = 8  # Most of a turn's cost is its first parameter's, whose code is cold.
-RUNS, RUN_LENGTH = 16, 512  # A parameter with more elements than these cover is sampled in evenly spread runs.
+PER_TURN = 16  # Most of a turn's cost is its first parameter's, whose code is cold.
+RUNS, RUN_LENGTH = 16, 256  # A parameter with more elements than these cover is sampled in evenly spread runs.
 MAX_INFERRED = 512  # Of an optimizer's parameters. Each is read once before the first step.
-MAX_FAMILIES = 12
+MAX_FAMILIES = 7  # So that a round has under 128 checks.
 # How Megatron and DeepSpeed mark experts and hand-made shards.
 _OWN_MARKS = (("allreduce", False), ("tensor_model_parallel", True), ("expert", True))
 

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _REDUCTION = OPERATIONS.index("gradient reduction")
 _PASSES_WITH_NO_STEP = 32  # Trial passes before the optimizer is built are far fewer.
+_TENSOR = torch.Tensor
 _CREATE_GRAPH = 3  # Its position among the engine's arguments.
 
 
@@ -46,7 +47,7 @@ class _Backward:
         accumulates = kwargs.get("accumulate_grad")
         if not accumulates and (args[_CREATE_GRAPH] or torch.compiler.is_compiling()):
             return None  # A gradient that the loss is built from, or that is being traced, is part of forward.
-        loss = args[0][0] if args[0] else None
+        loss: Any = args[0][0] if args[0] else None
         outermost = probe.timeline.begin_backward()
         if not outermost and probe.timeline.clock.bucket != BACKWARD:
             return None
@@ -55,7 +56,11 @@ class _Backward:
             if batches.will_sync:
                 batches.will_sync = False
                 batches.synced_passes += 1
-            probe.checks.see_backward(loss)
+            checks = probe.checks
+            # A finite loss on the host is no news. This runs in every step, where each further call would show.
+            is_plain = checks.at_rest and type(loss) is _TENSOR and loss.is_cpu and not loss.dim()
+            if not is_plain or checks.data.holding or (checks.reads_losses and (value := loss.tolist()) - value):
+                checks.see_backward(loss)
         if not probe.timeline.steps:
             self._count_pass()
         if probe.seeks_device and isinstance(loss, torch.Tensor):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from weakref import ref
 
 import torch
+from torch.nn.modules import module as modules
 from torch.nn.parallel import DistributedDataParallel
 
 from rankwatch.probe.batch_size import batch_size
@@ -62,11 +63,27 @@ def install(probe: Probe, hook: Hook) -> None:
         if args[0]._enable and not probe.info.uneven_steps:
             probe.describe(uneven_steps=True)
 
+    def before_averaging(_args: object, _kwargs: object) -> None:
+        probe.checks.see_averager()
+
+    def note_built(item: object, *_: object) -> None:
+        probe.checks.built.add(item)
+
     def later(module: str, owner: str, method: str, before: Callable[[Any, Any], None]) -> None:
         name = f"torch.distributed.{module}"
         probe.when_imported(name, hook, lambda found: hook.bracket(getattr(found, owner), method, before))
 
     hook.bracket(DistributedDataParallel, "_pre_forward", before_ddp)
+    # These run as a model is built, and unlike global forward hooks they leave its calls alone.
+    modules.register_module_module_registration_hook(hook.guarded(note_built))
+    modules.register_module_parameter_registration_hook(hook.guarded(note_built))
+    if torch.distributed.is_available():
+        hook.bracket(torch.distributed.DeviceMesh, "__init__", lambda args, _: args[0], note_built)
+    for module, owner in (
+        ("averagers", "PeriodicModelAverager"),
+        ("hierarchical_model_averager", "HierarchicalModelAverager"),
+    ):
+        later(f"algorithms.model_averaging.{module}", owner, "average_parameters", before_averaging)
     later("algorithms.join", "Join", "__enter__", before_join)
     later("fsdp._fully_shard._fsdp_state", "FSDPState", "_root_pre_forward", before_fsdp2)
     later("fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel", "forward", before_fsdp1)
