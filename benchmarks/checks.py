@@ -143,6 +143,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for off in ("false", "true"):
             settings = {"RANKWATCH_DIR": folder, "RANKWATCH_LISTEN": "127.0.0.1:0", "RANKWATCH_DISABLE": off}
+            settings["RANKWATCH_LISTEN_AGENTS"] = "127.0.0.1:0"
             command = [sys.executable, __file__, "--work", f"--steps={options.steps}"]
             done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
             if done.returncode:

@@ -64,6 +64,7 @@ class Weights:
         for position, parameter in enumerate(parameters):
             identity = id(parameter)
             name = census.names.get(identity) or f"parameter {position} of {type(owner).__name__}"
+            name = name.replace("_orig_mod.", "")  # Compiling a model leaves its parameters' names alone.
             if not _is_watchable(parameter) or any(fnmatchcase(name, pattern) for pattern in self._exempt):
                 continue
             if hasattr(parameter, "placements"):
