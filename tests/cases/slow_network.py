@@ -22,6 +22,7 @@ def congested(state, bucket):
         time.sleep(0.04 if state["step"] >= 130 else 0)
         return future.value()
 
+    dist.all_reduce(bucket.buffer().div_(2))
     # The pause is on another thread, as a transfer would be.
     started = torch.futures.Future()
     threading.Timer(0.001, lambda: started.set_result(bucket.buffer())).start()

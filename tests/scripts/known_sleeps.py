@@ -39,7 +39,7 @@ first_layer = getattr(model, "module", model)[0]
 first_layer.linear.register_full_backward_hook(lambda *_: ended.update(backward=time.monotonic()))
 truth = Counter()
 started = time.monotonic()
-for step, batch in enumerate(loader(STEPS, 0.025 if rank == 1 else 0.005), 1):
+for step, batch in enumerate(loader(STEPS, 0.025 if rank == 1 else 0.005, seed=rank), 1):
     fetched = time.monotonic()
     loss = model(batch.requires_grad_()).sum()
     computed = time.monotonic()

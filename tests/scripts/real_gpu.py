@@ -58,7 +58,7 @@ elif mode == "no-sync":
     torch.cuda.set_sync_debug_mode("default")
 else:
     model = DistributedDataParallel(model)
-    for _ in training.loader(150 if mode == "gloo" else 50, 0.030 * dist.get_rank()):
+    for _ in training.loader(150 if mode == "gloo" else 50, 0.030 * dist.get_rank(), seed=dist.get_rank()):
         training.train_step(model, optimizer, batch)
 torch.cuda.synchronize()
 training.save("uuid", str(torch.cuda.get_device_properties(0).uuid))

@@ -15,7 +15,7 @@ rank = training.join()
 world_size = dist.get_world_size()
 fabric = Fabric(Path(os.environ["TEST_JOB"], "fabric"), rank, world_size)
 device = Device(meet=fabric, uuid=nvml.uuid(world_size - 1 - rank)).install()  # As with CUDA_VISIBLE_DEVICES reversed.
-rankwatch.init()
+rankwatch.init(ignore="duplicate_data")  # No gradient is really reduced, so equal batches keep the weights equal.
 model = DistributedDataParallel(training.Layer(0.020, 0.070 if rank == 1 else 0.040, device.spend))
 model.register_comm_hook(device, nccl_comm_hook)
 optimizer = training.CostlySGD(model.parameters(), 0.010, device.spend)

@@ -3,6 +3,7 @@
 import time
 from pathlib import Path
 
+from rankwatch.agent.checks import CheckReader
 from rankwatch.agent.processes import ProcessWatch
 from rankwatch.agent.quiet import QuietWatch
 from rankwatch.agent.sampler import Sampler
@@ -18,6 +19,7 @@ LOOK_SECONDS = 0.25  # Between looks at the folder and at /proc, until a rank be
 class RankView:
     def __init__(self, slot: SlotReader, info: SlotInfo) -> None:
         self.slot = slot
+        self.checks = CheckReader(slot.live)
         self.info = info
         self.process_state = info.launch.process.state()
         self.info_delivered = False
@@ -70,6 +72,8 @@ class RankView:
             section_seconds=tuple(live[SECTIONS_AT : SECTIONS_AT + len(rank.sections)]),
             records=tuple(self.slot.backlog),
             newest=newest,
+            checks=self.checks.undelivered(),
+            nonfinite=self.checks.nonfinite(),
             allocator=AllocatorMemory(*allocator) if live[Live.RESERVED_BYTES] else None,
             trainer=trainer,
             workers=workers,
@@ -130,6 +134,7 @@ class Ranks:
             view.info_delivered = not reply.needs_info
             if not reply.needs_info:
                 view.slot.backlog.clear()
+                view.checks.delivered()
                 view.end_delivered = not view.alive
 
     def _look(self) -> None:

@@ -4,7 +4,21 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from rankwatch.detectors import hang, imbalance, input_bound, lr_mismatch, not_measuring, slowdown, straggler
+from rankwatch.detectors import (
+    duplicate_data,
+    hang,
+    imbalance,
+    input_bound,
+    lr_mismatch,
+    nonfinite,
+    not_measuring,
+    repeated_epoch,
+    slowdown,
+    step_mismatch,
+    straggler,
+    throughput_mismatch,
+    weight_divergence,
+)
 from rankwatch.detectors.job import Job
 from rankwatch.detectors.sampling import Sampling
 from rankwatch.schema.finding import Finding, Place, State
@@ -14,6 +28,12 @@ Detector = Callable[[Job, Sequence[Finding]], list[Finding]]
 DETECTORS: tuple[Detector, ...] = (
     hang.detect,
     lr_mismatch.detect,
+    nonfinite.detect,
+    step_mismatch.detect,
+    weight_divergence.detect,
+    throughput_mismatch.detect,
+    duplicate_data.detect,
+    repeated_epoch.detect,
     not_measuring.detect,
     straggler.detect,
     slowdown.detect,
@@ -48,6 +68,7 @@ class Book:
 
     def judge(self, job: Job, wall_time: float) -> list[Change]:
         unmatched = self.open
+        job.ledger.note(unmatched)
         self.sampling.take(job)
         verdicts = [verdict for detect in DETECTORS for verdict in detect(job, unmatched)]
         changes = []

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from rankwatch.detectors.history import History
+from rankwatch.detectors.ledger import Ledger
 from rankwatch.detectors.pace import Pace
 from rankwatch.detectors.roster import Roster
 from rankwatch.detectors.tally import Tally
@@ -42,6 +43,7 @@ class Job:
         self.nodes: dict[str, Node] = {}  # By agent.
         self.history = History(0)
         self.window = Window(0)
+        self.ledger = Ledger(0)
         self.tally = Tally()
         self.profiles: dict[int, Profile] = {}  # By rank, until the sampler takes them.
         self._replaced: set[tuple[str, int]] = set()  # The agent and pid of processes from earlier attempts.
@@ -79,6 +81,7 @@ class Job:
     def begin_attempt(self, world_size: int) -> None:
         self.world_size = world_size
         self.history, self.window = History(world_size), Window(world_size)
+        self.ledger = Ledger(world_size)
         self._pace = self._roster = None
 
     @property
@@ -125,11 +128,12 @@ class Job:
             track.info = report.info
             self._pace = self._roster = None
         track.node, track.agent, track.seen_at = node.node, node.agent, self.now
-        track.report = replace(report, info=None, records=(), newest=None, profile=None)
+        track.report = replace(report, info=None, records=(), checks=(), newest=None, profile=None)
         if report.profile is not None:
             self.profiles[report.rank] = report.profile
         track.worked_at = max(track.worked_at, self.now - (0.0 if report.working else report.mark_age_seconds))
         if report.rank < self.world_size:
+            self.ledger.add(report.rank, track.info.role, report.checks, self.now)
             for record in report.records:
                 track.take_first(record)
                 self.history.add(report.rank, record, self.now)

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from rankwatch.probe import cuda, launch
+from rankwatch.probe.checks.checks import Checks
 from rankwatch.probe.device_clock import DeviceClock
 from rankwatch.probe.groups import Groups
 from rankwatch.probe.guard import Hook, hide_from_dynamo
@@ -65,6 +66,7 @@ class Probe:
         self._saw_tensor = False
         self.info = RankInfo(rank=0, world_size=1, interactive=hasattr(sys, "ps1") or "ipykernel" in sys.modules)
         self.timeline = Timeline(self.slot, self._do_chores)
+        self.checks = Checks(self, self.hook("checks"))
         self.topology = Topology()
         self.groups = Groups(self.slot, lambda groups: self.describe(groups=groups))
         self._launch: Launch | None = None
@@ -76,6 +78,7 @@ class Probe:
 
     def arm(self, settings: Settings) -> None:
         self._settings = replace(settings, dir=str(Path(settings.dir).expanduser().absolute()))
+        self.checks.configure(settings)
         self.armed = True
         for hook in self.hooks:
             hook.on = not hook.broken
@@ -206,6 +209,7 @@ class Probe:
         failed = error is not None and not (isinstance(error, SystemExit) and not error.code)
         try:
             self.timeline.close()
+            self.checks.close()
         finally:
             self.slot.live[Live.ENDING] = FAILED if failed or self._exit_after == self.timeline.steps else FINISHED
             self._turn_off()

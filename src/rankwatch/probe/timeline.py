@@ -53,6 +53,8 @@ class Timeline:
         self.steps = 0
         self.rates: list[Any] = []
         self.ended_by_hand = False
+        self.check: Callable[[], object] = lambda: None
+        self.check_at: float = 1  # The step after which `check` is next called.
         self._chores = chores
         self._chores_at = 0.0
         self._stated: list[float | None] | None = None
@@ -165,6 +167,8 @@ class Timeline:
         if self.clock.at >= self._chores_at:
             self._chores_at = self.clock.at + CHORES_EVERY_SECONDS
             self._chores()
+        if self.steps >= self.check_at:
+            self.check()
 
     def end_step_by_hand(self) -> None:
         first, self.ended_by_hand = not self.ended_by_hand, True

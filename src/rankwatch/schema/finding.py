@@ -21,6 +21,12 @@ class Kind(str, Enum):
     STALL = "stall"
     HANG = "hang"
     LR_MISMATCH = "lr_mismatch"
+    WEIGHT_DIVERGENCE = "weight_divergence"
+    NONFINITE = "nonfinite"
+    THROUGHPUT_MISMATCH = "throughput_mismatch"
+    STEP_MISMATCH = "step_mismatch"
+    DUPLICATE_DATA = "duplicate_data"
+    REPEATED_EPOCH = "repeated_epoch"
     NOT_MEASURING = "not_measuring"
 
 

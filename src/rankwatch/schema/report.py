@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum
 
+from rankwatch.schema.checks import Check, Nonfinite
 from rankwatch.schema.finding import Frame
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.settings import Address, Settings
@@ -118,6 +119,8 @@ class RankReport:
     section_seconds: tuple[float, ...] = ()
     records: tuple[StepRecord, ...] = ()  # Those that the hub hasn't had, at steps that all ranks pick alike.
     newest: StepRecord | None = None
+    checks: tuple[Check, ...] = ()  # Those that the hub hasn't had.
+    nonfinite: Nonfinite | None = None
     allocator: AllocatorMemory | None = None
     trainer: Usage | None = None
     workers: Usage | None = None

@@ -105,6 +105,12 @@ def _kinds(value: object) -> tuple[Kind, ...]:
         raise ValueError("kinds of finding from " + ", ".join(kind.value for kind in Kind)) from None
 
 
+def _patterns(value: object) -> tuple[str, ...]:
+    if not all(isinstance(item, str) for item in (value if isinstance(value, list | tuple | set) else [value])):
+        raise ValueError("names of parameters separated by commas, such as head.*,*.gate.weight")
+    return tuple(map(_name, _items(value)))
+
+
 def _layout(value: object) -> tuple[tuple[str, int], ...]:
     text = ",".join(f"{name}={size}" for name, size in value.items()) if isinstance(value, Mapping) else str(value)
     matches = [
@@ -157,6 +163,10 @@ class Settings:
     layout: tuple[tuple[str, int], ...] = field(
         default=(),
         metadata=_about(_layout, "learned", "The ranks' layout, outermost first, such as `pp=2,dp=4,tp=8`."),
+    )
+    exempt_weights: tuple[str, ...] = field(
+        default=(),
+        metadata=_about(_patterns, "none", "Parameters that may differ between ranks, such as `head.*,*.gate.weight`."),
     )
     hub: Address | None = field(
         default=None,

@@ -7,6 +7,7 @@ process group, the seconds of each section, and a ring of step records. Times ar
 from dataclasses import dataclass
 from typing import Final
 
+from rankwatch.schema.checks import RING_DOUBLES
 from rankwatch.schema.phases import STEP_PHASES
 from rankwatch.schema.process import ProcessId
 from rankwatch.schema.report import RankInfo
@@ -33,7 +34,7 @@ class Live:
     ALLOCATED_BYTES: Final = 9
     RESERVED_BYTES: Final = 10
     PEAK_BYTES: Final = 11
-    SIZE: Final = 16
+    SIZE: Final = 24
 
 
 RUNNING, FINISHED, FAILED = 0, 1, 2
@@ -64,7 +65,8 @@ SECTIONS_AT = SEQUENCES_AT + MAX_GROUPS
 RING_AT = SECTIONS_AT + MAX_SECTIONS
 RECORD_DOUBLES = Column.SIZE + 1 + MAX_RATES  # The columns, the number of rates, and the rates.
 CLOSING_AT = RING_AT + RING_RECORDS * RECORD_DOUBLES  # One more record, for what follows the last step.
-INFO_OFFSET = 8 * (CLOSING_AT + RECORD_DOUBLES)
+CHECKS_AT = CLOSING_AT + RECORD_DOUBLES
+INFO_OFFSET = 8 * (CHECKS_AT + RING_DOUBLES)
 MAX_INFO_BYTES = 64 * 1024
 SLOT_BYTES = INFO_OFFSET + MAX_INFO_BYTES
 

@@ -83,13 +83,17 @@ class _Waits:
         self._last_operation = _UNNAMED
         self._polled_step = self._misses = self._polling_steps = 0
 
-    def before_call(self, operation: str) -> Callable[[object, object], tuple[Resume | None] | None]:
+    def before_call(self, operation: str) -> Callable[[Any, object], tuple[Resume | None] | None]:
         index, is_transfer = OPERATIONS.index(operation), operation in ("send", "recv")
 
-        def before(_args: object, _kwargs: object) -> tuple[Resume | None] | None:
+        def before(args: tuple[Any, ...], _kwargs: object) -> tuple[Resume | None] | None:
             if not self._probe.timeline.is_training_flow():
                 return None
             self._last_operation = index
+            if operation == "all_reduce":
+                self._probe.checks.see_all_reduce(args)
+            elif operation == "all_to_all":
+                self._probe.checks.see_all_to_all()
             if is_transfer and not self._probe.timeline.steps:
                 self._probe.topology.see_transfer(operation)
             return (self._probe.timeline.begin_wait(index),)
