@@ -4,7 +4,7 @@ import sys
 
 import pytest
 from support.hosts import two_hosts
-from support.jobs import line_of, need
+from support.jobs import line_of, need, python_path
 
 
 @pytest.fixture
@@ -21,11 +21,12 @@ def critical(findings):
     return [(f["kind"], f["ranks"], f["nodes"], f["state"]) for f in findings if f["severity"] == "critical"]
 
 
-def test_a_remote_straggler_a_remote_hang_and_a_cut_link_with_clocks_an_hour_apart(hosts, jobs):
+def test_a_remote_straggler_a_remote_hang_and_a_cut_link_with_clocks_an_hour_apart(hosts, jobs, tmp_path):
     later = [need("unshare", "util-linux"), "--time", "--fork", "--monotonic=3600", "--boottime=3600"]
-    later += [need("faketime", "faketime"), "-m", "--exclude-monotonic", "-f", "+1h"]
+    # The kernel has no namespace for the wall clock.
+    (tmp_path / "sitecustomize.py").write_text("import time\ntime.time = lambda real=time.time: real() + 3600\n")
     first = hosts[0].launch(jobs, *static(hosts[0]), RANKWATCH_HANG_AFTER=8)
-    second = hosts[1].launch(jobs, *static(hosts[1]), under=later)
+    second = hosts[1].launch(jobs, *static(hosts[1]), under=later, PYTHONPATH=f"{tmp_path}:{python_path()}")
     second.tell("slow")
     first.until(lambda: "culprit  rank 1 (node-1" in first.console and first.said("STRAGGLER"), "the straggler")
     assert [sample.labels["node"] for sample in first.metrics().all("steps_total")] == ["node-0", "node-1"]

@@ -61,6 +61,7 @@ class Agent:
                 link = HubLink(source, self._console) if source else None
             if link is not None and link.source.is_vacant():
                 link.move(LocalHub(self._folder, self._ranks, self._console, many_nodes=True, heir_to=link.facts))
+                self._alone.inherit(link.facts)
             if link is not None and (urgent or ended_at is not None or now >= report_at):
                 reply = self._report(link, ended=ended_at is not None)
                 report_at = now + (REPORT_SECONDS if link.ever_reached else POLL_SECONDS)

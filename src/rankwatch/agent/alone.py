@@ -20,6 +20,11 @@ class Alone:
             self._console.say("the hub is back, and has this node's backlog.")
         self._said.clear()
 
+    def inherit(self, hub: HubFacts | None) -> None:
+        if hub is not None:
+            self._console.say(f"the hub on {hub.node} is gone, so this node runs one in its place.")
+        self._said.clear()
+
     def watch(
         self,
         node: str,

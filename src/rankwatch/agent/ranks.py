@@ -6,6 +6,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from rankwatch.agent.checks import CheckReader
 from rankwatch.agent.exit_watch import ExitWatch
 from rankwatch.agent.oom import OomWatch
 from rankwatch.agent.processes import ProcessWatch
@@ -25,6 +26,7 @@ LOOK_SECONDS = 0.25  # Between looks at the folder and at /proc, until a rank be
 class RankView:
     def __init__(self, slot: SlotReader, info: SlotInfo) -> None:
         self.slot = slot
+        self.checks = CheckReader(slot.live)
         self.info = info
         self.process_state = info.launch.process.state()
         self.info_delivered = False
@@ -112,6 +114,8 @@ class RankView:
             section_seconds=tuple(live[SECTIONS_AT : SECTIONS_AT + len(rank.sections)]),
             records=tuple(self.slot.backlog),
             newest=newest,
+            checks=self.checks.undelivered(),
+            nonfinite=self.checks.nonfinite(),
             allocator=AllocatorMemory(*allocator) if live[Live.RESERVED_BYTES] else None,
             trainer=trainer,
             workers=workers,
@@ -176,6 +180,7 @@ class Ranks:
                 view.kill()
             if not reply.needs_info:
                 view.slot.backlog.clear()
+                view.checks.delivered()
                 view.end_delivered = not view.alive
 
     def _look(self) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from rankwatch.detectors import (
+    duplicate_data,
     gpu_fault,
     gpu_shared,
     gpu_throttled,
@@ -15,11 +16,16 @@ from rankwatch.detectors import (
     memory_leak,
     memory_pressure,
     node_lost,
+    nonfinite,
     not_measuring,
     rank_lost,
+    repeated_epoch,
     setup_mismatch,
     slowdown,
+    step_mismatch,
     straggler,
+    throughput_mismatch,
+    weight_divergence,
 )
 from rankwatch.detectors.job import Job
 from rankwatch.detectors.sampling import Sampling
@@ -32,6 +38,12 @@ DETECTORS: tuple[Detector, ...] = (
     rank_lost.detect,
     node_lost.detect,
     lr_mismatch.detect,
+    nonfinite.detect,
+    step_mismatch.detect,
+    weight_divergence.detect,
+    throughput_mismatch.detect,
+    duplicate_data.detect,
+    repeated_epoch.detect,
     not_measuring.detect,
     straggler.detect,
     slowdown.detect,
@@ -77,6 +89,7 @@ class Book:
 
     def judge(self, job: Job, wall_time: float) -> list[Change]:
         unmatched = self.open
+        job.ledger.note(unmatched)
         self.sampling.take(job)
         found = [verdict for verdict in self._detect(job, unmatched) if verdict.kind not in job.settings.ignore]
         verdicts = gpu_throttled.fold(found)

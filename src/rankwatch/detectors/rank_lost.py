@@ -162,6 +162,6 @@ def _connection_lost(ends: list[Departure]) -> Finding:
         cause="exception",
         step=first.report.steps,
         summary="ranks lost their connections, and none is seen to have failed first",
-        advice="Suspect the network, or a rank that never reached rankwatch.init().",
+        advice="Suspect the network, a node that has left the job, or a rank that never reached rankwatch.init().",
         details=(("error", f"rank {first.rank}: {first.ending.failure.error[:MAX_ERROR_SHOWN]}"),),
     )

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from rankwatch.probe import cuda, launch
+from rankwatch.probe.checks.checks import Checks
 from rankwatch.probe.device_clock import DeviceClock
 from rankwatch.probe.groups import Groups
 from rankwatch.probe.guard import Hook, hide_from_dynamo
@@ -69,6 +70,7 @@ class Probe:
         self._saw_tensor = False
         self.info = RankInfo(rank=0, world_size=1, interactive=hasattr(sys, "ps1") or "ipykernel" in sys.modules)
         self.timeline = Timeline(self.slot, self._do_chores)
+        self.checks = Checks(self, self.hook("checks"))
         self.topology = Topology()
         self._survey = Survey()
         self.info = replace(self.info, setup=self._survey.setup)
@@ -81,6 +83,7 @@ class Probe:
 
     def arm(self, settings: Settings) -> None:
         self._settings = replace(settings, dir=str(Path(settings.dir).expanduser().absolute()))
+        self.checks.configure(settings)
         self.armed = True
         for hook in self.hooks:
             hook.on = not hook.broken
@@ -210,6 +213,7 @@ class Probe:
         failed = self._exits.has_failed()
         try:
             self.timeline.close()
+            self.checks.close()
             self.profiler.close(failed=failed)
         finally:
             self.slot.live[Live.ENDING] = FAILED if failed else FINISHED

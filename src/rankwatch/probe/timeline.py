@@ -57,6 +57,8 @@ class Timeline:
         self.exhausted_after: int | None = None  # The step after which a loader ran out, until the next epoch.
         self.wake_at = NEVER  # The step from which on the profiler is called.
         self.on_wake: Callable[[], object] = lambda: None
+        self.check: Callable[[], object] = lambda: None
+        self.check_at: float = 1  # The step after which `check` is next called.
         self._chores = chores
         self._chores_at = 0.0
         self._stated: list[float | None] | None = None
@@ -170,6 +172,8 @@ class Timeline:
         if self.clock.at >= self._chores_at:
             self._chores_at = self.clock.at + CHORES_EVERY_SECONDS
             self._chores()
+        if self.steps >= self.check_at:
+            self.check()
         if self.steps >= self.wake_at:
             self.on_wake()
 

@@ -29,6 +29,12 @@ class Kind(str, Enum):
     GPU_THROTTLED = "gpu_throttled"
     GPU_SHARED = "gpu_shared"
     GPU_FAULT = "gpu_fault"
+    WEIGHT_DIVERGENCE = "weight_divergence"
+    NONFINITE = "nonfinite"
+    THROUGHPUT_MISMATCH = "throughput_mismatch"
+    STEP_MISMATCH = "step_mismatch"
+    DUPLICATE_DATA = "duplicate_data"
+    REPEATED_EPOCH = "repeated_epoch"
     NOT_MEASURING = "not_measuring"
 
 

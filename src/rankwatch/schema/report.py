@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum
 
+from rankwatch.schema.checks import Check, Nonfinite
 from rankwatch.schema.ending import Ending
 from rankwatch.schema.finding import Frame
 from rankwatch.schema.hardware import RankMemory, Setup
@@ -129,6 +130,8 @@ class RankReport:
     section_seconds: tuple[float, ...] = ()
     records: tuple[StepRecord, ...] = ()  # Those that the hub hasn't had, at steps that all ranks pick alike.
     newest: StepRecord | None = None
+    checks: tuple[Check, ...] = ()  # Those that the hub hasn't had.
+    nonfinite: Nonfinite | None = None
     allocator: AllocatorMemory | None = None
     trainer: Usage | None = None
     workers: Usage | None = None

@@ -95,6 +95,10 @@ class _Waits:
             self._last_operation = index
             if is_transfer and args[1:] and args[1] and args[1][0].is_cpu:
                 self._probe.groups.distrust(args[0])
+            if operation == "all_reduce":
+                self._probe.checks.see_all_reduce(args)
+            elif operation == "all_to_all":
+                self._probe.checks.see_all_to_all()
             if is_transfer and not self._probe.timeline.steps:
                 self._probe.topology.see_transfer(operation)
             return (self._probe.timeline.begin_wait(index),)

@@ -1,0 +1,43 @@
+"""Reads the loss of every backward pass, since a NaN is one rank's for a single step and then everyone's."""
+
+from typing import Any
+
+from rankwatch.probe import cuda
+from rankwatch.probe.checks.outbox import Outbox, is_readable
+from rankwatch.probe.timeline import Timeline
+from rankwatch.schema.checks import CheckLive
+
+LASTING_STEPS = 3  # Weights that hold a NaN never give a finite loss again, so one that passes sooner did no harm.
+# Steps under a loss scaler, or passes with no step. Halving a scale of 2**32 for this long leaves none.
+LASTING_TRIES = 32
+
+
+class Losses:
+    def __init__(self, timeline: Timeline, outbox: Outbox) -> None:
+        self._timeline, self._outbox = timeline, outbox
+        self.first_step = self._last_step = 0  # Of the run of steps that had a bad loss.
+        self._bad_passes = 0  # In a row.
+
+    def note_scaler(self) -> None:
+        self._timeline.slot.live[CheckLive.SCALED] = 1
+
+    def see(self, loss: Any) -> None:
+        loss = getattr(loss, "_local_tensor", loss)
+        if is_readable(loss) and loss.numel() == 1 and not cuda.is_capturing():
+            step = self._timeline.steps + 1
+            # It is copied at once, because scripts all-reduce the loss in place to log it.
+            self._outbox.fetch([loss.detach()], lambda copies: self._take(step, copies[0].item()))
+
+    def _take(self, step: int, value: complex) -> None:
+        live = self._timeline.slot.live
+        if self.first_step and step > self._last_step + 1:
+            self.first_step = live[CheckLive.NONFINITE_STEP] = live[CheckLive.NONFINITE_LASTS] = 0
+        if not value - value:  # The difference is 0 only for a finite value.
+            self._bad_passes = 0
+            return
+        self.first_step, self._last_step = self.first_step or step, step
+        self._bad_passes += 1
+        live[CheckLive.NONFINITE_STEP] = self.first_step
+        patience = LASTING_TRIES if live[CheckLive.SCALED] else LASTING_STEPS
+        if step - self.first_step + 1 >= patience or self._bad_passes >= LASTING_TRIES:
+            live[CheckLive.NONFINITE_LASTS] = 1
