@@ -4,13 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from rankwatch.detectors.job import Job
-from rankwatch.detectors.sizes import size
 from rankwatch.detectors.track import Track
 from rankwatch.detectors.words import locate, verb
 from rankwatch.schema.finding import Finding, Kind, Severity
 from rankwatch.schema.hardware import Growth, Holder
 from rankwatch.schema.report import RankState
-from rankwatch.schema.text import duration, name_ranks
+from rankwatch.schema.text import duration, name_ranks, size
 
 DAY_SECONDS, HOUR_SECONDS = 86_400.0, 3600.0
 # A filling cache looks like a leak until it stops, so growth is watched for as long as there is time to:

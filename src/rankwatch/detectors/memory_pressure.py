@@ -4,11 +4,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from rankwatch.detectors.job import Job
-from rankwatch.detectors.sizes import size
 from rankwatch.detectors.track import FRESH_SECONDS, Track
 from rankwatch.detectors.words import locate
 from rankwatch.schema.finding import Finding, Kind, Severity
-from rankwatch.schema.text import plural
+from rankwatch.schema.text import plural, size
 
 # The share of the limit that is left. Batches pass through /dev/shm in bursts, and GPUs are filled on purpose.
 LOW_SHARE = {"host": 0.05, "shm": 0.10, "gpu": 0.03}

@@ -7,8 +7,7 @@ from torch import nn
 
 from rankwatch.planning import blocks
 from rankwatch.planning.blocks import Block, Segment
-from rankwatch.planning.words import size
-from rankwatch.schema.text import plural, printable
+from rankwatch.schema.text import plural, printable, size
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _LISTED_SEGMENTS = 12  # With the rest of the plan, they fit one screen.

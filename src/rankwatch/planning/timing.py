@@ -12,10 +12,9 @@ import torch.distributed as dist
 
 from rankwatch.planning import peak
 from rankwatch.planning.nested import replace_tensors
-from rankwatch.planning.words import size
 from rankwatch.probe.batch_size import batch_size
 from rankwatch.schema.errors import InputError
-from rankwatch.schema.text import duration, plural
+from rankwatch.schema.text import duration, plural, size
 
 _NOISE = 0.05  # Two timings of the same thing differ by a few percent.
 _PREFETCH_SHARE = 0.25  # A queue that holds more of the timed batches than this can flatter the loader by a third.

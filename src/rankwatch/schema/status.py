@@ -66,5 +66,6 @@ class Status:
     samples_per_second: float | None = None
     tokens_per_second: float | None = None
     throughput: Throughput | None = None
+    counted_ratios: dict[str, float] = field(default_factory=dict)  # By rate. See `views.status.counted_ratio`.
     rank_seconds: dict[str, float] = field(default_factory=dict)  # By `Use`.
     ranks: tuple[RankStatus, ...] = ()

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 PREFIX = "[rankwatch] "
+_UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 LISTED_RANGES = 8  # More than this no longer fits a line.
 
 
@@ -40,6 +41,12 @@ def duration(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.0f} s" if seconds >= 9.95 else f"{seconds:.1f} s"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def size(count: float) -> str:
+    """Of memory, as `6 GiB` or `121.8 MiB`."""
+    power = min(max(int(abs(count)).bit_length() - 1, 0) // 10, len(_UNITS) - 1)
+    return f"{count / 1024**power:.{1 if power else 0}f}".removesuffix(".0") + f" {_UNITS[power]}"
 
 
 def plural(count: int, noun: str) -> str:

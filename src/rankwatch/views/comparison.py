@@ -15,8 +15,8 @@ from rankwatch.schema.phases import STEP_PHASES, Phase
 from rankwatch.schema.status import Status
 from rankwatch.schema.text import plural, printable
 from rankwatch.views.console import amount
-from rankwatch.views.overview import counted_ratio
 from rankwatch.views.report import milliseconds, size
+from rankwatch.views.status import counted_ratio
 
 WARM_UP_SHARE, WARM_UP_STEPS = 0.1, 20  # The lesser is left out, and always the first step.
 BLOCKS = 10  # Neighbouring steps are alike, so noise is taken from the means of so many stretches of a run.

@@ -10,6 +10,7 @@ from rankwatch.schema.phases import OWN_PHASES, STEP_PHASES
 from rankwatch.schema.report import RankState
 from rankwatch.schema.status import JobPhase, RankStatus, Status
 from rankwatch.schema.text import name_ranks, plural
+from rankwatch.views.status import counted_ratio
 from rankwatch.views.trend import Trend
 
 PAUSE_SECONDS, PAUSE_STEPS = 5.0, 3  # With no step for longer than both, the last rates no longer hold.
@@ -48,12 +49,6 @@ def peers_of(status: Status) -> dict[str, list[int]]:
     for rank in status.ranks:
         peers.setdefault(rank.role, []).append(rank.rank)
     return peers
-
-
-def counted_ratio(status: Status, rate: str = "samples_per_second") -> float:
-    """The job's rate over the sum of its ranks' rates. It is under 1 where ranks share their batches."""
-    total = sum(getattr(rank, rate) or 0 for rank in status.ranks)
-    return float((getattr(status, rate) or total) / total) if total else 1.0
 
 
 def _verdict(status: Status, findings: Sequence[Finding], *, ended: bool, paused: bool) -> Verdict:

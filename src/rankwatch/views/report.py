@@ -12,6 +12,7 @@ from rankwatch.schema.finding import Finding, Severity, State
 from rankwatch.schema.phases import STEP_PHASES, Phase
 from rankwatch.schema.status import RankStatus, Status
 from rankwatch.schema.text import PREFIX, plural, printable
+from rankwatch.schema.text import size as known_size
 from rankwatch.views.console import amount, finding_block, headline, shares
 
 LISTED_RANKS = 32
@@ -59,9 +60,7 @@ def milliseconds(seconds: float | None) -> str:
 
 
 def size(count: float | None) -> str:
-    if count is None:
-        return "-"
-    return f"{count / 2**20:.0f} MiB" if count < 1000 * 2**20 else f"{amount(count / 2**30)} GiB"
+    return "-" if count is None else known_size(count)
 
 
 def _table(ranks: list[RankStatus]) -> Table:

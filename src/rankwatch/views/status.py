@@ -2,6 +2,7 @@
 
 import math
 import sys
+from dataclasses import replace
 
 from rankwatch.detectors.job import Job
 from rankwatch.detectors.track import Track
@@ -31,7 +32,18 @@ def status_of(job: Job, *, run: str, started_at: float, now: float, recent: bool
         rank_seconds=dict(job.tally.rank_seconds),
         ranks=tuple(ranks.values()),
     )
+    # Taken now, since the whole run's rates leave out more steps than the ranks' do.
+    ratios = {rate: counted_ratio(status, rate) for rate in ("samples_per_second", "tokens_per_second")}
+    status = replace(status, counted_ratios=ratios)
     return status if recent else with_totals(status)
+
+
+def counted_ratio(status: Status, rate: str = "samples_per_second") -> float:
+    """The job's rate over the sum of its ranks' rates. It is under 1 where ranks share their batches."""
+    if rate in status.counted_ratios:
+        return status.counted_ratios[rate]
+    total = sum(getattr(rank, rate) or 0 for rank in status.ranks)
+    return float((getattr(status, rate) or total) / total) if total else 1.0
 
 
 def learning_rates(track: Track) -> tuple[LearningRate, ...]:
