@@ -1,4 +1,4 @@
-"""One worker for each rank can't keep up, from the start."""
+"""One worker for each rank can't keep up, from the start: storage serves all of them every 60 ms."""
 
 import time
 
@@ -16,7 +16,7 @@ rank = training.join()
 
 
 def decode(_phase, seconds):
-    time.sleep(seconds)  # culprit
+    time.sleep(seconds - time.monotonic() % seconds)  # culprit
 
 
 model = DistributedDataParallel(Layer(0.010, 0.020))

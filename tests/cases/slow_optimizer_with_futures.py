@@ -25,7 +25,8 @@ class Offloading(torch.optim.SGD):
 model = Layer(0.015, 0.030)
 optimizer = Offloading(model.parameters(), lr=0.01)
 while True:
-    model(torch.randn(BATCH, WIDTH)).mean().backward()
+    optimizer.zero_grad()
+    model(torch.randn(BATCH, WIDTH)).square().mean().backward()
     for future in [dist.all_reduce(p.grad, async_op=True).get_future() for p in model.parameters()]:
         future.wait()
     optimizer.step()

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from rankwatch.detectors import input_bound
 from rankwatch.detectors.causes import Explanation, explain
 from rankwatch.detectors.job import Job
 from rankwatch.detectors.lateness import Lateness, find_late
@@ -51,9 +52,19 @@ def _against_peers(job: Job, lateness: Lateness, before: Finding | None) -> list
             return [before]
     healthy = next(np.setdiff1d(members, late) for members in pace.roles.values() if late[0] in members)
     why = explain(job, ranks, int(pace.ranks[healthy[-1]]), lambda v: float(_excess(pace, v[:, -rows:], late).mean()))
+    if why.phase is Phase.DATA and _is_starved(job, int(healthy[-1]), rows):
+        return []
     step = before.step if before else _onset(pace, _excess(pace, pace.own, late).mean(axis=0), float(excess.mean()))
     evidence = {"steps": [int(pace.step[-rows]), int(pace.step[-1])], "others_wait_seconds": waited}
     return [_finding(job, ranks, why, verb(ranks, "its peers", "their peers"), seconds, ratio, step, evidence)]
+
+
+def _is_starved(job: Job, index: int, rows: int) -> bool:
+    """Workers that a slower rank held back would have batches ready. If they have none, all are equally slow."""
+    pace = job.pace
+    workers = job.ranks[int(pace.ranks[index])].report.workers
+    share = pace.phase(Phase.DATA)[index, -rows:].sum() / pace.seconds[-rows:].sum()
+    return bool(workers and workers.memory_bytes and share > input_bound.SHARE)
 
 
 def _against_past(job: Job) -> list[Finding]:
