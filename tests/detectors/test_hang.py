@@ -2,7 +2,9 @@ import pytest
 from support.reports import job_of, node, rank, record
 
 from rankwatch.detectors import hang
+from rankwatch.hub.resume import Resume
 from rankwatch.schema.finding import Kind
+from rankwatch.schema.inquiry import Sighting
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.report import RankState
 
@@ -89,3 +91,43 @@ def test_a_rank_that_left_early_is_the_culprit():
     assert verdict(stuck(VICTIM, CULPRIT | {"state": RankState.FINISHED, "alive": False})) == [
         (Kind.HANG, (1,), "blocked")
     ]
+
+
+def test_a_rank_that_sleeps_beside_one_that_downloads_is_no_culprit():
+    assert verdict(stuck(VICTIM, CULPRIT, CULPRIT | {"working": "moving 20 MB/s"})) == [(Kind.STALL, (2,), None)]
+
+
+def test_a_wait_on_the_store_has_no_groups_timeout():
+    ranks = CULPRIT | {"waiting_in": "all_reduce"}, CULPRIT | {"working": "moving 20 MB/s"}
+    assert verdict(stuck(*ranks, age=5000.0)) == [(Kind.STALL, (1,), None)]
+
+
+def test_patience_ends_before_the_timeout():
+    assert verdict(stuck(VICTIM, CULPRIT, step_seconds=200.0, age=470.0)) == []
+    assert verdict(stuck(VICTIM, CULPRIT, step_seconds=200.0, age=490.0)) == [(Kind.HANG, (1,), "blocked")]
+
+
+def test_a_restarted_hub_has_the_same_patience():
+    job, resumed = stuck(VICTIM, CULPRIT, step_seconds=10.0, steps=100), job_of()
+    Resume.of(job, greeted=True).restore(resumed)
+    assert hang.patience(resumed) == pytest.approx(hang.patience(job)) == 50
+
+
+@pytest.mark.parametrize(
+    ("seen", "age", "kind"),
+    [
+        ({1: Sighting()}, 70.0, Kind.HANG),
+        ({1: Sighting(is_working=True)}, 700.0, Kind.STALL),
+        ({}, 70.0, Kind.STALL),
+        ({}, 700.0, Kind.HANG),
+    ],
+)
+def test_a_rank_with_no_slot(seen, age, kind):
+    job = job_of(rank(0, 2, waiting_in="init_process_group", step_age_seconds=age, mark_age_seconds=age))
+    assert hang.suspicion(job).ask_devices
+    job.inquiries.sightings = seen
+    assert [found[:2] for found in verdict(job)] == [(kind, (1,))]
+
+
+def test_the_devices_of_a_stopped_ranks_peers_are_left_alone():
+    assert not hang.suspicion(stuck(VICTIM, CULPRIT | {"state": RankState.STOPPED}, age=5.0)).ask_devices

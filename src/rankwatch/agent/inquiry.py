@@ -12,7 +12,7 @@ from dataclasses import replace
 import msgspec
 import psutil
 
-from rankwatch.agent import stacks
+from rankwatch.agent import quiet, stacks
 from rankwatch.agent.ranks import Ranks, RankView
 from rankwatch.schema.finding import Frame
 from rankwatch.schema.frames import users_frame
@@ -73,10 +73,12 @@ class Inquirer:
             groups += _groups(rank, "trainer", threads)
             groups += [group for own in workers.values() for group in _groups(rank, "worker", own)]
             sightings[rank] = replace(_sight(threads, workers), account=account and replace(account, stacks=()))
-        for rank, pid in _unwatched(views).items() if views else ():
+        unwatched = _unwatched(views) if views else {}
+        working = quiet.at_work(list(unwatched.values())) if inquiry.hung else set()
+        for rank, pid in unwatched.items():
             threads = stacks.dump(pid)
             groups += _groups(rank, "trainer", threads)
-            sightings[rank] = _sight(threads, {})
+            sightings[rank] = replace(_sight(threads, {}), is_working=pid in working)
         if self._id == inquiry.id:
             self.answer = Answer(id=inquiry.id, stacks=merged(groups), sightings=sightings)
 

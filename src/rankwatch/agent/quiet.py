@@ -1,6 +1,7 @@
 """Looks closer at a rank whose hooks have gone quiet: where is it, and is it working?
 
-Its own CPU use proves nothing, since a rank that is blocked on CUDA spins.
+Its own CPU use proves nothing, since a rank that is blocked on CUDA spins. It counts only where py-spy is
+missing or denied, since a late verdict costs less than a false one.
 """
 
 import threading
@@ -8,7 +9,7 @@ import time
 from dataclasses import dataclass
 
 from rankwatch.agent import stacks
-from rankwatch.agent.processes import ProcessWatch
+from rankwatch.agent.processes import READ_EVERY_SECONDS, ProcessWatch
 from rankwatch.agent.traffic import moved_bytes
 from rankwatch.schema.finding import Frame
 from rankwatch.schema.frames import users_frame
@@ -35,6 +36,7 @@ class _Look:
     frames: tuple[Frame, ...]
     moved: dict[str, int]
     child_cpu_seconds: float
+    own_cpu_seconds: float
 
 
 class QuietWatch:
@@ -56,16 +58,33 @@ class QuietWatch:
         return Signs(users_frame(looks[-1].frames), _sign_of_work(looks)) if looks else Signs()
 
     def _look(self) -> None:
-        pid, workers = self._processes.pid, self._processes.latest[1]
-        with _one_at_a_time:
-            stack = stacks.telling(stacks.dump(pid))
-            look = _Look(
-                time.monotonic(),
-                stack.frames if stack else (),
-                moved_bytes([pid, *self._processes.worker_pids()]),
-                workers.cpu_seconds if workers else 0.0,
-            )
+        look = _look_at(self._processes)
         self._looks = [earlier for earlier in self._looks if look.at - earlier.at <= SIGN_LASTS_SECONDS] + [look]
+
+
+def at_work(pids: list[int]) -> set[int]:
+    """Which of these processes work over the next moments. It is for ranks that have no slot."""
+    looks: dict[int, list[_Look]] = {pid: [] for pid in pids}
+    watches = [ProcessWatch(pid) for pid in pids]
+    for number in range(MIN_STACKS_SEEN if pids else 0):
+        time.sleep(READ_EVERY_SECONDS if number else 0)
+        for watch in watches:
+            watch.usage()
+            looks[watch.pid].append(_look_at(watch))
+    return {pid for pid, own in looks.items() if _sign_of_work(own)}
+
+
+def _look_at(processes: ProcessWatch) -> _Look:
+    own, workers = processes.latest
+    with _one_at_a_time:
+        stack = stacks.telling(stacks.dump(processes.pid))
+        return _Look(
+            time.monotonic(),
+            stack.frames if stack else (),
+            moved_bytes([processes.pid, *processes.worker_pids()]),
+            workers.cpu_seconds if workers else 0.0,
+            own.cpu_seconds if own else 0.0,
+        )
 
 
 def _sign_of_work(looks: list[_Look]) -> str | None:
@@ -79,4 +98,7 @@ def _sign_of_work(looks: list[_Look]) -> str | None:
         return "a child process is busy"
     if len({look.frames for look in looks if look.frames}) >= MIN_STACKS_SEEN:
         return "its stack is moving"
+    unread = not any(look.frames for look in looks)
+    if unread and (last.own_cpu_seconds - first.own_cpu_seconds) / seconds >= MIN_CHILD_CPU_SHARE:
+        return "it is busy, and its stack can't be read"
     return None

@@ -21,6 +21,7 @@ from rankwatch.schema.report import AllocatorMemory, RankReport, RankState, Repl
 from rankwatch.schema.slot import FAILED, FINISHED, SECTIONS_AT, SEQUENCES_AT, Launch, Live, SlotInfo
 
 LOOK_SECONDS = 0.25  # Between looks at the folder and at /proc, until a rank begins to exit.
+STOPPED_SECONDS = 2.0  # A tracer or a blocking profiler stops a process again and again, for moments.
 
 
 class RankView:
@@ -29,6 +30,7 @@ class RankView:
         self.checks = CheckReader(slot.live)
         self.info = info
         self.process_state = info.launch.process.state()
+        self.stopped_at: float | None = None
         self.info_delivered = False
         self.end_delivered = False
         self.processes = ProcessWatch(info.launch.process.pid)
@@ -53,7 +55,7 @@ class RankView:
             return RankState.FINISHED
         if ending == FAILED or not self.alive or (farewell and farewell.fatal):
             return RankState.FAILED
-        if self.process_state in ("T", "t"):
+        if self.stopped_at is not None and time.monotonic() - self.stopped_at >= STOPPED_SECONDS:
             return RankState.STOPPED
         return RankState.RUNNING if self.slot.live[Live.STEPS] else RankState.STARTING
 
@@ -191,6 +193,7 @@ class Ranks:
                     self.views[path] = RankView(slot, info)
         for view in self.views.values():
             view.process_state = view.info.launch.process.state()
+            view.stopped_at = (view.stopped_at or time.monotonic()) if view.process_state in ("T", "t") else None
             view.refresh_info()
             if not view.alive:
                 view.exit.settle()

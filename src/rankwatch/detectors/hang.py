@@ -9,6 +9,7 @@ import numpy as np
 from rankwatch.detectors import rank_lost
 from rankwatch.detectors.departure import Part
 from rankwatch.detectors.hang_words import Culprit, hang_finding, in_call, stuck_device
+from rankwatch.detectors.inquiries import Suspicion
 from rankwatch.detectors.job import Job
 from rankwatch.detectors.track import Track
 from rankwatch.detectors.waits import Blame, Cause, Position, follow
@@ -25,6 +26,7 @@ USUAL_STEPS = 5  # Patience, in usual steps,
 LONGEST_STEPS = 1.5  # and in the longest step that the job has survived.
 STOPPED_SECONDS = 3.0  # A profiler or a debugger stops a process for less.
 TIMEOUT_SHARE = 0.8  # A stall becomes a hang this far into the collective's timeout, while there is time to look.
+UNSEEN_PATIENCES = 5  # For a rank on a node with no agent yet, which may be downloading for all that is known.
 _MAKING_A_GROUP = "init_process_group"
 
 
@@ -35,41 +37,48 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
     if not _is_seen(job):  # A silent agent is no news, good or bad.
         return known
     found = _judge(job, job.inquiries.sightings)
-    if found and found.kind is Kind.HANG and found.cause != Cause.STOPPED and job.inquiries.is_hang_pending:
+    if job.inquiries.is_hang_pending and not (found and found.cause == Cause.STOPPED):
         return known  # The slots alone could name a victim.
     return [found] if found else []
 
 
-def reached(job: Job) -> object:
-    """How far the job has got if it seems hung, and otherwise None."""
+def suspicion(job: Job) -> Suspicion | None:
+    """Whether the slots alone make the job look hung, so that its ranks should be asked."""
     failed = any(track.report.state is RankState.FAILED for track in job.tracks)
-    found = _judge(job, {}) if _is_seen(job) and not failed else None
+    found = _judge(job, None) if _is_seen(job) and not failed else None
     if found is None or found.kind is not Kind.HANG:
         return None
-    return hash(tuple((t.report.pid, t.report.state, t.report.steps, t.report.sequences) for t in job.tracks))
+    reached = tuple((t.report.pid, t.report.state, t.report.steps, t.report.sequences) for t in job.tracks)
+    # Only an inquiry sees what a rank with no slot is doing, so that is repeated.
+    again = job.now // MIN_PATIENCE_SECONDS if len(job.tracks) < job.world_size else None
+    return Suspicion(hash((reached, again)), ask_devices=found.cause != Cause.STOPPED)
 
 
 def _is_seen(job: Job) -> bool:
     return bool(job.nodes) and all(track.is_fresh(job.now) for track in job.tracks)
 
 
-def _judge(job: Job, sightings: Mapping[int, Sighting]) -> Finding | None:
-    tracks = job.tracks
+def _judge(job: Job, asked: Mapping[int, Sighting] | None) -> Finding | None:
+    tracks, sightings = job.tracks, asked or {}
     alive = [track for track in tracks if track.report.alive]
     if not alive:
         return None
     age = min(track.step_age(job.now) for track in alive)
     stopped = tuple(track.rank for track in alive if track.report.state is RankState.STOPPED)
     limit = patience(job)
-    if age < (STOPPED_SECONDS if stopped else limit):
+    if age < (STOPPED_SECONDS if stopped else job.settings.hang_after or MIN_PATIENCE_SECONDS):
         return None
     blame = _follow(job, sightings)
     if stopped and len(stopped) < len(alive):
         waiting = tuple(rank for rank in blame.waiting if rank not in stopped)
         missed = blame.missed if blame.late == stopped else frozenset()
         return _hang(job, Blame(Cause.STOPPED, stopped, waiting, blame.calls, missed), sightings, age)
+    waiting_tracks = [job.ranks[rank] for rank in blame.waiting]
+    near_timeout = _near_timeout(blame, waiting_tracks)
     if age < limit:
-        return None
+        if not near_timeout or job.settings.hang_after:
+            return None
+        limit = age / 2  # Patience that outlasts the timeout is no use.
     idle = {track.rank for track in tracks if job.now - track.worked_at >= limit}
     if all(track.report.leaving for track in alive):
         stuck = tuple(track.rank for track in alive if track.rank in idle and not track.info.interactive)
@@ -77,22 +86,25 @@ def _judge(job: Job, sightings: Mapping[int, Sighting]) -> Finding | None:
     done = len(alive) < len(tracks) or any(t.info.interactive or t.report.phase is Phase.EXIT for t in alive)
     if done and not blame.waiting:  # After training, a rank may take as long as it likes.
         return None
-    waiting_tracks = [job.ranks[rank] for rank in blame.waiting]
     suspects = [job.ranks[rank] for rank in blame.late if rank in job.ranks]
     if blame.late and not suspects:
         # Of a rank that has never reported, only a wait to make the group shows that it is late and not just unseen.
-        is_late = all(track.report.waiting_in == _MAKING_A_GROUP for track in waiting_tracks)
-        if is_late and idle >= set(blame.waiting):
-            return _hang(job, blame, sightings, age)
-        blame = Blame(Cause.TRANSPORT, (), blame.waiting, blame.calls)
-        if not _near_timeout(blame, waiting_tracks):
+        if all(t.report.waiting_in == _MAKING_A_GROUP for t in waiting_tracks) and idle >= set(blame.waiting):
+            seen = [sightings.get(rank) for rank in blame.late]
+            may_work = any(own.is_working if own else age < UNSEEN_PATIENCES * limit for own in seen)
+            return _late_start(job, blame, age) if asked is not None and may_work else _hang(job, blame, sightings, age)
+        if not near_timeout:
             return None
+        blame = Blame(Cause.TRANSPORT, (), blame.waiting, blame.calls)
+    working = [track for track in suspects if track.rank not in idle]
     if blame.cause is Cause.BLOCKED and blame.waiting:
-        late = tuple(track.rank for track in suspects if track.rank in idle)
-        late = late or (blame.late if _near_timeout(blame, waiting_tracks) else ())
-        if late:
+        # A rank that sleeps beside one that works is likely waiting for its download or its build, on a file lock.
+        busy_nodes = {track.agent for track in working}
+        stuck = tuple(track.rank for track in suspects if track.agent not in busy_nodes)
+        if late := stuck or tuple(track.rank for track in working if near_timeout):
             return _hang(job, replace(blame, late=late), sightings, age)
-    elif idle >= {track.rank for track in suspects or alive}:
+        suspects = working
+    elif near_timeout or idle >= {track.rank for track in suspects or alive}:
         return _hang(job, replace(blame, cause=Cause.STOPPED) if stopped else blame, sightings, age)
     return _stall(job, suspects or alive, waiting_tracks, age)
 
@@ -136,10 +148,12 @@ def patience(job: Job) -> float:
         return job.settings.hang_after
     if not any(track.report.steps for track in job.tracks):
         return STARTUP_PATIENCE_SECONDS
-    usual = _usual_seconds(job)
-    if usual is None:  # The second step may compile as well.
-        return max(STARTUP_PATIENCE_SECONDS, LONGEST_STEPS * job.tally.step_seconds)
-    return max(MIN_PATIENCE_SECONDS, USUAL_STEPS * usual, LONGEST_STEPS * job.tally.longest_step_seconds)
+    tally = job.tally
+    usual = _usual_seconds(job) or tally.usual_step_seconds  # A restarted hub has only the latter.
+    least = MIN_PATIENCE_SECONDS
+    if not usual or all(track.report.steps < 2 for track in job.tracks):  # The second step may compile as well.
+        least = max(STARTUP_PATIENCE_SECONDS, LONGEST_STEPS * tally.step_seconds * (sum(tally.step_counts) == 1))
+    return max(least, USUAL_STEPS * usual, LONGEST_STEPS * tally.longest_step_seconds)
 
 
 def _usual_seconds(job: Job) -> float | None:
@@ -147,11 +161,16 @@ def _usual_seconds(job: Job) -> float | None:
 
 
 def _near_timeout(blame: Blame, waiting: list[Track]) -> bool:
+    """A wait that is in no group's call, as for the store, has no timeout that is known."""
     awaited = {call.group for call in blame.calls.values()}
-    groups = [group for track in waiting for group in track.info.groups if group.key in awaited or not awaited]
+    groups = [
+        group
+        for track in waiting
+        for group in track.info.groups
+        if group.key in awaited or (not awaited and track.report.waiting_in in ("send", "recv"))
+    ]
     timeouts = [group.timeout_seconds for group in groups if group.timeout_seconds]
-    waited = max(track.report.mark_age_seconds for track in waiting)
-    return bool(timeouts) and waited >= TIMEOUT_SHARE * min(timeouts)
+    return bool(timeouts) and max(track.report.mark_age_seconds for track in waiting) >= TIMEOUT_SHARE * min(timeouts)
 
 
 def _no_step(job: Job, age: float) -> tuple[str, int]:
@@ -223,4 +242,18 @@ def _stall(job: Job, late: list[Track], waiting: list[Track], age: float) -> Fin
         + (f" ({worker.working})" if worker.working else ""),
         advice="Nothing, if that work is meant to take this long.",
         evidence={"seconds": age, "waiting_ranks": [track.rank for track in waiting]},
+    )
+
+
+def _late_start(job: Job, blame: Blame, age: float) -> Finding:
+    return Finding(
+        kind=Kind.STALL,
+        severity=Severity.INFO,
+        ranks=blame.late,
+        phase=Phase.STARTUP,
+        step=0,
+        summary=f"{_no_step(job, age)[0]}, as {name_ranks(blame.late)} {verb(blame.late, 'has', 'have')} yet to reach "
+        "rankwatch.init()",
+        advice="Nothing, if its start is meant to take this long.",
+        evidence={"seconds": age, "waiting_ranks": list(blame.waiting)},
     )

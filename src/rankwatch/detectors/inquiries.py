@@ -1,10 +1,17 @@
 """The inquiry that is under way, and what the last one found."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from rankwatch.schema.inquiry import Answer, Inquiry, Sighting, StackGroup, merged
 
 ANSWER_SECONDS = 8.0  # An agent needs 3 at most, unless its node is overloaded.
+
+
+@dataclass(frozen=True)
+class Suspicion:
+    reached: int  # Stands for how far the job has got. One that has moved since is asked again.
+    ask_devices: bool  # Not where a rank is merely stopped, since its peers may be at work.
 
 
 class Inquiries:
@@ -12,7 +19,7 @@ class Inquiries:
         self.current: Inquiry | None = None
         self.stacks: tuple[StackGroup, ...] = ()
         self.sightings: dict[int, Sighting] = {}  # By rank. Empty unless they are of the present hang.
-        self._hang: object = None  # What the job had reached when it was last found hung.
+        self._hang: Suspicion | None = None
         self._asked_at = 0.0
         self._awaited: set[str] = set()
         self._answers: list[Answer] = []
@@ -24,14 +31,13 @@ class Inquiries:
     def ask(self, agents: Iterable[str], now: float) -> None:
         """Join the inquiry that is under way, or start one."""
         if self.current is None:
-            self.current = Inquiry(repr(now), hung=self._hang is not None)
+            self.current = Inquiry(repr(now), hung=self._hang is not None and self._hang.ask_devices)
             self._asked_at, self._awaited, self._answers = now, set(agents), []
 
-    def track_hang(self, reached: object, agents: Iterable[str], now: float) -> None:
-        """`reached` is None unless the job seems hung. A job that has moved since is asked again."""
-        if reached != self._hang:
-            self._hang, self.sightings = reached, {}
-            if reached is not None:
+    def track_hang(self, suspicion: Suspicion | None, agents: Iterable[str], now: float) -> None:
+        if suspicion != self._hang:
+            self._hang, self.sightings = suspicion, {}
+            if suspicion is not None:
                 self.current = None
                 self.ask(agents, now)
 
@@ -47,6 +53,6 @@ class Inquiries:
         if self.current is None or (self._awaited and now - self._asked_at < ANSWER_SECONDS):
             return
         self.stacks = merged(group for answer in self._answers for group in answer.stacks)
-        if self.current.hung and self._hang is not None:
+        if self._hang is not None:
             self.sightings = {rank: seen for answer in self._answers for rank, seen in answer.sightings.items()}
         self.current, self._awaited, self._answers = None, set(), []

@@ -1,6 +1,7 @@
 """`RANKWATCH_ABORT_AFTER`: ends the ranks of a job that stays hung, so that its launcher can start them again."""
 
 from rankwatch.detectors.job import Job
+from rankwatch.detectors.track import FRESH_SECONDS
 from rankwatch.schema.finding import Finding
 from rankwatch.schema.report import NodeReport, RankState
 from rankwatch.schema.text import duration
@@ -17,8 +18,7 @@ class Abort:
     def consider(self, job: Job, hang: Finding | None, *, evidence_is_saved: bool) -> str | None:
         """Returns a line for the console when it decides to abort."""
         ranks = {(track.agent, track.report.pid) for track in job.tracks if track.report.alive}
-        failed = any(track.report.state is RankState.FAILED for track in job.tracks)
-        if hang is None or self._after_seconds is None or failed or not ranks or ranks & self._doomed:
+        if hang is None or self._after_seconds is None or not ranks or ranks & self._doomed or _may_move(job, hang):
             self._since = None
             return None
         if self._since is None:
@@ -34,3 +34,15 @@ class Abort:
 
     def pids_of(self, report: NodeReport) -> tuple[int, ...]:
         return tuple(rank.pid for rank in report.ranks if rank.alive and (report.agent, rank.pid) in self._doomed)
+
+
+def _may_move(job: Job, hang: Finding) -> bool:
+    """The finding may be out of date, its culprit may be at work, or the launcher may be ending the job already."""
+    culprits = [job.ranks[rank].report for rank in hang.ranks if rank in job.ranks]
+    return any(
+        not track.is_fresh(job.now) or (track.report.state is RankState.FAILED and not track.report.alive)
+        for track in job.tracks
+    ) or any(
+        own.alive and own.state is not RankState.STOPPED and (own.working or own.mark_age_seconds < FRESH_SECONDS)
+        for own in culprits
+    )

@@ -133,7 +133,7 @@ class Hub:
         self.gauges.read(job, wall_time)
         self._greet(final=final)
         if self.ended_at is None:
-            job.inquiries.track_hang(hang.reached(job), job.heard_agents(), now)
+            job.inquiries.track_hang(hang.suspicion(job), job.heard_agents(), now)
             for change in self.book.judge(job, wall_time):
                 self._announce(change)
             self._tend_hang()
@@ -231,6 +231,10 @@ class Hub:
             self._save_evidence(
                 replace(finding, evidence=finding.evidence | {"stacks": stacks.stacks, "missing": stacks.missing})
             )
+        if finding is None and job.departures:  # A rank that has raised and can't exit keeps the launcher waiting.
+            patience = hang.patience(job)
+            quiet = {t.rank for t in job.tracks if t.report.alive and t.report.mark_age_seconds >= patience}
+            finding = next((f for f in self.book.open if f.kind is Kind.RANK_LOST and quiet & {*f.ranks}), None)
         is_saved = not job.inquiries.is_hang_pending and (self._recorder is None or self._recorder.is_idle())
         if text := self._abort.consider(job, finding, evidence_is_saved=is_saved):
             self.say(text)

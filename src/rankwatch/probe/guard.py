@@ -1,7 +1,9 @@
 """The guard around every hook: the one place where the probe swallows an exception."""
 
 import functools
+import signal
 import sys
+import traceback
 from collections.abc import Callable
 from types import CodeType
 from typing import Any, TypeVar
@@ -23,6 +25,10 @@ class Hook:
         self._on_fault = on_fault
 
     def fail(self, error: Exception) -> None:
+        """An exception from a signal handler is the script's, though it surfaced in the probe."""
+        handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()}
+        if any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__)):
+            raise error
         self.on = False
         if not self.broken:
             self.broken = True

@@ -57,6 +57,7 @@ class Sighting:
 
     where: Frame | None = None
     within: str | None = None  # Set if that line isn't the main thread's, as in "a loader worker (pid 41)".
+    is_working: bool = False  # Looked at only for a rank that has no slot.
     account: Account | None = None  # None if the rank didn't answer.
 
 
