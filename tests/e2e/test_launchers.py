@@ -1,8 +1,9 @@
+import json
 import shlex
 import sys
 
 import pytest
-from support.jobs import ROOT, script_path, torchrun
+from support.jobs import ROOT, rankwatch, script_path, torchrun
 
 
 def steps_by_rank(report):
@@ -25,8 +26,13 @@ def test_multiprocessing(jobs, method):
 
 
 def test_a_trial_step_before_the_process_group(jobs):
-    report = jobs.python("spawned", "fork", "--trial").finish().report()
-    assert steps_by_rank(report) == [31, 31]
+    job = jobs.python("spawned", "fork", "--trial").finish()
+    reports = [json.loads(rankwatch("report", run, "--json").stdout) for run in job.runs.iterdir()]
+    assert sorted((report["world_size"], steps_by_rank(report)) for report in reports) == [
+        (1, [1]),
+        (1, [1]),
+        (2, [31, 31]),
+    ]
 
 
 def test_a_failing_exit_status_is_no_finish(jobs):

@@ -23,6 +23,8 @@ def train(rank, rendezvous):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     for batch in training.loader(30):
         training.train_step(model, optimizer, batch)
+    # If DDP holds the last reference to a gloo group, torch joins its threads under the GIL, and can deadlock.
+    del model
     dist.destroy_process_group()
 
 

@@ -151,6 +151,7 @@ class Probe:
         if alone and self._keeper is not None and torch.distributed.get_world_size() > 1:
             self._keeper.stop()
             left = self.slot.live
+            self.slot.withdraw()  # So that its old agent never sees the new rank.
             self.joined = False
             self.join()
             left[Live.ENDING] = FINISHED

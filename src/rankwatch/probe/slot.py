@@ -23,6 +23,12 @@ class SlotWriter:
     def unshare(self) -> None:
         self._use(mmap.mmap(-1, layout.SLOT_BYTES, flags=mmap.MAP_PRIVATE))
 
+    def withdraw(self) -> None:
+        """Go on in private memory, with all that has been written."""
+        content = self._memory[:]
+        self.unshare()
+        self._memory[:] = content
+
     def share(self, path: Path) -> None:
         """Move to a file. Its blocks are claimed first, since a store to a hole in a full tmpfs is SIGBUS."""
         draft = path.with_suffix(".draft")
