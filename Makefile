@@ -2,12 +2,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-gpu lint benchmarks generated
+.PHONY: demo test test-all test-gpu lint benchmarks generated
 
 demo: .venv/installed
 	$(BIN)/rankwatch demo
 
 test: .venv/installed-dev
+	$(BIN)/pytest --core-jobs $(PYTEST_FLAGS)
+
+test-all: .venv/installed-dev
 	$(BIN)/pytest $(PYTEST_FLAGS)
 
 test-gpu: .venv/installed-dev
@@ -26,6 +29,7 @@ benchmarks: .venv/installed-dev
 	$(BIN)/python benchmarks/profiler_cost.py
 	$(BIN)/python benchmarks/page.py
 	$(BIN)/python benchmarks/leaks.py
+	$(BIN)/python benchmarks/checks.py
 	$(BIN)/python benchmarks/recompute.py
 
 generated: .venv/installed-dev

@@ -24,6 +24,16 @@ def nvml_library(tmp_path_factory):
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail if any test outside tests/gpu is skipped")
+    parser.addoption("--core-jobs", action="store_true", help="of the real jobs in tests/e2e, run those marked core")
+
+
+def pytest_collection_modifyitems(config, items):
+    """A real job takes 10 to 60 seconds on two cores, and all of them together take half an hour."""
+    if config.getoption("--core-jobs"):
+        jobs = [item for item in items if item.nodeid.startswith("tests/e2e/") and "jobs" in item.fixturenames]
+        left_out = [item for item in jobs if not item.get_closest_marker("core")]
+        config.hook.pytest_deselected(items=left_out)
+        items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_runtest_logreport(report):

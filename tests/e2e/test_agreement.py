@@ -1,5 +1,7 @@
 """Ranks that disagree are named on the console, in /metrics and in the saved report."""
 
+import pytest
+
 FAULTS = {
     "weights": ("weight_divergence", "critical", [2]),
     "same": ("duplicate_data", "warning", [0, 2]),
@@ -9,6 +11,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.core
 def test_a_job_is_silent_through_its_overflows_and_then_each_fault_gives_one_finding(jobs):
     job = jobs.torchrun("disagreeing", ranks=3)
     job.until_steps(150)

@@ -28,6 +28,7 @@ def hang_and_recover(job, name, ranks, words, number):
     os.close(end)
 
 
+@pytest.mark.core
 def test_each_way_of_being_stuck_is_told_apart(jobs):
     job = jobs.torchrun("hangs", ranks=3, RANKWATCH_HANG_AFTER=6, RANKWATCH_IGNORE="straggler,slowdown,imbalance")
     job.until_steps(10)
@@ -107,6 +108,7 @@ def test_an_interruption_is_no_failure(jobs, how):
     assert job.said("was cut short")
 
 
+@pytest.mark.core
 def test_exec_keeps_a_container_up_for_the_verdict_and_the_last_scrape(jobs):
     container = [need("unshare", "util-linux"), "--pid", "--fork", "--mount-proc"]
     if subprocess.run([*container, "true"], capture_output=True).returncode:

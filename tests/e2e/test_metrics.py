@@ -18,7 +18,7 @@ def check_with_promtool(metrics):
     assert len(series) == len(set(series))
 
 
-@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+@pytest.mark.parametrize("wrapper", [pytest.param("ddp", marks=pytest.mark.core), "fsdp"])
 def test_phases_are_within_3_ms_of_the_truth(jobs, wrapper):
     job = jobs.torchrun("known_sleeps", wrapper, RANKWATCH_RUN='a "run"\\')
     job.until(lambda: [sample.value for sample in job.metrics().all("steps_total")] == [STEPS] * 2, "the last step")
@@ -50,6 +50,7 @@ def test_phases_are_within_3_ms_of_the_truth(jobs, wrapper):
     check_with_promtool(metrics)
 
 
+@pytest.mark.core
 def test_simulated_gpus(jobs, nvml_library, tmp_path):
     cards = [nvml.h100(index, clock_reasons=0x40 if index == 1 else 0x4) for index in range(4)]
     job = jobs.torchrun(

@@ -21,6 +21,7 @@ def critical(findings):
     return [(f["kind"], f["ranks"], f["nodes"], f["state"]) for f in findings if f["severity"] == "critical"]
 
 
+@pytest.mark.core
 def test_a_remote_straggler_a_remote_hang_and_a_cut_link_with_clocks_an_hour_apart(hosts, jobs, tmp_path):
     later = [need("unshare", "util-linux"), "--time", "--fork", "--monotonic=3600", "--boottime=3600"]
     # The kernel has no namespace for the wall clock.

@@ -33,6 +33,7 @@ def tab(browser):
     assert [error for error in opened.errors if error.startswith("uncaught")] == []
 
 
+@pytest.mark.core
 def test_a_real_job_in_the_page_top_and_the_webhook(jobs, tab):
     with receiving() as inbox:
         job = jobs.torchrun("steered", ranks=3, RANKWATCH_WEBHOOK=inbox.url, RANKWATCH_LINGER=5, no_proxy="127.0.0.1")

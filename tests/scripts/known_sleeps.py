@@ -38,6 +38,7 @@ ended = {}
 first_layer = getattr(model, "module", model)[0]
 first_layer.linear.register_full_backward_hook(lambda *_: ended.update(backward=time.monotonic()))
 truth = Counter()
+dist.barrier()  # Or the rank that imported sooner would wait for the other in its first step.
 started = time.monotonic()
 for step, batch in enumerate(loader(STEPS, 0.025 if rank == 1 else 0.005, seed=rank), 1):
     fetched = time.monotonic()
