@@ -25,7 +25,7 @@ _AS_FLOAT = tuple(map(float, range(buckets.COUNT)))
 
 
 class Clock:
-    __slots__ = ("_brief", "_owed", "_step_at", "at", "bucket", "counts", "device", "seconds", "shown", "slot")
+    __slots__ = ("_brief", "_step_at", "at", "bucket", "counts", "device", "owed", "seconds", "shown", "slot")
 
     def __init__(self, slot: SlotWriter) -> None:
         self.slot = slot
@@ -33,7 +33,7 @@ class Clock:
         self.bucket = self.shown = buckets.STARTUP
         self.at = self._step_at = monotonic()
         self._brief = False
-        self._owed: tuple[int, list[float], list[float], Sequence[Any]] | None = None
+        self.owed: tuple[int, list[float], list[float], Sequence[Any]] | None = None
         self.seconds = [0.0] * buckets.COUNT
         self.counts = [0.0] * (Column.PHASES - Column.SAMPLES)
         slot.live[_PHASE] = self.shown
@@ -82,7 +82,7 @@ class Clock:
         self._brief = False
         live = self.slot.live
         live[_PHASE], live[_MARK_AT] = self.shown, self.at
-        if (owed := self._owed) is not None and owed[0] > live[_STEPS]:
+        if (owed := self.owed) is not None and owed[0] > live[_STEPS]:
             live[_STEPS] = owed[0]
             self.slot.write_host_record(*owed, closing=False)
 
@@ -95,12 +95,12 @@ class Clock:
         self._brief = self.at - self._step_at < BRIEF_SECONDS and self.device is None and step > 1 and not closing
         self._step_at = self.at
         if self._brief and step % BRIEF_STRIDE:
-            self._owed = step, self.counts[:], self.seconds[:STEP_PHASE_COUNT], rates[:]
+            self.owed = step, self.counts[:], self.seconds[:STEP_PHASE_COUNT], rates[:]
             return
-        if self._owed is not None:
+        if self.owed is not None:
             if closing:
                 self.catch_up()
-            self._owed = None
+            self.owed = None
         live = self.slot.live
         live[_PHASE], live[_MARK_AT] = self.shown, self.at
         if not closing:

@@ -57,10 +57,10 @@ class _Backward:
                 batches.will_sync = False
                 batches.synced_passes += 1
             checks = probe.checks
-            # A finite loss on the host is no news. This runs in every step, where each further call would show.
-            is_plain = checks.at_rest and type(loss) is _TENSOR and loss.is_cpu and not loss.dim()
-            if not is_plain or checks.data.holding or (checks.reads_losses and (value := loss.tolist()) - value):
-                checks.see_backward(loss)
+            # A rank that is alone has nobody to be told apart from, so in brief steps it reads one loss in 16.
+            thinned = probe.timeline.clock.owed and checks.at_rest and probe.info.world_size == 1
+            if not thinned or checks.data.holding:
+                self._show_loss(loss)
         if not probe.timeline.steps:
             self._count_pass()
         if probe.seeks_device and isinstance(loss, torch.Tensor):
@@ -79,6 +79,13 @@ class _Backward:
             timeline.end_wait(resume)
         if outermost:
             timeline.return_to_script()
+
+    def _show_loss(self, loss: Any) -> None:
+        """A finite loss on the host is no news. This runs in every step, where each further call would show."""
+        checks = self._probe.checks
+        is_plain = checks.at_rest and type(loss) is _TENSOR and loss.is_cpu and not loss.dim()
+        if not is_plain or checks.data.holding or (checks.reads_losses and (value := loss.tolist()) - value):
+            checks.see_backward(loss)
 
     def _count_pass(self) -> None:
         self._passes += 1
