@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
+# On every core, unlike pip. Some packages ship files for a newer Python, which is no failure.
+COMPILE := $(BIN)/python -W ignore -m compileall -qq -j0 .venv/lib || true
 
 .PHONY: demo test test-all test-gpu lint benchmarks generated
 
@@ -40,8 +42,10 @@ generated: .venv/installed-dev
 	$(PYTHON) -m venv .venv
 	$(INSTALL) torch==2.13.0
 	$(INSTALL) --editable .
+	$(COMPILE)
 	touch $@
 
 .venv/installed-dev: .venv/installed
 	$(INSTALL) --editable '.[dev,deploy]'
+	$(COMPILE)
 	touch $@

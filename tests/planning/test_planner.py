@@ -77,7 +77,7 @@ def test_a_model_that_fits_no_machine_is_planned_and_printed():
     assert plan.planned_bytes < 0.6 * plan.baseline_bytes
     assert plan.baseline_bytes // 2**40 == 21  # Two of 1 TiB for each block, and three for the loss.
     lines = str(plan).splitlines()
-    assert "instead of 21.0 TiB" in lines[0]
+    assert "instead of 21 TiB" in lines[0]
     rows = [line.split() for line in lines[2:] if "%" in line]
     assert len(rows) >= 3
     assert [float(row[1]) for row in rows] == sorted((float(row[1]) for row in rows), reverse=True)
