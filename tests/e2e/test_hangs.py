@@ -108,7 +108,6 @@ def test_an_interruption_is_no_failure(jobs, how):
     assert job.said("was cut short")
 
 
-@pytest.mark.core
 def test_exec_keeps_a_container_up_for_the_verdict_and_the_last_scrape(jobs):
     container = [need("unshare", "util-linux"), "--pid", "--fork", "--mount-proc"]
     if subprocess.run([*container, "true"], capture_output=True).returncode:

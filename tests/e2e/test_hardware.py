@@ -42,7 +42,6 @@ def write_cgroup(folder, limit, used):
             (folder / "draft").replace(folder / f"{prefix}memory.{name}")
 
 
-@pytest.mark.core
 def test_a_job_with_many_ailments(jobs, nvml_library, tmp_path):
     cgroup = tmp_path / "cgroup"
     cgroup.mkdir()

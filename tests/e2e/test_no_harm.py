@@ -63,7 +63,6 @@ def test_nothing_is_left_when_the_job_and_its_agent_are_killed(jobs):
     assert not folder.exists()
 
 
-@pytest.mark.core
 def test_a_pipe_closes_with_the_job_while_metrics_linger(jobs):
     command = shlex.join([*torchrun(1), str(script_path("alone")), "--watch", "--hold"])
     job = jobs.start(["/bin/sh", "-c", f"{command} 2>&1 | tee log"], RANKWATCH_LINGER=600)
@@ -105,7 +104,6 @@ def with_full(*folders, then):
     return [unshare, "--mount", "/bin/sh", "-c", " && ".join([*mounts, f"exec {shlex.join(map(str, then))}"])]
 
 
-@pytest.mark.core
 def test_a_full_disk(jobs):
     job = jobs.start(with_full("runs", then=[sys.executable, script_path("alone"), "--watch"])).finish()
     assert len(job.said("can't")) == len(job.said("No space left on device")) == 1

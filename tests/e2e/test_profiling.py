@@ -41,7 +41,6 @@ def check_against_stopwatch(job, table, samples_in_a_step):
     assert rate["p5"] <= rate["median"] <= rate["p95"]
 
 
-@pytest.mark.core
 def test_ddp_with_accumulation_pauses_and_one_slow_layer(jobs, tmp_path):
     job = jobs.torchrun("stopwatch", "ddp", RANKWATCH_TENSORBOARD="../events")
     job.until_steps(1)
