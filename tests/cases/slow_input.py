@@ -1,4 +1,4 @@
-"""One worker for each rank can't keep up, from the start: storage serves all of them every 60 ms."""
+"""One worker for each rank can't keep up, from the start."""
 
 import time
 
@@ -16,10 +16,11 @@ rank = training.join()
 
 
 def decode(_phase, seconds):
-    time.sleep(seconds - time.monotonic() % seconds)  # culprit
+    time.sleep(seconds)  # culprit
 
 
 model = DistributedDataParallel(Layer(0.010, 0.020))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-for batch in loader(seconds=0.060, spend=decode, seed=rank, workers=1):
+torch.distributed.barrier()  # A worker with a long head start looks just like a faster one.
+for batch in loader(seconds=0.150, spend=decode, seed=rank, workers=1):
     train_step(model, optimizer, batch)
