@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 
+from rankwatch.agent.cgroups import memory_cgroups
 from rankwatch.schema.report import NodeMemory
 
 # The limit's file, the usage's file, and the lines of memory.stat for caches that are dropped on demand.
@@ -37,16 +38,7 @@ def _shm(root: Path) -> tuple[int | None, int | None]:
 
 
 def _cgroups(root: Path) -> Iterator[tuple[Path, tuple[str, str, tuple[str, ...]]]]:
-    """This process's cgroup and those above it. In a container, only the mount's top may exist."""
-    try:
-        rows = (root / "proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        return
-    for row in rows:
-        _, controllers, path = row.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        mount = root / "sys/fs/cgroup" / ("memory" if controllers else "")
-        own = Path(path.lstrip("/"))
-        for level in (own, *own.parents):
-            yield mount / level, _V1 if controllers else _V2
+    """This process's cgroup and those above it."""
+    for cgroup in memory_cgroups(root):
+        for level in (cgroup.own, *cgroup.own.parents):
+            yield cgroup.mount / level, _V1 if cgroup.is_v1 else _V2

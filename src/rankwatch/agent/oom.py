@@ -2,8 +2,9 @@
 
 import re
 import time
-from contextlib import suppress
 from pathlib import Path
+
+from rankwatch.agent.cgroups import memory_cgroups
 
 RECENT_SECONDS = 15.0  # A large process takes seconds to die, and a loader notices a dead worker within five.
 
@@ -24,12 +25,9 @@ class OomWatch:
 def _counters(root: Path) -> list[Path]:
     """The job's own cgroup, which counts its victims whichever limit was hit. Failing that, the whole node."""
     found = []
-    with suppress(OSError):
-        for row in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = row.split(":", 2)
-            if not controllers or "memory" in controllers.split(","):
-                mount, name = ("memory", "memory.oom_control") if controllers else ("", "memory.events")
-                found += [root / "sys/fs/cgroup" / mount / level / name for level in (path.lstrip("/"), "")]
+    for cgroup in memory_cgroups(root):
+        name = "memory.oom_control" if cgroup.is_v1 else "memory.events"
+        found += [cgroup.mount / cgroup.own / name, cgroup.mount / name]
     return [*found, root / "proc/vmstat"]
 
 
