@@ -50,6 +50,25 @@ def test_accumulation(watched, parts, fetched_ahead):
         assert watched.size(step) == (3 * BATCH, 0)
 
 
+@pytest.mark.parametrize(("passes", "steps"), [(1, 3), (2, 2), (1, 6), (2, 3)])
+def test_a_batch_fetched_ahead_counts_only_once_it_is_trained_on(watched, parts, passes, steps):
+    def one_ahead(loader):
+        source = iter(loader)
+        held = next(source)
+        for following in source:
+            yield held
+            held = following
+        yield held
+
+    model, optimizer, batches = parts
+    source = one_ahead(batches(6))
+    for _ in range(steps):
+        for batch in islice(source, passes):
+            model(batch).sum().backward()
+        optimizer.step()
+    assert [watched.size(step) for step in range(1, steps + 1)] == [(passes * BATCH, 0)] * steps
+
+
 def test_losses_summed_over_batches_before_one_backward(watched, parts):
     model, optimizer, batches = parts
     source = iter(batches(8))

@@ -40,7 +40,8 @@ class Batches:
         self._grad_enabled = True
         self._nodes_at_fetch: int | None = None
         self._nodes_of_claimed = 0
-        self._backward_passes = 0
+        self._backward_passes = self._empty_passes = 0  # The latter had no batch in hand.
+        self._ahead: Size = (0, 0, 0)  # Of a batch that was fetched ahead of its step, and isn't counted yet.
         self.last_claimed = MODEL_INPUT  # The last loader whose batch trained, once there is one.
         self._parked: dict[tuple[int, bool], _Parked] = {}
         self._training_sources: set[int] = set()
@@ -91,6 +92,7 @@ class Batches:
         self._backward_passes += 1
         source = self.source
         if source is None:
+            self._empty_passes += 1
             return
         if self._nodes_at_fetch is not None:
             self._nodes_of_claimed = _graph_nodes() - self._nodes_at_fetch
@@ -118,25 +120,44 @@ class Batches:
         if self._parked:
             unused = self._count_unused()
             for (source, grad_enabled), parked in self._parked.items():
-                trained = stepped and grad_enabled and self._trained(source, parked)
+                if stepped:
+                    trained = grad_enabled and self._trained(source, parked)
+                else:  # A training loader that has run out was no evaluation.
+                    trained = source in self._training_sources and not parked.batches
                 self._clock.move(parked.bucket, DATA if trained else EVAL)
                 self._clock.move(parked.bucket + 1, FORWARD if trained else EVAL)
                 if trained:
-                    self.samples += parked.samples
-                    self.tokens += parked.tokens
-                    self.elements += parked.elements
+                    self._add((parked.samples, parked.tokens, parked.elements))
+                    if source == self.last_claimed != MODEL_INPUT:
+                        self._allow_for_prefetch(parked)
             self._parked.clear()
         self._steps += 1
         if self.synced_passes != self._usual_passes or unused != self._usual_unused:
             self._note_change(unused)
         size = self.samples, self.tokens, self.elements
         self._last_passes = self._backward_passes
-        self.samples = self.tokens = self.elements = self._backward_passes = self.synced_passes = 0
+        self.samples = self.tokens = self.elements = self._backward_passes = self._empty_passes = self.synced_passes = 0
         return size
 
     def counts(self) -> tuple[int, int, int, int, int]:
         """As of the last step, in the order of `Count`."""
         return *self._totals(self._steps), self._changes, self._changed_at, self._last_passes
+
+    def _add(self, size: Size) -> None:
+        self.samples += size[0]
+        self.tokens += size[1]
+        self.elements += size[2]
+
+    def _allow_for_prefetch(self, parked: _Parked) -> None:
+        """A loop that fetches one batch ahead, as Accelerate's does, trains on it only if the loader runs out."""
+        extra = parked.batches - self._empty_passes
+        if parked.exhausted or (extra > 0 and not parked.restarted):
+            self._add(self._ahead)
+            self._ahead = 0, 0, 0
+        if parked.restarted and extra == 1 and not parked.graph_nodes:
+            count = parked.batches
+            self._ahead = parked.samples // count, parked.tokens // count, parked.elements // count
+            self._add((-self._ahead[0], -self._ahead[1], -self._ahead[2]))
 
     def _totals(self, step: int) -> tuple[int, int]:
         steps = step - self._last_change + 1
