@@ -106,7 +106,7 @@ def hold(name):
 
 
 def save(name, content):
-    draft = Path(os.environ["TEST_JOB"], f"{name}.draft")
+    draft = Path(os.environ["TEST_JOB"], f"{name}.draft-{os.getpid()}")
     draft.write_text(json.dumps(content))
     draft.replace(draft.with_suffix(".json"))
 
