@@ -4,10 +4,10 @@ import os
 import subprocess
 import sys
 from contextlib import ExitStack
-from dataclasses import replace
 
 import msgspec
 import pytest
+from msgspec.structs import replace
 from support import nvml
 from support.jobs import Metrics, python_path, wait_for
 from support.reports import node, rank

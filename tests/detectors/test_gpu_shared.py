@@ -1,9 +1,8 @@
 import pytest
 from support.hardware import GIB, Scripted, card
 
-from rankwatch.detectors import book
 from rankwatch.schema.finding import Kind, State
-from rankwatch.schema.hardware import Setup
+from rankwatch.schema.rank import Setup
 
 IDLE = {"utilization_ratio": 0.0, "memory_used_bytes": 0}
 
@@ -59,8 +58,9 @@ def test_innocent_contexts():
 
 
 def test_a_large_job_looks_less_often_and_keeps_the_finding_meanwhile(monkeypatch):
-    monkeypatch.setattr(book, "UNHURRIED_RANKS_PER_SECOND", 0.25)
+    monkeypatch.setattr("rankwatch.detectors.job.UNHURRIED_RANKS_PER_SECOND", 0.25)
     cards = [card(0), card(1, **IDLE)]
     job = placed([0, 0], cards)
-    assert placed([0, 1], cards, job=job).only().state is State.OPEN
-    assert placed([0, 1], cards, job=job).only().resolved_at == 9
+    for _ in range(3):
+        placed([0, 1], cards, job=job)
+    assert 4 < job.only().resolved_at <= 3 + 8  # Mended at 4, and looked at every 8 seconds.

@@ -1,6 +1,5 @@
-from dataclasses import replace
-
 import pytest
+from msgspec.structs import replace
 from support.hardware import Scripted, card
 from support.reports import node, rank, record
 from support.simulator import Simulation

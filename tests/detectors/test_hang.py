@@ -2,11 +2,12 @@ import pytest
 from support.reports import job_of, node, rank, record
 
 from rankwatch.detectors import hang
+from rankwatch.detectors.patience import patience
 from rankwatch.hub.resume import Resume
 from rankwatch.schema.finding import Kind
 from rankwatch.schema.inquiry import Sighting
 from rankwatch.schema.phases import Phase
-from rankwatch.schema.report import RankState
+from rankwatch.schema.rank import RankState
 
 
 def stuck(*ranks, age=30.0, step_seconds=0.1, steps=10, groups=("all",), **settings):
@@ -26,6 +27,14 @@ def test_names_the_rank_that_never_entered():
     (finding,) = hang.detect(stuck(VICTIM, CULPRIT, VICTIM), [])
     assert (finding.kind, finding.ranks, finding.cause) == (Kind.HANG, (1,), "blocked")
     assert dict(finding.details)["waiting"] == "2 ranks in all_reduce #11, which rank 1 never entered"
+
+
+def test_a_hang_late_in_a_step_is_no_stall_first():
+    def kinds(idle_seconds):
+        job = stuck(VICTIM, CULPRIT | {"mark_age_seconds": idle_seconds}, age=21.0)
+        return [kind for kind, *_ in verdict(job)]
+
+    assert [kinds(idle_seconds) for idle_seconds in (1.0, 19.0, 20.0)] == [[Kind.STALL], [], [Kind.HANG]]
 
 
 def test_on_a_gpu_victims_are_past_the_collective():
@@ -110,7 +119,7 @@ def test_patience_ends_before_the_timeout():
 def test_a_restarted_hub_has_the_same_patience():
     job, resumed = stuck(VICTIM, CULPRIT, step_seconds=10.0, steps=100), job_of()
     Resume.of(job, greeted=True).restore(resumed)
-    assert hang.patience(resumed) == pytest.approx(hang.patience(job)) == 50
+    assert patience(resumed) == pytest.approx(patience(job)) == 50
 
 
 @pytest.mark.parametrize(

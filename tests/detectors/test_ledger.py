@@ -8,8 +8,9 @@ from support.reports import job_of, node, rank
 
 from rankwatch.detectors import duplicate_data, ledger, nonfinite, weight_divergence
 from rankwatch.detectors.book import Book
-from rankwatch.schema.checks import Check, Nonfinite, Topic
+from rankwatch.schema.checks import Topic
 from rankwatch.schema.finding import Kind
+from rankwatch.schema.report import Check, Nonfinite
 
 
 def round_of(step, total=1.0, batch=None, key=1):
@@ -48,7 +49,7 @@ def test_ranks_meet_whatever_their_strides_delays_and_repeats(seed):
 def test_memory_is_bounded_while_a_rank_is_silent():
     book = ledger.Ledger(2)
     book.add(0, "", [check for step in range(1, 1000) for check in round_of(step)[:1] * 300], 0.0)
-    assert len(book._pending) == ledger.MAX_PENDING and len(book._pending[999].checks[0]) == ledger.MAX_IN_ROUND
+    assert len(book._pending) == ledger.MAX_PENDING and book._pending[999].taken[0] == ledger.MAX_IN_ROUND
 
 
 @pytest.mark.parametrize(

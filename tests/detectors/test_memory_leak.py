@@ -5,8 +5,7 @@ import pytest
 from support.hardware import GIB, MIB, Scripted, card
 
 from rankwatch.schema.finding import Kind, Severity, State
-from rankwatch.schema.hardware import Setup
-from rankwatch.schema.report import AllocatorMemory, RankState
+from rankwatch.schema.rank import AllocatorMemory, RankState, Setup
 
 FREE = 60 * GIB  # Of a scripted job with two ranks.
 

@@ -1,7 +1,7 @@
 from support.hardware import GIB, MIB, Scripted, card
 
 from rankwatch.schema.finding import Kind, Severity, State
-from rankwatch.schema.report import AllocatorMemory
+from rankwatch.schema.rank import AllocatorMemory
 
 USABLE = (81559 - 479) * MIB
 

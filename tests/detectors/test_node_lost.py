@@ -2,7 +2,7 @@ from support.reports import job_of, node, rank, record
 
 from rankwatch.detectors.book import Book
 from rankwatch.schema.ending import Ending
-from rankwatch.schema.report import RankState
+from rankwatch.schema.rank import RankState
 
 
 def two_nodes():

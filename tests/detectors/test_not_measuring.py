@@ -3,7 +3,7 @@ from support.reports import job_of, rank, record
 
 from rankwatch.detectors.book import Book
 from rankwatch.schema.finding import Kind
-from rankwatch.schema.report import BlindSpot
+from rankwatch.schema.rank import BlindSpot
 
 
 def kinds(info=None, **settings):

@@ -7,7 +7,8 @@ from support.reports import job_of, node, rank, record
 from rankwatch.detectors.book import Book
 from rankwatch.schema.ending import Ending, Failure
 from rankwatch.schema.phases import Phase
-from rankwatch.schema.report import GpuReading, RankState
+from rankwatch.schema.rank import RankState
+from rankwatch.schema.report import GpuReading
 
 CLOSED = "RuntimeError: [/pytorch/third_party/gloo/gloo/transport/tcp/pair.cc:547] Connection closed by peer"
 NCCL = "torch.distributed.DistBackendError: NCCL error: remote process exited or there was a network error"

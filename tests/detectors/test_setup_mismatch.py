@@ -3,7 +3,7 @@ from support.reports import node, rank
 
 from rankwatch.detectors import setup_mismatch
 from rankwatch.detectors.job import Job
-from rankwatch.schema.hardware import Setup
+from rankwatch.schema.rank import Setup
 from rankwatch.schema.settings import Settings
 
 

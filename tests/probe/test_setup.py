@@ -4,7 +4,7 @@ import torch
 from support.training import Layer, loader, train_step
 
 from rankwatch.probe import setup
-from rankwatch.schema.hardware import Setup
+from rankwatch.schema.rank import Setup
 from rankwatch.schema.slot import Live
 
 

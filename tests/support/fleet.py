@@ -15,7 +15,8 @@ from rankwatch.detectors.window import column
 from rankwatch.hub import routes, run_folder
 from rankwatch.hub.hub import Hub
 from rankwatch.schema.phases import Phase
-from rankwatch.schema.report import GpuReading, NodeMemory, RankState, StepRecord, Usage
+from rankwatch.schema.rank import RankState
+from rankwatch.schema.report import GpuReading, NodeMemory, StepRecord, Usage
 from rankwatch.schema.settings import Settings
 from rankwatch.schema.slot import Column
 from support.reports import node, rank
@@ -27,7 +28,19 @@ NETWORK_SECONDS = 0.1
 
 
 class Fleet:
-    def __init__(self, ranks, folder=None, run="llama-7", host="node-{}", noise=0.005, seed=0, info=None, **settings):
+    def __init__(
+        self,
+        ranks,
+        folder=None,
+        run="llama-7",
+        host="node-{}",
+        noise=0.005,
+        seed=0,
+        info=None,
+        step_seconds=1,
+        **settings,
+    ):
+        self.step_seconds, self._unsent, self._odd_rates = step_seconds, [], {}
         self.size, self.host, self.noise, self.info = ranks, host, noise, info
         self.now, self.step = 1000.0, 0
         self.rank_bytes = np.full(ranks, 6 * GIB)
@@ -43,7 +56,8 @@ class Fleet:
     def clock(self):
         return mock.patch("rankwatch.hub.hub.time", SimpleNamespace(time=lambda: self._epoch + self.now))
 
-    def train(self, steps, who=slice(None), samples=8, **extra_seconds):
+    def train(self, steps, who=slice(None), samples=8, reported=1, odd_rate=None, **extra_seconds):
+        """Agents report after every `reported` steps. `odd_rate` is a rank whose learning rate is halved."""
         for _ in range(steps):
             change = np.zeros_like(self._totals)
             for phase, seconds in SECONDS.items():
@@ -53,10 +67,15 @@ class Fleet:
             own = change.sum(axis=1)
             change[:, Column.SECONDS] = seconds = own.max() + NETWORK_SECONDS
             change[:, column(Phase.WAIT)] = seconds - own
+            change *= self.step_seconds
             change[:, [Column.STEP, Column.TIMED_STEPS, Column.SAMPLES]] = 1, 1, samples
             self._totals += change
-            self.step, self.now = self.step + 1, self.now + float(seconds)
-            self.report()
+            self.step, self.now = self.step + 1, self.now + float(seconds) * self.step_seconds
+            self._odd_rates[self.step] = odd_rate
+            if self.step % reported:
+                self._unsent.append(self._totals.tolist())
+            else:
+                self.report()
         return self
 
     def report(self, **fields):
@@ -64,14 +83,15 @@ class Fleet:
             rank(
                 number,
                 self.size,
-                [StepRecord(tuple(totals), (3e-4 * min(self.step / 40, 1),))] * bool(self.step),
+                [StepRecord(tuple(totals), (self._rate(number, totals[Column.STEP]),)) for totals in own if self.step],
                 info=self.info,
                 gpu=number % 8,
                 trainer=Usage(0.0, int(self.rank_bytes[number])),
                 **{"phase": Phase.BACKWARD} | fields,
             )
-            for number, totals in enumerate(self._totals.tolist())
+            for number, own in enumerate(zip(*self._unsent, self._totals.tolist(), strict=True))
         ]
+        self._unsent, self._odd_rates = [], {}
         for first in range(0, self.size, 8):
             own = ranks[first : first + 8]
             memory = NodeMemory(128 * GIB - int(self.rank_bytes[first : first + 8].sum()), 128 * GIB)
@@ -82,6 +102,9 @@ class Fleet:
         with self.clock():
             self.hub.tick()
         return self
+
+    def _rate(self, number, step):
+        return 3e-4 * min(step / 40, 1) / (2 if self._odd_rates.get(step) == number else 1)
 
     def finish(self):
         self.report(state=RankState.FINISHED, alive=False)

@@ -1,8 +1,9 @@
 """A job in virtual time whose memory and GPUs are scripted, put through the agent's watches and the hub's detectors."""
 
-from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
+
+from msgspec.structs import replace
 
 from rankwatch.agent.gpus import CardHistory
 from rankwatch.agent.processes import Held

@@ -5,7 +5,8 @@ from dataclasses import replace
 from rankwatch.detectors.job import Job
 from rankwatch.detectors.window import column
 from rankwatch.schema.phases import Phase
-from rankwatch.schema.report import Group, NodeReport, RankInfo, RankReport, StepRecord
+from rankwatch.schema.rank import Group, RankInfo
+from rankwatch.schema.report import NodeReport, RankReport, StepRecord
 from rankwatch.schema.settings import Settings
 from rankwatch.schema.slot import Column
 

@@ -1,8 +1,7 @@
-from dataclasses import replace
-
 import msgspec
 import numpy as np
 import pytest
+from msgspec.structs import replace
 from support.reports import node, rank, record
 
 from rankwatch.detectors.book import Book

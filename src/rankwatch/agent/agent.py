@@ -4,7 +4,8 @@ import os
 import secrets
 import socket
 import time
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from rankwatch.agent import gpus
 from rankwatch.agent.alone import Alone
@@ -18,10 +19,9 @@ from rankwatch.agent.links import LinkWatch
 from rankwatch.agent.node_memory import read_node_memory
 from rankwatch.agent.ranks import Ranks
 from rankwatch.schema.node_folder import NodeFolder
-from rankwatch.schema.report import NodeReport, Reply
+from rankwatch.schema.report import REPORT_SECONDS, NodeReport, Reply
 
 POLL_SECONDS = 0.05  # Short, so that the summary comes before the shell's prompt.
-REPORT_SECONDS = 0.5
 LAST_REPORT_SECONDS = 10.0  # How long an ended job's console is held for a hub that doesn't answer.
 GATHER_SECONDS = 3.0  # Without torchrun, how long ranks get to appear before the rest are taken to be elsewhere.
 
@@ -48,9 +48,9 @@ class Agent:
         self._ranks.poll()
         link: HubLink | None = None
         started_at = time.monotonic()
-        report_at, ended_at = 0.0, None
+        report_at, ended_at, answered = 0.0, None, None
         while self._folder.path.exists():
-            urgent = self._ranks.poll()
+            urgent = self._ranks.poll() or self._inquirer.answer is not answered
             now = time.monotonic()
             ended_at = (ended_at or now) if self._ranks.job_ended() else None
             if ended_at is not None and now - ended_at > LAST_REPORT_SECONDS:
@@ -63,8 +63,10 @@ class Agent:
                 link.move(LocalHub(self._folder, self._ranks, self._console, many_nodes=True, heir_to=link.facts))
                 self._alone.inherit(link.facts)
             if link is not None and (urgent or ended_at is not None or now >= report_at):
+                answered = self._inquirer.answer
                 reply = self._report(link, ended=ended_at is not None)
-                report_at = now + (REPORT_SECONDS if link.ever_reached else POLL_SECONDS)
+                retry_seconds = REPORT_SECONDS if link.ever_reached else POLL_SECONDS
+                report_at = now + (reply.report_seconds if reply else retry_seconds)
                 if ended_at is not None and self._is_last(link, reply):
                     break
             time.sleep(POLL_SECONDS)

@@ -4,7 +4,8 @@ import signal
 from collections.abc import Sequence
 
 from rankwatch.agent.console import Console
-from rankwatch.schema.report import NODE_LOST_SECONDS, HubFacts, RankReport, RankState
+from rankwatch.schema.rank import RankState
+from rankwatch.schema.report import NODE_LOST_SECONDS, HubFacts, RankReport
 from rankwatch.schema.text import block, duration, name_ranks
 
 UNKNOWN_PATIENCE_SECONDS = 60.0  # Where no hub ever said what it had learned.

@@ -1,6 +1,7 @@
 """Reads the checks in one rank's slot. The ring is their backlog until the hub has them."""
 
-from rankwatch.schema.checks import ENTRY, RING_CHECKS, Check, CheckLive, Nonfinite, Topic
+from rankwatch.schema.checks import ENTRY, RING_CHECKS, CheckLive, Topic
+from rankwatch.schema.report import Check, Nonfinite
 from rankwatch.schema.slot import CHECKS_AT
 
 _MARGIN = 128  # The oldest checks may be overwritten by a round while they are read.

@@ -4,7 +4,9 @@ import math
 import threading
 import time
 from collections import deque
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
 
 from rankwatch.agent import nvml
 from rankwatch.schema.hardware import SLOWED_BY

@@ -31,7 +31,7 @@ from rankwatch.schema.inquiry import (
 )
 from rankwatch.schema.node_folder import NodeFolder
 from rankwatch.schema.process import ProcessId
-from rankwatch.schema.report import RankState
+from rankwatch.schema.rank import RankState
 
 ACCOUNT_SECONDS = 2.5  # A rank looks for an inquiry twice a second.
 HANDLER_SECONDS = 0.3

@@ -1,8 +1,9 @@
 """Reads the node's network interfaces and InfiniBand ports from sysfs."""
 
 from collections import deque
-from dataclasses import replace
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from rankwatch.schema.report import Link
 

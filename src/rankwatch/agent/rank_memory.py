@@ -9,8 +9,9 @@ from collections.abc import Sequence
 
 from rankwatch.agent.processes import Held, ProcessWatch
 from rankwatch.agent.trend import Trend
-from rankwatch.schema.hardware import GpuRoom, Holder, RankMemory, Setup
-from rankwatch.schema.report import AllocatorMemory, GpuReading, RankReport
+from rankwatch.schema.hardware import GpuRoom, Holder, RankMemory
+from rankwatch.schema.rank import AllocatorMemory, Setup
+from rankwatch.schema.report import GpuReading, RankReport
 from rankwatch.schema.slot import Live
 
 RECENT_SECONDS = 120.0  # Covers several steps of all but the slowest jobs.

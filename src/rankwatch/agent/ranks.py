@@ -17,7 +17,8 @@ from rankwatch.agent.slot import SlotReader
 from rankwatch.schema.ending import Ending
 from rankwatch.schema.node_folder import NodeFolder
 from rankwatch.schema.phases import OPERATIONS, PHASES, Phase
-from rankwatch.schema.report import AllocatorMemory, RankReport, RankState, Reply
+from rankwatch.schema.rank import AllocatorMemory, RankState
+from rankwatch.schema.report import RankReport, Reply
 from rankwatch.schema.slot import FAILED, FINISHED, SECTIONS_AT, SEQUENCES_AT, Launch, Live, SlotInfo
 
 LOOK_SECONDS = 0.25  # Between looks at the folder and at /proc, until a rank begins to exit.
@@ -115,7 +116,7 @@ class RankView:
             sequences=tuple(map(int, live[SEQUENCES_AT : SEQUENCES_AT + len(rank.groups)])),
             section_seconds=tuple(live[SECTIONS_AT : SECTIONS_AT + len(rank.sections)]),
             records=tuple(self.slot.backlog),
-            newest=newest,
+            newest=None if self.slot.backlog and newest == self.slot.backlog[-1] else newest,
             checks=self.checks.undelivered(),
             nonfinite=self.checks.nonfinite(),
             allocator=AllocatorMemory(*allocator) if live[Live.RESERVED_BYTES] else None,

@@ -1,5 +1,6 @@
 """Runs the detectors, and keeps each finding from when it opens until it resolves."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -56,9 +57,8 @@ DETECTORS: tuple[Detector, ...] = (
     gpu_shared.detect,
     gpu_fault.detect,
 )
-# What these judge seldom changes, and they look at every rank, so a large job runs them less often.
-_UNHURRIED: dict[Detector, Kind] = {setup_mismatch.detect: Kind.SETUP_MISMATCH, gpu_shared.detect: Kind.GPU_SHARED}
-UNHURRIED_RANKS_PER_SECOND = 2048  # They then take under 2% of a core.
+# A large job runs the others in turns, since each of them visits every rank.
+_URGENT = (hang.detect, rank_lost.detect, straggler.detect, slowdown.detect)
 _ONE_FOR_EACH_CAUSE = (Kind.MEMORY_LEAK, Kind.MEMORY_PRESSURE, Kind.GPU_SHARED)
 MAX_FINDINGS = 500  # Past this, the oldest resolved ones are forgotten.
 
@@ -73,7 +73,7 @@ class Book:
     def __init__(self, findings: Iterable[Finding] = ()) -> None:
         self._findings = {finding.id: finding for finding in findings}
         self.sampling = Sampling()
-        self._unhurried_at = 0.0
+        self._turns: dict[Detector, tuple[int, list[Finding]]] = {}  # Each one's last turn, and its verdicts then.
         self._numbers: Counter[str] = Counter()
         for finding in self._findings.values():
             kind, _, number = finding.id.rpartition("-")
@@ -94,6 +94,8 @@ class Book:
         found = [verdict for verdict in self._detect(job, unmatched) if verdict.kind not in job.settings.ignore]
         verdicts = gpu_throttled.fold(found)
         earlier, unmatched = _match(verdicts, unmatched)
+        if job.unheard:  # Until a restarted hub has heard from everyone, no news is not good news.
+            unmatched = []
         if len(verdicts) < len(found):
             unmatched = [gpu_throttled.supersede(finding) for finding in unmatched]
         changes = [
@@ -111,13 +113,16 @@ class Book:
         return changes
 
     def _detect(self, job: Job, open_findings: list[Finding]) -> Iterator[Finding]:
-        if due := job.now >= self._unhurried_at:
-            self._unhurried_at = job.now + job.world_size // UNHURRIED_RANKS_PER_SECOND
-        for detect in DETECTORS:
-            if due or detect not in _UNHURRIED:
+        period = 0 if job.is_over else job.unhurried_seconds
+        for place, detect in enumerate(DETECTORS):
+            if not period or detect in _URGENT:
+                self._turns.pop(detect, None)
                 yield from detect(job, open_findings)
-            else:
-                yield from (finding for finding in open_findings if finding.kind is _UNHURRIED[detect])
+                continue
+            turn = math.floor(job.now / period + place / len(DETECTORS))
+            if detect not in self._turns or self._turns[detect][0] != turn:
+                self._turns[detect] = turn, detect(job, open_findings)
+            yield from self._turns[detect][1]
 
     def _enter(self, job: Job, verdict: Finding, before: Finding | None, wall_time: float) -> Finding:
         if before is None:

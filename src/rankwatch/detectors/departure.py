@@ -7,7 +7,8 @@ from enum import Enum, auto
 from functools import cached_property
 
 from rankwatch.schema.ending import Ending
-from rankwatch.schema.report import GpuReading, RankReport, RankState
+from rankwatch.schema.rank import RankState
+from rankwatch.schema.report import GpuReading, RankReport
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _STOP_STATUSES = tuple(128 + number for number in _STOP_SIGNALS)

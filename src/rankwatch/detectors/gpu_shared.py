@@ -7,7 +7,8 @@ from rankwatch.detectors.job import Job
 from rankwatch.detectors.track import Track
 from rankwatch.detectors.words import LISTED_NODES, locate, verb
 from rankwatch.schema.finding import Finding, Kind, Severity
-from rankwatch.schema.report import GpuReading, RankState
+from rankwatch.schema.rank import RankState
+from rankwatch.schema.report import GpuReading
 from rankwatch.schema.text import name_ranks, plural
 
 IDLE_UTILIZATION = 0.05  # A display or a monitor makes for a few percent.

@@ -1,29 +1,26 @@
 """`hang` and `stall`: no rank ends a step. It is a stall for as long as the late ranks visibly work."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-
-import numpy as np
 
 from rankwatch.detectors import rank_lost
 from rankwatch.detectors.departure import Part
 from rankwatch.detectors.hang_words import Culprit, hang_finding, in_call, stuck_device
 from rankwatch.detectors.inquiries import Suspicion
 from rankwatch.detectors.job import Job
+from rankwatch.detectors.patience import MIN_PATIENCE_SECONDS, patience, usual_seconds
+from rankwatch.detectors.positions import who_waits
 from rankwatch.detectors.track import Track
-from rankwatch.detectors.waits import Blame, Cause, Position, follow
+from rankwatch.detectors.waits import Blame, Cause
 from rankwatch.detectors.words import locate, verb
 from rankwatch.schema.finding import Finding, Kind, Severity
 from rankwatch.schema.inquiry import Account, Sighting
 from rankwatch.schema.phases import Phase
-from rankwatch.schema.report import UNCOUNTED, RankState
+from rankwatch.schema.rank import RankState
 from rankwatch.schema.text import duration, name_ranks
 
-MIN_PATIENCE_SECONDS = 20.0
-STARTUP_PATIENCE_SECONDS = 60.0
-USUAL_STEPS = 5  # Patience, in usual steps,
-LONGEST_STEPS = 1.5  # and in the longest step that the job has survived.
 STOPPED_SECONDS = 3.0  # A profiler or a debugger stops a process for less.
 TIMEOUT_SHARE = 0.8  # A stall becomes a hang this far into the collective's timeout, while there is time to look.
 UNSEEN_PATIENCES = 5  # For a rank on a node with no agent yet, which may be downloading for all that is known.
@@ -32,6 +29,8 @@ _MAKING_A_GROUP = "init_process_group"
 
 def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
     known = [finding for finding in open_findings if finding.kind in (Kind.HANG, Kind.STALL)]
+    if not known and not job.departures and _has_just_stepped(job):
+        return []
     if any(track.report.state is RankState.FAILED for track in job.tracks):  # Being killed is no recovery.
         return [finding for finding in known if finding.kind is Kind.HANG] or _after_timeout(job)
     if not _is_seen(job):  # A silent agent is no news, good or bad.
@@ -39,11 +38,15 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
     found = _judge(job, job.inquiries.sightings)
     if job.inquiries.is_hang_pending and not (found and found.cause == Cause.STOPPED):
         return known  # The slots alone could name a victim.
+    if found and not known and 2 * found.evidence.get("idle_seconds", 0) > found.evidence["seconds"]:
+        return []  # Its last work was early in the step, so this is about to be a hang, and is no stall.
     return [found] if found else []
 
 
 def suspicion(job: Job) -> Suspicion | None:
     """Whether the slots alone make the job look hung, so that its ranks should be asked."""
+    if _has_just_stepped(job):
+        return None
     failed = any(track.report.state is RankState.FAILED for track in job.tracks)
     found = _judge(job, None) if _is_seen(job) and not failed else None
     if found is None or found.kind is not Kind.HANG:
@@ -52,6 +55,17 @@ def suspicion(job: Job) -> Suspicion | None:
     # Only an inquiry sees what a rank with no slot is doing, so that is repeated.
     again = job.now // MIN_PATIENCE_SECONDS if len(job.tracks) < job.world_size else None
     return Suspicion(hash((reached, again)), ask_devices=found.cause != Cause.STOPPED)
+
+
+def _has_just_stepped(job: Job) -> bool:
+    """Goes by the nodes, which spares a healthy job a visit to every rank."""
+    nodes = job.nodes.values()
+    age = job.now - max([node.stepped_at for node in nodes], default=-math.inf)
+    return age < _least_seconds(job, stopped=any(node.has_stopped_rank for node in nodes))
+
+
+def _least_seconds(job: Job, *, stopped: bool) -> float:
+    return STOPPED_SECONDS if stopped else job.settings.hang_after or MIN_PATIENCE_SECONDS
 
 
 def _is_seen(job: Job) -> bool:
@@ -66,9 +80,9 @@ def _judge(job: Job, asked: Mapping[int, Sighting] | None) -> Finding | None:
     age = min(track.step_age(job.now) for track in alive)
     stopped = tuple(track.rank for track in alive if track.report.state is RankState.STOPPED)
     limit = patience(job)
-    if age < (STOPPED_SECONDS if stopped else job.settings.hang_after or MIN_PATIENCE_SECONDS):
+    if age < _least_seconds(job, stopped=bool(stopped)):
         return None
-    blame = _follow(job, sightings)
+    blame = who_waits(job, sightings)
     if stopped and len(stopped) < len(alive):
         waiting = tuple(rank for rank in blame.waiting if rank not in stopped)
         missed = blame.missed if blame.late == stopped else frozenset()
@@ -109,55 +123,15 @@ def _judge(job: Job, asked: Mapping[int, Sighting] | None) -> Finding | None:
     return _stall(job, suspects or alive, waiting_tracks, age)
 
 
-def _follow(job: Job, sightings: Mapping[int, Sighting], timed_out: Sequence[int] = ()) -> Blame:
-    counts = {
-        track.rank: dict(zip((group.key for group in track.info.groups), track.report.sequences, strict=False))
-        for track in job.tracks
-    }
-    uncounted = {key for own in counts.values() for key, count in own.items() if count == UNCOUNTED}
-    positions = []
-    for track in job.tracks:
-        account = sightings.get(track.rank, Sighting()).account or Account()
-        positions.append(
-            Position(
-                rank=track.rank,
-                enqueued={key: count for key, count in counts[track.rank].items() if key not in uncounted},
-                flight=account.flight,
-                waiting_in=track.report.waiting_in or ("a collective" if track.rank in timed_out else None),
-                device_waits=account.device_waits,
-                out_of_data=account.out_of_data,
-            )
-        )
-    sizes = {group.key: group.size for track in job.tracks for group in track.info.groups}
-    return follow(positions, sizes, [rank for rank in range(job.world_size) if rank not in job.ranks])
-
-
 def _after_timeout(job: Job) -> list[Finding]:
     """A short timeout ends the job before our patience does. The slots still show whom the others waited for."""
     ends = rank_lost.abnormal_ends(job)
     settled = ends and (job.is_over or job.now - ends[0].heard_at >= rank_lost.SETTLE_SECONDS)
     if not settled or ends[0].part is not Part.TIMED_OUT or rank_lost.detect(job, ()):
         return []
-    blame = _follow(job, {}, [end.rank for end in ends if end.part in (Part.TIMED_OUT, Part.CUT_OFF)])
+    blame = who_waits(job, {}, [end.rank for end in ends if end.part in (Part.TIMED_OUT, Part.CUT_OFF)])
     finding = _hang(job, blame, {}, max(ends[0].report.step_age_seconds - ends[0].ending.age_seconds, 0.0))
     return [replace(finding, summary=f"{finding.summary}, and then a collective timed out")]
-
-
-def patience(job: Job) -> float:
-    if job.settings.hang_after is not None:
-        return job.settings.hang_after
-    if not any(track.report.steps for track in job.tracks):
-        return STARTUP_PATIENCE_SECONDS
-    tally = job.tally
-    usual = _usual_seconds(job) or tally.usual_step_seconds  # A restarted hub has only the latter.
-    least = MIN_PATIENCE_SECONDS
-    if not usual or all(track.report.steps < 2 for track in job.tracks):  # The second step may compile as well.
-        least = max(STARTUP_PATIENCE_SECONDS, LONGEST_STEPS * tally.step_seconds * (sum(tally.step_counts) == 1))
-    return max(least, USUAL_STEPS * usual, LONGEST_STEPS * tally.longest_step_seconds)
-
-
-def _usual_seconds(job: Job) -> float | None:
-    return float(np.median(job.pace.seconds)) if len(job.pace) else None
 
 
 def _near_timeout(blame: Blame, waiting: list[Track]) -> bool:
@@ -175,7 +149,7 @@ def _near_timeout(blame: Blame, waiting: list[Track]) -> bool:
 
 def _no_step(job: Job, age: float) -> tuple[str, int]:
     step = min(track.report.steps for track in job.tracks)
-    usual = _usual_seconds(job)
+    usual = usual_seconds(job)
     usually = f" (usually {duration(usual)})" if usual else ""
     return f"no step for {duration(age)}{usually}, " + (f"after step {step}" if step else "since the start"), step
 
@@ -227,7 +201,8 @@ def _culprit(track: Track | None, seen: Sighting | None, blame: Blame, rank: int
 
 
 def _stall(job: Job, late: list[Track], waiting: list[Track], age: float) -> Finding:
-    worker = max(late, key=lambda track: track.worked_at).report
+    latest = max(late, key=lambda track: track.worked_at)
+    worker, idle_seconds = latest.report, job.now - latest.worked_at
     ranks = tuple(track.rank for track in late) if waiting and len(late) < job.world_size else ()
     who = f"{name_ranks(ranks)} {verb(ranks, 'is', 'are')}" if ranks else "the job is"
     summary, step = _no_step(job, age)
@@ -241,7 +216,7 @@ def _stall(job: Job, late: list[Track], waiting: list[Track], age: float) -> Fin
         summary=f"{summary}, but {who} at work in {worker.where or worker.phase.value}"
         + (f" ({worker.working})" if worker.working else ""),
         advice="Nothing, if that work is meant to take this long.",
-        evidence={"seconds": age, "waiting_ranks": [track.rank for track in waiting]},
+        evidence={"seconds": age, "idle_seconds": idle_seconds, "waiting_ranks": [track.rank for track in waiting]},
     )
 
 

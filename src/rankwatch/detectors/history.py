@@ -11,6 +11,7 @@ from rankwatch.schema.slot import Column
 
 LATE_SECONDS = 10.0  # A row waits this long for a rank, and then goes without it.
 MAX_PENDING = 2048
+MAX_PENDING_CELLS = 1 << 19  # Ranks times rows, which take some 150 MB. A backlog past them is judged in less detail.
 MAX_STRIDE = 256  # No agent thins steps out further than this.
 
 
@@ -24,8 +25,9 @@ class _Pending:
 class History:
     def __init__(self, world_size: int) -> None:
         self._world_size = world_size
+        self._most_pending = min(MAX_PENDING, MAX_PENDING_CELLS // max(world_size, 1))
         self._pending: dict[int, _Pending] = {}
-        self._reached = np.zeros(world_size, dtype=np.int64)
+        self._reached = [0] * world_size
         self._totals = np.zeros((world_size, Column.SIZE))
         self._step = 0
 
@@ -44,7 +46,7 @@ class History:
         if step <= self._step:
             return
         if (pending := self._pending.get(step)) is None:
-            if len(self._pending) >= MAX_PENDING:
+            if len(self._pending) >= self._most_pending:
                 return
             totals = np.full((self._world_size, Column.SIZE), np.nan)
             pending = self._pending[step] = _Pending(now, totals, [()] * self._world_size)
@@ -54,9 +56,10 @@ class History:
     def advance(self, now: float, *, final: bool = False) -> list[Row]:
         """Complete the rows that every rank has passed, or that have waited long enough."""
         rows = []
+        reached = np.array(self._reached if self._pending else ())
         for step in sorted(self._pending):
             pending = self._pending[step]
-            passed = self._reached >= step
+            passed = reached >= step
             if not (passed.all() or final or now - pending.first_seen_at > LATE_SECONDS):
                 break
             del self._pending[step]

@@ -1,6 +1,6 @@
 """The inquiry that is under way, and what the last one found."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from rankwatch.schema.inquiry import Answer, Inquiry, Sighting, StackGroup, merged
@@ -34,12 +34,12 @@ class Inquiries:
             self.current = Inquiry(repr(now), hung=self._hang is not None and self._hang.ask_devices)
             self._asked_at, self._awaited, self._answers = now, set(agents), []
 
-    def track_hang(self, suspicion: Suspicion | None, agents: Iterable[str], now: float) -> None:
+    def track_hang(self, suspicion: Suspicion | None, agents: Callable[[], Iterable[str]], now: float) -> None:
         if suspicion != self._hang:
             self._hang, self.sightings = suspicion, {}
             if suspicion is not None:
                 self.current = None
-                self.ask(agents, now)
+                self.ask(agents(), now)
 
     def wanted_of(self, agent: str) -> Inquiry | None:
         return self.current if agent in self._awaited else None

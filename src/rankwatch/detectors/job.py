@@ -1,8 +1,11 @@
 """The state of a job, built from its agents' reports."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+
+import numpy as np
+from msgspec import structs
 
 from rankwatch.detectors.departure import Departure
 from rankwatch.detectors.history import History
@@ -15,19 +18,24 @@ from rankwatch.detectors.track import Track
 from rankwatch.detectors.window import Row, Window
 from rankwatch.schema.ending import Ending
 from rankwatch.schema.errors import InputError
-from rankwatch.schema.report import MAX_RANKS, BlindSpot, NodeReport, Profile, RankInfo, RankReport, RankState
+from rankwatch.schema.rank import BlindSpot, RankInfo, RankState
+from rankwatch.schema.report import MAX_RANKS, NODE_LOST_SECONDS, NodeReport, Profile, RankReport
 from rankwatch.schema.settings import Settings
 from rankwatch.schema.slot import Column
 from rankwatch.schema.status import JobPhase, Use
 
 DEAF_SECONDS = 2.0  # A gap this long between ticks means that the hub itself was held up.
 DEPARTURE_SECONDS = 2.0  # However soon the job is back, its departures are kept long enough to be judged.
+BACKLOG_PART_SECONDS, MAX_BACKLOG_PARTS = 2.0, 16  # Of training. The second bounds the time of one tick.
+UNHURRIED_RANKS_PER_SECOND = 2048  # So such work takes the same tenth of a core in a job of any size.
 
 
 @dataclass(frozen=True)
 class Node:
     report: NodeReport  # Without its ranks.
     seen_at: float
+    stepped_at: float  # When any of its live ranks last ended a step.
+    has_stopped_rank: bool
 
 
 class Job:
@@ -54,10 +62,14 @@ class Job:
         self.profiles: dict[int, Profile] = {}  # By rank, until the sampler takes them.
         self.inquiries = Inquiries()
         self.departures: dict[int, Departure] = {}  # By rank, until the job trains again.
+        self.moves = 0  # Counts the reports in which a rank had got further, or changed in any way.
         self.is_hung = False  # A hang is open.
+        self.unheard: set[str] = set()  # The agents that an earlier hub knew, and that have yet to report to this one.
         self.is_over = False  # No more reports are to come.
         self._listening_since = self._advanced_at = -math.inf
         self._replaced: set[tuple[str, int]] = set()  # The agent and pid of processes from earlier attempts.
+        self._samples: list[float] = []  # By rank, like the tokens, so that no tick has to visit every track.
+        self._tokens: list[float] = []
         self._pace: Pace | None = None
         self._roster: Roster | None = None
 
@@ -67,35 +79,53 @@ class Job:
             _check(rank)
         self.now = now
         known = [self._apply_rank(rank, report) for rank in report.ranks]
-        self.nodes[report.agent] = Node(replace(report, ranks=(), answer=None, captures=()), now)
+        self.nodes[report.agent] = Node(
+            structs.replace(report, ranks=(), answer=None, captures=()),
+            now,
+            now - min([rank.step_age_seconds for rank in report.ranks if rank.alive], default=math.inf),
+            RankState.STOPPED in [rank.state for rank in report.ranks],
+        )
+        self.unheard.discard(report.agent)
         if report.answer is not None:
             self.inquiries.take(report.agent, report.answer)
         return not all(known)
 
-    def advance(self, now: float, *, final: bool = False) -> list[Row]:
-        """Move the clock on, and return the rows that are newly complete."""
+    def advance(self, now: float, *, final: bool = False, judge: Callable[[], object] = lambda: None) -> list[Row]:
+        """Move the clock on, and return the rows that are newly complete.
+
+        `judge` is called between the parts of a backlog, or a fault that came and went in it would be missed.
+        """
         if now - self._advanced_at > DEAF_SECONDS:
             self._listening_since = now
         self.now = self._advanced_at = now
+        if final or now - self._listening_since > NODE_LOST_SECONDS:
+            self.unheard.clear()
         self.is_over = final or (self.is_over and not any(track.report.alive for track in self.tracks))
         self.inquiries.advance(now)
         if self.departures and self._is_back():
             self.departures = {}
         rows = self.history.advance(now, final=final)
         rows = [replace(row, profiled=self.roster.is_profiled(row.step - row.steps + 1, row.step)) for row in rows]
-        for row in rows:
+        seconds = [float(np.fmax.reduce(row.values[:, Column.SECONDS], initial=0)) * row.steps for row in rows]
+        part_seconds, unjudged = max(BACKLOG_PART_SECONDS, sum(seconds) / MAX_BACKLOG_PARTS), 0.0
+        for row, taken in zip(rows, seconds, strict=True):
+            if unjudged >= part_seconds:
+                unjudged = 0.0
+                judge()
+            unjudged += taken
             self.take(row)
             self.tally.add(row)
             self.tally.meter.add(row, self.roster)
             for track in self.tracks if row.profiled else ():
                 track.leave_out(row.values[track.rank] * row.steps)
-        self.tally.samples = max(
-            self.tally.samples, self.roster.count_once(lambda track: track.totals[Column.SAMPLES]) or 0
-        )
-        self.tally.tokens = max(
-            self.tally.tokens, self.roster.count_once(lambda track: track.totals[Column.TOKENS]) or 0
-        )
+        samples, tokens = (self.roster.count_by_rank(np.array(own)) for own in (self._samples, self._tokens))
+        self.tally.samples, self.tally.tokens = max(self.tally.samples, samples), max(self.tally.tokens, tokens)
         return rows
+
+    @property
+    def unhurried_seconds(self) -> int:
+        """How often to do what visits every rank and can wait. In all but a large job it is 0, for every time."""
+        return self.world_size // UNHURRIED_RANKS_PER_SECOND
 
     def silent_seconds(self, track: Track) -> float:
         """For how long its agent has said nothing while the hub was there to hear."""
@@ -112,6 +142,9 @@ class Job:
         self.world_size = world_size
         self.history, self.window = History(world_size), Window(world_size)
         self.ledger = Ledger(world_size)
+        self._samples, self._tokens = [0.0] * world_size, [0.0] * world_size
+        for track in self.ranks.values():
+            self._note_work(track)
         self._pace = self._roster = None
 
     @property
@@ -158,22 +191,31 @@ class Job:
             track.info = report.info
             self._pace = self._roster = None
         track.node, track.agent, track.seen_at = node.node, node.agent, self.now
-        track.report = replace(report, info=None, records=(), checks=(), newest=None, profile=None)
+        self.moves += report.info is not None or _position(report) != _position(track.report)
+        track.report = structs.replace(report, info=None, records=(), checks=(), newest=None, profile=None)
         if report.ending is not None:
             self._see_off(track, report.ending)
         if report.profile is not None:
             self.profiles[report.rank] = report.profile
         track.worked_at = max(track.worked_at, self.now - (0.0 if report.working else report.mark_age_seconds))
         if report.rank < self.world_size:
-            self.ledger.add(report.rank, track.info.role, report.checks, self.now)
+            if report.checks:
+                self.ledger.add(report.rank, track.info.role, report.checks, self.now)
             for record in report.records:
                 track.take_first(record)
                 self.history.add(report.rank, record, self.now)
-        if report.newest is not None:
-            if not track.latest.any():
-                self._charge_startup(track, report, report.newest.totals[Column.SECONDS])
-            track.take_newest(report.newest)
+        if newest := report.newest or (report.records and report.records[-1]):
+            if not track.latest[Column.SECONDS] and not track.latest.any():
+                self._charge_startup(track, report, newest.totals[Column.SECONDS])
+            track.take_newest(newest)
+            self._note_work(track)
         return True
+
+    def _note_work(self, track: Track) -> None:
+        if (rank := track.rank) < self.world_size:
+            carried, latest = track.carried.item, track.latest.item
+            self._samples[rank] = carried(Column.SAMPLES) + latest(Column.SAMPLES)
+            self._tokens[rank] = carried(Column.TOKENS) + latest(Column.TOKENS)
 
     def _see_off(self, track: Track, ending: Ending) -> None:
         known = self.departures.get(track.rank)
@@ -222,6 +264,10 @@ class Job:
         if track.latest[Column.STEP] and all(other.latest[Column.STEP] for other in self.tracks):
             self.begin_attempt(self.world_size)
         track.restart()
+
+
+def _position(report: RankReport) -> tuple[object, ...]:
+    return report.steps, report.sequences, report.waiting_in, report.state, report.pid
 
 
 def _check(report: RankReport) -> None:

@@ -5,8 +5,9 @@ from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from rankwatch.schema.checks import Check, Count, Topic, Weight
+from rankwatch.schema.checks import Count, Topic, Weight
 from rankwatch.schema.finding import Finding, Kind
+from rankwatch.schema.report import Check
 
 MAX_PENDING = 32  # Rounds that some rank has yet to report.
 MAX_IN_ROUND = 256  # Of one rank's checks. A probe writes fewer.
@@ -48,9 +49,34 @@ class Epoch:
 
 
 @dataclass
+class _Replicas:
+    """One parameter's fingerprints. Those of a healthy job are all one copy, so it keeps little for each rank."""
+
+    name: str
+    copies: dict[tuple[float, ...], list[int]] = field(default_factory=dict)  # The ranks, by their check's values.
+
+
+@dataclass
 class _Pending:
-    checks: dict[int, list[Check]] = field(default_factory=dict)
-    roles: dict[int, str] = field(default_factory=dict)  # Of the ranks whose round has ended.
+    taken: Counter[int] = field(default_factory=Counter)  # How many checks, by rank.
+    ended: set[int] = field(default_factory=set)  # The ranks whose round has.
+    cohorts: dict[tuple[int, str], ByRank] = field(default_factory=dict)
+    batches: ByRank = field(default_factory=dict)
+    weights: dict[tuple[int, int], _Replicas] = field(default_factory=dict)
+
+    def add(self, rank: int, role: str, check: Check) -> None:
+        if rank in self.ended or (taken := self.taken[rank]) >= MAX_IN_ROUND:
+            return
+        self.taken[rank] = taken + 1
+        if check.topic is Topic.WEIGHT:
+            if (replicas := self.weights.get(key := (check.group, check.key))) is None:
+                replicas = self.weights[key] = _Replicas(check.name)
+            replicas.copies.setdefault(check.values, []).append(rank)
+        elif check.topic is Topic.BATCH:
+            self.batches[rank] = check
+        elif all(map(math.isfinite, check.values)):
+            self.cohorts.setdefault((check.group, role), {})[rank] = check
+            self.ended.add(rank)
 
 
 class Ledger:
@@ -78,13 +104,10 @@ class Ledger:
                 self.averaged = True
                 self.splits.clear()
             elif check.step > self._step:
-                pending = self._pending.setdefault(check.step, _Pending())
-                own = pending.checks.setdefault(rank, [])
-                if rank not in pending.roles and len(own) < MAX_IN_ROUND:
-                    own.append(check)
-                    if check.topic is Topic.COUNTS and all(map(math.isfinite, check.values)):
-                        pending.roles[rank] = role
-                if len(pending.roles) == self._world_size:
+                if (pending := self._pending.get(check.step)) is None:
+                    pending = self._pending[check.step] = _Pending()
+                pending.add(rank, role, check)
+                if len(pending.ended) == self._world_size:
                     self._complete(check.step, pending, now)
                 elif len(self._pending) > MAX_PENDING:
                     del self._pending[min(self._pending)]
@@ -103,58 +126,53 @@ class Ledger:
     def _complete(self, step: int, pending: _Pending, now: float) -> None:
         self._step = step
         self._pending = {later: rest for later, rest in self._pending.items() if later > step}
-        cohorts: dict[tuple[int, str], ByRank] = {}
-        weights: dict[tuple[int, int], ByRank] = {}
-        batches: ByRank = {}
-        for rank, checks in sorted(pending.checks.items()):
-            for check in checks:
-                if check.topic is Topic.COUNTS:
-                    cohorts.setdefault((check.group, pending.roles[rank]), {})[rank] = check
-                elif check.topic is Topic.BATCH:
-                    batches[rank] = check
-                else:
-                    weights.setdefault((check.group, check.key), {})[rank] = check
+        cohorts = sorted((_in_order(cohort) for cohort in pending.cohorts.values()), key=min)
+        batches = _in_order(pending.batches)
         # Where ranks number their steps differently, nothing of one step's can be compared.
-        alike = [cohort for cohort in cohorts.values() if len({check.key for check in cohort.values()}) == 1]
+        alike = [cohort for cohort in cohorts if len({check.key for check in cohort.values()}) == 1]
         self.rounds.append(Round(step, now, alike, batches))
         if batches:
             holders = Counter(check.key for check in batches.values())
             shared = (rank for rank, check in batches.items() if holders[check.key] > 1)
             self.shared_since = {rank: self.shared_since.get(rank, step) for rank in shared}
         in_phase = {rank for cohort in alike if is_in_phase(cohort) for rank in cohort}
-        for key, replicas in weights.items():
-            if len(replicas) > 1 and replicas.keys() <= in_phase and not self.averaged:
-                self._compare(key, step, replicas)
+        for key, replicas in pending.weights.items():
+            ranks = set().union(*replicas.copies.values())
+            if len(ranks) > 1 and ranks <= in_phase and not self.averaged:
+                self._compare(key, step, replicas, ranks)
 
-    def _compare(self, key: tuple[int, int], step: int, replicas: ByRank) -> None:
-        first = next(iter(replicas.values()))
-        figures = {rank: (check.values[Weight.SUM], check.values[Weight.NORM]) for rank, check in replicas.items()}
-        began_equal = len({check.values[Weight.ORIGIN] for check in replicas.values()}) == 1
-        if not began_equal or not all(math.isfinite(sum(check.values)) for check in replicas.values()):
+    def _compare(self, key: tuple[int, int], step: int, replicas: _Replicas, ranks: set[int]) -> None:
+        copies = dict(sorted(replicas.copies.items(), key=lambda copy: min(copy[1])))
+        first = next(iter(copies))
+        began_equal = len({values[Weight.ORIGIN] for values in copies}) == 1
+        if not began_equal or not all(math.isfinite(sum(values)) for values in copies):
             return
         if len(self.compared) < MAX_SPLITS:
-            self.compared.add(first.name)
-        copies = Counter(figures.values())
+            self.compared.add(replicas.name)
         # Replicas that differ by rounding have no commonest copy, and then the middle one stands for them.
-        usual, count = copies.most_common(1)[0]
-        usual = usual if count > 1 else sorted(copies)[len(copies) // 2]
-        scale = max(norm for _, norm in copies) or 1.0
-        gaps = {rank: max(abs(own[0] - usual[0]), abs(own[1] - usual[1])) / scale for rank, own in figures.items()}
-        odd = tuple(rank for rank, gap in gaps.items() if gap > TOLERANCE)
+        usual = max(copies, key=lambda values: len({*copies[values]})) if len(copies) > 1 else first
+        usual = usual if len(copies) < len(ranks) else sorted(copies)[len(copies) // 2]
+        scale = max(values[Weight.NORM] for values in copies) or 1.0
+        gaps = {own: max(abs(own[at] - usual[at]) for at in (Weight.SUM, Weight.NORM)) / scale for own in copies}
+        odd = tuple(sorted({rank for own, gap in gaps.items() if gap > TOLERANCE for rank in copies[own]}))
         if not odd:
             self.healed_at = step if self.splits.pop(key, None) else self.healed_at
         elif (known := self.splits.get(key)) or len(self.splits) < MAX_SPLITS:
             split = Split(
-                name=first.name,
-                position=int(first.values[Weight.POSITION]),
-                inferred=bool(first.values[Weight.ORIGIN]),
+                name=replicas.name,
+                position=int(first[Weight.POSITION]),
+                inferred=bool(first[Weight.ORIGIN]),
                 first_step=step,
                 last_step=step,
-                ranks=tuple(replicas),
-                odd_ranks=odd if 2 * len(odd) < len(replicas) else (),
+                ranks=tuple(sorted(ranks)),
+                odd_ranks=odd if 2 * len(odd) < len(ranks) else (),
                 gap_ratio=max(gaps.values()),
             )
             self.splits[key] = replace(split, first_step=known.first_step) if known else split
+
+
+def _in_order(checks: ByRank) -> ByRank:
+    return {rank: checks[rank] for rank in sorted(checks)}
 
 
 def is_in_phase(cohort: ByRank) -> bool:

@@ -40,7 +40,7 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
     splits = [_split(job, row, peers) for row in rows[-ROWS:]]
     latest = splits[-1] if splits else None
     if latest is None or len(splits) < ROWS or not all(splits):
-        return [before] if before and any(splits) else []
+        return [before] if before and (any(splits) or len(splits) < ROWS) else []
     label, camps = latest
     first = len(rows) - ROWS
     while before is None and first > 0 and _split(job, rows[first - 1], peers):

@@ -8,7 +8,7 @@ from rankwatch.detectors.track import Track
 from rankwatch.detectors.words import locate, verb
 from rankwatch.schema.finding import Finding, Kind, Severity
 from rankwatch.schema.hardware import Growth, Holder
-from rankwatch.schema.report import RankState
+from rankwatch.schema.rank import RankState
 from rankwatch.schema.text import duration, name_ranks, size
 
 DAY_SECONDS, HOUR_SECONDS = 86_400.0, 3600.0

@@ -66,12 +66,8 @@ class Meter:
         if row.step <= COMPILING_STEPS and values[:, Column.COMPILE_SECONDS].max() > PAUSE_SHARE * seconds:
             return
         pause = float(np.nan_to_num(values[:, column(Phase.EVAL)] + values[:, column(Phase.CHECKPOINT)]).max())
-        samples, tokens = (_once(roster, values[:, index].tolist()) for index in (Column.SAMPLES, Column.TOKENS))
+        samples, tokens = (roster.count_by_rank(values[:, index]) for index in (Column.SAMPLES, Column.TOKENS))
         self.seconds += seconds * row.steps
         self.every.add(row.steps, max(seconds - pause, 0.0), samples, tokens)
         if pause <= PAUSE_SHARE * seconds:
             self.unpaused.add(row.steps, seconds - pause, samples, tokens)
-
-
-def _once(roster: Roster, by_rank: list[float]) -> float:
-    return (roster.count_once(lambda track: by_rank[track.rank]) or 0.0) if any(by_rank) else 0.0

@@ -8,7 +8,8 @@ from rankwatch.detectors.rank_lost import abnormal_ends
 from rankwatch.detectors.track import FRESH_SECONDS
 from rankwatch.detectors.words import locate
 from rankwatch.schema.finding import Finding, Kind, Severity
-from rankwatch.schema.report import NODE_LOST_SECONDS, RankState
+from rankwatch.schema.rank import RankState
+from rankwatch.schema.report import NODE_LOST_SECONDS
 from rankwatch.schema.text import duration, plural
 
 

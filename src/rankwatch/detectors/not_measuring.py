@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rankwatch.detectors.cards import unanswered
 from rankwatch.detectors.job import Job
 from rankwatch.schema.finding import Finding, Kind, Severity
-from rankwatch.schema.report import BlindSpot
+from rankwatch.schema.rank import BlindSpot
 
 _BLIND_SPOTS = {
     BlindSpot.POLLING: (

@@ -29,7 +29,8 @@ _NATIVE_ADVICE = "Native code crashed. Rerun with PYTHONFAULTHANDLER=1 to see th
 def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
     known = [finding for finding in open_findings if finding.kind is Kind.RANK_LOST]
     if not job.departures:  # A restarted hub has yet to hear from the ranks.
-        return known if any(not track.is_fresh(job.now) or not track.report.steps for track in job.tracks) else []
+        unheard = (not track.is_fresh(job.now) or not track.report.steps for track in job.tracks)
+        return known if known and any(unheard) else []
     ends = abnormal_ends(job)
     if not ends or any(end.in_hang for end in ends):
         return []

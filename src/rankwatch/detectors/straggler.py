@@ -8,7 +8,7 @@ import numpy as np
 from rankwatch.detectors import input_bound
 from rankwatch.detectors.causes import Explanation, explain
 from rankwatch.detectors.job import Job
-from rankwatch.detectors.lateness import Lateness, find_late
+from rankwatch.detectors.lateness import MIN_SECONDS, SHORT_HISTORY_ROWS, Lateness, find_late
 from rankwatch.detectors.pace import WARNING_RATIO, Indices, Pace, severity_of
 from rankwatch.detectors.shift import find_shift, still_slow
 from rankwatch.detectors.window import Floats
@@ -30,7 +30,14 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
     if before is not None and "usual_seconds" in before.evidence:
         return still_slow(pace, before)
     lateness = find_late(pace, np.isin(pace.ranks, before.ranks if before else ()))
-    return _against_peers(job, lateness, before) if lateness else _against_past(job)
+    found = _against_peers(job, lateness, before) if lateness else _against_past(job)
+    return found or ([before] if before and _is_unrefuted(pace, before) else [])
+
+
+def _is_unrefuted(pace: Pace, finding: Finding) -> bool:
+    """After a restart of the hub or the job, the steps that it rests on are gone, and new ones are still too few."""
+    too_few = len(pace) < pace.rows_covering(MIN_SECONDS, SHORT_HISTORY_ROWS)
+    return too_few and finding.evidence["steps"][1] not in pace.step
 
 
 def _against_peers(job: Job, lateness: Lateness, before: Finding | None) -> list[Finding]:

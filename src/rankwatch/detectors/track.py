@@ -6,7 +6,8 @@ import numpy as np
 
 from rankwatch.detectors.window import Floats
 from rankwatch.schema.finding import Place
-from rankwatch.schema.report import RankInfo, RankReport, StepRecord
+from rankwatch.schema.rank import RankInfo
+from rankwatch.schema.report import RankReport, StepRecord
 from rankwatch.schema.slot import Column
 
 RECENT_SECONDS = 10.0  # "Recent" figures cover between one and two of these.

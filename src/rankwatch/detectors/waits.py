@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
+from typing import NamedTuple
 
 from rankwatch.schema.flight import Call, Flight
 
@@ -25,8 +26,7 @@ class Cause(str, Enum):
     TRANSPORT = "transport"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Position:
+class Position(NamedTuple):
     rank: int
     enqueued: Mapping[str, int]  # For each group that it is in.
     flight: Flight | None = None

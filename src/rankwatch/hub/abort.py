@@ -3,7 +3,8 @@
 from rankwatch.detectors.job import Job
 from rankwatch.detectors.track import FRESH_SECONDS
 from rankwatch.schema.finding import Finding
-from rankwatch.schema.report import NodeReport, RankState
+from rankwatch.schema.rank import RankState
+from rankwatch.schema.report import NodeReport
 from rankwatch.schema.text import duration
 
 EVIDENCE_SECONDS = 10.0  # The longest that an abort waits for stacks, and for a slow disk.
@@ -17,8 +18,11 @@ class Abort:
 
     def consider(self, job: Job, hang: Finding | None, *, evidence_is_saved: bool) -> str | None:
         """Returns a line for the console when it decides to abort."""
+        if hang is None or self._after_seconds is None:
+            self._since = None
+            return None
         ranks = {(track.agent, track.report.pid) for track in job.tracks if track.report.alive}
-        if hang is None or self._after_seconds is None or not ranks or ranks & self._doomed or _may_move(job, hang):
+        if not ranks or ranks & self._doomed or _may_move(job, hang):
             self._since = None
             return None
         if self._since is None:

@@ -53,6 +53,8 @@ def limits(most_at_once: int) -> Middleware:
 
 
 async def read_body(request: web.Request) -> bytes:
+    if request.content.is_eof():  # It has all come, as it nearly always has, and a timer would cost a task.
+        return await request.read()
     try:
         return await asyncio.wait_for(request.read(), REQUEST_SECONDS)
     except asyncio.TimeoutError:

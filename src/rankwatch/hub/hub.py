@@ -12,13 +12,15 @@ from pathlib import Path
 import msgspec
 
 from rankwatch.detectors import hang
-from rankwatch.detectors.book import Book, Change
+from rankwatch.detectors.book import MAX_FINDINGS, Book, Change
 from rankwatch.detectors.job import Job
+from rankwatch.detectors.patience import patience
 from rankwatch.hub import run_folder
 from rankwatch.hub.abort import Abort
 from rankwatch.hub.profiles import Profiles
 from rankwatch.hub.recorder import Recorder
 from rankwatch.hub.resume import Resume
+from rankwatch.hub.saver import Saver
 from rankwatch.hub.step_log import Entry
 from rankwatch.hub.tensorboard import TensorBoard
 from rankwatch.hub.webhook import Webhook
@@ -26,18 +28,16 @@ from rankwatch.schema.errors import InputError
 from rankwatch.schema.finding import Finding, Kind, Severity, State
 from rankwatch.schema.inquiry import Stacks
 from rankwatch.schema.overview import Gauges
-from rankwatch.schema.report import HubFacts, NodeReport, Reply
+from rankwatch.schema.report import REPORT_SECONDS, HubFacts, NodeReport, Reply, report_seconds
 from rankwatch.schema.settings import Settings
-from rankwatch.schema.slot import Column
 from rankwatch.schema.status import JobPhase, Status
 from rankwatch.schema.text import line
 from rankwatch.views import console, metrics
 from rankwatch.views.gauges import GaugeKeeper
+from rankwatch.views.node_series import NodeSeries
 from rankwatch.views.status import status_of
 from rankwatch.views.trend import Trend
 
-SAVE_SECONDS = 2.0  # What a kill can cost the run folder. A finding is saved at once.
-SAVE_SECONDS_PER_RANK = 0.002  # So that saving takes the same share of a core in a job of any size.
 GREET_SECONDS = 15.0  # The first line waits this long for each rank's device, which its first step shows.
 OTHER_NODES_SECONDS = 3.0  # After rank 0's node has ended, how long the summary waits for the others.
 FLUSH_SECONDS = 2.0
@@ -61,11 +61,12 @@ class Hub:
         self.ended_at: float | None = None  # When the summary was sent and every launcher had gone.
         self.heard_at = clock()
         self._clock = clock
+        self._node_series = NodeSeries(run)
         self._recorder: Recorder | None = None
         self._lines: deque[str] = deque(maxlen=MAX_LINES)
         self._printed: dict[str, tuple[Finding, int]] = {}  # As it was last printed, and how often.
         self._greet_at: float | None = clock() + GREET_SECONDS
-        self._save_at = 0.0
+        self._saver: Saver | None = None
         self._console_ended_at: float | None = None
         self._summed_up = False
         self._abort = Abort(settings.abort_after)
@@ -80,6 +81,13 @@ class Hub:
     def record_in(self, path: Path) -> None:
         """Keep the run folder, and take up what an earlier hub left in it."""
         self._recorder = self.profiles.recorder = Recorder(path, self.say)
+        files = {
+            run_folder.FINDINGS: lambda: run_folder.as_json(run_folder.SavedFindings(tuple(self.book.findings))),
+            run_folder.STATUS: lambda: msgspec.json.encode(self.status(recent=False)),
+            run_folder.GAUGES: lambda: msgspec.json.encode(self.gauges.gauges(self.job)),
+            run_folder.RESUME: lambda: msgspec.json.encode(Resume.of(self.job, greeted=self._greet_at is None)),
+        }
+        self._saver = Saver(self._recorder, files)
         with suppress(InputError):
             saved = run_folder.open_run(path)
             self.book, self.started_at = Book(saved.findings), saved.status.started_at
@@ -95,7 +103,9 @@ class Hub:
 
     def scrape(self) -> bytes:
         self.scraped = True
-        return metrics.render(self.job, self.book.findings, run=self.run, wall_time=time.time())
+        return metrics.render(
+            self.job, self.book.findings, run=self.run, wall_time=time.time(), nodes=self._node_series
+        )
 
     async def receive(self, report: NodeReport) -> Reply:
         now = self.heard_at = self._clock()
@@ -104,6 +114,7 @@ class Hub:
         sample = self.book.sampling.requests([rank.rank for rank in report.ranks])
         reply = Reply(
             needs_info=needs_info,
+            report_seconds=REPORT_SECONDS if needs_info else report_seconds(self.job.world_size),
             sample=sample,
             profile_order=self.profiles.order,
             inquiry=self.job.inquiries.wanted_of(report.agent),
@@ -116,7 +127,7 @@ class Hub:
         if not needs_info and (report.ended or not all(rank.alive for rank in report.ranks)):
             await self.consider_ending()
         lines = [self._lines.popleft() for _ in range(len(self._lines))]
-        return replace(reply, console=tuple(lines), concluded=self.ended_at is not None)
+        return msgspec.structs.replace(reply, console=tuple(lines), concluded=self.ended_at is not None)
 
     async def stacks(self) -> Stacks:
         """Every rank's stacks now. Requests that overlap share one inquiry."""
@@ -128,28 +139,24 @@ class Hub:
 
     def tick(self, *, final: bool = False) -> None:
         job, now, wall_time = self.job, self._clock(), time.time()
-        rows = job.advance(now, final=final)
+        rows = job.advance(now, final=final, judge=self._judge)
         self.trend.add(rows, wall_time)
         self.gauges.read(job, wall_time)
+        self._node_series.refresh(job)
         self._greet(final=final)
-        if self.ended_at is None:
-            job.inquiries.track_hang(hang.suspicion(job), job.heard_agents(), now)
-            for change in self.book.judge(job, wall_time):
-                self._announce(change)
-            self._tend_hang()
+        self._judge()
         node = job.settings.node or socket.gethostname()
-        self._facts = HubFacts(
-            node=node, run=self.run, run_folder=self._shown_folder, patience_seconds=hang.patience(job)
-        )
+        self._facts = HubFacts(node=node, run=self.run, run_folder=self._shown_folder, patience_seconds=patience(job))
         self.profiles.tick(final=final)
         if self._tensorboard is not None:
             self._tensorboard.tick(job, self.book.findings, lambda: self.status(recent=True), final=final)
         if self._recorder is not None:
-            earlier = int(max((track.carried[Column.STEP] for track in job.tracks), default=0)) if rows else 0
             for row in rows:
-                self._recorder.append(Entry.of(row, earlier, wall_time))
-            if (now >= self._save_at and not self._summed_up) or final:
-                self._save(self._recorder)
+                self._recorder.append(Entry.of(row, job.roster.earlier_steps, wall_time))
+        if self._saver is not None and (final or not self._summed_up):
+            self._saver.tick(now, job.world_size, final=final)
+        if len(self._printed) > MAX_FINDINGS:
+            self._forget()
 
     async def consider_ending(self, *, abandoned: bool = False) -> None:
         """A job that finished is summed up at once. After a failure, the summary goes below the launcher's output."""
@@ -176,6 +183,14 @@ class Hub:
     def _shown_folder(self) -> str | None:
         return str(self._recorder.path) if self._recorder else None
 
+    def _judge(self) -> None:
+        if self.ended_at is None:
+            job = self.job
+            job.inquiries.track_hang(hang.suspicion(job), job.heard_agents, job.now)
+            for change in self.book.judge(job, time.time()):
+                self._announce(change)
+            self._tend_hang()
+
     def _greet(self, *, final: bool) -> None:
         job = self.job
         if self._greet_at is None or not job.world_size:
@@ -189,7 +204,7 @@ class Hub:
         """A new finding waits a moment for its source line, so that it is printed once and whole."""
         finding = change.after
         if change.before is None or finding.state is State.RESOLVED:
-            self._save_at = 0.0
+            self._save_soon()
         printed, times = self._printed.get(finding.id, (None, 0))
         young = time.time() - finding.opened_at < LINE_SECONDS
         if printed is None and young and self.book.sampling.is_awaited(finding) and not self._summed_up:
@@ -197,7 +212,7 @@ class Hub:
         text = console.news(Change(printed, finding), self._shown_folder)
         if text is None:
             return
-        self._save_at = 0.0
+        self._save_soon()
         self._printed[finding.id] = finding, times + 1
         if self.webhook is not None:
             self.webhook.tell(finding)
@@ -232,21 +247,19 @@ class Hub:
                 replace(finding, evidence=finding.evidence | {"stacks": stacks.stacks, "missing": stacks.missing})
             )
         if finding is None and job.departures:  # A rank that has raised and can't exit keeps the launcher waiting.
-            patience = hang.patience(job)
-            quiet = {t.rank for t in job.tracks if t.report.alive and t.report.mark_age_seconds >= patience}
+            limit = patience(job)
+            quiet = {t.rank for t in job.tracks if t.report.alive and t.report.mark_age_seconds >= limit}
             finding = next((f for f in self.book.open if f.kind is Kind.RANK_LOST and quiet & {*f.ranks}), None)
         is_saved = not job.inquiries.is_hang_pending and (self._recorder is None or self._recorder.is_idle())
         if text := self._abort.consider(job, finding, evidence_is_saved=is_saved):
             self.say(text)
 
-    def _save(self, recorder: Recorder) -> None:
-        self._save_at = self.job.now + max(SAVE_SECONDS, SAVE_SECONDS_PER_RANK * self.job.world_size)
-        findings = self.book.findings
-        recorder.save(run_folder.FINDINGS, run_folder.as_json(run_folder.SavedFindings(tuple(findings))))
-        recorder.save(run_folder.STATUS, msgspec.json.encode(self.status(recent=False)))
-        recorder.save(run_folder.GAUGES, msgspec.json.encode(self.gauges.gauges(self.job)))
-        resume = Resume.of(self.job, greeted=self._greet_at is None)
-        recorder.save(run_folder.RESUME, msgspec.json.encode(resume))
-        for forgotten in self._printed.keys() - {finding.id for finding in findings}:
+    def _save_soon(self) -> None:
+        if self._saver is not None:
+            self._saver.hurry()
+
+    def _forget(self) -> None:
+        for forgotten in self._printed.keys() - {finding.id for finding in self.book.findings}:
             del self._printed[forgotten]
-            recorder.save(f"{forgotten}.json", None)
+            if self._recorder is not None:
+                self._recorder.save(f"{forgotten}.json", None)

@@ -28,7 +28,7 @@ from rankwatch.schema.profile import (
     SavedProfile,
     spread_ranks,
 )
-from rankwatch.schema.report import RankState
+from rankwatch.schema.rank import RankState
 from rankwatch.schema.status import JobPhase
 from rankwatch.schema.text import name_ranks, plural
 from rankwatch.views.profile import Table, table_of

@@ -7,7 +7,8 @@ import numpy as np
 from rankwatch.detectors.job import Job
 from rankwatch.detectors.tally import Tally
 from rankwatch.detectors.track import Track
-from rankwatch.schema.report import RankInfo, RankReport
+from rankwatch.schema.rank import RankInfo
+from rankwatch.schema.report import RankReport
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Resume:
     def restore(self, job: Job) -> None:
         job.begin_attempt(self.world_size)
         job.tally = self.tally
+        job.unheard = {rank.agent for rank in self.ranks if rank.report.alive}
         if self.step:
             job.history.resume_after(self.step)
         for rank in self.ranks:

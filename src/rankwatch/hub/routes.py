@@ -1,5 +1,6 @@
 """The hub's HTTP routes."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 
 import msgspec
@@ -12,7 +13,7 @@ from rankwatch.hub.profile_routes import get_profile, start_profile
 from rankwatch.schema.errors import InputError
 from rankwatch.schema.profile import PROFILE_ROUTE
 from rankwatch.schema.report import MAX_RANKS, MAX_REPORT_BYTES, REPORT_ROUTE, NodeReport
-from rankwatch.views import metrics
+from rankwatch.views.exposition import CONTENT_TYPE
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
@@ -21,7 +22,7 @@ _decode_report = msgspec.msgpack.Decoder(NodeReport).decode
 
 def public_app(hub: Hub, token: str) -> web.Application:
     async def get_metrics(_request: web.Request) -> web.Response:
-        return web.Response(body=hub.scrape(), headers={"Content-Type": metrics.CONTENT_TYPE})
+        return web.Response(body=hub.scrape(), headers={"Content-Type": CONTENT_TYPE})
 
     async def get_health(_request: web.Request) -> web.Response:
         return web.Response(text="ok\n")
@@ -54,10 +55,15 @@ def public_app(hub: Hub, token: str) -> web.Application:
 
 
 def agents_app(hub: Hub, token: str) -> web.Application:
+    queue = asyncio.Lock()
+
     async def post_report(request: web.Request) -> web.Response:
         access.require_token(request, token)
+        body = await access.read_body(request)
+        async with queue:  # One report in each turn of the loop, or a scrape would wait behind thousands.
+            await asyncio.sleep(0)
         try:
-            reply = await hub.receive(_decode_report(await access.read_body(request)))
+            reply = await hub.receive(_decode_report(body))
         except (msgspec.DecodeError, InputError) as error:
             raise web.HTTPBadRequest(text=f"bad report: {error}\n") from None
         return web.Response(body=msgspec.msgpack.encode(reply), content_type="application/msgpack")

@@ -1,6 +1,7 @@
 """Runs the hub: opens its ports and its run folder, ticks until the job is over, and lingers."""
 
 import asyncio
+import gc
 import socket
 import time
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from rankwatch.schema.settings import Address
 from rankwatch.schema.version import __version__
 
 TICK_SECONDS = 0.5
+COLLECT_AFTER_OBJECTS = 100_000  # Reports make no cycles, and at Python's 700 a large job's hub would mostly collect.
 ABANDONED_SECONDS = 5.0  # With no report and no live rank, nobody is left to restart the agent.
 
 
@@ -36,6 +38,7 @@ async def serve(plan: HubPlan, folder: NodeFolder | None, on_ready: Callable[[Hu
     if path is not None:
         hub.record_in(Path(path))
     access.allow_many_connections()
+    gc.set_threshold(COLLECT_AFTER_OBJECTS)
     runners = []
     for app, server in ((routes.public_app(hub, plan.token), public), (routes.agents_app(hub, plan.token), private)):
         runners.append(access.runner(app))

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from rankwatch.schema.report import AllocatorMemory
+from rankwatch.schema.rank import AllocatorMemory
 
 
 def index_of(tensor: torch.Tensor) -> int | None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch.distributed as dist
 
 from rankwatch.probe.slot import SlotWriter
-from rankwatch.schema.report import UNCOUNTED, Group
+from rankwatch.schema.rank import UNCOUNTED, Group
 from rankwatch.schema.slot import MAX_GROUPS, SEQUENCES_AT
 
 

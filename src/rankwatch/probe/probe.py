@@ -37,7 +37,7 @@ from rankwatch.probe.timeline import Timeline
 from rankwatch.probe.topology import Topology
 from rankwatch.probe.witness import Witness
 from rankwatch.schema.node_folder import NodeFolder
-from rankwatch.schema.report import BlindSpot, RankInfo
+from rankwatch.schema.rank import BlindSpot, RankInfo
 from rankwatch.schema.settings import Settings
 from rankwatch.schema.slot import FAILED, FINISHED, Launch, Live, SlotInfo
 from rankwatch.schema.text import say

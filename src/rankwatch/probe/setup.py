@@ -6,7 +6,7 @@ from time import monotonic
 import torch
 
 from rankwatch.probe import cuda
-from rankwatch.schema.hardware import Setup
+from rankwatch.schema.rank import Setup
 
 SURVEY_EVERY_SECONDS = 10.0  # A stray context can come at any time, such as with a checkpoint that is loaded.
 

@@ -4,7 +4,6 @@ They are kept in a ring in the slot. A round is all the checks of one step, and 
 """
 
 import struct
-from dataclasses import dataclass
 from enum import IntEnum
 from typing import Final
 
@@ -44,22 +43,3 @@ class Weight:
     NORM: Final = 1
     ORIGIN: Final = 2  # A digest of how it began, where nothing says that it is replicated. Else 0.
     POSITION: Final = 3  # Among its optimizer's parameters.
-
-
-@dataclass(frozen=True)
-class Check:
-    topic: Topic
-    step: int
-    group: int  # A digest of the ranks that it is to be compared among, or 0 if they are unknown.
-    key: int
-    values: tuple[float, float, float, float, float] = (0.0, 0.0, 0.0, 0.0, 0.0)
-    name: str = ""
-
-
-@dataclass(frozen=True)
-class Nonfinite:
-    """A rank's loss has been NaN or infinite in every step since this one."""
-
-    step: int
-    lasts: bool  # For too long to be an overflow that does no harm.
-    scaled: bool  # A loss scaler is at work.

@@ -1,7 +1,9 @@
-"""What is reported of a rank's setup and of its memory over time, and the names of a GPU's clock events."""
+"""What is reported of a rank's memory over time, and the names of a GPU's clock events."""
 
 from dataclasses import dataclass
 from enum import Enum
+
+from rankwatch.schema.message import Message
 
 # nvmlClocksEventReason* in nvml.h.
 CLOCK_EVENTS = {
@@ -23,16 +25,6 @@ SLOWED_BY = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
-class Setup:
-    """What only the rank itself can tell."""
-
-    torch: str | None = None
-    gpu_bytes: int | None = None  # Under MIG, the instance's.
-    visible_gpus: int | None = None
-    other_contexts: tuple[str, ...] = ()  # UUIDs of the GPUs, besides its own, on which it has a CUDA context.
-
-
 class Holder(str, Enum):
     TRAINER = "trainer"
     WORKERS = "workers"
@@ -50,16 +42,14 @@ class Growth:
     later_seconds: float = 0.0  # Those that came after the first epoch.
 
 
-@dataclass(frozen=True, kw_only=True)
-class GpuRoom:
+class GpuRoom(Message, frozen=True, kw_only=True):
     """What is left of a rank's GPU at the fullest point of a step. The allocator's cache counts as free."""
 
     available_bytes: int
     limit_bytes: int
 
 
-@dataclass(frozen=True, kw_only=True)
-class RankMemory:
+class RankMemory(Message, frozen=True, kw_only=True):
     growth: tuple[tuple[Holder, Growth], ...] = ()
     gpu: GpuRoom | None = None
     recent_retries: int = 0  # Readings in the last two minutes at which the allocator had retried since the last.

@@ -5,7 +5,7 @@ from enum import Enum
 
 from rankwatch.schema.finding import Finding, Severity
 from rankwatch.schema.phases import Phase
-from rankwatch.schema.report import RankState
+from rankwatch.schema.rank import RankState
 from rankwatch.schema.status import Status
 
 OVERVIEW_ROUTE = "/page/overview"

@@ -1,85 +1,49 @@
 """What an agent sends to the hub, and the reply. Ages are relative, so no two nodes' clocks need agree."""
 
 from dataclasses import dataclass
-from enum import Enum
 
-from rankwatch.schema.checks import Check, Nonfinite
+from rankwatch.schema.checks import Topic
 from rankwatch.schema.ending import Ending
 from rankwatch.schema.finding import Frame
-from rankwatch.schema.hardware import RankMemory, Setup
+from rankwatch.schema.hardware import RankMemory
 from rankwatch.schema.inquiry import Answer, Inquiry
+from rankwatch.schema.message import Message
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.profile import Capture, ProfileOrder
+from rankwatch.schema.rank import AllocatorMemory, RankInfo, RankState
 from rankwatch.schema.settings import Address, Settings
 
 REPORT_ROUTE = "/agent/v1/report"
 MAX_REPORT_BYTES = 16 * 1024 * 1024  # A full backlog of 16 ranks with 128 rates each is about half of this.
 MAX_RANKS = 65_536
-UNCOUNTED = -1  # In place of a group's sequence number.
-NODE_LOST_SECONDS = 15.0  # Thirty reports, and longer than a restart of the agent or the hub takes.
+REPORT_SECONDS, MAX_REPORT_SECONDS = 0.5, 2.0  # Any later, and a straggler would take over 10 s to be named.
+REPORTED_RANKS_PER_SECOND = 4096  # Between those two, the hub asks for this many, which is a fifth of a core.
+NODE_LOST_SECONDS = 15.0  # Seven reports or more, and longer than a restart of the agent or the hub takes.
 
 
-class RankState(str, Enum):
-    STARTING = "starting"
-    RUNNING = "running"
-    STOPPED = "stopped"  # By a signal or a debugger.
-    FINISHED = "finished"
-    FAILED = "failed"  # By an exception, or gone without running its exit handlers.
-
-
-class BlindSpot(str, Enum):
-    POLLING = "polling"  # The script polls for collectives, so its waiting passes for work.
-    NO_STEPS = "no_steps"  # Backward passes run, and no optimizer ends a step.
-    NO_PHASES = "no_phases"  # A step table that doesn't say how much of a step was waiting.
-
-
-@dataclass(frozen=True)
-class Group:
-    """A process group. Its members are the ranks that report the same key."""
-
-    key: str
-    size: int
-    timeout_seconds: float | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class RankInfo:
-    """What seldom changes."""
-
-    rank: int
-    world_size: int
-    device: str | None = None  # As torch names it: "cpu" or "cuda:1".
-    gpu_uuid: str | None = None
-    setup: Setup | None = None
-    rate_labels: tuple[tuple[str, int], ...] = ()  # The optimizer and group of each rate in a record.
-    sections: tuple[str, ...] = ()
-    groups: tuple[Group, ...] = ()
-    role: str = ""  # Ranks with the same role do the same work.
-    replicas: int | None = None  # The size of the data-parallel group, if a wrapper shows it.
-    shards: int = 1  # How many ranks share a batch by tensor parallelism.
-    uneven_steps: bool = False  # Under `join`, so one rank's step number needn't be another's.
-    profiled_steps: tuple[tuple[int, int], ...] = ()  # The first and last step that each recent profile slowed.
-    broken_hooks: tuple[str, ...] = ()
-    blind_spots: tuple[BlindSpot, ...] = ()
-    interactive: bool = False
-
-
-@dataclass(frozen=True)
-class StepRecord:
+class StepRecord(Message, frozen=True):
     totals: tuple[float, ...]  # In the order of `slot.Column`.
     rates: tuple[float, ...] = ()
 
 
-@dataclass(frozen=True)
-class AllocatorMemory:
-    allocated_bytes: int
-    reserved_bytes: int
-    peak_bytes: int
-    retries: int = 0  # Times that it had to empty its cache to find room.
+class Check(Message, frozen=True):
+    topic: Topic
+    step: int
+    group: int  # A digest of the ranks that it is to be compared among, or 0 if they are unknown.
+    key: int
+    values: tuple[float, float, float, float, float] = (0.0, 0.0, 0.0, 0.0, 0.0)
+    name: str = ""
 
 
-@dataclass(frozen=True)
-class Usage:
+class Nonfinite(Message, frozen=True):
+    """A rank's loss has been NaN or infinite in every step since this one."""
+
+    step: int
+    lasts: bool  # For too long to be an overflow that does no harm.
+    scaled: bool  # A loss scaler is at work.
+
+
+class Usage(Message, frozen=True):
     """The CPU and memory of a rank's own process, or of all its children together."""
 
     cpu_seconds: float
@@ -111,8 +75,7 @@ class Profile:
     shares: tuple[tuple[Line, float], ...] = ()  # Of the time. Waiting for other ranks is left out.
 
 
-@dataclass(frozen=True, kw_only=True)
-class RankReport:
+class RankReport(Message, frozen=True, kw_only=True):
     rank: int
     pid: int
     info: RankInfo | None = None  # Only when it changed, or the hub asked.
@@ -129,7 +92,7 @@ class RankReport:
     sequences: tuple[int, ...] = ()  # Collectives enqueued in each of `info.groups`.
     section_seconds: tuple[float, ...] = ()
     records: tuple[StepRecord, ...] = ()  # Those that the hub hasn't had, at steps that all ranks pick alike.
-    newest: StepRecord | None = None
+    newest: StepRecord | None = None  # The latest totals, unless they are the last of `records`.
     checks: tuple[Check, ...] = ()  # Those that the hub hasn't had.
     nonfinite: Nonfinite | None = None
     allocator: AllocatorMemory | None = None
@@ -142,8 +105,7 @@ class RankReport:
     profile: Profile | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class GpuReading:
+class GpuReading(Message, frozen=True, kw_only=True):
     """A field that the card or the driver doesn't offer is None."""
 
     index: int
@@ -180,8 +142,7 @@ class GpuReading:
     silent_seconds: int = 0  # For how long NVML hasn't answered, once that is too long.
 
 
-@dataclass(frozen=True, kw_only=True)
-class Link:
+class Link(Message, frozen=True, kw_only=True):
     """A network interface, or a port of an InfiniBand adapter."""
 
     name: str
@@ -193,16 +154,14 @@ class Link:
     recent_errors: int = 0  # In the last minute.
 
 
-@dataclass(frozen=True)
-class NodeMemory:
+class NodeMemory(Message, frozen=True):
     available_bytes: int
     limit_bytes: int
     shm_available_bytes: int | None = None
     shm_limit_bytes: int | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class NodeReport:
+class NodeReport(Message, frozen=True, kw_only=True):
     node: str
     agent: str  # Tells apart two launchers with one host name. A restarted agent keeps it.
     ranks: tuple[RankReport, ...] = ()
@@ -216,8 +175,7 @@ class NodeReport:
     ended: bool = False  # No rank is left, and none will be restarted.
 
 
-@dataclass(frozen=True, kw_only=True)
-class HubFacts:
+class HubFacts(Message, frozen=True, kw_only=True):
     """What an agent needs if it loses the hub, and has to judge alone or start another."""
 
     node: str
@@ -226,16 +184,20 @@ class HubFacts:
     patience_seconds: float
 
 
-@dataclass(frozen=True, kw_only=True)
-class Reply:
+class Reply(Message, frozen=True, kw_only=True):
     console: tuple[str, ...] = ()
     needs_info: bool = False
+    report_seconds: float = REPORT_SECONDS  # Until the next report, unless the agent has news.
     inquiry: Inquiry | None = None
     abort: tuple[int, ...] = ()  # The pids of ranks to kill.
     hub: HubFacts | None = None
     sample: tuple[SampleRequest, ...] = ()
     profile_order: ProfileOrder | None = None
     concluded: bool = False  # The summary has been sent, and the run folder is complete.
+
+
+def report_seconds(world_size: int) -> float:
+    return min(max(world_size / REPORTED_RANKS_PER_SECOND, REPORT_SECONDS), MAX_REPORT_SECONDS)
 
 
 HUB_PLAN = "hub-plan.json"

@@ -11,7 +11,7 @@ from rankwatch.schema.checks import RING_DOUBLES
 from rankwatch.schema.ending import Failure
 from rankwatch.schema.phases import STEP_PHASES
 from rankwatch.schema.process import ProcessId
-from rankwatch.schema.report import RankInfo
+from rankwatch.schema.rank import RankInfo
 from rankwatch.schema.settings import Settings
 
 MAX_GROUPS = 64  # Megatron with every kind of parallelism puts a rank in about 30.

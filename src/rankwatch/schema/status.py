@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from rankwatch.schema.phases import Phase
-from rankwatch.schema.report import RankState
+from rankwatch.schema.rank import RankState
 from rankwatch.schema.throughput import Throughput
 
 

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from rankwatch.detectors.job import Job
 from rankwatch.detectors.track import Track
-from rankwatch.detectors.window import column
 from rankwatch.schema.hardware import CLOCK_EVENTS
 from rankwatch.schema.phases import STEP_PHASES
 from rankwatch.schema.report import GpuReading, Link, NodeMemory, Usage
@@ -16,19 +15,20 @@ from rankwatch.views.status import learning_rates
 
 T = TypeVar("T")
 Samples = Iterable[tuple[tuple[str, ...], float | None]]  # Further labels, and a value. None gives no series.
+_PHASES = tuple((phase.value,) for phase in STEP_PHASES)
 
 
 @dataclass(frozen=True)
 class Metric(Generic[T]):
     name: str  # After `rankwatch_`. A counter's ends in `_total`.
     meaning: str
-    read: Callable[[T], Samples]
+    read: Callable[[T], Any]  # `Samples` if it has labels, and else the value or None.
     labels: tuple[str, ...] = ()
     combine: Literal["mean", "sum", "max"] = "mean"  # How a node's series stands for its ranks' or GPUs'.
 
 
-def _one(value: float | None) -> Samples:
-    return [((), value)]
+def _states(phase: JobPhase) -> Samples:
+    return [((state.value,), state is phase) for state in JobPhase]
 
 
 def _by_role(track: Track, read: Callable[[Usage], float]) -> Samples:
@@ -37,8 +37,8 @@ def _by_role(track: Track, read: Callable[[Usage], float]) -> Samples:
 
 
 def _phases(track: Track) -> Samples:
-    totals = track.totals
-    return [((phase.value,), totals[column(phase)]) for phase in STEP_PHASES if totals[Column.TIMED_STEPS]]
+    totals = track.totals.tolist()
+    return zip(_PHASES, totals[Column.PHASES :], strict=False) if totals[Column.TIMED_STEPS] else []
 
 
 def _allocator(track: Track) -> Samples:
@@ -61,24 +61,24 @@ def _labelled(counts: Iterable[tuple[object, int]]) -> Samples:
 
 
 JOB_METRICS: tuple[Metric[Job], ...] = (
-    Metric("ranks_expected", "The job's world size.", lambda job: _one(job.world_size)),
+    Metric("ranks_expected", "The job's world size.", lambda job: job.world_size),
     Metric(
         "ranks_reporting",
         "Ranks that are alive, and whose agent has reported in the last 5 seconds.",
-        lambda job: _one(sum(track.report.alive and track.is_fresh(job.now) for track in job.tracks)),
+        lambda job: sum(track.report.alive and track.is_fresh(job.now) for track in job.tracks),
     ),
     Metric(
         "job_state",
         "1 for the state that the job is in, of `starting`, `running`, `finished` and `failed`, and 0 for the others.",
-        lambda job: [((state.value,), state is job.phase) for state in JobPhase if job.world_size],
+        lambda job: _states(job.phase) if job.world_size else [],
         ("state",),
     ),
     Metric(
         "job_samples_total",
         "Samples trained on, each counted once however many ranks share it.",
-        lambda job: _one(job.tally.samples or None),
+        lambda job: job.tally.samples or None,
     ),
-    Metric("job_tokens_total", "Tokens trained on, counted like samples.", lambda job: _one(job.tally.tokens or None)),
+    Metric("job_tokens_total", "Tokens trained on, counted like samples.", lambda job: job.tally.tokens or None),
     Metric(
         "job_rank_seconds_total",
         "All ranks' time, split into useful work and what it was lost to.",
@@ -88,23 +88,23 @@ JOB_METRICS: tuple[Metric[Job], ...] = (
 )
 
 RANK_METRICS: tuple[Metric[Track], ...] = (
-    Metric("steps_total", "Steps that the rank has completed.", lambda track: _one(track.totals[Column.STEP])),
+    Metric("steps_total", "Steps that the rank has completed.", lambda track: track.totals[Column.STEP]),
     Metric(
         "samples_total",
         "Samples that the rank has trained on.",
-        lambda track: _one(track.totals[Column.SAMPLES] or None),
+        lambda track: track.totals[Column.SAMPLES] or None,
         combine="sum",
     ),
     Metric(
         "tokens_total",
         "Tokens that the rank has trained on.",
-        lambda track: _one(track.totals[Column.TOKENS] or None),
+        lambda track: track.totals[Column.TOKENS] or None,
         combine="sum",
     ),
     Metric(
         "progress_age_seconds",
         "Time since the rank ended a step, as of its agent's last report.",
-        lambda track: _one(track.report.step_age_seconds if track.report.alive else None),
+        lambda track: track.report.step_age_seconds if track.report.alive else None,
         combine="max",
     ),
     Metric("phase_seconds_total", "Time in each phase of a step.", _phases, ("phase",)),
@@ -141,37 +141,35 @@ NODE_METRICS: tuple[Metric[NodeMemory], ...] = (
     Metric(
         "node_memory_available_bytes",
         "Memory left under the cgroup's limit, or on the node.",
-        lambda memory: _one(memory.available_bytes),
+        lambda memory: memory.available_bytes,
     ),
     Metric(
         "node_memory_limit_bytes",
         "The cgroup's memory limit, or the node's memory.",
-        lambda memory: _one(memory.limit_bytes),
+        lambda memory: memory.limit_bytes,
     ),
-    Metric("node_shm_available_bytes", "Space left in /dev/shm.", lambda memory: _one(memory.shm_available_bytes)),
-    Metric("node_shm_limit_bytes", "The size of /dev/shm.", lambda memory: _one(memory.shm_limit_bytes)),
+    Metric("node_shm_available_bytes", "Space left in /dev/shm.", lambda memory: memory.shm_available_bytes),
+    Metric("node_shm_limit_bytes", "The size of /dev/shm.", lambda memory: memory.shm_limit_bytes),
 )
 
 GPU_METRICS: tuple[Metric[GpuReading], ...] = (
     Metric(
         "gpu_utilization_ratio",
         "Share of time that any kernel ran. Waiting in NCCL counts.",
-        lambda gpu: _one(gpu.utilization_ratio),
+        lambda gpu: gpu.utilization_ratio,
     ),
-    Metric("gpu_memory_used_bytes", "GPU memory in use.", lambda gpu: _one(gpu.memory_used_bytes), combine="max"),
-    Metric("gpu_memory_limit_bytes", "GPU memory in all.", lambda gpu: _one(gpu.memory_total_bytes), combine="max"),
-    Metric("gpu_power_watts", "Power draw.", lambda gpu: _one(gpu.power_watts)),
-    Metric("gpu_temperature_celsius", "Temperature.", lambda gpu: _one(gpu.temperature_celsius), combine="max"),
-    Metric("gpu_sm_clock_hertz", "Clock of the multiprocessors.", lambda gpu: _one(gpu.sm_clock_hertz)),
-    Metric(
-        "gpu_sm_active_ratio", "Share of the multiprocessors that were busy.", lambda gpu: _one(gpu.sm_active_ratio)
-    ),
-    Metric("gpu_tensor_active_ratio", "Share of time in tensor operations.", lambda gpu: _one(gpu.tensor_active_ratio)),
-    Metric("gpu_power_limit_watts", "The enforced power limit.", lambda gpu: _one(gpu.power_limit_watts)),
+    Metric("gpu_memory_used_bytes", "GPU memory in use.", lambda gpu: gpu.memory_used_bytes, combine="max"),
+    Metric("gpu_memory_limit_bytes", "GPU memory in all.", lambda gpu: gpu.memory_total_bytes, combine="max"),
+    Metric("gpu_power_watts", "Power draw.", lambda gpu: gpu.power_watts),
+    Metric("gpu_temperature_celsius", "Temperature.", lambda gpu: gpu.temperature_celsius, combine="max"),
+    Metric("gpu_sm_clock_hertz", "Clock of the multiprocessors.", lambda gpu: gpu.sm_clock_hertz),
+    Metric("gpu_sm_active_ratio", "Share of the multiprocessors that were busy.", lambda gpu: gpu.sm_active_ratio),
+    Metric("gpu_tensor_active_ratio", "Share of time in tensor operations.", lambda gpu: gpu.tensor_active_ratio),
+    Metric("gpu_power_limit_watts", "The enforced power limit.", lambda gpu: gpu.power_limit_watts),
     Metric(
         "gpu_energy_joules_total",
         "Energy used since the driver was loaded.",
-        lambda gpu: _one(gpu.energy_joules),
+        lambda gpu: gpu.energy_joules,
         combine="sum",
     ),
     Metric("gpu_clock_event_active", "1 while this reason holds the clock down.", _clock_events, ("reason",), "max"),
@@ -193,39 +191,37 @@ GPU_METRICS: tuple[Metric[GpuReading], ...] = (
     Metric(
         "gpu_pcie_link_generation",
         "The PCIe link's generation. It drops when idle.",
-        lambda gpu: _one(gpu.pcie_generation),
+        lambda gpu: gpu.pcie_generation,
     ),
-    Metric("gpu_pcie_link_width", "The PCIe link's lanes.", lambda gpu: _one(gpu.pcie_width)),
-    Metric("gpu_pcie_replays_total", "PCIe packets sent again.", lambda gpu: _one(gpu.pcie_replays), combine="sum"),
+    Metric("gpu_pcie_link_width", "The PCIe link's lanes.", lambda gpu: gpu.pcie_width),
+    Metric("gpu_pcie_replays_total", "PCIe packets sent again.", lambda gpu: gpu.pcie_replays, combine="sum"),
     Metric(
         "gpu_nvlink_sent_bytes_total",
         "Data sent over all of its NVLinks.",
-        lambda gpu: _one(gpu.nvlink_sent_bytes),
+        lambda gpu: gpu.nvlink_sent_bytes,
         combine="sum",
     ),
     Metric(
         "gpu_nvlink_received_bytes_total",
         "Data received over them.",
-        lambda gpu: _one(gpu.nvlink_received_bytes),
+        lambda gpu: gpu.nvlink_received_bytes,
         combine="sum",
     ),
 )
 
 LINK_METRICS: tuple[Metric[Link], ...] = (
-    Metric("link_sent_bytes_total", "Bytes that the link has sent.", lambda link: _one(link.sent_bytes), combine="sum"),
+    Metric("link_sent_bytes_total", "Bytes that the link has sent.", lambda link: link.sent_bytes, combine="sum"),
     Metric(
         "link_received_bytes_total",
         "Bytes that it has received.",
-        lambda link: _one(link.received_bytes),
+        lambda link: link.received_bytes,
         combine="sum",
     ),
-    Metric(
-        "link_errors_total", "Its errors, discards and losses of signal.", lambda link: _one(link.errors), combine="sum"
-    ),
+    Metric("link_errors_total", "Its errors, discards and losses of signal.", lambda link: link.errors, combine="sum"),
     Metric(
         "link_speed_bytes_per_second",
         "Its negotiated speed.",
-        lambda link: _one(link.speed_bytes_per_second),
+        lambda link: link.speed_bytes_per_second,
         combine="sum",
     ),
 )

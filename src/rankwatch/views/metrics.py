@@ -1,133 +1,109 @@
-"""Renders a job in Prometheus's text format."""
+"""Renders a job as Prometheus metrics."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
-from statistics import fmean
 from typing import TypeVar
-
-from prometheus_client import CollectorRegistry, generate_latest
-from prometheus_client.metrics_core import HistogramMetricFamily
-from prometheus_client.metrics_core import Metric as Family
-from prometheus_client.registry import Collector
 
 from rankwatch.detectors.job import Job
 from rankwatch.detectors.tally import STEP_BOUNDS_SECONDS
-from rankwatch.detectors.track import FRESH_SECONDS
+from rankwatch.detectors.track import Track
 from rankwatch.schema.finding import Finding, State
-from rankwatch.schema.report import GpuReading
+from rankwatch.schema.report import GpuReading, Link, NodeMemory
 from rankwatch.views import catalog
 from rankwatch.views.catalog import Metric
+from rankwatch.views.exposition import family, heading, labels, sample, series
+from rankwatch.views.node_series import Lines, NodeSeries, heard_reports, is_by_node
 
 T = TypeVar("T")
-Labels = dict[str, str]
+Subjects = dict[str, list[T]]  # By their labels.
 
-PREFIX = "rankwatch_"
-CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 RESOLVED_SHOWN_SECONDS = 300.0  # Long enough for any scrape interval to see the 0.
-_COMBINE = {"mean": fmean, "sum": sum, "max": max}
+MIN_BLAMED_RANKS = 64  # That keep their own series, however low `series_ranks` is.
 
 
-def render(job: Job, findings: Sequence[Finding], *, run: str, wall_time: float) -> bytes:
-    registry = CollectorRegistry(auto_describe=False)
-    registry.register(_JobCollector(job, findings, run, wall_time))
-    return generate_latest(registry)
+def render(
+    job: Job, findings: Sequence[Finding], *, run: str, wall_time: float, nodes: NodeSeries | None = None
+) -> bytes:
+    opened = [finding for finding in findings if finding.state is State.OPEN]
+    shown = [f for f in findings if wall_time - (f.resolved_at or wall_time) < RESOLVED_SHOWN_SECONDS]
+    by_node = list((nodes or NodeSeries(run)).current(job))
+    tracks = _detailed(job, opened)
+    memories, links = _hosts(job, run)
+    parts = [
+        *_families(catalog.JOB_METRICS, {labels(run=run): [job]}),
+        _histogram(job, run),
+        *_families(catalog.RANK_METRICS, {labels(run=run, node=t.node, rank=t.rank): [t] for t in tracks}, by_node),
+        *_families(catalog.NODE_METRICS, memories, by_node),
+        *_families(catalog.LINK_METRICS, links, by_node),
+        *_families(catalog.GPU_METRICS, _gpus(job, tracks, run), by_node),
+        *_finding_families(shown, opened, run),
+    ]
+    return "".join(parts).encode()
 
 
-class _JobCollector(Collector):
-    def __init__(self, job: Job, findings: Sequence[Finding], run: str, wall_time: float) -> None:
-        self._job, self._run = job, run
-        self._findings = [f for f in findings if wall_time - (f.resolved_at or wall_time) < RESOLVED_SHOWN_SECONDS]
-        self._open = [finding for finding in findings if finding.state is State.OPEN]
-        limit = job.settings.series_ranks
-        self._by_node = job.world_size > limit
-        blamed = sorted({rank for finding in self._open for rank in finding.ranks})[: max(limit, 64)]
-        self._detailed = set(blamed if self._by_node else range(job.world_size))
+def _detailed(job: Job, opened: list[Finding]) -> list[Track]:
+    """The ranks that have series of their own."""
+    if not is_by_node(job):
+        return job.tracks
+    blamed = sorted({rank for finding in opened for rank in finding.ranks if rank < job.world_size})
+    return [job.ranks[rank] for rank in blamed[: max(job.settings.series_ranks, MIN_BLAMED_RANKS)] if rank in job.ranks]
 
-    def collect(self) -> Iterator[Family]:
-        job = self._job
-        ranks = [({"node": t.node, "rank": str(t.rank)}, t) for t in job.tracks if t.rank in self._detailed]
-        nodes = [
-            node.report for node in job.nodes.values() if job.now - node.seen_at <= FRESH_SECONDS or node.report.ended
-        ]
-        yield from self._families(catalog.JOB_METRICS, [({}, job)])
-        yield self._histogram()
-        yield from self._families(
-            catalog.RANK_METRICS, ranks + [({"node": t.node}, t) for t in job.tracks if self._by_node]
-        )
-        yield from self._families(catalog.NODE_METRICS, [({"node": n.node}, n.memory) for n in nodes if n.memory])
-        links = [
-            ({"node": n.node} | ({} if self._by_node else {"link": link.name}), link) for n in nodes for link in n.links
-        ]
-        yield from self._families(catalog.LINK_METRICS, links)
-        users: dict[tuple[str, int | None], list[int]] = {}
-        for track in job.tracks:
-            users.setdefault((track.node, track.report.gpu), []).append(track.rank)
-        cards = {(n.node, gpu.index): gpu for n in nodes for gpu in n.gpus}  # Two agents on a node report the same.
-        gpus = [pair for key, gpu in cards.items() for pair in self._gpu(key[0], gpu, users.get(key))]
-        yield from self._families(catalog.GPU_METRICS, gpus)
-        yield from self._finding_families()
 
-    def _gpu(self, node: str, gpu: GpuReading, ranks: list[int] | None) -> Iterator[tuple[Labels, GpuReading]]:
-        labels = {"node": node, "gpu": str(gpu.index), "uuid": gpu.uuid}
-        if self._by_node and ranks:
-            yield {"node": node}, gpu
-        if not self._by_node and not ranks:
-            yield labels, gpu
-        for rank in self._detailed.intersection(ranks or ()):
-            yield labels | {"rank": str(rank)}, gpu
+def _hosts(job: Job, run: str) -> tuple[Subjects[NodeMemory], Subjects[Link]]:
+    reports = [] if is_by_node(job) else heard_reports(job, job.nodes)  # Two agents on a node report the same.
+    return (
+        {labels(run=run, node=report.node): [report.memory] for report in reports if report.memory},
+        {labels(run=run, node=report.node, link=link.name): [link] for report in reports for link in report.links},
+    )
 
-    def _families(self, metrics: Iterable[Metric[T]], subjects: list[tuple[Labels, T]]) -> Iterator[Family]:
-        for metric in metrics:
-            series = [
-                (labels | dict(zip(metric.labels, further, strict=True)), float(value))
-                for labels, subject in subjects
-                for further, value in metric.read(subject)
-                if value is not None
-            ]
-            if series:
-                yield self._family(metric.name, metric.meaning, series, metric.combine)
 
-    def _family(self, name: str, meaning: str, series: Iterable[tuple[Labels, float]], combine: str) -> Family:
-        """Values with the same labels are combined, so there is never a duplicate series."""
-        family = Family(
-            PREFIX + name.removesuffix("_total"), meaning, "counter" if name.endswith("_total") else "gauge"
-        )
-        merged: dict[tuple[tuple[str, str], ...], list[float]] = {}
-        for labels, value in series:
-            merged.setdefault(tuple(labels.items()), []).append(value)
-        for pairs, values in merged.items():
-            value = values[0] if len(values) == 1 else _COMBINE[combine](values)  # type: ignore[operator]
-            family.add_sample(PREFIX + name, {"run": self._run, **dict(pairs)}, value)
-        return family
+def _gpus(job: Job, tracks: list[Track], run: str) -> Subjects[GpuReading]:
+    users: dict[tuple[str, int | None], list[dict[str, int]]] = {}
+    for track in tracks:
+        users.setdefault((track.node, track.report.gpu), []).append({"rank": track.rank})
+    agents = sorted({track.agent for track in tracks}) if is_by_node(job) else job.nodes
+    unused: list[dict[str, int]] = [] if is_by_node(job) else [{}]
+    return {
+        labels(run=run, node=report.node, gpu=gpu.index, uuid=gpu.uuid, **user): [gpu]
+        for report in heard_reports(job, agents)
+        for gpu in report.gpus
+        for user in users.get((report.node, gpu.index), unused)
+    }
 
-    def _histogram(self) -> Family:
-        name, meaning = catalog.STEP_DURATION
-        tally = self._job.tally
-        buckets = zip([*map(str, STEP_BOUNDS_SECONDS), "+Inf"], accumulate(tally.step_counts), strict=True)
-        family = HistogramMetricFamily(PREFIX + name, meaning, labels=["run"])
-        family.add_metric([self._run], list(buckets), tally.step_seconds)
-        return family
 
-    def _finding_families(self) -> Iterator[Family]:
-        states = [(labels, float(f.state is State.OPEN)) for f in self._findings for labels in self._labels(f)]
-        yield self._family(*catalog.FINDING_OPEN, states, "max")
-        opened = [(labels, finding) for finding in self._open for labels in self._labels(finding)]
-        details = [
-            (labels | {"phase": f.phase.value if f.phase else "", "cause": f.cause or ""}, 1.0) for labels, f in opened
-        ]
-        yield self._family(*catalog.FINDING_INFO, details, "max")
-        ratios = [(labels, finding.slowdown_ratio) for labels, finding in opened if finding.slowdown_ratio]
-        yield self._family(*catalog.FINDING_RATIO, ratios, "max")
+def _families(metrics: Iterable[Metric[T]], subjects: Subjects[T], by_node: Sequence[Lines] = ()) -> Iterator[str]:
+    for metric in metrics:
+        own = [series(metric, labelled, alike) for labelled, alike in subjects.items()]
+        yield family(metric.name, metric.meaning, own + [lines[metric.name] for lines in by_node])
 
-    def _labels(self, finding: Finding) -> list[Labels]:
-        """A series for each culprit. To Prometheus, an empty label is one that isn't there."""
-        places: list[tuple[object, ...]] = [(place.node, place.rank, place.gpu) for place in finding.places]
-        places = places or [(node, None, None) for node in finding.nodes or [None]]
-        values = [(finding.kind.value, finding.severity.value, *place) for place in places]
-        return [
-            {
-                label: "" if value is None else str(value)
-                for label, value in zip(catalog.FINDING_LABELS, row, strict=True)
-            }
-            for row in values
-        ]
+
+def _histogram(job: Job, run: str) -> str:
+    name, meaning = catalog.STEP_DURATION
+    counts = list(accumulate(job.tally.step_counts))
+    buckets = zip([*STEP_BOUNDS_SECONDS, "+Inf"], counts, strict=True)
+    lines = [sample(f"{name}_bucket", labels(run=run, le=bound), count) for bound, count in buckets]
+    lines += (
+        sample(f"{name}_count", labels(run=run), counts[-1]),
+        sample(f"{name}_sum", labels(run=run), job.tally.step_seconds),
+    )
+    return heading(name, meaning, "histogram") + "".join(lines)
+
+
+def _finding_families(shown: list[Finding], opened: list[Finding], run: str) -> Iterator[str]:
+    def greatest(name: str, meaning: str, values: Iterable[tuple[str, float]]) -> str:
+        merged = dict(sorted(values, key=lambda pair: pair[1]))
+        return heading(name, meaning) + "".join(sample(name, labelled, value) for labelled, value in merged.items())
+
+    yield greatest(*catalog.FINDING_OPEN, ((own, f.state is State.OPEN) for f in shown for own in _labels(f, run)))
+    culprits = [(own, finding) for finding in opened for own in _labels(finding, run)]
+    details = [f"{own},{labels(phase=f.phase.value if f.phase else None, cause=f.cause)}" for own, f in culprits]
+    yield greatest(*catalog.FINDING_INFO, ((own, 1.0) for own in details))
+    yield greatest(*catalog.FINDING_RATIO, ((own, f.slowdown_ratio) for own, f in culprits if f.slowdown_ratio))
+
+
+def _labels(finding: Finding, run: str) -> list[str]:
+    """A series for each culprit."""
+    places: list[tuple[object, ...]] = [(place.node, place.rank, place.gpu) for place in finding.places]
+    places = places or [(node, None, None) for node in finding.nodes or [None]]
+    values = [(finding.kind.value, finding.severity.value, *place) for place in places]
+    return [labels(run=run, **dict(zip(catalog.FINDING_LABELS, row, strict=True))) for row in values]

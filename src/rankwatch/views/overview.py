@@ -7,7 +7,7 @@ from statistics import fmean, median_low
 from rankwatch.schema.finding import Finding, Severity, State
 from rankwatch.schema.overview import Gauges, Overview, RankRow, Verdict
 from rankwatch.schema.phases import OWN_PHASES, STEP_PHASES
-from rankwatch.schema.report import RankState
+from rankwatch.schema.rank import RankState
 from rankwatch.schema.status import JobPhase, RankStatus, Status
 from rankwatch.schema.text import name_ranks, plural
 from rankwatch.views.status import counted_ratio

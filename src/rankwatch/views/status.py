@@ -6,11 +6,13 @@ from dataclasses import replace
 
 from rankwatch.detectors.job import Job
 from rankwatch.detectors.track import Track
-from rankwatch.detectors.window import Floats, column
+from rankwatch.detectors.window import column
 from rankwatch.schema.phases import STEP_PHASES
 from rankwatch.schema.slot import Column
 from rankwatch.schema.status import LearningRate, RankStatus, Status
 from rankwatch.views.throughput import throughput_of, with_totals
+
+_PHASE_COLUMNS = tuple((phase.value, column(phase)) for phase in STEP_PHASES)
 
 
 def status_of(job: Job, *, run: str, started_at: float, now: float, recent: bool) -> Status:
@@ -18,7 +20,7 @@ def status_of(job: Job, *, run: str, started_at: float, now: float, recent: bool
     recent = recent and not job.roster.is_profiled(job.history.step + 1, sys.maxsize)
     throughput = throughput_of(job)
     roles = {rank: role for role, members in job.roster.peers.items() for rank in members}
-    ranks = {t.rank: _rank(t, t.recent() if recent else t.whole_run(), roles[t.rank]) for t in job.tracks}
+    ranks = {t.rank: _rank(t, (t.recent() if recent else t.whole_run()).tolist(), roles[t.rank]) for t in job.tracks}
     status = Status(
         run=run,
         state=job.phase,
@@ -51,9 +53,9 @@ def learning_rates(track: Track) -> tuple[LearningRate, ...]:
     return tuple(LearningRate(*label, rate) for label, rate in pairs if math.isfinite(rate))
 
 
-def _rank(track: Track, span: Floats, role: str) -> RankStatus:
+def _rank(track: Track, span: list[float], role: str) -> RankStatus:
     def per(amount: int, unit: int) -> float | None:
-        return float(span[amount] / span[unit]) if span[unit] else None
+        return span[amount] / span[unit] if span[unit] else None
 
     report, totals = track.report, track.totals
     return RankStatus(
@@ -68,7 +70,7 @@ def _rank(track: Track, span: Floats, role: str) -> RankStatus:
         samples=int(totals[Column.SAMPLES]) or None,
         tokens=int(totals[Column.TOKENS]) or None,
         step_seconds=per(Column.SECONDS, Column.STEP),
-        phase_seconds={phase.value: per(column(phase), Column.TIMED_STEPS) for phase in STEP_PHASES},
+        phase_seconds={phase: per(index, Column.TIMED_STEPS) for phase, index in _PHASE_COLUMNS},
         samples_per_second=per(Column.SAMPLES, Column.SECONDS) or None,
         tokens_per_second=per(Column.TOKENS, Column.SECONDS) or None,
         learning_rates=learning_rates(track),

@@ -8,7 +8,7 @@ from rich.text import Text
 from rankwatch.schema.finding import Finding, State
 from rankwatch.schema.overview import GpuRow, Overview, RankRow, Span
 from rankwatch.schema.phases import STEP_PHASES, Phase
-from rankwatch.schema.report import RankState
+from rankwatch.schema.rank import RankState
 from rankwatch.schema.text import duration, plural, printable
 from rankwatch.views.console import amount
 from rankwatch.views.report import HEADINGS, milliseconds, size

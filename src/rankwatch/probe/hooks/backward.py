@@ -13,7 +13,7 @@ import torch
 from rankwatch.probe.buckets import BACKWARD
 from rankwatch.probe.guard import Hook
 from rankwatch.schema.phases import OPERATIONS
-from rankwatch.schema.report import BlindSpot
+from rankwatch.schema.rank import BlindSpot
 
 if TYPE_CHECKING:
     from rankwatch.probe.probe import Probe

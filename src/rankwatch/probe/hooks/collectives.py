@@ -12,7 +12,7 @@ import torch.distributed as dist
 from rankwatch.probe.disguises import NativeOnly, SameOperator
 from rankwatch.probe.guard import Hook
 from rankwatch.schema.phases import OPERATIONS
-from rankwatch.schema.report import BlindSpot
+from rankwatch.schema.rank import BlindSpot
 
 if TYPE_CHECKING:
     from rankwatch.probe.probe import Probe

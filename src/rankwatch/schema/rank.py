@@ -1,0 +1,69 @@
+"""What a rank says of itself."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+UNCOUNTED = -1  # In place of a group's sequence number.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """What only the rank itself can tell."""
+
+    torch: str | None = None
+    gpu_bytes: int | None = None  # Under MIG, the instance's.
+    visible_gpus: int | None = None
+    other_contexts: tuple[str, ...] = ()  # UUIDs of the GPUs, besides its own, on which it has a CUDA context.
+
+
+class RankState(str, Enum):
+    STARTING = "starting"
+    RUNNING = "running"
+    STOPPED = "stopped"  # By a signal or a debugger.
+    FINISHED = "finished"
+    FAILED = "failed"  # By an exception, or gone without running its exit handlers.
+
+
+class BlindSpot(str, Enum):
+    POLLING = "polling"  # The script polls for collectives, so its waiting passes for work.
+    NO_STEPS = "no_steps"  # Backward passes run, and no optimizer ends a step.
+    NO_PHASES = "no_phases"  # A step table that doesn't say how much of a step was waiting.
+
+
+@dataclass(frozen=True)
+class Group:
+    """A process group. Its members are the ranks that report the same key."""
+
+    key: str
+    size: int
+    timeout_seconds: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankInfo:
+    """What seldom changes."""
+
+    rank: int
+    world_size: int
+    device: str | None = None  # As torch names it: "cpu" or "cuda:1".
+    gpu_uuid: str | None = None
+    setup: Setup | None = None
+    rate_labels: tuple[tuple[str, int], ...] = ()  # The optimizer and group of each rate in a record.
+    sections: tuple[str, ...] = ()
+    groups: tuple[Group, ...] = ()
+    role: str = ""  # Ranks with the same role do the same work.
+    replicas: int | None = None  # The size of the data-parallel group, if a wrapper shows it.
+    shards: int = 1  # How many ranks share a batch by tensor parallelism.
+    uneven_steps: bool = False  # Under `join`, so one rank's step number needn't be another's.
+    profiled_steps: tuple[tuple[int, int], ...] = ()  # The first and last step that each recent profile slowed.
+    broken_hooks: tuple[str, ...] = ()
+    blind_spots: tuple[BlindSpot, ...] = ()
+    interactive: bool = False
+
+
+@dataclass(frozen=True)
+class AllocatorMemory:
+    allocated_bytes: int
+    reserved_bytes: int
+    peak_bytes: int
+    retries: int = 0  # Times that it had to empty its cache to find room.
