@@ -4,7 +4,7 @@ INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 # On every core, unlike pip. Some packages ship files for a newer Python, which is no failure.
 COMPILE := $(BIN)/python -W ignore -m compileall -qq -j0 .venv/lib || true
 
-.PHONY: demo test test-all test-gpu lint benchmarks generated
+.PHONY: demo test test-all test-gpu test-torch lint benchmarks generated
 
 demo: .venv/installed
 	$(BIN)/rankwatch demo
@@ -18,6 +18,15 @@ test-all: .venv/installed-dev
 test-gpu: .venv/installed-dev
 	$(BIN)/pytest tests/gpu -s
 
+# `make test-torch TORCH=2.6.0` runs the tests that use torch against that release, in an environment of its own.
+TORCH_VENV ?= build/torch-$(TORCH)
+TORCH_TESTS ?= --core-jobs tests/probe tests/profiling tests/planning tests/e2e --ignore tests/e2e/test_page.py
+test-torch:
+	@test -n "$(TORCH)" || { echo "name a release, as in: make test-torch TORCH=2.6.0"; exit 2; }
+	$(PYTHON) -m venv $(TORCH_VENV)
+	$(TORCH_VENV)/bin/pip install --quiet --no-compile torch==$(TORCH) --editable '.[dev]'
+	$(TORCH_VENV)/bin/pytest $(TORCH_TESTS) $(PYTEST_FLAGS)
+
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -25,7 +34,10 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 benchmarks: .venv/installed-dev
+	$(BIN)/pip install --quiet traceml-ai==0.5.0
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/accuracy.py
 	$(BIN)/python benchmarks/chaos.py
 	$(BIN)/python benchmarks/profiler_cost.py

@@ -24,7 +24,9 @@ def test_a_straggler_is_told_from_the_rank_that_waits(jobs, wrapper):
     phases = [rank["phase_seconds"] for rank in job.status()["ranks"]]
     print(wrapper, phases)
     assert (finding["ranks"], finding["phase"]) == ([1], "data"), job.console
-    assert phases[0]["wait"] - phases[1]["wait"] == pytest.approx(0.050, abs=0.015)
+    assert (phases[1]["data"], phases[1]["wait"]) == pytest.approx((0.050, 0.0), abs=0.010)
+    # FSDP waits before forward, and the host does the layers' work while its GPU is still waiting.
+    assert phases[0]["wait"] == pytest.approx({"ddp": 0.050, "fsdp2": 0.090}[wrapper], abs=0.015)
     assert warnings(job) == ["straggler"]
 
 

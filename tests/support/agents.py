@@ -40,6 +40,7 @@ ROUND_RANKS_PER_SECOND, WEIGHTS_IN_A_ROUND = 256, 16  # As in the probe.
 INQUIRY_SECONDS = 1.0  # Eight dumps by py-spy, and the ranks' own accounts.
 CULPRIT_LINE, VICTIM_LINE = Frame("/src/loader.py", 88, "read_shard"), Frame("/src/train.py", 140, "main")
 TORCH_FRAMES = tuple(Frame("/lib/site-packages/torch/nn/modules/module.py", line, "_call_impl") for line in range(30))
+BRIEF = {"gpus": (), "links": (), "is_brief": True}
 
 _decode_reply = msgspec.msgpack.Decoder(Reply).decode
 
@@ -84,7 +85,7 @@ class Agent:
     def __init__(self, training, number):
         self.training, self.first = training, number * GPUS
         self.console = []
-        self._sent_step = 0
+        self._sent_step, self._hardware_at, self._is_brief = 0, 0.0, False
         self._inquiry = None  # Its id, and when the answer is ready.
         self._samples = {}  # By rank: a request's id, and when its profile is ready.
         numbers = range(self.first, self.first + GPUS)
@@ -117,10 +118,12 @@ class Agent:
             request, ready_at = self._samples.get(rank["rank"], (0, math.inf))
             rank["profile"] = _profile(request, rank["rank"] == job.slow) if now >= ready_at else None
         self._report["answer"] = self._answer() if self._inquiry and now >= self._inquiry[1] else None
-        return msgspec.msgpack.encode(self._report)
+        self._is_brief = now < self._hardware_at
+        return msgspec.msgpack.encode(self._report | (BRIEF if self._is_brief else {}))
 
     def take(self, reply, now):
         self.console += reply.console
+        self._hardware_at = min(self._hardware_at if self._is_brief else math.inf, now + reply.hardware_seconds)
         for rank, info in zip(self._report["ranks"], self._infos, strict=True):
             rank["info"] = info if reply.needs_info else None
         if reply.inquiry is None or self._inquiry is None or self._inquiry[0] != reply.inquiry.id:

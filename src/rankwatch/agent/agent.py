@@ -1,5 +1,6 @@
 """The agent's loop, from the first slot until the job is over."""
 
+import math
 import os
 import secrets
 import socket
@@ -33,6 +34,7 @@ class Agent:
         self._ranks = Ranks(folder)
         self._gpus = gpus.GpuWatch()
         self._links = LinkWatch()
+        self._hardware_at = 0.0
         self._inquirer = Inquirer(folder, self._ranks)
         self._alone = Alone(self._console)
         self._captures = Captures(folder)
@@ -92,15 +94,18 @@ class Agent:
             memory = view.memory.observe(report, cards.reading(gpu), view.info.rank.setup)
             ranks.append(replace(report, gpu=gpu, memory=memory))
         node = settings.node or socket.gethostname()
+        now = time.monotonic()
+        is_brief = now < self._hardware_at
         reply = link.send(
             NodeReport(
                 node=node,
                 agent=self._name,
                 ranks=tuple(ranks),
-                gpus=cards.readings,
+                gpus=() if is_brief else cards.readings,
                 no_gpus=cards.problem,
                 memory=read_node_memory(),
-                links=self._links.latest(time.monotonic()),
+                links=() if is_brief else self._links.latest(now),
+                is_brief=is_brief,
                 answer=self._inquirer.answer,
                 captures=self._captures.waiting(),
                 has_console=self._ranks.has_first(),
@@ -108,6 +113,7 @@ class Agent:
             )
         )
         if reply is not None:
+            self._hardware_at = min(self._hardware_at if is_brief else math.inf, now + reply.hardware_seconds)
             self._ranks.delivered(reply)
             self._inquirer.serve(reply.inquiry)
             self._alone.reunite()

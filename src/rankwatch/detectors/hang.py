@@ -35,8 +35,9 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
         return [finding for finding in known if finding.kind is Kind.HANG] or _after_timeout(job)
     if not _is_seen(job):  # A silent agent is no news, good or bad.
         return known
-    found = _judge(job, job.inquiries.sightings)
-    if job.inquiries.is_hang_pending and not (found and found.cause == Cause.STOPPED):
+    pending = job.inquiries.is_hang_pending
+    found = None if pending and not _has_stopped_rank(job) else _judge(job, job.inquiries.sightings)
+    if pending and not (found and found.cause == Cause.STOPPED):
         return known  # The slots alone could name a victim.
     if found and not known and 2 * found.evidence.get("idle_seconds", 0) > found.evidence["seconds"]:
         return []  # Its last work was early in the step, so this is about to be a hang, and is no stall.
@@ -59,9 +60,12 @@ def suspicion(job: Job) -> Suspicion | None:
 
 def _has_just_stepped(job: Job) -> bool:
     """Goes by the nodes, which spares a healthy job a visit to every rank."""
-    nodes = job.nodes.values()
-    age = job.now - max([node.stepped_at for node in nodes], default=-math.inf)
-    return age < _least_seconds(job, stopped=any(node.has_stopped_rank for node in nodes))
+    age = job.now - max([node.stepped_at for node in job.nodes.values()], default=-math.inf)
+    return age < _least_seconds(job, stopped=_has_stopped_rank(job))
+
+
+def _has_stopped_rank(job: Job) -> bool:
+    return any(node.has_stopped_rank for node in job.nodes.values())
 
 
 def _least_seconds(job: Job, *, stopped: bool) -> float:

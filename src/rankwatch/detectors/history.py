@@ -1,5 +1,6 @@
 """Lines up the ranks' step records, so that each row holds the same steps of every rank."""
 
+import struct
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,12 +14,14 @@ LATE_SECONDS = 10.0  # A row waits this long for a rank, and then goes without i
 MAX_PENDING = 2048
 MAX_PENDING_CELLS = 1 << 19  # Ranks times rows, which take some 150 MB. A backlog past them is judged in less detail.
 MAX_STRIDE = 256  # No agent thins steps out further than this.
+_TOTALS = struct.Struct(f"{Column.SIZE}d")
 
 
 @dataclass
 class _Pending:
     first_seen_at: float
     totals: Floats
+    bytes: memoryview  # Of the totals, into which a record is packed in a third of the time that numpy takes.
     rates: list[tuple[float, ...]]
 
 
@@ -49,8 +52,8 @@ class History:
             if len(self._pending) >= self._most_pending:
                 return
             totals = np.full((self._world_size, Column.SIZE), np.nan)
-            pending = self._pending[step] = _Pending(now, totals, [()] * self._world_size)
-        pending.totals[rank] = record.totals
+            pending = self._pending[step] = _Pending(now, totals, totals.data.cast("B"), [()] * self._world_size)
+        _TOTALS.pack_into(pending.bytes, rank * _TOTALS.size, *record.totals)
         pending.rates[rank] = record.rates
 
     def advance(self, now: float, *, final: bool = False) -> list[Row]:

@@ -79,8 +79,9 @@ class Job:
             _check(rank)
         self.now = now
         known = [self._apply_rank(rank, report) for rank in report.ranks]
+        read = self.nodes[report.agent].report if report.is_brief and report.agent in self.nodes else report
         self.nodes[report.agent] = Node(
-            structs.replace(report, ranks=(), answer=None, captures=()),
+            structs.replace(report, ranks=(), answer=None, captures=(), gpus=read.gpus, links=read.links),
             now,
             now - min([rank.step_age_seconds for rank in report.ranks if rank.alive], default=math.inf),
             RankState.STOPPED in [rank.state for rank in report.ranks],
@@ -213,9 +214,7 @@ class Job:
 
     def _note_work(self, track: Track) -> None:
         if (rank := track.rank) < self.world_size:
-            carried, latest = track.carried.item, track.latest.item
-            self._samples[rank] = carried(Column.SAMPLES) + latest(Column.SAMPLES)
-            self._tokens[rank] = carried(Column.TOKENS) + latest(Column.TOKENS)
+            self._samples[rank], self._tokens[rank] = track.total(Column.SAMPLES), track.total(Column.TOKENS)
 
     def _see_off(self, track: Track, ending: Ending) -> None:
         known = self.departures.get(track.rank)

@@ -5,6 +5,7 @@ The suspect is compared with a healthy peer. Where it has none, it is compared w
 
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
@@ -71,8 +72,8 @@ class Sampling:
         self._past: dict[int, _Samples] = {}  # By rank.
         self._past_at = -math.inf
 
-    def requests(self, ranks: list[int]) -> tuple[SampleRequest, ...]:
-        return tuple(self._asked[rank][0] for rank in ranks if rank in self._asked)
+    def requests(self, ranks: Iterable[int]) -> tuple[SampleRequest, ...]:
+        return tuple(self._asked[rank][0] for rank in ranks if rank in self._asked) if self._asked else ()
 
     def is_awaited(self, finding: Finding) -> bool:
         return finding.id in self._cases and not self._cases[finding.id].closed

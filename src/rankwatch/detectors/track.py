@@ -18,7 +18,7 @@ def _zeros() -> Floats:
     return np.zeros(Column.SIZE)
 
 
-@dataclass(kw_only=True, eq=False)
+@dataclass(kw_only=True, eq=False, slots=True)
 class Track:
     info: RankInfo
     report: RankReport
@@ -44,6 +44,9 @@ class Track:
     @property
     def totals(self) -> Floats:
         return self.carried + self.latest
+
+    def total(self, column: int) -> float:
+        return float(self.carried.item(column) + self.latest.item(column))
 
     @property
     def steps(self) -> int:
@@ -79,8 +82,8 @@ class Track:
             self._anchors = (np.array(record.totals),) * 2
 
     def take_newest(self, record: StepRecord) -> None:
-        self.latest, self.rates = np.maximum(self.latest, record.totals), record.rates
+        self.latest, self.rates = np.maximum(self.latest, np.fromiter(record.totals, float, Column.SIZE)), record.rates
         if self._anchors is None:
             self._anchors = (self.latest, self.latest)
-        elif self.latest[Column.SECONDS] - self._anchors[1][Column.SECONDS] >= RECENT_SECONDS:
+        elif self.latest.item(Column.SECONDS) - self._anchors[1].item(Column.SECONDS) >= RECENT_SECONDS:
             self._anchors = (self._anchors[1], self.latest)

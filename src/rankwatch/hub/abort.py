@@ -37,6 +37,8 @@ class Abort:
         )
 
     def pids_of(self, report: NodeReport) -> tuple[int, ...]:
+        if not self._doomed:
+            return ()
         return tuple(rank.pid for rank in report.ranks if rank.alive and (report.agent, rank.pid) in self._doomed)
 
 

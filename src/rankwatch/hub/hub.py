@@ -111,10 +111,11 @@ class Hub:
         now = self.heard_at = self._clock()
         needs_info = self.job.apply(report, now)
         self.profiles.take(report.captures)
-        sample = self.book.sampling.requests([rank.rank for rank in report.ranks])
+        sample = self.book.sampling.requests(rank.rank for rank in report.ranks)
         reply = Reply(
             needs_info=needs_info,
             report_seconds=REPORT_SECONDS if needs_info else report_seconds(self.job.world_size),
+            hardware_seconds=0 if needs_info else self.job.unhurried_seconds,
             sample=sample,
             profile_order=self.profiles.order,
             inquiry=self.job.inquiries.wanted_of(report.agent),

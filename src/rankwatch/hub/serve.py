@@ -19,6 +19,7 @@ from rankwatch.schema.settings import Address
 from rankwatch.schema.version import __version__
 
 TICK_SECONDS = 0.5
+PAUSE_IN_TICKS, MAX_PAUSE_SECONDS = 3, 1.0  # A large job's ticks are long, and must leave time for its reports.
 COLLECT_AFTER_OBJECTS = 100_000  # Reports make no cycles, and at Python's 700 a large job's hub would mostly collect.
 ABANDONED_SECONDS = 5.0  # With no report and no live rank, nobody is left to restart the agent.
 
@@ -51,9 +52,12 @@ async def serve(plan: HubPlan, folder: NodeFolder | None, on_ready: Callable[[Hu
         on_ready(seat)
     listing = Listing(Path(settings.discovery_dir), seat.http, hub.say) if settings.discovery_dir else None
     hub.scraped |= listing is not None  # So that a job which dies before it is discovered is still scraped.
+    pause = TICK_SECONDS
     while hub.ended_at is None or time.monotonic() < hub.ended_at + (settings.linger if hub.scraped else 0):
-        await asyncio.sleep(TICK_SECONDS)
+        await asyncio.sleep(pause)
+        worked = time.thread_time()
         hub.tick()
+        pause = min(max(TICK_SECONDS, PAUSE_IN_TICKS * (time.thread_time() - worked)), MAX_PAUSE_SECONDS)
         silent = time.monotonic() - hub.heard_at > ABANDONED_SECONDS and hub.ended_at is None
         if folder is not None and silent and _is_abandoned(folder):
             await hub.consider_ending(abandoned=True)

@@ -169,6 +169,7 @@ class NodeReport(Message, frozen=True, kw_only=True):
     no_gpus: str | None = None  # Why there are no readings.
     memory: NodeMemory | None = None
     links: tuple[Link, ...] = ()
+    is_brief: bool = False  # It leaves out the GPUs and the links, whose last readings stand.
     answer: Answer | None = None
     captures: tuple[Capture, ...] = ()
     has_console: bool = False  # This agent prints the hub's lines.
@@ -188,6 +189,7 @@ class Reply(Message, frozen=True, kw_only=True):
     console: tuple[str, ...] = ()
     needs_info: bool = False
     report_seconds: float = REPORT_SECONDS  # Until the next report, unless the agent has news.
+    hardware_seconds: float = 0.0  # Until the next one that isn't brief.
     inquiry: Inquiry | None = None
     abort: tuple[int, ...] = ()  # The pids of ranks to kill.
     hub: HubFacts | None = None

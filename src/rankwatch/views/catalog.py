@@ -1,7 +1,9 @@
 """Every metric, declared once: its name, type, labels, meaning and source."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Generic, Literal, TypeVar
 
 from rankwatch.detectors.job import Job
@@ -11,7 +13,6 @@ from rankwatch.schema.phases import STEP_PHASES
 from rankwatch.schema.report import GpuReading, Link, NodeMemory, Usage
 from rankwatch.schema.slot import Column
 from rankwatch.schema.status import JobPhase
-from rankwatch.views.status import learning_rates
 
 T = TypeVar("T")
 Samples = Iterable[tuple[tuple[str, ...], float | None]]  # Further labels, and a value. None gives no series.
@@ -41,6 +42,11 @@ def _phases(track: Track) -> Samples:
     return zip(_PHASES, totals[Column.PHASES :], strict=False) if totals[Column.TIMED_STEPS] else []
 
 
+def _rates(track: Track) -> Samples:
+    pairs = zip(track.info.rate_labels, track.rates, strict=False)
+    return [((optimizer, str(group)), rate) for (optimizer, group), rate in pairs if math.isfinite(rate)]
+
+
 def _allocator(track: Track) -> Samples:
     if (memory := track.report.allocator) is None:
         return []
@@ -53,7 +59,12 @@ def _allocator(track: Track) -> Samples:
 
 def _clock_events(gpu: GpuReading) -> Samples:
     active = gpu.clock_events
-    return [] if active is None else [((reason,), reason in active) for reason in CLOCK_EVENTS.values()]
+    return [] if active is None else _all_events(active)
+
+
+@lru_cache(maxsize=256)
+def _all_events(active: tuple[str, ...]) -> Samples:
+    return [((reason,), reason in active) for reason in CLOCK_EVENTS.values()]
 
 
 def _labelled(counts: Iterable[tuple[object, int]]) -> Samples:
@@ -88,17 +99,17 @@ JOB_METRICS: tuple[Metric[Job], ...] = (
 )
 
 RANK_METRICS: tuple[Metric[Track], ...] = (
-    Metric("steps_total", "Steps that the rank has completed.", lambda track: track.totals[Column.STEP]),
+    Metric("steps_total", "Steps that the rank has completed.", lambda track: track.total(Column.STEP)),
     Metric(
         "samples_total",
         "Samples that the rank has trained on.",
-        lambda track: track.totals[Column.SAMPLES] or None,
+        lambda track: track.total(Column.SAMPLES) or None,
         combine="sum",
     ),
     Metric(
         "tokens_total",
         "Tokens that the rank has trained on.",
-        lambda track: track.totals[Column.TOKENS] or None,
+        lambda track: track.total(Column.TOKENS) or None,
         combine="sum",
     ),
     Metric(
@@ -117,7 +128,7 @@ RANK_METRICS: tuple[Metric[Track], ...] = (
     Metric(
         "learning_rate",
         "The rate that a parameter group used in its last step.",
-        lambda track: [((rate.optimizer, str(rate.group)), rate.value) for rate in learning_rates(track)],
+        _rates,
         ("optimizer", "group"),
     ),
     Metric(

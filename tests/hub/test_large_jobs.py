@@ -1,0 +1,67 @@
+"""What changes in a large job: reports are paced, and work that visits every rank is done in turns."""
+
+import asyncio
+
+import pytest
+from support.agents import GPUS, Agent, Training
+from support.jobs import Metrics
+from support.reports import node, rank
+
+from rankwatch.hub.hub import Hub
+from rankwatch.hub.routes import _decode_report
+from rankwatch.schema.errors import InputError
+from rankwatch.schema.report import MAX_RANKS
+from rankwatch.schema.settings import Settings
+from rankwatch.views import metrics
+
+RANKS = 64
+
+
+class Cluster:
+    def __init__(self):
+        self.now, self.training = 1000.0, Training(RANKS)
+        self.hub = Hub(Settings(series_ranks=8), "run", lambda: self.now)
+        self.agents = [Agent(self.training, number) for number in range(RANKS // GPUS)]
+
+    async def _report(self):
+        for agent in self.agents:
+            self.reply = await self.hub.receive(_decode_report(agent.report(self.now)))
+            agent.take(self.reply, self.now)
+
+    def run(self, seconds, step=True):
+        for _ in range(seconds):
+            self.now += 1
+            if step and self.training.stuck is None:
+                self.training.end_step(self.training.next_step(), self.now)
+            asyncio.run(self._report())
+            self.hub.tick()
+        return [(finding.id, finding.ranks) for finding in self.hub.book.findings]
+
+
+def test_faults_are_named_and_series_are_those_of_nodes_and_culprits(monkeypatch):
+    monkeypatch.setattr("rankwatch.detectors.job.UNHURRIED_RANKS_PER_SECOND", RANKS // 2)
+    monkeypatch.setattr("rankwatch.schema.report.REPORTED_RANKS_PER_SECOND", RANKS)
+    cluster = Cluster()
+    assert cluster.run(8) == []
+    assert (cluster.reply.report_seconds, cluster.reply.hardware_seconds) == (1, 2)
+    cluster.training.slow = 23
+    assert cluster.run(5) == [("straggler-1", (23,))]
+    cluster.run(3, step=False)
+
+    hub = cluster.hub
+    ahead = hub.scrape()
+    fresh = metrics.render(hub.job, hub.book.findings, run="run", wall_time=0)
+    assert [line for line in ahead.splitlines() if b"_age_" not in line] == [
+        line for line in fresh.splitlines() if b"_age_" not in line
+    ]
+    shown = Metrics("\n".join(line for line in ahead.decode().splitlines() if "gpu_power_watts" in line))
+    assert [sample.labels.get("rank") for sample in shown.samples] == ["23", *[None] * (RANKS // GPUS)]
+
+    cluster.training.stuck = 47
+    assert cluster.run(24)[1:] == [("hang-1", (47,))]
+
+
+def test_a_job_past_the_limit_is_refused():
+    report = node(rank(0, MAX_RANKS + 1))
+    with pytest.raises(InputError, match="at most 65,536"):
+        asyncio.run(Hub(Settings(), "run").receive(report))
