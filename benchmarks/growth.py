@@ -17,8 +17,8 @@ from rankwatch.hub import run_folder, step_log
 from rankwatch.offline.step_table import write_table
 
 TABLE_STEPS = 40
-MONTH_RANKS, MONTH_DAYS = 32, 30
-STEP_SECONDS, STEPS_IN_A_REPORT = 20, 15
+MONTH_RANKS, MONTH_DAYS = 48, 30
+STEP_SECONDS, STEPS_IN_A_REPORT = 40, 15
 FAULTS_IN_A_DAY = 36  # So that the hub has more findings than it keeps, by the middle of the month.
 
 
@@ -44,6 +44,7 @@ def month(folder):
             fleet.train(steps * 3 // 4, reported=STEPS_IN_A_REPORT)
             fleet.train(steps // 4, who=(day + fault) % MONTH_RANKS, reported=STEPS_IN_A_REPORT, data=0.3)
         fleet.hub.scrape()
+        fleet.hub.profiles.recorder.flush(60)
         on_disk = sum(path.stat().st_size for path in fleet.path.glob("[!.]*"))
         days.append((psutil.Process().memory_info().rss, on_disk))
     fleet.finish()
