@@ -5,17 +5,19 @@ Torch's fake process group moves no data, so a communication hook gives every ra
 
 import gc
 from itertools import count, islice, zip_longest
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from support.reports import node
+from support.versions import needs_fsdp2_on_the_cpu
 from torch import nn
 from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
@@ -124,7 +126,9 @@ def net(layers=2):
 
 
 def ddp(module=None, **options):
-    model = DistributedDataParallel(module or net(), init_sync=False, **options)
+    alone = dict.fromkeys(("_verify_param_shape_across_processes", "_sync_module_states"), mock.DEFAULT)
+    with mock.patch.multiple("torch.nn.parallel.distributed", **alone):  # Torch 2.6 has no `init_sync=False`.
+        model = DistributedDataParallel(module or net(), **options)
     model.register_comm_hook(None, same_gradients)
     return model
 
@@ -284,7 +288,7 @@ def test_periodic_averaging_is_no_fault(run, how):
 def test_a_dtensor_is_compared_only_where_it_is_replicated(run, placement, found):
     def script(rank):
         mesh = init_device_mesh("cpu", (2,))
-        weight = nn.Parameter(distribute_tensor(torch.ones(WIDTH, 2), mesh, [placement], src_data_rank=None))
+        weight = nn.Parameter(DTensor.from_local(torch.ones(WIDTH, 2), mesh, [placement]))
         optimizer = torch.optim.SGD([weight], lr=0.01)
         weight._local_tensor.data += rank.number
         for _ in range(LONG):
@@ -453,6 +457,7 @@ def test_batches_that_are_rightly_equal(run, script):
     assert run(script) == []
 
 
+@needs_fsdp2_on_the_cpu
 def test_fsdp_ranks_with_the_same_batches_are_named_and_their_shards_are_not(run):
     def script(rank):
         model = net(1)

@@ -12,6 +12,7 @@ from contextlib import suppress
 import msgspec
 import pytest
 import torch
+from support.versions import IS_TORCH_2_6, needs_fsdp2_on_the_cpu
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.modules import module as torch_module
@@ -55,12 +56,16 @@ class Rig:
         return {key: row.calls for key, row in self.rows(unfold).items() if not key[0].startswith("(o")}
 
 
+def has_global_hooks():
+    return bool(torch_module._global_forward_pre_hooks or torch_module._global_forward_hooks)
+
+
 @pytest.fixture
 def rig(watch, tmp_path):
     yield (made := Rig(watch(), tmp_path))
     made.probe.profiler.close()
     assert not torch.autograd._profiler_enabled()
-    assert not torch_module._has_any_global_hook()
+    assert not has_global_hooks()
 
 
 def trainer(model, forward=None):
@@ -155,7 +160,7 @@ def test_twelve_layers_over_twenty_steps_are_240_calls(rig):
         ("(optimizer)", 0),
         ("(other)", 0),
     ]
-    assert rig.rows()["(optimizer)", "forward"].calls == 20
+    assert rig.rows()["(optimizer)", "forward"].calls == 20 - IS_TORCH_2_6  # It drops a range that is still open.
     assert rig.calls(unfold=True)["encoder.layers.11.mlp", "backward"] == 20
     assert (rig.capture.first_step, rig.capture.steps, rig.capture.notes) == (7, 20, ())
     assert rig.probe.info.profiled_steps == ((6, 28),)
@@ -328,7 +333,7 @@ def test_a_forked_worker_inherits_no_profiler_and_the_window_begins_again(rig):
     repeat(step, 6)
     assert torch.autograd._profiler_enabled()
     if not (child := os.fork()):
-        os._exit(torch.autograd._profiler_enabled() or bool(torch_module._has_any_global_hook()))
+        os._exit(torch.autograd._profiler_enabled() or has_global_hooks())
     assert os.waitpid(child, 0)[1] == 0
     repeat(step, 4)
     assert (rig.calls(), rig.capture.notes) == (both(Linear=2), ())
@@ -388,7 +393,7 @@ def test_a_fault_in_the_profiler_leaves_training_as_it_was(watch, tmp_path, monk
     rig.ask(2)
     repeat(trainer(nn.Linear(WIDTH, 1)), 10)
     assert rig.probe.timeline.steps == 10
-    assert not torch.autograd._profiler_enabled() and not torch_module._has_any_global_hook()
+    assert not torch.autograd._profiler_enabled() and not has_global_hooks()
 
 
 def test_a_failed_rank_leaves_without_reading_its_events(rig):
@@ -406,6 +411,7 @@ def test_odd_names_reach_the_agent(rig):
     assert msgspec.msgpack.encode(rig.capture)
 
 
+@needs_fsdp2_on_the_cpu
 def test_fsdp(rig, world):
     from torch.distributed.fsdp import fully_shard
 
