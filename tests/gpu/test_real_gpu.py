@@ -48,3 +48,15 @@ def test_real_nvml(jobs):
     assert metrics.get("cuda_memory_bytes", rank=0, state="reserved") > 0
     if metrics.get("gpu_utilization_ratio", rank=0) is not None:  # Under MIG, the UUID is the parent card's.
         assert power.labels["uuid"] == "GPU-" + job.saved("uuid")
+
+
+@pytest.mark.parametrize("mode", ["scaler", "graphs"])
+def test_a_transformer_is_silent_and_timed_like_a_stopwatch(jobs, mode):
+    job = jobs.python("real_transformer", mode).finish()
+    report = job.report()
+    (rank,) = report["ranks"]
+    print(mode, job.saved("seconds"), rank["phase_seconds"])
+    assert (report["findings"], job.said("turned off")) == ([], [])
+    assert (rank["steps"], rank["tokens"]) == (350, 350 * 16 * 512)
+    median_seconds = 16 / report["throughput"]["samples_per_second"]["median"]
+    assert median_seconds == pytest.approx(job.saved("seconds"), rel=0.05)
