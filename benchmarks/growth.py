@@ -13,6 +13,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 from support.fleet import Fleet
 from support.simulator import Simulation
 
+from rankwatch.detectors.window import COLUMNS
 from rankwatch.hub import run_folder, step_log
 from rankwatch.offline.step_table import write_table
 
@@ -25,8 +26,8 @@ FAULTS_IN_A_DAY = 36  # So that the hub has more findings than it keeps, by the 
 def analyze(ranks, folder):
     """The command's CPU seconds and peak bytes."""
     rows = Simulation(0, ranks, TABLE_STEPS, seconds=1.0).slow([ranks // 3], 0.3).rows()
-    entries = ((row.step, 1, row.values[:, list(step_log.COLUMNS.values())]) for row in rows)
-    write_table(folder / "steps.csv", list(step_log.COLUMNS), entries, {})
+    entries = ((row.step, 1, row.values[:, list(COLUMNS.values())]) for row in rows)
+    write_table(folder / "steps.csv", list(COLUMNS), entries, {})
     command = ["/bin/sh", "-c", '"$@"', "sh", sys.executable, "-m", "rankwatch", "analyze", folder / "steps.csv"]
     process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
     assert f"rank {ranks // 3} spends" in process.stdout.read()

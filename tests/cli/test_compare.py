@@ -7,7 +7,7 @@ from support.fleet import GIB, Fleet
 from support.jobs import TESTS
 
 from rankwatch.cli.main import main
-from rankwatch.hub.step_log import COLUMNS
+from rankwatch.detectors.window import COLUMNS
 from rankwatch.schema.overview import Gauges
 from rankwatch.schema.status import JobPhase, Status
 from rankwatch.views.comparison import compare, measure

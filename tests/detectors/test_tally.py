@@ -1,7 +1,12 @@
+import numpy as np
 import pytest
 from support.reports import job_of, node, rank, record
 
+from rankwatch.detectors.tally import Tally
+from rankwatch.detectors.window import Row, column
+from rankwatch.schema.phases import Phase
 from rankwatch.schema.report import StepRecord
+from rankwatch.schema.slot import Column
 
 
 def steps(*each):
@@ -29,3 +34,12 @@ def test_a_restart_costs_the_time_between_steps():
     job = job_of(rank(0, 1, [record(1, forward=1)], step_age_seconds=3, process_age_seconds=4))
     job.apply(node(rank(0, 1, [record(1, forward=1)], pid=999, process_age_seconds=10)), job.now + 40)
     assert job.tally.rank_seconds["restarts"] == pytest.approx(42)
+
+
+def test_waiting_for_one_rank_of_many_to_save_is_a_pause():
+    values = np.zeros((100, Column.SIZE))
+    values[:, [Column.SECONDS, column(Phase.FORWARD), column(Phase.WAIT)]] = 3.0, 1.0, 2.0
+    values[0, [column(Phase.CHECKPOINT), column(Phase.WAIT)]] = 2.0, 0.0
+    tally = Tally()
+    tally.add(Row(2, 1, values))
+    assert (tally.rank_seconds["pauses"], tally.rank_seconds["stragglers"]) == (200.0, 0.0)

@@ -7,6 +7,7 @@ from support.agents import GPUS, Agent, Training
 from support.jobs import Metrics
 from support.reports import node, rank
 
+from rankwatch.hub import run_folder
 from rankwatch.hub.hub import Hub
 from rankwatch.hub.routes import _decode_report
 from rankwatch.schema.errors import InputError
@@ -59,6 +60,20 @@ def test_faults_are_named_and_series_are_those_of_nodes_and_culprits(monkeypatch
 
     cluster.training.stuck = 47
     assert cluster.run(24)[1:] == [("hang-1", (47,))]
+
+
+def test_a_restarted_hub_keeps_a_finding_about_gpus(monkeypatch, tmp_path):
+    monkeypatch.setattr("rankwatch.detectors.job.UNHURRIED_RANKS_PER_SECOND", RANKS // 8)
+    cluster = Cluster()
+    path = run_folder.create(tmp_path, run_folder.Manifest(format=1))
+    cluster.hub.record_in(path)
+    cluster.agents[1]._report["gpus"][0]["silent_seconds"] = 99
+    assert cluster.run(12) == [("not_measuring-1", ())]
+    cluster.hub._recorder.flush(10)
+    cluster.hub = Hub(Settings(), "run", lambda: cluster.now)
+    cluster.hub.record_in(path)
+    cluster.hub.tick()
+    assert cluster.run(12) == [("not_measuring-1", ())] and cluster.hub.book.open
 
 
 def test_a_job_past_the_limit_is_refused():

@@ -1,10 +1,12 @@
 import re
 
 from support.jobs import ROOT
+from support.versions import needs_fsdp2_on_the_cpu
 
 SMALL = "--depth", "14", "--width", "16", "--image", "64", "--batch", "4", "--steps", "1", "--warmup", "1"
 
 
+@needs_fsdp2_on_the_cpu
 def test_plans_benchmarks_and_the_example_under_torchrun(jobs):
     job = jobs.torchrun("planned", ROOT / "examples" / "se_resnext.py", *SMALL).finish()
     for results in (job.saved("rank-0"), job.saved("rank-1")):

@@ -167,6 +167,7 @@ def test_what_cannot_be_recomputed_is_an_error_and_not_a_wrong_gradient():
         del model[1].forward
 
 
+@pytest.mark.xfail(torch.__version__ < "2.10", reason="Dynamo passes over a module's own _call_impl", strict=True)
 def test_a_compiled_model_recomputes_in_one_graph():
     model = nn.Sequential(*(nn.Sequential(Residual(WIDTH), nn.BatchNorm1d(WIDTH)) for _ in range(2)))
     plain, x = copy.deepcopy(model), torch.randn(256, WIDTH)

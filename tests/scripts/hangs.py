@@ -19,7 +19,7 @@ import rankwatch
 if "--unreadable" in sys.argv:
     ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)  # PR_SET_DUMPABLE, which denies py-spy as Yama would.
 rankwatch.init()
-rank = training.join()
+rank = training.join("cpu:gloo")  # By device, for which torch 2.6 keeps its numbers elsewhere.
 metrics = dist.new_group()
 model = DistributedDataParallel(Layer(0.005, 0.005))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)

@@ -82,8 +82,8 @@ def train_step(model, optimizer, batch):
     return loss
 
 
-def join():
-    dist.init_process_group("gloo")
+def join(backend="gloo"):
+    dist.init_process_group(backend)
     torch.manual_seed(0)
     return dist.get_rank()
 

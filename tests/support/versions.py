@@ -3,5 +3,4 @@
 import pytest
 import torch
 
-IS_TORCH_2_6 = torch.__version__ < "2.7"
-needs_fsdp2_on_the_cpu = pytest.mark.skipif(IS_TORCH_2_6, reason="FSDP2 needs a GPU in torch 2.6")
+needs_fsdp2_on_the_cpu = pytest.mark.skipif(torch.__version__ < "2.7", reason="FSDP2 needs a GPU in torch 2.6")

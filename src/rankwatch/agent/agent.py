@@ -95,7 +95,7 @@ class Agent:
             ranks.append(replace(report, gpu=gpu, memory=memory))
         node = settings.node or socket.gethostname()
         now = time.monotonic()
-        is_brief = now < self._hardware_at
+        is_brief = now < self._hardware_at and not ended and not any(rank.ending for rank in ranks)
         reply = link.send(
             NodeReport(
                 node=node,

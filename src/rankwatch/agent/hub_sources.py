@@ -15,9 +15,10 @@ import msgspec
 from rankwatch.agent.console import Console
 from rankwatch.agent.ranks import Ranks
 from rankwatch.agent.store import StoreCall
+from rankwatch.schema.hub_files import HUB_PLAN, HUB_SEAT, HubPlan, HubSeat
 from rankwatch.schema.node_folder import NodeFolder
 from rankwatch.schema.process import ProcessId, helper_environment, module_command
-from rankwatch.schema.report import HUB_PLAN, HUB_SEAT, HubFacts, HubPlan, HubSeat
+from rankwatch.schema.report import HubFacts
 from rankwatch.schema.settings import MAX_NAME_LENGTH, Address
 from rankwatch.schema.slot import Launch, Store
 
@@ -25,7 +26,6 @@ MAX_CRASHES = 3  # A hub that keeps raising won't mend. One that was killed is a
 FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 2.0, 120.0  # Each look in the store imports torch, so they thin out.
 STORE_SECONDS = 60.0  # How long a look in the store waits for the hub's entry.
 SENIOR_SECONDS = 4.0  # The same on rank 0's node, where an earlier hub's agent has had as long to start as this one.
-_EVERY_INTERFACE = ("0.0.0.0", "::")
 _JOB_IDS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "TORCHELASTIC_RUN_ID")
 
 Contact = tuple[Address, str]  # With the token.
@@ -101,7 +101,7 @@ class LocalHub(HubSource):
             self._keep_running()
             if saved := self._folder.read(HUB_SEAT):
                 address = msgspec.json.decode(saved, type=HubSeat).agents
-                host = "127.0.0.1" if address.host in _EVERY_INTERFACE else address.host
+                host = "127.0.0.1" if address.is_every_interface else address.host
                 self._contact = Address(host, address.port), self._plan.token
                 self._address = address
         if self._contact is not None and self._plan.many_nodes:
@@ -144,7 +144,7 @@ class LocalHub(HubSource):
             self._announced_in = self._announced_in if result else None
         store = self._ranks.launch.store  # A restart may bring a new one.
         if store is not None and store != self._announced_in:
-            host = None if self._address.host in _EVERY_INTERFACE else self._address.host
+            host = None if self._address.is_every_interface else self._address.host
             token = None if self._plan.settings.token else self._plan.token
             notice = Notice(
                 host, socket.gethostname(), self._address.port, token, () if host else _address_towards(store)

@@ -13,7 +13,8 @@ import msgspec
 import psutil
 
 from rankwatch.agent import quiet, stacks
-from rankwatch.agent.ranks import Ranks, RankView
+from rankwatch.agent.rank_view import RankView
+from rankwatch.agent.ranks import Ranks
 from rankwatch.schema.finding import Frame
 from rankwatch.schema.frames import users_frame
 from rankwatch.schema.inquiry import (

@@ -12,6 +12,7 @@ from rankwatch.schema.report import StepRecord
 from rankwatch.schema.slot import Column, Live, SlotInfo
 
 SPAN_SECONDS = 0.02  # Shorter steps are forwarded one in 2, 4, 8 and so on, which all ranks' choices then share.
+SPANNED_RANKS_PER_SECOND = 32_768  # The span grows with a large job, whose hub can take only so many records.
 MAX_BACKLOG = 600  # Ten minutes of one-second steps, for a hub that is out of reach.
 _MARGIN = 16  # The oldest records of the ring may be overwritten while they are read.
 
@@ -26,6 +27,7 @@ class SlotReader:
         self.backlog: deque[StepRecord] = deque(maxlen=MAX_BACKLOG)
         self._info_version = 0.0
         self._step = 0
+        self._span_seconds = SPAN_SECONDS
         self._last: StepRecord | None = None
 
     def changed_info(self) -> SlotInfo | None:
@@ -36,7 +38,9 @@ class SlotReader:
         if self.live[Live.INFO_VERSION] != version:
             return None
         self._info_version = version
-        return _decode_info(text)
+        info = _decode_info(text)
+        self._span_seconds = max(SPAN_SECONDS, info.rank.world_size / SPANNED_RANKS_PER_SECOND)
+        return info
 
     def collect(self) -> None:
         """Move new steps from the ring to the backlog."""
@@ -61,7 +65,7 @@ class SlotReader:
             return 1
         before = self._last.totals if self._last else (0.0,) * Column.SIZE
         seconds = (newest.totals[Column.SECONDS] - before[Column.SECONDS]) / (published - before[Column.STEP])
-        return 1 << max(math.floor(math.log2(SPAN_SECONDS / max(seconds, 1e-6))), 0)
+        return 1 << max(math.floor(math.log2(self._span_seconds / max(seconds, 1e-6))), 0)
 
     def _step_record(self, step: int) -> StepRecord | None:
         record = self._record(layout.record_at(step))

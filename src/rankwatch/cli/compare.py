@@ -20,8 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     from rankwatch.cli.saved import entries_of, gauges_of
+    from rankwatch.detectors.window import COLUMNS
     from rankwatch.hub.run_folder import open_run
-    from rankwatch.hub.step_log import COLUMNS
     from rankwatch.views.comparison import compare, measure, render
     from rankwatch.views.report import show
 

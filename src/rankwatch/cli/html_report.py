@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from rankwatch.cli.saved import entries_of, gauges_of
-from rankwatch.detectors.window import Row
+from rankwatch.detectors.window import COLUMNS, Row
 from rankwatch.hub.run_folder import Run
-from rankwatch.hub.step_log import COLUMNS, Entry
+from rankwatch.hub.step_log import Entry
 from rankwatch.schema.errors import InputError
 from rankwatch.schema.slot import Column
 from rankwatch.views.overview import overview_of, peers_of

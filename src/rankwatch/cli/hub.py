@@ -14,7 +14,7 @@ def execute(_options: argparse.Namespace) -> int:
 
     from rankwatch.hub.serve import serve
     from rankwatch.schema.errors import SettingError
-    from rankwatch.schema.report import HubPlan, HubSeat
+    from rankwatch.schema.hub_files import HubPlan, HubSeat
     from rankwatch.schema.settings import read_settings
     from rankwatch.schema.text import say
 

@@ -12,8 +12,8 @@ from urllib.parse import urlsplit
 import msgspec
 
 from rankwatch.schema.errors import InputError
+from rankwatch.schema.hub_files import HUB_PLAN, HUB_SEAT, HubPlan, HubSeat
 from rankwatch.schema.node_folder import NodeFolder, name_prefix
-from rankwatch.schema.report import HUB_PLAN, HUB_SEAT, HubPlan, HubSeat
 from rankwatch.schema.settings import Address, read_settings
 
 TIMEOUT_SECONDS = 30.0  # The hub takes up to half of this to gather stacks.
@@ -91,6 +91,6 @@ def _local_hubs() -> list[LiveHub]:
                 if path.lstat().st_uid == os.getuid() and (saved := folder.read(HUB_SEAT)) and folder.is_locked("hub"):
                     address = msgspec.json.decode(saved, type=HubSeat).http
                     plan = msgspec.json.decode(folder.read(HUB_PLAN) or b"", type=HubPlan)
-                    host = "127.0.0.1" if address.host in ("0.0.0.0", "::") else address.host
+                    host = "127.0.0.1" if address.is_every_interface else address.host
                     hubs.append(LiveHub(f"http://{Address(host, address.port)}", plan.token, plan.run))
     return sorted(hubs, key=lambda hub: hub.url)

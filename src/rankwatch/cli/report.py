@@ -23,7 +23,7 @@ def execute(options: argparse.Namespace) -> int:
 
     from rankwatch.cli.html_report import write_html
     from rankwatch.cli.saved import entries_of
-    from rankwatch.hub import step_log
+    from rankwatch.detectors.window import COLUMNS
     from rankwatch.hub.run_folder import as_json, open_run
     from rankwatch.offline.step_table import write_table
     from rankwatch.views.report import render, show
@@ -33,7 +33,7 @@ def execute(options: argparse.Namespace) -> int:
         write_html(options.html, run)
     if options.csv:
         entries = ((entry.step, entry.steps, entry.table()) for entry in entries_of(run))
-        write_table(options.csv, list(step_log.COLUMNS), entries, {rank.rank: rank.role for rank in run.status.ranks})
+        write_table(options.csv, list(COLUMNS), entries, {rank.rank: rank.role for rank in run.status.ranks})
     if options.json:
         print(as_json(msgspec.to_builtins(run.status) | {"findings": run.findings}).decode(), end="")
     else:

@@ -12,8 +12,8 @@ import numpy as np
 from rankwatch.cli.checkup import Grade, Result
 from rankwatch.cli.saved import entries_of
 from rankwatch.cli.torchrun import launch
+from rankwatch.detectors.window import COLUMNS
 from rankwatch.hub.run_folder import open_run
-from rankwatch.hub.step_log import COLUMNS
 from rankwatch.schema.errors import InputError
 from rankwatch.schema.settings import PREFIX
 from rankwatch.schema.text import PREFIX as SAID

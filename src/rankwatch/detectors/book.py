@@ -74,6 +74,7 @@ class Book:
         self._findings = {finding.id: finding for finding in findings}
         self.sampling = Sampling()
         self._turns: dict[Detector, tuple[int, list[Finding]]] = {}  # Each one's last turn, and its verdicts then.
+        self._was_deaf = False
         self._numbers: Counter[str] = Counter()
         for finding in self._findings.values():
             kind, _, number = finding.id.rpartition("-")
@@ -114,6 +115,9 @@ class Book:
 
     def _detect(self, job: Job, open_findings: list[Finding]) -> Iterator[Finding]:
         period = 0 if job.is_over else job.unhurried_seconds
+        if self._was_deaf and not job.unheard:  # What was judged without some nodes doesn't stand.
+            self._turns.clear()
+        self._was_deaf = bool(job.unheard)
         for place, detect in enumerate(DETECTORS):
             if not period or detect in _URGENT:
                 self._turns.pop(detect, None)

@@ -1,17 +1,15 @@
 """A rank that has ended, and what part it had in the job's end."""
 
 import re
-import signal
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
 
-from rankwatch.schema.ending import Ending
+from rankwatch.schema.ending import STOP_SIGNALS, Ending
 from rankwatch.schema.rank import RankState
 from rankwatch.schema.report import GpuReading, RankReport
 
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
-_STOP_STATUSES = tuple(128 + number for number in _STOP_SIGNALS)
+_STOP_STATUSES = tuple(128 + number for number in STOP_SIGNALS)
 _INTERRUPTED = re.compile(
     r"^KeyboardInterrupt|worker \(pid \d+\) is killed by signal: (Terminated|Interrupt|Hangup)", re.M
 )
@@ -64,7 +62,7 @@ class Departure:
                 if pattern.search(text):
                     return part
             return Part.FAILED
-        if ending.signal in _STOP_SIGNALS or ending.status in _STOP_STATUSES:
+        if ending.signal in STOP_SIGNALS or ending.status in _STOP_STATUSES:
             return Part.FINISHED if finished else Part.STOPPED
         if ending.signal or ending.status or (not finished and (self.report.leaving or ending.oom_killed)):
             return Part.FAILED

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rankwatch.detectors.job import Job
 from rankwatch.detectors.ledger import Round
 from rankwatch.detectors.words import locate
-from rankwatch.schema.finding import Finding, Kind, Severity
+from rankwatch.schema.finding import Finding, Kind, Severity, first_of
 from rankwatch.schema.text import name_ranks, plural
 
 ROUNDS = 4  # In a row, each with another batch. A fixed batch for a benchmark is always the same.
@@ -17,7 +17,7 @@ Twins = set[tuple[int, ...]]  # Each set of ranks that had one batch.
 
 
 def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
-    before = next((finding for finding in open_findings if finding.kind is Kind.DUPLICATE_DATA), None)
+    before = first_of(Kind.DUPLICATE_DATA, open_findings)
     rounds = [each for each in job.ledger.rounds if each.batches]
     twins = _twins(job, rounds[-1]) if rounds else set()
     if rounds and not twins:

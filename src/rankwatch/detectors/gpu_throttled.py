@@ -6,7 +6,7 @@ from dataclasses import replace
 from rankwatch.detectors.cards import COOLING_ADVICE, UsedCard, ranks_on, throttling, used_cards
 from rankwatch.detectors.job import Job
 from rankwatch.detectors.words import LISTED_NODES, locate
-from rankwatch.schema.finding import Finding, Kind, Severity
+from rankwatch.schema.finding import Finding, Kind, Severity, first_of
 from rankwatch.schema.hardware import SLOWED_BY
 from rankwatch.schema.slot import Column
 from rankwatch.schema.text import plural
@@ -18,7 +18,7 @@ CLEAR_SECONDS = 10.0  # A card that cools during an evaluation hasn't recovered.
 
 
 def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
-    before = next((finding for finding in open_findings if finding.kind is Kind.GPU_THROTTLED), None)
+    before = first_of(Kind.GPU_THROTTLED, open_findings)
     named = set(before.ranks if before else ())
     slowed = used_cards(job, lambda card: card.slowed_seconds)
     cards = [card for card in slowed if card.tracks[0].rank in named or _has_lasted(card)]

@@ -8,7 +8,7 @@ from rankwatch.detectors.job import Job
 from rankwatch.detectors.pace import BLOCKS, Pace, blocks, severity_of
 from rankwatch.detectors.window import Floats
 from rankwatch.detectors.words import cost
-from rankwatch.schema.finding import Finding, Kind, Severity
+from rankwatch.schema.finding import Finding, Kind, Severity, first_of
 from rankwatch.schema.phases import OWN_PHASES, Phase
 from rankwatch.schema.slot import Column
 from rankwatch.schema.text import duration, name_ranks
@@ -31,7 +31,7 @@ _ADVICE = {
 
 def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
     pace = job.pace
-    before = next((finding for finding in open_findings if finding.kind is Kind.IMBALANCE), None)
+    before = first_of(Kind.IMBALANCE, open_findings)
     least = pace.rows_covering(MIN_SECONDS, MIN_ROWS)
     if len(pace) < least or any(f.kind is Kind.STRAGGLER and f.severity is Severity.WARNING for f in open_findings):
         return [before] if before else []

@@ -6,7 +6,7 @@ from rankwatch.detectors.job import Job
 from rankwatch.detectors.pace import blocks
 from rankwatch.detectors.sampling import lead
 from rankwatch.detectors.words import cost
-from rankwatch.schema.finding import Finding, Kind, Severity
+from rankwatch.schema.finding import Finding, Kind, Severity, first_of
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.text import duration
 
@@ -16,7 +16,7 @@ MIN_ROWS, MIN_SECONDS = 16, 10.0  # Longer than a slowdown needs, which is the b
 
 def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
     pace = job.pace
-    before = next((finding for finding in open_findings if finding.kind is Kind.INPUT_BOUND), None)
+    before = first_of(Kind.INPUT_BOUND, open_findings)
     rows = pace.rows_covering(MIN_SECONDS, MIN_ROWS)
     if len(pace) < rows or any(f.kind is Kind.SLOWDOWN and f.phase is Phase.DATA for f in open_findings):
         return [before] if before else []

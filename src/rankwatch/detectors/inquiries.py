@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from rankwatch.schema.inquiry import Answer, Inquiry, Sighting, StackGroup, merged
+from rankwatch.schema.inquiry import Answer, Inquiry, Sighting, StackGroup, Stacks, merged
 
 ANSWER_SECONDS = 8.0  # An agent needs 3 at most, unless its node is overloaded.
 
@@ -40,6 +40,10 @@ class Inquiries:
             if suspicion is not None:
                 self.current = None
                 self.ask(agents(), now)
+
+    def last_stacks(self, world_size: int) -> Stacks:
+        seen = {rank for group in self.stacks for rank in group.ranks}
+        return Stacks(self.stacks, tuple(rank for rank in range(world_size) if rank not in seen))
 
     def wanted_of(self, agent: str) -> Inquiry | None:
         return self.current if agent in self._awaited else None

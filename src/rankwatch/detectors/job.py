@@ -86,7 +86,8 @@ class Job:
             now - min([rank.step_age_seconds for rank in report.ranks if rank.alive], default=math.inf),
             RankState.STOPPED in [rank.state for rank in report.ranks],
         )
-        self.unheard.discard(report.agent)
+        if not report.is_brief:
+            self.unheard.discard(report.agent)
         if report.answer is not None:
             self.inquiries.take(report.agent, report.answer)
         return not all(known)
@@ -229,6 +230,7 @@ class Job:
             return
         if self._replaced:  # A later attempt has ended too.
             self.departures = {rank: end for rank, end in self.departures.items() if not self._is_past(end)}
+        # The last reading before the end still shows the rank's memory.
         gpus = self.nodes[track.agent].report.gpus if track.agent in self.nodes else ()
         self.departures[track.rank] = Departure(
             report=track.report,

@@ -8,7 +8,7 @@ from rankwatch.detectors.job import Job
 from rankwatch.detectors.ledger import is_in_phase
 from rankwatch.detectors.words import locate, verb
 from rankwatch.schema.checks import Count
-from rankwatch.schema.finding import Finding, Kind, Severity
+from rankwatch.schema.finding import Finding, Kind, Severity, first_of
 from rankwatch.schema.slot import Column
 from rankwatch.schema.text import name_ranks
 
@@ -34,7 +34,7 @@ class _Effective(NamedTuple):
 
 
 def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
-    before = next((finding for finding in open_findings if finding.kind is Kind.LR_MISMATCH), None)
+    before = first_of(Kind.LR_MISMATCH, open_findings)
     rows = [_Rates(*rates) for rates in job.window.rates]
     peers = [members for members in job.roster.peers.values() if not job.ranks[members[0]].info.uneven_steps]
     splits = [_split(job, row, peers) for row in rows[-ROWS:]]

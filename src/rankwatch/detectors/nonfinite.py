@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rankwatch.detectors.job import Job
 from rankwatch.detectors.words import locate
-from rankwatch.schema.finding import Finding, Kind, Severity
+from rankwatch.schema.finding import Finding, Kind, Severity, first_of
 from rankwatch.schema.text import name_ranks
 
 _ONE_SOURCE = "Look at that step's batch there for bad values or an empty mask. If it is sound, suspect the GPU."
@@ -22,7 +22,7 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
     sure = [rank for rank, state in bad.items() if state.lasts or not (state.scaled or job.ranks[rank].report.alive)]
     if not sure:
         return []
-    before = next((finding for finding in open_findings if finding.kind is Kind.NONFINITE), None)
+    before = first_of(Kind.NONFINITE, open_findings)
     began = {rank: state.step for rank, state in bad.items() if state.lasts or not state.scaled}
     step = min(began.values())
     uneven = any(track.info.uneven_steps for track in job.tracks)  # Then one rank's step number isn't another's.

@@ -12,7 +12,7 @@ from rankwatch.schema.finding import Finding, Kind, Severity
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.text import name_ranks, plural
 
-SETTLE_SECONDS = 1.0  # Two reports, so that every node has told of its ranks.
+SETTLE_SECONDS = 1.0  # So that every node has told of its ranks, which agents do at once.
 AFTERMATH_SECONDS = 2.0  # Later than this after a first end, a SIGKILL is the launcher's clean-up.
 TIE_SECONDS = 0.05  # Ends this close together can't be put in order.
 MAX_ERROR_SHOWN = 300
@@ -124,7 +124,7 @@ def _finding(job: Job, culprits: list[Departure]) -> Finding:
             "frames": failure.frames if failure else (),
             "signal": first.ending.signal,
             "status": first.ending.status,
-            "gpu": first.gpu,
+            "gpu": first.gpu and first.gpu.whole(),
         },
     )
 

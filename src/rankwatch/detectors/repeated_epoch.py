@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from rankwatch.detectors.job import Job
-from rankwatch.schema.finding import Finding, Kind, Severity
+from rankwatch.schema.finding import Finding, Kind, Severity, first_of
 from rankwatch.schema.text import name_ranks
 
 
 def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
-    before = next((finding for finding in open_findings if finding.kind is Kind.REPEATED_EPOCH), None)
+    before = first_of(Kind.REPEATED_EPOCH, open_findings)
     if not job.ledger.epochs:
         return [before] if before else []
     since = {

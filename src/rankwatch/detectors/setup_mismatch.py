@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 from rankwatch.detectors.job import Job
 from rankwatch.detectors.words import locate, verb
-from rankwatch.schema.finding import Finding, Kind, Severity
+from rankwatch.schema.finding import Finding, Kind, Severity, first_of
 from rankwatch.schema.text import name_ranks
 
 Camps = dict[str, list[int]]  # The ranks that have each value, in the order of their lowest.
 
 
 def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
-    before = next((finding for finding in open_findings if finding.kind is Kind.SETUP_MISMATCH), None)
+    before = first_of(Kind.SETUP_MISMATCH, open_findings)
     if len(job.tracks) < job.world_size:  # Only the whole job shows who is in the minority.
         return [before] if before else []
     splits = {part: camps for part, camps in _camps(job).items() if len(camps) > 1}

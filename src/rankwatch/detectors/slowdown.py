@@ -8,7 +8,7 @@ from rankwatch.detectors.job import Job
 from rankwatch.detectors.pace import severity_of
 from rankwatch.detectors.shift import Shift, find_shift, still_slow
 from rankwatch.detectors.words import LISTED_NODES, cost
-from rankwatch.schema.finding import Finding, Kind
+from rankwatch.schema.finding import Finding, Kind, first_of
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.report import Link
 from rankwatch.schema.text import plural
@@ -18,7 +18,7 @@ ERRORS_STAND_OUT = 10  # Times the typical link's, and at least so many.
 
 def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
     pace = job.pace
-    if before := next((finding for finding in open_findings if finding.kind is Kind.SLOWDOWN), None):
+    if before := first_of(Kind.SLOWDOWN, open_findings):
         return still_slow(pace, before)
     shift = find_shift(pace)
     if shift is None or not (shift.everyone or not job.roster.sees_waiting):
@@ -51,7 +51,9 @@ def _why(job: Job, shift: Shift, odd_links: dict[str, str]) -> Explanation:
         return explain(job, tuple(job.pace.ranks[shift.grown].tolist()), None, shift.excess)
     suspects = [("link", f"{node}: {text}") for node, text in list(odd_links.items())[:LISTED_NODES]]
     links = {node.report.node: node.report.links for node in job.nodes.values()}
-    shown = {node: links[node] for node in [*odd_links, *links][: len(odd_links) + LISTED_NODES]}
+    shown = {
+        node: [link.whole() for link in links[node]] for node in [*odd_links, *links][: len(odd_links) + LISTED_NODES]
+    }
     return Explanation(
         Phase.WAIT,
         shift.seconds - shift.usual_seconds,

@@ -6,7 +6,7 @@ from rankwatch.detectors.job import Job
 from rankwatch.detectors.ledger import ByRank, is_in_phase
 from rankwatch.detectors.words import locate
 from rankwatch.schema.checks import Count
-from rankwatch.schema.finding import Finding, Kind, Severity
+from rankwatch.schema.finding import Finding, Kind, Severity, first_of
 from rankwatch.schema.text import name_ranks
 
 # A loop may rightly take several batches for one pass, as when it packs them. It does so often, and a skip is rare.
@@ -21,7 +21,7 @@ _ADVICE = (
 
 
 def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
-    before = next((finding for finding in open_findings if finding.kind is Kind.STEP_MISMATCH), None)
+    before = first_of(Kind.STEP_MISMATCH, open_findings)
     if not job.ledger.rounds:
         return [before] if before else []
     latest = job.ledger.rounds[-1]

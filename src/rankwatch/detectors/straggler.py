@@ -13,7 +13,7 @@ from rankwatch.detectors.pace import WARNING_RATIO, Indices, Pace, severity_of
 from rankwatch.detectors.shift import find_shift, still_slow
 from rankwatch.detectors.window import Floats
 from rankwatch.detectors.words import cost, locate, verb
-from rankwatch.schema.finding import Finding, Kind, Severity
+from rankwatch.schema.finding import Finding, Kind, Severity, first_of
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.text import name_ranks
 
@@ -26,7 +26,7 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
     if not job.roster.sees_waiting:
         return []
     pace = job.pace
-    before = next((finding for finding in open_findings if finding.kind is Kind.STRAGGLER), None)
+    before = first_of(Kind.STRAGGLER, open_findings)
     if before is not None and "usual_seconds" in before.evidence:
         return still_slow(pace, before)
     lateness = find_late(pace, np.isin(pace.ranks, before.ranks if before else ()))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from rankwatch.detectors.meter import Meter
-from rankwatch.detectors.window import PAUSE_SHARE, Floats, Row, column
+from rankwatch.detectors.window import Floats, Row, column, has_pause
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.slot import Column
 from rankwatch.schema.status import Use
@@ -62,7 +62,7 @@ class Tally:
         usual = self.usual_step_seconds or seconds
         self.usual_step_seconds = usual + USUAL_WEIGHT * (min(seconds, 2 * usual) - usual)
         stalled = seconds > STALLED_STEPS * usual
-        if pause > PAUSE_SHARE * total[Column.SECONDS]:
+        if has_pause(values):
             pause, behind = pause + behind, 0.0
         elif stalled:
             self.charge(Use.PAUSES, total[Column.SECONDS] * (1 - usual / seconds))

@@ -9,9 +9,9 @@ from rankwatch.detectors.job import Job
 from rankwatch.detectors.pace import WARNING_RATIO, Indices, Pace, blocks
 from rankwatch.detectors.window import Floats
 from rankwatch.detectors.words import locate, verb
-from rankwatch.schema.finding import Finding, Kind, Severity
+from rankwatch.schema.finding import Finding, Kind, Severity, first_of
 from rankwatch.schema.slot import Column
-from rankwatch.schema.text import name_ranks
+from rankwatch.schema.text import amount, name_ranks
 
 MIN_ROWS, MIN_SECONDS = 32, 4.0
 LONGER = 4  # A gap that noise hides in the shortest window is looked for in one this many times as long.
@@ -23,7 +23,7 @@ Signs = NDArray[np.int_]
 
 
 def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
-    before = next((finding for finding in open_findings if finding.kind is Kind.THROUGHPUT_MISMATCH), None)
+    before = first_of(Kind.THROUGHPUT_MISMATCH, open_findings)
     pace = job.pace
     least = pace.rows_covering(MIN_SECONDS, MIN_ROWS)
     if len(pace) < least:
@@ -94,20 +94,16 @@ def _finding(
     lead = (pace.column(column)[odd[0]] - pace.column(column)[peer]) / (own - usual) - 0.5
     step = before.step if before else int(pace.step[::-1][np.cumsum(lead[::-1]).argmax()])
     about = "" if np.ptp(means[odd]) < MIN_GAP * usual else "other amounts, such as "
-    rate = f"{_amount(own / seconds)} {unit}/s, against {_amount(usual / seconds)}" if seconds > 0 else "unknown"
+    rate = f"{amount(own / seconds)} {unit}/s, against {amount(usual / seconds)}" if seconds > 0 else "unknown"
     return Finding(
         kind=Kind.THROUGHPUT_MISMATCH,
         severity=Severity.WARNING,
         ranks=ranks,
         step=step,
-        summary=f"{name_ranks(ranks)} {verb(ranks, 'handles', 'handle')} {about}{_amount(own)} {unit} a step "
-        f"and {verb(ranks, 'its', 'their')} peers {_amount(usual)}, since step {step}",
+        summary=f"{name_ranks(ranks)} {verb(ranks, 'handles', 'handle')} {about}{amount(own)} {unit} a step "
+        f"and {verb(ranks, 'its', 'their')} peers {amount(usual)}, since step {step}",
         advice="Check the batch size, the accumulation and the data's shard there. Gradients are averaged by rank, "
         "so the samples of a smaller batch count for more.",
         details=(("culprit", locate(job, ranks)), ("rate", rate)),
         evidence={"unit": unit, "per_step": own, "peers_per_step": usual, "step_seconds": seconds},
     )
-
-
-def _amount(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

@@ -11,7 +11,7 @@ from rankwatch.schema.report import RankReport, StepRecord
 from rankwatch.schema.slot import Column
 
 RECENT_SECONDS = 10.0  # "Recent" figures cover between one and two of these.
-FRESH_SECONDS = 5.0  # Ten reports in a row are not lost by chance.
+FRESH_SECONDS = 5.0  # Over two reports even in the largest job, and those are not lost by chance.
 
 
 def _zeros() -> Floats:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rankwatch.detectors.job import Job
 from rankwatch.detectors.ledger import Split
 from rankwatch.detectors.words import locate
-from rankwatch.schema.finding import Finding, Kind, Severity
+from rankwatch.schema.finding import Finding, Kind, Severity, first_of
 from rankwatch.schema.text import name_ranks, plural
 
 MIN_STEPS = 100  # A script that averages its weights now and then has usually done so by then.
@@ -28,7 +28,7 @@ _SOME_DIFFER = (
 
 def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
     ledger = job.ledger
-    before = next((finding for finding in open_findings if finding.kind is Kind.WEIGHT_DIVERGENCE), None)
+    before = first_of(Kind.WEIGHT_DIVERGENCE, open_findings)
     splits = sorted(ledger.splits.values(), key=lambda split: (split.inferred, split.first_step, split.position))
     # In a large model a parameter's turn is long in coming again, so others that differ later bear it out.
     latest = max((split.last_step for split in splits), default=0)

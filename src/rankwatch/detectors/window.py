@@ -23,7 +23,19 @@ def column(phase: Phase) -> int:
     return Column.PHASES + STEP_PHASES.index(phase)
 
 
+COLUMNS = {  # Those that are saved, in the step log and in step tables.
+    "seconds": Column.SECONDS,
+    "samples": Column.SAMPLES,
+    "tokens": Column.TOKENS,
+    **{phase.value: column(phase) for phase in STEP_PHASES},
+}
 _OWN_COLUMNS = [column(phase) for phase in OWN_PHASES]
+
+
+def has_pause(values: Floats) -> bool:
+    """Whether any rank evaluated or saved for long in a step, which keeps them all waiting. Rank by `Column`."""
+    pauses = values[:, column(Phase.EVAL)] + values[:, column(Phase.CHECKPOINT)]
+    return bool((pauses > PAUSE_SHARE * values[:, Column.SECONDS]).any())
 
 
 @dataclass(frozen=True)
@@ -54,8 +66,7 @@ class Window:
             return
         values = row.values.T
         small = PAUSE_SHARE * values[Column.SECONDS]
-        paused = (values[column(Phase.EVAL)] + values[column(Phase.CHECKPOINT)] > small).any()
-        self._paused_rows = self._paused_rows + 1 if paused else 0
+        self._paused_rows = self._paused_rows + 1 if has_pause(row.values) else 0
         compiling = row.step <= COMPILING_STEPS and (values[Column.COMPILE_SECONDS] > small).any()
         if row.step <= 1 or compiling or 0 < self._paused_rows < ROUTINE_ROWS:
             return

@@ -8,8 +8,8 @@ from pathlib import Path
 import msgspec
 
 from rankwatch.hub.serve import serve
+from rankwatch.schema.hub_files import HUB_PLAN, HubPlan
 from rankwatch.schema.node_folder import NodeFolder
-from rankwatch.schema.report import HUB_PLAN, HubPlan
 
 folder = NodeFolder(Path(sys.argv[1]))
 if folder.lock("hub") is not None:

@@ -6,17 +6,17 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 import msgspec
 
 from rankwatch.detectors import hang
-from rankwatch.detectors.book import MAX_FINDINGS, Book, Change
+from rankwatch.detectors.book import Book
 from rankwatch.detectors.job import Job
 from rankwatch.detectors.patience import patience
 from rankwatch.hub import run_folder
 from rankwatch.hub.abort import Abort
+from rankwatch.hub.announcer import Announcer
 from rankwatch.hub.profiles import Profiles
 from rankwatch.hub.recorder import Recorder
 from rankwatch.hub.resume import Resume
@@ -25,7 +25,7 @@ from rankwatch.hub.step_log import Entry
 from rankwatch.hub.tensorboard import TensorBoard
 from rankwatch.hub.webhook import Webhook
 from rankwatch.schema.errors import InputError
-from rankwatch.schema.finding import Finding, Kind, Severity, State
+from rankwatch.schema.finding import Kind, State, first_of
 from rankwatch.schema.inquiry import Stacks
 from rankwatch.schema.overview import Gauges
 from rankwatch.schema.report import REPORT_SECONDS, HubFacts, NodeReport, Reply, report_seconds
@@ -41,9 +41,7 @@ from rankwatch.views.trend import Trend
 GREET_SECONDS = 15.0  # The first line waits this long for each rank's device, which its first step shows.
 OTHER_NODES_SECONDS = 3.0  # After rank 0's node has ended, how long the summary waits for the others.
 FLUSH_SECONDS = 2.0
-LINE_SECONDS = 5.0
 STACKS_POLL_SECONDS = 0.1
-MAX_REPRINTS = 3  # Of one finding, as it gains detail.
 MAX_LINES = 200
 
 
@@ -64,14 +62,13 @@ class Hub:
         self._node_series = NodeSeries(run)
         self._recorder: Recorder | None = None
         self._lines: deque[str] = deque(maxlen=MAX_LINES)
-        self._printed: dict[str, tuple[Finding, int]] = {}  # As it was last printed, and how often.
+        self._announcer = Announcer(self._lines.append, self.webhook)
         self._greet_at: float | None = clock() + GREET_SECONDS
         self._saver: Saver | None = None
         self._console_ended_at: float | None = None
         self._summed_up = False
         self._abort = Abort(settings.abort_after)
         self._facts: HubFacts | None = None
-        self._stacks_saved: dict[str, object] = {}  # By hang, the stacks that its evidence file has.
         self.profiles = Profiles(self.job, self.say)
         self._tensorboard = TensorBoard(settings.tensorboard, self.say) if settings.tensorboard else None
 
@@ -91,11 +88,11 @@ class Hub:
         with suppress(InputError):
             saved = run_folder.open_run(path)
             self.book, self.started_at = Book(saved.findings), saved.status.started_at
-            self._printed = {finding.id: (finding, 1) for finding in saved.findings}
             if resume := run_folder.read_json(path / run_folder.RESUME, Resume):
                 resume.restore(self.job)
                 self._greet_at = None if resume.greeted else self._greet_at
             self.gauges.resume(run_folder.read_json(path / run_folder.GAUGES, Gauges) or Gauges())
+        self._announcer.record_in(self._recorder, self.book.findings)
 
     def status(self, *, recent: bool | None = None) -> Status:
         recent = self.job.phase is JobPhase.RUNNING if recent is None else recent
@@ -115,7 +112,7 @@ class Hub:
         reply = Reply(
             needs_info=needs_info,
             report_seconds=REPORT_SECONDS if needs_info else report_seconds(self.job.world_size),
-            hardware_seconds=0 if needs_info else self.job.unhurried_seconds,
+            hardware_seconds=0 if needs_info or report.agent in self.job.unheard else self.job.unhurried_seconds,
             sample=sample,
             profile_order=self.profiles.order,
             inquiry=self.job.inquiries.wanted_of(report.agent),
@@ -136,7 +133,7 @@ class Hub:
         job.inquiries.ask(job.heard_agents(), self._clock())
         while job.inquiries.current is not None:
             await asyncio.sleep(STACKS_POLL_SECONDS)
-        return self._last_stacks()
+        return job.inquiries.last_stacks(job.world_size)
 
     def tick(self, *, final: bool = False) -> None:
         job, now, wall_time = self.job, self._clock(), time.time()
@@ -156,8 +153,7 @@ class Hub:
                 self._recorder.append(Entry.of(row, job.roster.earlier_steps, wall_time))
         if self._saver is not None and (final or not self._summed_up):
             self._saver.tick(now, job.world_size, final=final)
-        if len(self._printed) > MAX_FINDINGS:
-            self._forget()
+        self._announcer.forget(self.book)
 
     async def consider_ending(self, *, abandoned: bool = False) -> None:
         """A job that finished is summed up at once. After a failure, the summary goes below the launcher's output."""
@@ -189,7 +185,9 @@ class Hub:
             job = self.job
             job.inquiries.track_hang(hang.suspicion(job), job.heard_agents, job.now)
             for change in self.book.judge(job, time.time()):
-                self._announce(change)
+                told = self._announcer.announce(self.book, change.after, time.time(), summed_up=self._summed_up)
+                if self._saver is not None and (told or change.before is None or change.after.state is State.RESOLVED):
+                    self._saver.hurry()
             self._tend_hang()
 
     def _greet(self, *, final: bool) -> None:
@@ -201,52 +199,13 @@ class Hub:
             self._greet_at = None
             self._lines.append(console.banner(job, self.run, self.url))
 
-    def _announce(self, change: Change) -> None:
-        """A new finding waits a moment for its source line, so that it is printed once and whole."""
-        finding = change.after
-        if change.before is None or finding.state is State.RESOLVED:
-            self._save_soon()
-        printed, times = self._printed.get(finding.id, (None, 0))
-        young = time.time() - finding.opened_at < LINE_SECONDS
-        if printed is None and young and self.book.sampling.is_awaited(finding) and not self._summed_up:
-            return
-        text = console.news(Change(printed, finding), self._shown_folder)
-        if text is None:
-            return
-        self._save_soon()
-        self._printed[finding.id] = finding, times + 1
-        if self.webhook is not None:
-            self.webhook.tell(finding)
-        if finding.kind is not Kind.HANG or printed is None:  # A hang's file keeps the stacks that it was given.
-            self._save_evidence(finding)
-        in_summary = self._summed_up and finding.state is State.OPEN and finding.severity is not Severity.INFO
-        if (times <= MAX_REPRINTS or finding.state is State.RESOLVED) and not in_summary:
-            self._lines.append(text)
-
-    def _save_evidence(self, finding: Finding) -> None:
-        if self._recorder is not None:
-            self._recorder.save(f"{finding.id}.json", run_folder.as_json(finding))
-
-    def _last_stacks(self) -> Stacks:
-        groups = self.job.inquiries.stacks
-        seen = {rank for group in groups for rank in group.ranks}
-        return Stacks(groups, tuple(rank for rank in range(self.job.world_size) if rank not in seen))
-
     def _tend_hang(self) -> None:
         """Put the stacks in its evidence file, and abort the job if the time has come."""
         job = self.job
-        finding = next((finding for finding in self.book.open if finding.kind is Kind.HANG), None)
+        finding = first_of(Kind.HANG, self.book.open)
         job.is_hung = finding is not None
-        if (
-            finding is not None
-            and job.inquiries.sightings
-            and self._stacks_saved.get(finding.id) is not job.inquiries.stacks
-        ):
-            self._stacks_saved = {finding.id: job.inquiries.stacks}
-            stacks = self._last_stacks()
-            self._save_evidence(
-                replace(finding, evidence=finding.evidence | {"stacks": stacks.stacks, "missing": stacks.missing})
-            )
+        if finding is not None:
+            self._announcer.add_stacks(finding, job)
         if finding is None and job.departures:  # A rank that has raised and can't exit keeps the launcher waiting.
             limit = patience(job)
             quiet = {t.rank for t in job.tracks if t.report.alive and t.report.mark_age_seconds >= limit}
@@ -254,13 +213,3 @@ class Hub:
         is_saved = not job.inquiries.is_hang_pending and (self._recorder is None or self._recorder.is_idle())
         if text := self._abort.consider(job, finding, evidence_is_saved=is_saved):
             self.say(text)
-
-    def _save_soon(self) -> None:
-        if self._saver is not None:
-            self._saver.hurry()
-
-    def _forget(self) -> None:
-        for forgotten in self._printed.keys() - {finding.id for finding in self.book.findings}:
-            del self._printed[forgotten]
-            if self._recorder is not None:
-                self._recorder.save(f"{forgotten}.json", None)

@@ -37,11 +37,8 @@ class Resume:
         return cls(job.world_size, job.history.step, job.tally, ranks, greeted)
 
     def restore(self, job: Job) -> None:
-        job.begin_attempt(self.world_size)
         job.tally = self.tally
         job.unheard = {rank.agent for rank in self.ranks if rank.report.alive}
-        if self.step:
-            job.history.resume_after(self.step)
         for rank in self.ranks:
             latest, carried, warm_up = map(np.array, rank.totals)
             job.ranks[rank.info.rank] = Track(
@@ -54,3 +51,6 @@ class Resume:
                 carried=carried,
                 warm_up=warm_up,
             )
+        job.begin_attempt(self.world_size)
+        if self.step:
+            job.history.resume_after(self.step)

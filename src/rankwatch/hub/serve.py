@@ -13,8 +13,8 @@ from aiohttp import web
 from rankwatch.hub import access, page_routes, ports, routes, run_folder
 from rankwatch.hub.discovery import Listing
 from rankwatch.hub.hub import Hub
+from rankwatch.schema.hub_files import HUB_SEAT, HubPlan, HubSeat
 from rankwatch.schema.node_folder import NodeFolder
-from rankwatch.schema.report import HUB_SEAT, HubPlan, HubSeat
 from rankwatch.schema.settings import Address
 from rankwatch.schema.version import __version__
 
@@ -87,5 +87,5 @@ def _create_folder(hub: Hub, parent: Path) -> str | None:
 
 
 def _url(address: Address) -> str:
-    host = socket.gethostname() if address.host in ("0.0.0.0", "::") else address.host
+    host = socket.gethostname() if address.is_every_interface else address.host
     return f"http://{Address(host, address.port)}/metrics"

@@ -8,18 +8,10 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from rankwatch.detectors.window import Floats, Row, column
+from rankwatch.detectors.window import COLUMNS, Floats, Row
 from rankwatch.hub.run_folder import replace_file
-from rankwatch.schema.phases import STEP_PHASES
-from rankwatch.schema.slot import Column
 
 MAX_BYTES = 64 * 1024 * 1024
-COLUMNS = {
-    "seconds": Column.SECONDS,
-    "samples": Column.SAMPLES,
-    "tokens": Column.TOKENS,
-    **{phase.value: column(phase) for phase in STEP_PHASES},
-}
 _LENGTH = struct.Struct("<I")
 
 

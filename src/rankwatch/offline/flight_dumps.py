@@ -17,7 +17,7 @@ LISTED_PROBLEMS = 3
 def analyze_dumps(folder: Path) -> list[Finding]:
     dumps, problems = read_folder(folder)
     if not any(dump.has_entries for dump in dumps.values()):
-        raise InputError(f"the dumps in {folder} have no entries. Run the job with TORCH_FR_BUFFER_SIZE=2000")
+        raise InputError(f"the dumps in {folder} have no entries. Run the job with TORCH_NCCL_TRACE_BUFFER_SIZE=2000")
     members = {key: ranks for dump in dumps.values() for key, ranks in dump.members.items()}
     world_size = 1 + max(*dumps, *problems, *(max(ranks) for ranks in members.values()), 0)
     missing = [rank for rank in range(world_size) if rank not in dumps]

@@ -9,7 +9,7 @@ import numpy as np
 
 from rankwatch.detectors.book import Book
 from rankwatch.detectors.job import Job
-from rankwatch.detectors.window import Floats, Row, column
+from rankwatch.detectors.window import COLUMNS, Floats, Row, column
 from rankwatch.offline.sheet import Sheet, read_sheet
 from rankwatch.schema.errors import InputError
 from rankwatch.schema.finding import Finding
@@ -21,13 +21,11 @@ from rankwatch.schema.slot import Column
 JUDGE_EVERY_SECONDS = 0.5  # Of the table's time, as often as the hub would,
 MAX_JUDGMENTS = 5000  # unless the table is so long that this takes more than some seconds.
 OVERRUN = 1.5  # Phases may overlap or be rounded. So far past the step's time, they are in another unit.
-_NUMBERS = {"seconds": Column.SECONDS, "samples": Column.SAMPLES, "tokens": Column.TOKENS}
-_NUMBERS |= {phase.value: column(phase) for phase in STEP_PHASES}
 
 
 def analyze_table(path: Path) -> list[Finding]:
     """A finding's times are seconds of training since the table's start."""
-    sheet = read_sheet(path, ("step", "rank", "seconds"), ("stage", "steps", *_NUMBERS))
+    sheet = read_sheet(path, ("step", "rank", "seconds"), ("stage", "steps", *COLUMNS))
     ranks, values = sheet.whole_numbers("rank"), _values(sheet)
     if max(ranks) >= MAX_RANKS:
         raise sheet.error(ranks.index(max(ranks)), f"rank must be below {MAX_RANKS:,}")
@@ -75,8 +73,8 @@ def write_table(
 def _values(sheet: Sheet) -> Floats:
     """Row by `Column`. Time that no column accounts for is `wait` if the row has none, and else `other`."""
     values = np.zeros((len(sheet.lines), Column.SIZE))
-    for name, numbers in sheet.numbers([name for name in _NUMBERS if name in sheet.columns]).items():
-        values[:, _NUMBERS[name]] = numbers
+    for name, numbers in sheet.numbers([name for name in COLUMNS if name in sheet.columns]).items():
+        values[:, COLUMNS[name]] = numbers
     phases = values[:, Column.PHASES : Column.HOST_BOUND]
     given = [index for index, phase in enumerate(STEP_PHASES) if phase.value in sheet.columns]
     unknown = np.isnan(phases[:, given]).all(axis=1) & bool(given)

@@ -1,8 +1,10 @@
 """Keeps each process group's sequence number in the slot, since a stuck rank can't be asked for it."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from rankwatch.probe.slot import SlotWriter
@@ -18,6 +20,7 @@ class Groups:
         self._on_change = on_change
         self._known: list[Group] = []
         self._positions: dict[str, int | None] = {}
+        self._devices: dict[str, torch.device | None] = {}  # Whose backend is asked, where the group can't answer.
 
     def refresh(self) -> None:
         live = self._slot.live
@@ -25,7 +28,7 @@ class Groups:
             if name not in self._positions:
                 self._add(group, name)
             if (position := self._positions[name]) is not None:
-                live[position] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+                live[position] = _sequence(group, self._devices[name])
 
     def distrust(self, group: Any) -> None:
         """Gloo counts sends and receives too, and then one rank's number can't be compared with another's."""
@@ -46,14 +49,22 @@ class Groups:
         self._positions[name] = None
         if len(self._known) == MAX_GROUPS or group.size() < 2:
             return
-        try:
-            group._get_sequence_number_for_group()
-        except RuntimeError:  # Only gloo, NCCL, UCC and XCCL count.
+        # In torch 2.6 a group with a backend for each device has no number of its own.
+        for device in (None, *sorted(group._device_types, key=lambda device: device.type == "cpu")):
+            with suppress(RuntimeError):  # Only gloo, NCCL, UCC and XCCL count.
+                _sequence(group, device)
+                self._devices[name] = device
+                break
+        else:
             return
         members = dist.distributed_c10d._world.pg_group_ranks.get(group) or [0]
         self._positions[name] = SEQUENCES_AT + len(self._known)
         self._known.append(Group(f"{name}@{min(members)}", group.size(), _timeout_seconds(group)))
         self._on_change(tuple(self._known))
+
+
+def _sequence(group: Any, device: torch.device | None) -> int:
+    return int((group if device is None else group._get_backend(device))._get_sequence_number_for_group())
 
 
 def _timeout_seconds(group: Any) -> float | None:

@@ -4,8 +4,8 @@ import functools
 import signal
 import sys
 import traceback
-from collections.abc import Callable
-from types import CodeType
+from collections.abc import Callable, Iterable
+from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -26,8 +26,7 @@ class Hook:
 
     def fail(self, error: Exception) -> None:
         """An exception from a signal handler is the script's, though it surfaced in the probe."""
-        handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()}
-        if any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__)):
+        if is_in_handler(traceback.walk_tb(error.__traceback__), signal.valid_signals()):
             raise error
         self.on = False
         if not self.broken:
@@ -84,6 +83,11 @@ class Hook:
                     self.fail(error)
 
         setattr(owner, name, disguise(wrapper, original) if disguise else wrapper)
+
+
+def is_in_handler(walk: Iterable[tuple[FrameType, int]], signals: Iterable[int]) -> bool:
+    handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signals}
+    return any(frame.f_code in handlers for frame, _ in walk)
 
 
 def run_uncompiled(code: CodeType) -> None:

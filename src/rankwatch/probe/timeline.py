@@ -132,7 +132,7 @@ class Timeline:
         self.clock.switch(STARTUP if resume[0] == STARTUP else phase, phase)
         return resume
 
-    def resume(self, resume: Resume, _result: object = None) -> None:
+    def resume(self, resume: Resume) -> None:
         self.clock.switch(*resume)
 
     def begin_wait(self, operation: int) -> Resume | None:
@@ -144,7 +144,7 @@ class Timeline:
         self.slot.live[Live.OPERATION] = operation
         return resume
 
-    def end_wait(self, resume: Resume, _result: object = None) -> None:
+    def end_wait(self, resume: Resume) -> None:
         self.slot.live[Live.OPERATION] = 0
         self.clock.switch(*resume)
 

@@ -1,1 +1,1 @@
-"""What crosses a boundary between processes or releases. Standard library only."""
+"""What crosses a boundary between processes or releases. What the probe imports needs only the standard library."""

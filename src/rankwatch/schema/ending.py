@@ -1,8 +1,12 @@
 """How a rank's process ended."""
 
+import signal
 from dataclasses import dataclass
 
 from rankwatch.schema.finding import Frame
+
+# What people and schedulers send to end a job, or to warn that it is about to be ended.
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,6 @@
 """A finding: one fault, from when it opens until it resolves."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
@@ -84,3 +85,7 @@ class Finding:
     details: tuple[tuple[str, str], ...] = ()  # Labelled lines below the summary, such as ("culprit", "…").
     places: tuple[Place, ...] = ()
     evidence: dict[str, Any] = field(default_factory=dict)
+
+
+def first_of(kind: Kind, findings: Iterable[Finding]) -> Finding | None:
+    return next((finding for finding in findings if finding.kind is kind), None)

@@ -11,7 +11,6 @@ from rankwatch.schema.message import Message
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.profile import Capture, ProfileOrder
 from rankwatch.schema.rank import AllocatorMemory, RankInfo, RankState
-from rankwatch.schema.settings import Address, Settings
 
 REPORT_ROUTE = "/agent/v1/report"
 MAX_REPORT_BYTES = 16 * 1024 * 1024  # A full backlog of 16 ranks with 128 rates each is about half of this.
@@ -200,27 +199,3 @@ class Reply(Message, frozen=True, kw_only=True):
 
 def report_seconds(world_size: int) -> float:
     return min(max(world_size / REPORTED_RANKS_PER_SECOND, REPORT_SECONDS), MAX_REPORT_SECONDS)
-
-
-HUB_PLAN = "hub-plan.json"
-HUB_SEAT = "hub-seat.json"
-
-
-@dataclass(frozen=True, kw_only=True)
-class HubPlan:
-    """What the agent on rank 0's node starts the hub with."""
-
-    settings: Settings
-    run: str
-    token: str
-    many_nodes: bool
-    run_folder: str | None = None  # That of a hub on a node that is gone, to go on in if this node can see it.
-
-
-@dataclass(frozen=True, kw_only=True)
-class HubSeat:
-    """What the hub chose, so that agents find it and a restarted hub takes the same place."""
-
-    http: Address
-    agents: Address
-    run_folder: str | None

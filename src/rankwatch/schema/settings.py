@@ -26,6 +26,10 @@ class Address:
     host: str
     port: int
 
+    @property
+    def is_every_interface(self) -> bool:
+        return self.host in ("0.0.0.0", "::")
+
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
@@ -205,7 +209,7 @@ class Settings:
     hub: Address | None = field(
         default=None,
         metadata=_about(
-            _address, "through the job's store", "Where agents send reports, if not found there. Needs the token."
+            _address, "through the job's store", "A hub started by hand, in place of rank 0's. Needs the token."
         ),
     )
     token: str | None = field(

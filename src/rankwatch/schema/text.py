@@ -66,3 +66,7 @@ def name_ranks(ranks: Iterable[int]) -> str:
     if rest := sum(last - first + 1 for first, last in spans[LISTED_RANGES:]):
         parts.append(f"and {rest} more")
     return ("rank " if len(ordered) == 1 else "ranks ") + ", ".join(parts)
+
+
+def amount(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

@@ -13,8 +13,7 @@ from rankwatch.detectors.window import PAUSE_SHARE, Floats
 from rankwatch.schema.overview import Gauges
 from rankwatch.schema.phases import STEP_PHASES, Phase
 from rankwatch.schema.status import Status
-from rankwatch.schema.text import plural, printable
-from rankwatch.views.console import amount
+from rankwatch.schema.text import amount, plural, printable
 from rankwatch.views.report import milliseconds, size
 from rankwatch.views.status import counted_ratio
 

@@ -8,7 +8,7 @@ from rankwatch.detectors.job import Job
 from rankwatch.schema.finding import Finding, Severity, State
 from rankwatch.schema.phases import STEP_PHASES
 from rankwatch.schema.status import JobPhase, Status, Use
-from rankwatch.schema.text import PREFIX, block, duration, line, name_ranks, plural, printable
+from rankwatch.schema.text import PREFIX, amount, block, duration, line, name_ranks, plural, printable
 from rankwatch.views import throughput
 
 LISTED_DEVICES = 16  # Ranks. Past this, the first line gives counts.
@@ -77,7 +77,7 @@ def headline(status: Status) -> str:
 def shares(status: Status) -> list[tuple[str, str]]:
     """Where a step's time went, and all of the ranks' time."""
     step = {phase.value: sum(rank.phase_seconds[phase.value] or 0 for rank in status.ranks) for phase in STEP_PHASES}
-    rows = throughput.describe(status.throughput, amount)
+    rows = throughput.describe(status.throughput)
     if any(step.values()):
         rows.append(("step", _percentages(step, sum(step.values()))))
     if total := sum(status.rank_seconds.values()):
@@ -89,10 +89,6 @@ def shares(status: Status) -> list[tuple[str, str]]:
 
 def _percentages(parts: dict[str, float], total: float) -> str:
     return ", ".join(f"{name} {part / total:.0%}" for name, part in parts.items() if part > 0.005 * total)
-
-
-def amount(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def summary(status: Status, findings: Sequence[Finding], folder: str | None) -> str:

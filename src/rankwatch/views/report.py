@@ -11,9 +11,9 @@ from rich.text import Text
 from rankwatch.schema.finding import Finding, Severity, State
 from rankwatch.schema.phases import STEP_PHASES, Phase
 from rankwatch.schema.status import RankStatus, Status
-from rankwatch.schema.text import PREFIX, plural, printable
+from rankwatch.schema.text import PREFIX, amount, plural, printable
 from rankwatch.schema.text import size as known_size
-from rankwatch.views.console import amount, finding_block, headline, shares
+from rankwatch.views.console import finding_block, headline, shares
 
 LISTED_RANKS = 32
 _STYLES = {Severity.INFO: "cyan", Severity.WARNING: "yellow", Severity.CRITICAL: "red"}

@@ -1,12 +1,12 @@
 """The throughput figure, from the meter's totals."""
 
 import re
-from collections.abc import Callable
 from dataclasses import replace
 
 from rankwatch.detectors.job import Job
 from rankwatch.detectors.meter import Amount
 from rankwatch.schema.status import Status
+from rankwatch.schema.text import amount
 from rankwatch.schema.throughput import Rate, Throughput
 
 # Dense bf16 TFLOPS from NVIDIA's datasheets, by the words in NVML's name. The first that fits is taken, and 0 is
@@ -93,7 +93,7 @@ def _known_peak(job: Job) -> float | None:
     return peaks.pop() if len(peaks) == 1 else None
 
 
-def describe(throughput: Throughput | None, amount: Callable[[float], str]) -> list[tuple[str, str]]:
+def describe(throughput: Throughput | None) -> list[tuple[str, str]]:
     """Labelled lines for the summary, whose first line has the total."""
     if throughput is None:
         return []

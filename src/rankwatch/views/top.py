@@ -9,8 +9,7 @@ from rankwatch.schema.finding import Finding, State
 from rankwatch.schema.overview import GpuRow, Overview, RankRow, Span
 from rankwatch.schema.phases import STEP_PHASES, Phase
 from rankwatch.schema.rank import RankState
-from rankwatch.schema.text import duration, plural, printable
-from rankwatch.views.console import amount
+from rankwatch.schema.text import amount, duration, plural, printable
 from rankwatch.views.report import HEADINGS, milliseconds, size
 
 FINDINGS_SHARE = 0.45  # Of the screen's lines, at most, so that the worst ranks always show.

@@ -1,1 +1,1 @@
-"""One file for each thing that is hooked. Each has an `install(probe)`."""
+"""One file for each thing that is hooked."""

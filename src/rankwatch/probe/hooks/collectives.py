@@ -32,7 +32,7 @@ _METHODS = {
     "all_to_all": ("alltoall", "alltoall_base", "all_to_all_single"),
     "barrier": ("barrier", "monitored_barrier"),
     "broadcast": ("broadcast",),
-    "gather": ("gather",),
+    "gather": ("gather", "gather_single"),
     "recv": ("recv", "recv_anysource"),
     "reduce": ("reduce",),
     "reduce_scatter": (
@@ -76,6 +76,8 @@ def install(probe: Probe, hook: Hook) -> None:
         hook.bracket(torch.cuda.Stream, name, waits.before_stream, waits.after)
     # Making a group waits for its members, and without torchrun so does making the store.
     hook.bracket(dist.distributed_c10d, "_new_process_group_helper", waits.before_group, waits.after)
+    if hasattr(dist.ProcessGroup, "split_group"):
+        hook.bracket(dist.ProcessGroup, "split_group", waits.before_group, waits.after, NativeOnly)
     hook.bracket(sys.modules["torch.distributed.rendezvous"], "_create_c10d_store", waits.before_group, waits.after)
     hook.bracket(dist.distributed_c10d, "_update_default_pg", lambda args, _: args, waits.after_new_world)
 

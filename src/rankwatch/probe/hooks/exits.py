@@ -3,27 +3,22 @@
 from __future__ import annotations
 
 import os
-import signal
 import sys
 import threading
 import traceback
-from collections.abc import Iterable
 from time import monotonic
-from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
 from rankwatch.probe import failures
 from rankwatch.probe.disguises import NativeOnly
-from rankwatch.probe.guard import Hook
+from rankwatch.probe.guard import Hook, is_in_handler
+from rankwatch.schema.ending import STOP_SIGNALS
 from rankwatch.schema.slot import FAILED, FINISHED, Farewell, Live
 
 if TYPE_CHECKING:
     from rankwatch.probe.probe import Probe
-
-# What people and schedulers send to end a job, or to warn that it is about to be ended.
-_REQUESTS_TO_STOP = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
 class Exits:
@@ -59,6 +54,8 @@ class Exits:
         # The start of `destroy_process_group`. In a `finally`, it cuts the peers off before the exception surfaces.
         if dist.is_available() and hasattr(dist.ProcessGroup, "shutdown"):
             hook.bracket(dist.ProcessGroup, "shutdown", self._before_shutdown, self._after_shutdown, NativeOnly)
+        elif dist.is_available():  # Torch 2.6.
+            hook.bracket(dist.distributed_c10d, "_shutdown_backend", self._before_shutdown, self._after_shutdown)
 
     def _before_exit(self, args: tuple[Any, ...], _kwargs: object) -> None:
         if threading.current_thread() is threading.main_thread():
@@ -71,7 +68,7 @@ class Exits:
 
     def _note_status(self, code: object) -> None:
         self._status = code if isinstance(code, int) else int(code is not None), self._probe.timeline.steps
-        if _in_stop_handler(traceback.walk_stack(sys._getframe())):
+        if is_in_handler(traceback.walk_stack(sys._getframe()), STOP_SIGNALS):
             self._say(Farewell(at=monotonic(), asked_to_stop=True))
         else:
             self._stamp(sys.exc_info()[1], fatal=False)
@@ -95,15 +92,11 @@ class Exits:
         if error is None or isinstance(error, SystemExit) or (self.farewell and self.farewell.fatal):
             return
         earlier = self.farewell if self.farewell and self.farewell.at > self._probe.slot.live[Live.STEP_AT] else None
-        asked = _in_stop_handler(traceback.walk_tb(error.__traceback__)) or bool(earlier and earlier.asked_to_stop)
+        asked = is_in_handler(traceback.walk_tb(error.__traceback__), STOP_SIGNALS)
+        asked |= bool(earlier and earlier.asked_to_stop)
         at = earlier.at if earlier else monotonic()
         self._say(Farewell(at=at, failure=failures.describe(error), fatal=fatal, asked_to_stop=asked))
 
     def _say(self, farewell: Farewell) -> None:
         self.farewell = farewell
         self._probe.describe()
-
-
-def _in_stop_handler(walk: Iterable[tuple[FrameType, int]]) -> bool:
-    handlers = {getattr(signal.getsignal(number), "__code__", None) for number in _REQUESTS_TO_STOP}
-    return any(frame.f_code in handlers for frame, _ in walk)

@@ -186,9 +186,9 @@ class Profiler:
                 enter(RowKind.WAIT, f"(waiting in {OPERATIONS[operation]})")
             return resume
 
-        def end_wait(resume: Resume, result: object = None) -> None:
+        def end_wait(resume: Resume) -> None:
             leave(RowKind.WAIT)
-            end(resume, result)
+            end(resume)
 
         vars(timeline).update(begin_wait=begin_wait, end_wait=end_wait)
 
