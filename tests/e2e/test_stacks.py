@@ -85,7 +85,9 @@ def test_compiling_meets_no_added_break_recompile_or_warning(jobs, part):
     def compiled(disable):
         stack = Stack("compiled", arguments=(part, "aot_eager"), ranks=1, steps=20)
         console = stack.start(jobs, RANKWATCH_DISABLE=disable, TORCH_LOGS="recompiles").finish().console
-        counts = re.search(r"\d+ graphs, \d+ graph breaks", console)[0]
-        return counts, console.count("Recompiling"), len(re.findall(r"Warning|\bW\d{4} ", console))
+        counts = re.search(r"(\d+) graphs, (\d+) graph breaks", console).groups()
+        return *map(int, counts), console.count("Recompiling"), len(re.findall(r"Warning|\bW\d{4} ", console))
 
-    assert compiled("false") == compiled("true")
+    (graphs, *troubles), (plain_graphs, *plain_troubles) = compiled("false"), compiled("true")
+    assert graphs == plain_graphs > 0
+    assert all(own <= plain for own, plain in zip(troubles, plain_troubles, strict=True)), (troubles, plain_troubles)

@@ -50,8 +50,9 @@ def test_accumulation(watched, parts, fetched_ahead):
         assert watched.size(step) == (3 * BATCH, 0)
 
 
+@pytest.mark.parametrize("gather", [iter, list], ids=["as Accelerate does", "as Trainer does"])
 @pytest.mark.parametrize(("passes", "steps"), [(1, 3), (2, 2), (1, 6), (2, 3)])
-def test_a_batch_fetched_ahead_counts_only_once_it_is_trained_on(watched, parts, passes, steps):
+def test_a_batch_fetched_ahead_counts_only_once_it_is_trained_on(watched, world, parts, passes, steps, gather):
     def one_ahead(loader):
         source = iter(loader)
         held = next(source)
@@ -61,9 +62,9 @@ def test_a_batch_fetched_ahead_counts_only_once_it_is_trained_on(watched, parts,
         yield held
 
     model, optimizer, batches = parts
-    source = one_ahead(batches(6))
+    model, source = DistributedDataParallel(model), one_ahead(batches(6))
     for _ in range(steps):
-        for batch in islice(source, passes):
+        for batch in gather(islice(source, passes)):
             model(batch).sum().backward()
         optimizer.step()
     assert [watched.size(step) for step in range(1, steps + 1)] == [(passes * BATCH, 0)] * steps

@@ -40,7 +40,7 @@ class Batches:
         self._grad_enabled = True
         self._nodes_at_fetch: int | None = None
         self._nodes_of_claimed = 0
-        self._backward_passes = self._empty_passes = 0  # The latter had no batch in hand.
+        self._backward_passes = self._empty_passes = 0  # The latter had no loader's batch in hand.
         self._ahead: Size = (0, 0, 0)  # Of a batch that was fetched ahead of its step, and isn't counted yet.
         self.last_claimed = MODEL_INPUT  # The last loader whose batch trained, once there is one.
         self._parked: dict[tuple[int, bool], _Parked] = {}
@@ -91,8 +91,9 @@ class Batches:
         """A backward pass follows the batch in hand, if there is one."""
         self._backward_passes += 1
         source = self.source
-        if source is None:
+        if not source:  # None, or a model's input.
             self._empty_passes += 1
+        if source is None:
             return
         if self._nodes_at_fetch is not None:
             self._nodes_of_claimed = _graph_nodes() - self._nodes_at_fetch
