@@ -46,6 +46,7 @@ STACKS = {
     "pipeline": Stack("pipeline", ranks=4, steps=100),
     "mpirun": Stack("no_torchrun", "mpirun"),
 }
+CORE = ("accelerate", "lightning-launcher")
 
 
 @pytest.mark.parametrize("name", STACKS)
@@ -70,7 +71,7 @@ def test_healthy(jobs, name):
         assert phases["forward"] >= least and phases["backward"] >= (2 if stack.forward_seconds else 1) * least
 
 
-@pytest.mark.parametrize("name", STACKS)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.core] * (name in CORE)) for name in STACKS])
 def test_a_straggler(jobs, name):
     job = STACKS[name].start(jobs, STEPS=2000, SLOW_RANK=1)
     finding = job.until_finding(kind="straggler", severity="warning")
