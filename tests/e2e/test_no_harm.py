@@ -134,3 +134,9 @@ def test_only_the_ranks_import_torch():
     modules = "rankwatch, rankwatch.agent.agent, rankwatch.hub.serve, rankwatch.cli.main, rankwatch.views.report"
     code = f"import sys, {modules}\nwith rankwatch.section('a'): rankwatch.step(); rankwatch.count(1)\n"
     assert subprocess.check_output([sys.executable, "-c", code + "print('torch' in sys.modules)"]) == b"False\n"
+
+
+def test_a_job_past_the_limit_trains_unwatched(jobs):
+    job = jobs.python("alone", "--watch", TORCHELASTIC_RUN_ID="none", RANK=0, WORLD_SIZE=100_000).finish()
+    assert job.said("") == ["[rankwatch] 100,000 ranks are over the limit of 65,536. Training goes on unwatched."]
+    assert not job.runs.exists()

@@ -11,7 +11,7 @@ from rankwatch.hub import run_folder
 from rankwatch.hub.hub import Hub
 from rankwatch.hub.routes import _decode_report
 from rankwatch.schema.errors import InputError
-from rankwatch.schema.report import MAX_RANKS
+from rankwatch.schema.rank import MAX_RANKS
 from rankwatch.schema.settings import Settings
 from rankwatch.views import metrics
 

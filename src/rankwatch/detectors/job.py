@@ -18,8 +18,8 @@ from rankwatch.detectors.track import Track
 from rankwatch.detectors.window import Row, Window
 from rankwatch.schema.ending import Ending
 from rankwatch.schema.errors import InputError
-from rankwatch.schema.rank import BlindSpot, RankInfo, RankState
-from rankwatch.schema.report import MAX_RANKS, NODE_LOST_SECONDS, NodeReport, Profile, RankReport
+from rankwatch.schema.rank import MAX_RANKS, BlindSpot, RankInfo, RankState
+from rankwatch.schema.report import NODE_LOST_SECONDS, NodeReport, Profile, RankReport
 from rankwatch.schema.settings import Settings
 from rankwatch.schema.slot import Column
 from rankwatch.schema.status import JobPhase, Use

@@ -12,7 +12,8 @@ from rankwatch.hub.page_routes import add_page
 from rankwatch.hub.profile_routes import get_profile, start_profile
 from rankwatch.schema.errors import InputError
 from rankwatch.schema.profile import PROFILE_ROUTE
-from rankwatch.schema.report import MAX_RANKS, MAX_REPORT_BYTES, REPORT_ROUTE, NodeReport
+from rankwatch.schema.rank import MAX_RANKS
+from rankwatch.schema.report import MAX_REPORT_BYTES, REPORT_ROUTE, NodeReport
 from rankwatch.views.exposition import CONTENT_TYPE
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]

@@ -11,7 +11,7 @@ from typing import Any
 
 from rankwatch.schema.errors import InputError
 from rankwatch.schema.flight import Flight, read_flight
-from rankwatch.schema.report import MAX_RANKS
+from rankwatch.schema.rank import MAX_RANKS
 
 MAX_DUMP_BYTES = 64 * 1024 * 1024  # Torch's 2,000 entries, each with a deep stack, make a few MB.
 _NUMBERED = re.compile(r"(.*?)(\d+)((?:\.[a-z]+)*)", re.I | re.S)

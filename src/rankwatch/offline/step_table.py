@@ -14,8 +14,7 @@ from rankwatch.offline.sheet import Sheet, read_sheet
 from rankwatch.schema.errors import InputError
 from rankwatch.schema.finding import Finding
 from rankwatch.schema.phases import STEP_PHASES, Phase
-from rankwatch.schema.rank import BlindSpot
-from rankwatch.schema.report import MAX_RANKS
+from rankwatch.schema.rank import MAX_RANKS, BlindSpot
 from rankwatch.schema.slot import Column
 
 JUDGE_EVERY_SECONDS = 0.5  # Of the table's time, as often as the hub would,

@@ -37,7 +37,7 @@ from rankwatch.probe.timeline import Timeline
 from rankwatch.probe.topology import Topology
 from rankwatch.probe.witness import Witness
 from rankwatch.schema.node_folder import NodeFolder
-from rankwatch.schema.rank import BlindSpot, RankInfo
+from rankwatch.schema.rank import MAX_RANKS, BlindSpot, RankInfo
 from rankwatch.schema.settings import Settings
 from rankwatch.schema.slot import FAILED, FINISHED, Launch, Live, SlotInfo
 from rankwatch.schema.text import say
@@ -123,6 +123,13 @@ class Probe:
             return
         try:
             membership = launch.find_membership(self._settings)
+            if membership.world_size > MAX_RANKS:
+                if not membership.rank:
+                    say(
+                        f"{membership.world_size:,} ranks are over the limit of {MAX_RANKS:,}. Training goes on unwatched."
+                    )
+                self._turn_off()
+                return
             self._launch = membership.launch
             self.describe(rank=membership.rank, world_size=membership.world_size)
             self._folder = launch.open_folder(membership.key)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum
 
+MAX_RANKS = 65_536
 UNCOUNTED = -1  # In place of a group's sequence number.
 
 

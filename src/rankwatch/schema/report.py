@@ -14,7 +14,6 @@ from rankwatch.schema.rank import AllocatorMemory, RankInfo, RankState
 
 REPORT_ROUTE = "/agent/v1/report"
 MAX_REPORT_BYTES = 16 * 1024 * 1024  # A full backlog of 16 ranks with 128 rates each is about half of this.
-MAX_RANKS = 65_536
 REPORT_SECONDS, MAX_REPORT_SECONDS = 0.5, 2.0  # Any later, and a straggler would take over 10 s to be named.
 REPORTED_RANKS_PER_SECOND = 4096  # Between those two, the hub asks for this many, which is a fifth of a core.
 NODE_LOST_SECONDS = 15.0  # Seven reports or more, and longer than a restart of the agent or the hub takes.
