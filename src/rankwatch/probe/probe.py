@@ -125,9 +125,8 @@ class Probe:
             membership = launch.find_membership(self._settings)
             if membership.world_size > MAX_RANKS:
                 if not membership.rank:
-                    say(
-                        f"{membership.world_size:,} ranks are over the limit of {MAX_RANKS:,}. Training goes on unwatched."
-                    )
+                    problem = f"{membership.world_size:,} ranks are over the limit of {MAX_RANKS:,}"
+                    say(f"{problem}. Training goes on unwatched.")
                 self._turn_off()
                 return
             self._launch = membership.launch
