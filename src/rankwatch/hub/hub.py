@@ -4,7 +4,7 @@ import asyncio
 import socket
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -136,24 +136,33 @@ class Hub:
         return job.inquiries.last_stacks(job.world_size)
 
     def tick(self, *, final: bool = False) -> None:
+        for _ in self.tick_in_stages(final=final):
+            pass
+
+    def tick_in_stages(self, *, final: bool = False) -> Iterator[None]:
+        """Requests may be served between two stages, each of which takes up to half a second in a large job."""
         job, now, wall_time = self.job, self._clock(), time.time()
         rows = job.advance(now, final=final, judge=self._judge)
         self.trend.add(rows, wall_time)
-        self.gauges.read(job, wall_time)
-        self._node_series.refresh(job)
-        self._greet(final=final)
-        self._judge()
-        node = job.settings.node or socket.gethostname()
-        self._facts = HubFacts(node=node, run=self.run, run_folder=self._shown_folder, patience_seconds=patience(job))
-        self.profiles.tick(final=final)
-        if self._tensorboard is not None:
-            self._tensorboard.tick(job, self.book.findings, lambda: self.status(recent=True), final=final)
         if self._recorder is not None:
             for row in rows:
                 self._recorder.append(Entry.of(row, job.roster.earlier_steps, wall_time))
+        self.gauges.read(job, wall_time)
+        self._greet(final=final)
+        yield
+        self._judge()
+        node = job.settings.node or socket.gethostname()
+        self._facts = HubFacts(node=node, run=self.run, run_folder=self._shown_folder, patience_seconds=patience(job))
+        self._announcer.forget(self.book)
+        yield
+        self._node_series.refresh(job)
+        self.profiles.tick(final=final)
+        if self._tensorboard is not None:
+            self._tensorboard.tick(job, self.book.findings, lambda: self.status(recent=True), final=final)
+        yield
         if self._saver is not None and (final or not self._summed_up):
             self._saver.tick(now, job.world_size, final=final)
-        self._announcer.forget(self.book)
+        yield
 
     async def consider_ending(self, *, abandoned: bool = False) -> None:
         """A job that finished is summed up at once. After a failure, the summary goes below the launcher's output."""
@@ -182,9 +191,8 @@ class Hub:
 
     def _judge(self) -> None:
         if self.ended_at is None:
-            job = self.job
-            job.inquiries.track_hang(hang.suspicion(job), job.heard_agents, job.now)
-            for change in self.book.judge(job, time.time()):
+            self.job.inquiries.track_hang(hang.suspicion(self.job), self.job.heard_agents, self.job.now)
+            for change in self.book.judge(self.job, time.time()):
                 told = self._announcer.announce(self.book, change.after, time.time(), summed_up=self._summed_up)
                 if self._saver is not None and (told or change.before is None or change.after.state is State.RESOLVED):
                     self._saver.hurry()

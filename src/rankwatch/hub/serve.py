@@ -20,6 +20,7 @@ from rankwatch.schema.version import __version__
 
 TICK_SECONDS = 0.5
 PAUSE_IN_TICKS, MAX_PAUSE_SECONDS = 3, 1.0  # A large job's ticks are long, and must leave time for its reports.
+STRETCH_SECONDS, REST_SECONDS = 0.15, 0.15  # After so much work, time enough to answer a scrape of 16,384 ranks.
 COLLECT_AFTER_OBJECTS = 100_000  # Reports make no cycles, and at Python's 700 a large job's hub would mostly collect.
 ABANDONED_SECONDS = 5.0  # With no report and no live rank, nobody is left to restart the agent.
 
@@ -55,9 +56,7 @@ async def serve(plan: HubPlan, folder: NodeFolder | None, on_ready: Callable[[Hu
     pause = TICK_SECONDS
     while hub.ended_at is None or time.monotonic() < hub.ended_at + (settings.linger if hub.scraped else 0):
         await asyncio.sleep(pause)
-        worked = time.thread_time()
-        hub.tick()
-        pause = min(max(TICK_SECONDS, PAUSE_IN_TICKS * (time.thread_time() - worked)), MAX_PAUSE_SECONDS)
+        pause = await _tick(hub)
         silent = time.monotonic() - hub.heard_at > ABANDONED_SECONDS and hub.ended_at is None
         if folder is not None and silent and _is_abandoned(folder):
             await hub.consider_ending(abandoned=True)
@@ -69,6 +68,17 @@ async def serve(plan: HubPlan, folder: NodeFolder | None, on_ready: Callable[[Hu
     await page_routes.see_off(hub, settings.linger)
     for runner in runners:
         await runner.cleanup()
+
+
+async def _tick(hub: Hub) -> float:
+    """Returns the pause before the next. A small job's tick is too short ever to be interrupted."""
+    worked, rested, since = 0.0, 0.0, time.thread_time()
+    for _ in hub.tick_in_stages():
+        if (stretch := time.thread_time() - since) > STRETCH_SECONDS:
+            await asyncio.sleep(REST_SECONDS)
+            worked, rested, since = worked + stretch, rested + REST_SECONDS, time.thread_time()
+    worked += time.thread_time() - since
+    return min(max(TICK_SECONDS, PAUSE_IN_TICKS * worked), MAX_PAUSE_SECONDS) - rested
 
 
 def _is_abandoned(folder: NodeFolder) -> bool:
