@@ -58,7 +58,11 @@ def family(name: str, meaning: str, lines: Iterable[str]) -> str:
 
 
 def _combine(how: str, values: list[float]) -> float:
-    return max(values) if how == "max" else sum(values) / (len(values) if how == "mean" else 1)
+    """The mean of equal values is that value exactly, or nodes of one learning rate would seem to differ."""
+    if how == "sum":
+        return sum(values)
+    greatest = max(values)
+    return greatest if how == "max" or greatest == min(values) else sum(values) / len(values)
 
 
 @lru_cache(maxsize=1024)
