@@ -1,6 +1,7 @@
 """Runs real jobs, one test at a time, and ends only what it started."""
 
 import fcntl
+import itertools
 import json
 import os
 import shutil
@@ -19,6 +20,7 @@ import pytest
 TESTS = Path(__file__).resolve().parents[1]
 ROOT = TESTS.parent
 DEADLINE_SECONDS = 90
+PORTS, PORTS_PER_PROCESS = 20_000, 397
 LOCAL = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -26,9 +28,22 @@ def need(program, package):
     return shutil.which(program) or pytest.skip(f"needs {program}: install {package}")
 
 
+def _own_ports():
+    """Below those that the kernel hands out, any of which a job's sockets may take before its server has started."""
+    first_ephemeral = int(Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split()[0])
+    ports = range(1024, first_ephemeral)[-PORTS:]
+    start = os.getpid() * PORTS_PER_PROCESS  # So that two test runs keep apart.
+    return (ports[number % len(ports)] for number in itertools.count(start))
+
+
+_ports = _own_ports()
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    for port in itertools.islice(_ports, PORTS):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError("there is no free port")
 
 
 def wait_for(condition, what, explain=str):
