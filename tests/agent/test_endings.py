@@ -13,7 +13,7 @@ from rankwatch.schema.process import ProcessId
 def test_the_signal_is_read_from_a_zombie():
     with subprocess.Popen(["sleep", "60"]) as child:
         process = ProcessId.of(child.pid)
-        watch = ExitWatch(process)
+        watch = ExitWatch(process, lambda: None)
         assert process.wait_status() is None
         child.send_signal(signal.SIGUSR1)
         wait_for(lambda: process.state() is None, "the end")

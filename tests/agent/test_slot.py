@@ -5,8 +5,10 @@ from support.reports import record
 
 from rankwatch.agent.leftovers import sweep
 from rankwatch.agent.slot import SlotReader
+from rankwatch.detectors import input_bound
 from rankwatch.probe.slot import SlotWriter
 from rankwatch.schema.node_folder import NodeFolder, name_prefix
+from rankwatch.schema.rows import RECORDS_PER_SECOND, stride_of, window_rows
 from rankwatch.schema.slot import RING_RECORDS
 
 
@@ -33,7 +35,7 @@ def test_every_step_is_forwarded_with_its_rates(slot):
 
 def test_short_steps_are_thinned_and_the_totals_stay_exact(slot):
     forwarded, reader = slot
-    assert forwarded(range(1, 51), 0.001) == [1, 16, 32, 48]
+    assert forwarded(range(1, 51), 0.001) == [1, 32]
     assert reader.newest().totals[0] == 50
 
 
@@ -52,3 +54,11 @@ def test_only_abandoned_folders_are_swept(tmp_path):
             os.utime(folder.path, (0, 0))
     sweep(folders["own"])
     assert [name for name, folder in folders.items() if not folder.path.exists()] == ["dead"]
+
+
+@pytest.mark.parametrize("world_size", [1, 8, 256, 512, 1000, 4096, 16_384, 65_536])
+def test_the_window_covers_what_the_detectors_need_however_short_the_steps(world_size):
+    for seconds in (0.0013 * 1.1**power for power in range(80)):
+        stride = stride_of(seconds, world_size)
+        assert window_rows(world_size) * stride * seconds >= input_bound.MIN_SECONDS
+        assert stride == 1 or stride * seconds < 2 * max(0.32, world_size / RECORDS_PER_SECOND)

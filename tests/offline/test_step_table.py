@@ -96,3 +96,9 @@ def test_a_runs_own_table_gives_its_verdict(tmp_path, capsys):
     assert main(["analyze", str(tmp_path / "steps.csv"), "--json"]) == 0
     (finding,) = json.loads(capsys.readouterr().out)["findings"]
     assert (finding["kind"], finding["ranks"], finding["phase"]) == ("straggler", [1], "data")
+
+
+@pytest.mark.parametrize("seconds", [0.002, 0.012, 0.019])
+def test_a_job_of_very_short_steps_is_found_to_wait_for_data(tmp_path, seconds):
+    rows = [f"{step},0,{seconds},{seconds / 2},{seconds / 2}" for step in range(1, round(15 / seconds))]
+    assert analyze(tmp_path, "\n".join(["step,rank,seconds,data,forward", *rows])) == [("input_bound", (), 2.0)]

@@ -18,11 +18,10 @@ from rankwatch.agent.inquiry import Inquirer
 from rankwatch.agent.leftovers import sweep
 from rankwatch.agent.links import LinkWatch
 from rankwatch.agent.node_memory import read_node_memory
-from rankwatch.agent.ranks import Ranks
+from rankwatch.agent.ranks import POLL_SECONDS, Ranks
 from rankwatch.schema.node_folder import NodeFolder
 from rankwatch.schema.report import REPORT_SECONDS, NodeReport, Reply
 
-POLL_SECONDS = 0.05  # Short, so that the summary comes before the shell's prompt.
 LAST_REPORT_SECONDS = 10.0  # How long an ended job's console is held for a hub that doesn't answer.
 GATHER_SECONDS = 3.0  # Without torchrun, how long ranks get to appear before the rest are taken to be elsewhere.
 
@@ -71,7 +70,7 @@ class Agent:
                 report_at = now + (reply.report_seconds if reply else retry_seconds)
                 if ended_at is not None and self._is_last(link, reply):
                     break
-            time.sleep(POLL_SECONDS)
+            self._ranks.rest(0.0 if self._inquirer.is_asked else report_at - time.monotonic())
         if link is not None:
             link.close()
         for view in self._ranks.views.values():

@@ -6,6 +6,7 @@ import select
 import struct
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from rankwatch.schema.process import ProcessId
@@ -18,14 +19,19 @@ _PIDFD_INFO = struct.Struct("=Q52xi")
 class ExitWatch:
     """On older kernels the status can be read only from the zombie, so a thread waits to read it at once."""
 
-    def __init__(self, process: ProcessId) -> None:
-        self._process = process
+    def __init__(self, process: ProcessId, on_exit: Callable[[], object]) -> None:
+        self._process, self._on_exit = process, on_exit
         self._thread: threading.Thread | None = None
         self.ended_at: float | None = None
         self.wait_status: int | None = None
         with suppress(OSError, AttributeError):  # There are no pidfds before Linux 5.3.
             self._thread = threading.Thread(target=self._wait, args=(os.pidfd_open(process.pid),), daemon=True)
             self._thread.start()
+
+    @property
+    def will_tell(self) -> bool:
+        """Whether `on_exit` is yet to be called, so that nobody need poll."""
+        return self._thread is not None and self.ended_at is None
 
     def settle(self) -> None:
         """Call once the process is seen to be gone."""
@@ -46,6 +52,7 @@ class ExitWatch:
         if status is not None:
             self.wait_status = status
         self.ended_at = self.ended_at or at
+        self._on_exit()
 
 
 def _status_after_reaping(pidfd: int) -> int | None:

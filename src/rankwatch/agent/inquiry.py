@@ -48,6 +48,10 @@ class Inquirer:
         self._id: str | None = None
         self.answer: Answer | None = None  # Until the hub has it.
 
+    @property
+    def is_asked(self) -> bool:
+        return self._id is not None
+
     def serve(self, inquiry: Inquiry | None) -> None:
         if inquiry is None or inquiry.id != self._id:
             self.answer = None

@@ -12,7 +12,7 @@ import psutil
 from rankwatch.agent.pages import own_anonymous_bytes
 from rankwatch.schema.report import Usage
 
-READ_EVERY_SECONDS = 1.0
+READ_EVERY_SECONDS = 0.9  # So that reports a second apart each have a new reading.
 MAX_SAMPLING_SHARE = 0.005  # Of a core, for each rank, spent on sampling its workers' pages in turn.
 STARVATION_READINGS = 5  # They span about the shortest window in which a straggler is named.
 

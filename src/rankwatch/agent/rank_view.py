@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from rankwatch.agent.checks import CheckReader
@@ -22,7 +23,7 @@ STOPPED_SECONDS = 2.0  # A tracer or a blocking profiler stops a process again a
 
 
 class RankView:
-    def __init__(self, slot: SlotReader, info: SlotInfo) -> None:
+    def __init__(self, slot: SlotReader, info: SlotInfo, on_exit: Callable[[], object]) -> None:
         self.slot = slot
         self.checks = CheckReader(slot.live)
         self.info = info
@@ -34,7 +35,7 @@ class RankView:
         self.memory = MemoryWatch(self.processes, slot.live)
         self.quiet = QuietWatch(self.processes)
         self.sampler = Sampler(self.processes)
-        self.exit = ExitWatch(info.launch.process)
+        self.exit = ExitWatch(info.launch.process, on_exit)
         self._signs = Signs()
         self._oom_killed: bool | None = None
 
@@ -55,6 +56,12 @@ class RankView:
         if self.stopped_at is not None and time.monotonic() - self.stopped_at >= STOPPED_SECONDS:
             return RankState.STOPPED
         return RankState.RUNNING if self.slot.live[Live.STEPS] else RankState.STARTING
+
+    @property
+    def is_training(self) -> bool:
+        """With no sign of stopping or leaving."""
+        live = self.slot.live
+        return self.state is RankState.RUNNING and self.stopped_at is None and live[Live.LEFT_AT] < live[Live.MARK_AT]
 
     def refresh_info(self) -> None:
         if info := self.slot.changed_info():

@@ -1,5 +1,6 @@
 """The ranks on this node: finds their slots, and forgets those that a restart has replaced."""
 
+import threading
 import time
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from rankwatch.schema.rank import RankState
 from rankwatch.schema.report import RankReport, Reply
 from rankwatch.schema.slot import Launch, Live
 
+POLL_SECONDS = 0.05  # Short, so that the summary comes before the shell's prompt.
 LOOK_SECONDS = 0.25  # Between looks at the folder and at /proc, until a rank begins to exit.
 
 
@@ -18,7 +20,8 @@ class Ranks:
     def __init__(self, folder: NodeFolder) -> None:
         self._folder = folder
         self.views: dict[Path, RankView] = {}
-        self._look_at = 0.0
+        self._look_at = self._changed_at = 0.0
+        self._exited = threading.Event()
         self._oom = OomWatch()
         self._launcher_alive = True
         self._states: list[tuple[RankState, bool]] = []
@@ -40,13 +43,27 @@ class Ranks:
         """Read the slots. Returns whether a rank's state has changed."""
         now = time.monotonic()
         exiting = any(view.slot.live[Live.ENDING] or not view.alive for view in self.views.values())
+        if self._exited.is_set():
+            self._exited.clear()
+            exiting = True
         if exiting or now >= self._look_at:
             self._look_at = now + LOOK_SECONDS
             self._look()
         for view in self.views.values():
             view.slot.collect()
         before, self._states = self._states, [(view.state, view.alive) for view in self.views.values()]
+        if before != self._states:
+            self._changed_at = now
         return before != self._states
+
+    def rest(self, seconds: float) -> None:
+        """Sleep until the next poll. While every rank trains, that is up to so long, or until one of them exits."""
+        views = self.views.values()
+        if not all(view.is_training and view.exit.will_tell for view in views):
+            seconds = 0.0
+        # Soon after a start, the pace of the steps is not yet known.
+        seconds = min(seconds, time.monotonic() - self._changed_at, *(view.slot.ring_seconds / 2 for view in views))
+        self._exited.wait(max(seconds, POLL_SECONDS))
 
     def job_ended(self) -> bool:
         """Workers outlive a killed launcher, and a launcher restarts its workers, so both must be gone."""
@@ -77,7 +94,7 @@ class Ranks:
             if path not in self.views:
                 slot = SlotReader(path)
                 if info := slot.changed_info():
-                    self.views[path] = RankView(slot, info)
+                    self.views[path] = RankView(slot, info, self._exited.set)
         for view in self.views.values():
             view.process_state = view.info.launch.process.state()
             view.stopped_at = (view.stopped_at or time.monotonic()) if view.process_state in ("T", "t") else None

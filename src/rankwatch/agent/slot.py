@@ -1,6 +1,5 @@
 """Reads one rank's slot."""
 
-import math
 import mmap
 from collections import deque
 from pathlib import Path
@@ -9,10 +8,9 @@ import msgspec
 
 from rankwatch.schema import slot as layout
 from rankwatch.schema.report import StepRecord
+from rankwatch.schema.rows import stride_of
 from rankwatch.schema.slot import Column, Live, SlotInfo
 
-SPAN_SECONDS = 0.02  # Shorter steps are forwarded one in 2, 4, 8 and so on, which all ranks' choices then share.
-SPANNED_RANKS_PER_SECOND = 32_768  # The span grows with a large job, whose hub can take only so many records.
 MAX_BACKLOG = 600  # Ten minutes of one-second steps, for a hub that is out of reach.
 _MARGIN = 16  # The oldest records of the ring may be overwritten while they are read.
 
@@ -27,7 +25,8 @@ class SlotReader:
         self.backlog: deque[StepRecord] = deque(maxlen=MAX_BACKLOG)
         self._info_version = 0.0
         self._step = 0
-        self._span_seconds = SPAN_SECONDS
+        self._world_size = 1
+        self._step_seconds = 0.0
         self._last: StepRecord | None = None
 
     def changed_info(self) -> SlotInfo | None:
@@ -39,7 +38,7 @@ class SlotReader:
             return None
         self._info_version = version
         info = _decode_info(text)
-        self._span_seconds = max(SPAN_SECONDS, info.rank.world_size / SPANNED_RANKS_PER_SECOND)
+        self._world_size = info.rank.world_size
         return info
 
     def collect(self) -> None:
@@ -47,11 +46,20 @@ class SlotReader:
         published = int(self.live[Live.PUBLISHED])
         first = max(self._step + 1, published - layout.RING_RECORDS + _MARGIN)
         self._step = published
-        stride = self._stride(published) if published >= first else 1
-        for step in range(first, published + 1):
-            if (step % stride == 0 or step == 1) and (record := self._step_record(step)):
+        if first > published:
+            return
+        self._time_steps(published)
+        stride = stride_of(self._step_seconds, self._world_size)
+        steps = range(first + -first % stride, published + 1, stride)
+        for step in (1, *steps) if first == 1 < stride else steps:
+            if record := self._step_record(step):
                 self.backlog.append(record)
                 self._last = record
+
+    @property
+    def ring_seconds(self) -> float:
+        """How long a record lasts before it is overwritten, at the latest pace."""
+        return self._step_seconds * (layout.RING_RECORDS - _MARGIN)
 
     def newest(self) -> StepRecord | None:
         """The latest totals, whether or not their step is one that is forwarded."""
@@ -59,13 +67,11 @@ class SlotReader:
             return closing
         return self._step_record(self._step)
 
-    def _stride(self, published: int) -> int:
-        newest = self._step_record(published)
-        if newest is None:
-            return 1
-        before = self._last.totals if self._last else (0.0,) * Column.SIZE
-        seconds = (newest.totals[Column.SECONDS] - before[Column.SECONDS]) / (published - before[Column.STEP])
-        return 1 << max(math.floor(math.log2(self._span_seconds / max(seconds, 1e-6))), 0)
+    def _time_steps(self, published: int) -> None:
+        if newest := self._step_record(published):
+            before = self._last.totals if self._last else (0.0,) * Column.SIZE
+            seconds = newest.totals[Column.SECONDS] - before[Column.SECONDS]
+            self._step_seconds = seconds / (published - before[Column.STEP])
 
     def _step_record(self, step: int) -> StepRecord | None:
         record = self._record(layout.record_at(step))

@@ -8,12 +8,12 @@ from numpy.typing import NDArray
 
 from rankwatch.detectors.window import Floats, Row
 from rankwatch.schema.report import StepRecord
+from rankwatch.schema.rows import MAX_STRIDE
 from rankwatch.schema.slot import Column
 
 LATE_SECONDS = 10.0  # A row waits this long for a rank, and then goes without it.
 MAX_PENDING = 2048
 MAX_PENDING_CELLS = 1 << 19  # Ranks times rows, which take some 150 MB. A backlog past them is judged in less detail.
-MAX_STRIDE = 256  # No agent thins steps out further than this.
 _TOTALS = struct.Struct(f"{Column.SIZE}d")
 
 

@@ -107,7 +107,8 @@ class Job:
         if self.departures and self._is_back():
             self.departures = {}
         rows = self.history.advance(now, final=final)
-        rows = [replace(row, profiled=self.roster.is_profiled(row.step - row.steps + 1, row.step)) for row in rows]
+        if self.roster.profiled_steps:
+            rows = [replace(row, profiled=self.roster.is_profiled(row.step - row.steps + 1, row.step)) for row in rows]
         seconds = [float(np.fmax.reduce(row.values[:, Column.SECONDS], initial=0)) * row.steps for row in rows]
         part_seconds, unjudged = max(BACKLOG_PART_SECONDS, sum(seconds) / MAX_BACKLOG_PARTS), 0.0
         for row, taken in zip(rows, seconds, strict=True):
@@ -207,7 +208,7 @@ class Job:
                 track.take_first(record)
                 self.history.add(report.rank, record, self.now)
         if newest := report.newest or (report.records and report.records[-1]):
-            if not track.latest[Column.SECONDS] and not track.latest.any():
+            if not track.latest[Column.SECONDS] and not track.latest.any():  # The first test is the quick one.
                 self._charge_startup(track, report, newest.totals[Column.SECONDS])
             track.take_newest(newest)
             self._note_work(track)

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from rankwatch.detectors.roster import Roster
-from rankwatch.detectors.window import COMPILING_STEPS, PAUSE_SHARE, Row, column
-from rankwatch.schema.phases import Phase
+from rankwatch.detectors.window import PAUSE_SHARE, Row
 from rankwatch.schema.profile import SKIPPED_STEPS
 from rankwatch.schema.slot import Column
 
@@ -60,12 +59,10 @@ class Meter:
 
     def add(self, row: Row, roster: Roster) -> None:
         values = row.values
-        seconds = float(values[:, Column.SECONDS].mean(dtype=np.float64))  # NaN if a rank's samples are missing.
-        if row.profiled or not seconds > 0 or row.step - row.steps < SKIPPED_STEPS:
+        seconds = float(values[:, Column.SECONDS].sum(dtype=np.float64)) / len(values)  # NaN if a rank is missing.
+        if row.profiled or not seconds > 0 or row.step - row.steps < SKIPPED_STEPS or row.is_compiling:
             return
-        if row.step <= COMPILING_STEPS and values[:, Column.COMPILE_SECONDS].max() > PAUSE_SHARE * seconds:
-            return
-        pause = float(np.nan_to_num(values[:, column(Phase.EVAL)] + values[:, column(Phase.CHECKPOINT)]).max())
+        pause = float(np.fmax.reduce(row.pauses, initial=0))
         samples, tokens = (roster.count_by_rank(values[:, index]) for index in (Column.SAMPLES, Column.TOKENS))
         self.seconds += seconds * row.steps
         self.every.add(row.steps, max(seconds - pause, 0.0), samples, tokens)

@@ -72,6 +72,10 @@ class Sampling:
         self._past: dict[int, _Samples] = {}  # By rank.
         self._past_at = -math.inf
 
+    @property
+    def is_asking(self) -> bool:
+        return bool(self._asked)
+
     def requests(self, ranks: Iterable[int]) -> tuple[SampleRequest, ...]:
         return tuple(self._asked[rank][0] for rank in ranks if rank in self._asked) if self._asked else ()
 

@@ -15,7 +15,7 @@ MIN_ROWS, MIN_SECONDS = 8, 5.0  # On each side of the rise.
 # A shared machine wanders by a tenth for some seconds, so a small rise must last.
 SMALL_RATIO, LARGE_RATIO, SMALL_LASTS_SECONDS = 1.10, 1.25, 30.0
 ABRUPT_SHARE = 0.75  # Of the rise, between the halves next to it. A steady drift has half of it there.
-SIGMAS = 7.0  # The split is the best of hundreds, and is looked for anew twice a second.
+SIGMAS = 7.0  # The split is the best of hundreds, and is looked for anew in every tick.
 SAME_WORK = 1.03
 RECOVERED_SHARE = 1 / 3  # Of the rise, which may remain.
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from rankwatch.detectors.meter import Meter
-from rankwatch.detectors.window import Floats, Row, column, has_pause
+from rankwatch.detectors.window import Row, column
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.slot import Column
 from rankwatch.schema.status import Use
@@ -17,6 +17,7 @@ STEP_BOUNDS_SECONDS = tuple(
 )
 STALLED_STEPS = 10  # A step that takes this many usual ones holds a pause, whatever its phase.
 USUAL_WEIGHT = 0.2  # So a lasting change is the new usual within a few dozen steps.
+_WAIT = column(Phase.WAIT)
 
 
 @dataclass
@@ -46,23 +47,24 @@ class Tally:
             self.charge(Use.PAUSES, (seconds - useful) * row.steps * len(values))
             return
         self.longest_step_seconds = max(self.longest_step_seconds, float(values[:, Column.SECONDS].max()) * row.steps)
-        self._split(values[~np.isnan(values[:, column(Phase.WAIT)])] * row.steps, seconds)
+        self._split(row, seconds)
 
     def charge(self, use: Use, rank_seconds: float) -> None:
         self.rank_seconds[use.value] += max(rank_seconds, 0.0)
 
-    def _split(self, values: Floats, seconds: float) -> None:
+    def _split(self, row: Row, seconds: float) -> None:
         """The least that any rank waits is the communication itself. More than that is spent on a slower rank."""
+        values = row.values[~np.isnan(row.values[:, Column.SECONDS] + row.values[:, _WAIT])] * row.steps
         if not values.size:
             return
         total = values.sum(axis=0).tolist()
         pause = total[column(Phase.EVAL)] + total[column(Phase.CHECKPOINT)]
-        communication = float(values[:, column(Phase.WAIT)].min()) * len(values)
-        behind = total[column(Phase.WAIT)] - communication
+        communication = float(values[:, _WAIT].min()) * len(values)
+        behind = total[_WAIT] - communication
         usual = self.usual_step_seconds or seconds
         self.usual_step_seconds = usual + USUAL_WEIGHT * (min(seconds, 2 * usual) - usual)
         stalled = seconds > STALLED_STEPS * usual
-        if has_pause(values):
+        if row.has_pause:
             pause, behind = pause + behind, 0.0
         elif stalled:
             self.charge(Use.PAUSES, total[Column.SECONDS] * (1 - usual / seconds))

@@ -2,17 +2,17 @@
 
 from collections import deque
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rankwatch.schema.phases import OWN_PHASES, STEP_PHASES, Phase
+from rankwatch.schema.rows import window_rows
 from rankwatch.schema.slot import Column
 
 Floats = NDArray[np.floating]
 
-MAX_ROWS, MIN_ROWS = 512, 32
-MAX_CELLS = 1 << 17  # Ranks times rows. It bounds memory, and the time of one pass of the detectors.
 PAUSE_SHARE = 0.02  # A step with more evaluation or checkpointing than this says nothing of speed,
 ROUTINE_ROWS = 16  # unless so many in a row have it, as with rollouts or a teacher model.
 COMPILING_STEPS = 16  # Shapes settle within a few. Compiling that goes on after these is a fault.
@@ -29,13 +29,8 @@ COLUMNS = {  # Those that are saved, in the step log and in step tables.
     "tokens": Column.TOKENS,
     **{phase.value: column(phase) for phase in STEP_PHASES},
 }
-_OWN_COLUMNS = [column(phase) for phase in OWN_PHASES]
-
-
-def has_pause(values: Floats) -> bool:
-    """Whether any rank evaluated or saved for long in a step, which keeps them all waiting. Rank by `Column`."""
-    pauses = values[:, column(Phase.EVAL)] + values[:, column(Phase.CHECKPOINT)]
-    return bool((pauses > PAUSE_SHARE * values[:, Column.SECONDS]).any())
+_OWN_COLUMNS = np.array([column(phase) for phase in OWN_PHASES])
+_EVAL, _CHECKPOINT = column(Phase.EVAL), column(Phase.CHECKPOINT)
 
 
 @dataclass(frozen=True)
@@ -46,12 +41,28 @@ class Row:
     rates: tuple[tuple[float, ...], ...] = ()  # By rank.
     profiled: bool = False  # On any rank, which slows them all.
 
+    @cached_property
+    def pauses(self) -> Floats:
+        """Each rank's evaluation and checkpoints."""
+        return self.values[:, _EVAL] + self.values[:, _CHECKPOINT]
+
+    @cached_property
+    def has_pause(self) -> bool:
+        """Whether any rank's were long, which keeps them all waiting."""
+        return bool(np.count_nonzero(self.pauses > PAUSE_SHARE * self.values[:, Column.SECONDS]))
+
+    @property
+    def is_compiling(self) -> bool:
+        if self.step > COMPILING_STEPS:
+            return False
+        return bool((self.values[:, Column.COMPILE_SECONDS] > PAUSE_SHARE * self.values[:, Column.SECONDS]).any())
+
 
 class Window:
     """Leaves out the first step, and steps with a pause in them."""
 
     def __init__(self, world_size: int) -> None:
-        self._rows = min(max(MAX_CELLS // max(world_size, 1), MIN_ROWS), MAX_ROWS)
+        self._rows = window_rows(world_size)
         room = self._rows + self._rows // 4
         self._values = np.empty((OWN + 1, room, world_size), np.float32)
         self._steps = np.empty((2, room), np.intp)
@@ -65,10 +76,8 @@ class Window:
         if row.profiled:
             return
         values = row.values.T
-        small = PAUSE_SHARE * values[Column.SECONDS]
-        self._paused_rows = self._paused_rows + 1 if has_pause(row.values) else 0
-        compiling = row.step <= COMPILING_STEPS and (values[Column.COMPILE_SECONDS] > small).any()
-        if row.step <= 1 or compiling or 0 < self._paused_rows < ROUTINE_ROWS:
+        self._paused_rows = self._paused_rows + 1 if row.has_pause else 0
+        if row.step <= 1 or row.is_compiling or 0 < self._paused_rows < ROUTINE_ROWS:
             return
         if self._end == self._steps.shape[1]:
             for array in (self._values, self._steps):

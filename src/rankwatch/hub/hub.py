@@ -58,6 +58,7 @@ class Hub:
         self.webhook = Webhook(settings.webhook, run, self.say) if settings.webhook else None
         self.ended_at: float | None = None  # When the summary was sent and every launcher had gone.
         self.heard_at = clock()
+        self.is_calm = False  # As of the last tick. Then reports and ticks are fewer.
         self._clock = clock
         self._node_series = NodeSeries(run)
         self._recorder: Recorder | None = None
@@ -111,7 +112,7 @@ class Hub:
         sample = self.book.sampling.requests(rank.rank for rank in report.ranks)
         reply = Reply(
             needs_info=needs_info,
-            report_seconds=REPORT_SECONDS if needs_info else report_seconds(self.job.world_size),
+            report_seconds=REPORT_SECONDS if needs_info else report_seconds(self.job.world_size, calm=self.is_calm),
             hardware_seconds=0 if needs_info or report.agent in self.job.unheard else self.job.unhurried_seconds,
             sample=sample,
             profile_order=self.profiles.order,
@@ -144,9 +145,8 @@ class Hub:
         job, now, wall_time = self.job, self._clock(), time.time()
         rows = job.advance(now, final=final, judge=self._judge)
         self.trend.add(rows, wall_time)
-        if self._recorder is not None:
-            for row in rows:
-                self._recorder.append(Entry.of(row, job.roster.earlier_steps, wall_time))
+        if self._recorder is not None and rows:
+            self._recorder.extend([Entry.of(row, job.roster.earlier_steps, wall_time) for row in rows])
         self.gauges.read(job, wall_time)
         self._greet(final=final)
         yield
@@ -157,6 +157,7 @@ class Hub:
         yield
         self._node_series.refresh(job)
         self.profiles.tick(final=final)
+        self.is_calm = self._is_calm()
         if self._tensorboard is not None:
             self._tensorboard.tick(job, self.book.findings, lambda: self.status(recent=True), final=final)
         yield
@@ -188,6 +189,12 @@ class Hub:
     @property
     def _shown_folder(self) -> str | None:
         return str(self._recorder.path) if self._recorder else None
+
+    def _is_calm(self) -> bool:
+        """Whether the job trains, and the hub awaits nothing of its agents."""
+        job = self.job
+        awaits = self.book.sampling.is_asking or job.inquiries.current or self.profiles.order
+        return bool(len(job.pace)) and not (awaits or job.departures or self.book.open or self._greet_at)
 
     def _judge(self) -> None:
         if self.ended_at is None:

@@ -29,12 +29,13 @@ from rankwatch.schema.profile import (
     spread_ranks,
 )
 from rankwatch.schema.rank import RankState
+from rankwatch.schema.report import report_seconds
 from rankwatch.schema.status import JobPhase
 from rankwatch.schema.text import name_ranks, plural
 from rankwatch.views.profile import Table, table_of
 
 NEWEST = "profile.json"
-LEAD_SECONDS = 2.0  # The hub's step count is up to half a second old, and an order takes a second to reach a rank.
+HEED_SECONDS = 1.0  # From an order's arrival on a node until its ranks have it.
 LATE_SECONDS = 30.0  # Once a window should be over, how long a silent rank is waited for.
 KEPT = 3  # Profiles that were asked for, and as many periodic ones. A trace is up to 50 MB.
 MAX_GATHERING = 3  # Periodic windows of which some ranks' captures are still to come.
@@ -80,7 +81,9 @@ class Profiles:
             raise InputError(f"a profile takes 1 to {MAX_PROFILED_RANKS} ranks, not {len(chosen):,}")
         if strangers := [rank for rank in chosen if not 0 <= rank < job.world_size]:
             raise InputError(f"there is no rank {strangers[0]} in this job of {plural(job.world_size, 'rank')}")
-        lead = math.ceil(LEAD_SECONDS / job.tally.usual_step_seconds) if job.tally.usual_step_seconds else 1
+        # The step count is up to one report old, and the order waits for the next.
+        lead_seconds = 2 * report_seconds(job.world_size, calm=True) + HEED_SECONDS
+        lead = math.ceil(lead_seconds / job.tally.usual_step_seconds) if job.tally.usual_step_seconds else 1
         after = max(max((track.report.steps for track in job.tracks), default=0) + lead, SKIPPED_STEPS)
         self._asked = _Gathering(ProfileOrder(id=self._new_id(), after_step=after, steps=steps, ranks=tuple(chosen)))
         self._attempt = job.history

@@ -29,10 +29,11 @@ class Recorder:
             self._files[name] = content
             self._changed.notify_all()
 
-    def append(self, entry: Entry) -> None:
+    def extend(self, entries: list[Entry]) -> None:
         with self._changed:
-            if len(self._entries) * len(entry.values) < MAX_QUEUED_BYTES:
-                self._entries.append(entry)
+            for entry in entries:
+                if len(self._entries) * len(entry.values) < MAX_QUEUED_BYTES:
+                    self._entries.append(entry)
             self._changed.notify_all()
 
     def flush(self, timeout_seconds: float) -> None:

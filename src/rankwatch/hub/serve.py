@@ -15,6 +15,7 @@ from rankwatch.hub.discovery import Listing
 from rankwatch.hub.hub import Hub
 from rankwatch.schema.hub_files import HUB_SEAT, HubPlan, HubSeat
 from rankwatch.schema.node_folder import NodeFolder
+from rankwatch.schema.report import CALM_SECONDS
 from rankwatch.schema.settings import Address
 from rankwatch.schema.version import __version__
 
@@ -78,7 +79,8 @@ async def _tick(hub: Hub) -> float:
             await asyncio.sleep(REST_SECONDS)
             worked, rested, since = worked + stretch, rested + REST_SECONDS, time.thread_time()
     worked += time.thread_time() - since
-    return min(max(TICK_SECONDS, PAUSE_IN_TICKS * worked), MAX_PAUSE_SECONDS) - rested
+    least = CALM_SECONDS if hub.is_calm else TICK_SECONDS
+    return min(max(least, PAUSE_IN_TICKS * worked), MAX_PAUSE_SECONDS) - rested
 
 
 def _is_abandoned(folder: NodeFolder) -> bool:

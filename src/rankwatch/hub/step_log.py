@@ -13,6 +13,7 @@ from rankwatch.hub.run_folder import replace_file
 
 MAX_BYTES = 64 * 1024 * 1024
 _LENGTH = struct.Struct("<I")
+_SAVED = np.array(list(COLUMNS.values()))
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Entry:
 
     @classmethod
     def of(cls, row: Row, earlier_steps: int, wall_time: float) -> "Entry":
-        values = row.values[:, list(COLUMNS.values())].astype("<f4")
+        values = row.values.take(_SAVED, axis=1).astype("<f4")
         return cls(earlier_steps + row.step, row.steps, wall_time, len(values), values.tobytes())
 
     def table(self) -> Floats:

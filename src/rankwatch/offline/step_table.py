@@ -4,6 +4,7 @@ import csv
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from rankwatch.schema.errors import InputError
 from rankwatch.schema.finding import Finding
 from rankwatch.schema.phases import STEP_PHASES, Phase
 from rankwatch.schema.rank import MAX_RANKS, BlindSpot
+from rankwatch.schema.rows import stride_of
 from rankwatch.schema.slot import Column
 
 JUDGE_EVERY_SECONDS = 0.5  # Of the table's time, as often as the hub would,
@@ -35,17 +37,32 @@ def analyze_table(path: Path) -> list[Finding]:
     spans = sheet.whole_numbers("steps") if "steps" in sheet.columns else [1] * len(ranks)
     seconds = [float(np.nan_to_num(values[own, Column.SECONDS]).max()) * spans[own[0]] for _, own in rows]
     every = max(JUDGE_EVERY_SECONDS, sum(seconds) / MAX_JUDGMENTS)
+    # Short steps are judged in runs, as an agent would forward them.
+    stride = stride_of(median(seconds), job.world_size)
     book, elapsed, judged_at = Book(), 0.0, 0.0
     table = np.full((job.world_size, Column.SIZE), np.nan, np.float32)
-    for (step, own), taken in zip(rows, seconds, strict=True):
+    run: list[Row] = []
+    for index, ((step, own), taken) in enumerate(zip(rows, seconds, strict=True)):
         known = [row for row in own if not math.isnan(values[row, Column.SECONDS])]
         table[[ranks[row] for row in known]] = values[known]  # A rank that a step lacks keeps its last figures.
-        job.take(Row(step, max(spans[own[0]], 1), table))
+        run.append(Row(step, max(spans[own[0]], 1), table.copy()))
         elapsed += taken
-        if elapsed - judged_at >= every or step == rows[-1][0]:
+        is_last = index == len(rows) - 1
+        if len(run) < stride and step > 1 and not is_last:
+            continue
+        job.take(_merged(run))
+        run = []
+        if elapsed - judged_at >= every or is_last:
             judged_at = elapsed
             book.judge(job, round(elapsed, 3))
     return book.findings
+
+
+def _merged(run: list[Row]) -> Row:
+    if len(run) == 1:
+        return run[0]
+    steps = [row.steps for row in run]
+    return Row(run[-1].step, sum(steps), np.average([row.values for row in run], axis=0, weights=steps))
 
 
 def write_table(

@@ -15,7 +15,8 @@ from rankwatch.schema.rank import AllocatorMemory, RankInfo, RankState
 REPORT_ROUTE = "/agent/v1/report"
 MAX_REPORT_BYTES = 16 * 1024 * 1024  # A full backlog of 16 ranks with 128 rates each is about half of this.
 REPORT_SECONDS, MAX_REPORT_SECONDS = 0.5, 2.0  # Any later, and a straggler would take over 10 s to be named.
-REPORTED_RANKS_PER_SECOND = 4096  # Between those two, the hub asks for this many, which is a fifth of a core.
+CALM_SECONDS = 1.0  # Between reports and between ticks, while all is well. Most of their cost is in waking up.
+REPORTED_RANKS_PER_SECOND = 4096  # Up to the longest wait, the hub asks for no more, which is a fifth of a core.
 NODE_LOST_SECONDS = 15.0  # Seven reports or more, and longer than a restart of the agent or the hub takes.
 
 
@@ -196,5 +197,6 @@ class Reply(Message, frozen=True, kw_only=True):
     concluded: bool = False  # The summary has been sent, and the run folder is complete.
 
 
-def report_seconds(world_size: int) -> float:
-    return min(max(world_size / REPORTED_RANKS_PER_SECOND, REPORT_SECONDS), MAX_REPORT_SECONDS)
+def report_seconds(world_size: int, *, calm: bool) -> float:
+    least = CALM_SECONDS if calm else REPORT_SECONDS
+    return min(max(world_size / REPORTED_RANKS_PER_SECOND, least), MAX_REPORT_SECONDS)
