@@ -45,7 +45,7 @@ def month(folder):
             fleet.train(steps * 3 // 4, reported=STEPS_IN_A_REPORT)
             fleet.train(steps // 4, who=(day + fault) % MONTH_RANKS, reported=STEPS_IN_A_REPORT, data=0.3)
         fleet.hub.scrape()
-        fleet.hub.profiles.recorder.flush(60)
+        fleet.hub.recorder.flush(60)
         on_disk = sum(path.stat().st_size for path in fleet.path.glob("[!.]*"))
         days.append((psutil.Process().memory_info().rss, on_disk))
     fleet.finish()

@@ -69,7 +69,7 @@ def test_a_restarted_hub_keeps_a_finding_about_gpus(monkeypatch, tmp_path):
     cluster.hub.record_in(path)
     cluster.agents[1]._report["gpus"][0]["silent_seconds"] = 99
     assert cluster.run(12) == [("not_measuring-1", ())]
-    cluster.hub._recorder.flush(10)
+    cluster.hub.recorder.flush(10)
     cluster.hub = Hub(Settings(), "run", lambda: cluster.now)
     cluster.hub.record_in(path)
     cluster.hub.tick()

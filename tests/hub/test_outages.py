@@ -16,7 +16,7 @@ def states(fleet):
 @pytest.mark.parametrize("kind", FAULTS)
 def test_a_restarted_hub_keeps_a_finding_open_until_it_sees_otherwise(tmp_path, kind):
     fleet = Fleet(4, tmp_path).train(30).train(12, **FAULTS[kind])
-    fleet.hub._recorder.flush(10)
+    fleet.hub.recorder.flush(10)
     fleet.hub = Hub(Settings(), "llama-7", lambda: fleet.now)
     fleet.hub.record_in(fleet.path)
     fleet.hub.tick()

@@ -65,7 +65,7 @@ def test_from_none_through_pending_to_ready(rig, tmp_path):
     )
     assert rig.report(22).profile_order is None
     assert rig.request("GET", headers={"Host": "elsewhere.example"})[0] in (401, 403)
-    rig.profiles.recorder.flush(60)
+    rig.hub.recorder.flush(60)
     assert json.loads((tmp_path / table["trace"]).read_text())["traceEvents"] == [{"pid": 0}, {"pid": 1}]
     rig.report(50, *(capture(number, order=replace(ORDER, id=0, after_step=40)) for number in (0, 1)))
     assert rig.request("GET")[1]["windows"][0]["first_step"] == 42
@@ -118,7 +118,7 @@ def test_periodic_profiles_push_out_only_each_other(rig, tmp_path):
     asked = rig.profiles.ask(5, None, [])
     for order in (asked, *(replace(ORDER, id=0, after_step=step) for step in range(100, 700, 100))):
         rig.report(order.after_step + 9, capture(0, order=order), capture(1, order=order))
-    rig.profiles.recorder.flush(60)
+    rig.hub.recorder.flush(60)
     for kind in ("profile", "trace"):
         steps = {int(path.name.split("-")[2]) for path in tmp_path.glob(f"{kind}-*")}
         assert steps == {asked.after_step + 2, 402, 502, 602}

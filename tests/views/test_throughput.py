@@ -126,7 +126,7 @@ def test_mfu_needs_the_flops_and_a_known_card(cards, settings, mfu):
 
 def test_a_slice_of_a_card_has_no_mfu():
     job, _ = run(steady, steps=8, cards=[A100] * 2, flops_per_sample=1e12)
-    sliced = [replace(gpu, utilization_ratio=None) for gpu in job.nodes["node-0"].report.gpus]
+    sliced = [replace(gpu, mig=True) for gpu in job.nodes["node-0"].report.gpus]
     job.apply(node(gpus=tuple(sliced)), job.now)
     assert status(job).throughput.mfu_ratio is None
 

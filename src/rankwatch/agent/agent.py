@@ -12,11 +12,12 @@ from rankwatch.agent import gpus
 from rankwatch.agent.alone import Alone
 from rankwatch.agent.captures import Captures
 from rankwatch.agent.console import Console
+from rankwatch.agent.hub_choice import choose_hub
 from rankwatch.agent.hub_link import HubLink
-from rankwatch.agent.hub_sources import LocalHub, choose_hub
 from rankwatch.agent.inquiry import Inquirer
 from rankwatch.agent.leftovers import sweep
 from rankwatch.agent.links import LinkWatch
+from rankwatch.agent.local_hub import LocalHub
 from rankwatch.agent.node_memory import read_node_memory
 from rankwatch.agent.ranks import POLL_SECONDS, Ranks
 from rankwatch.schema.node_folder import NodeFolder

@@ -6,7 +6,7 @@ import time
 import msgspec
 
 from rankwatch.agent.console import Console
-from rankwatch.agent.hub_sources import HubSource
+from rankwatch.agent.hub_source import HubSource
 from rankwatch.schema.report import REPORT_ROUTE, HubFacts, NodeReport, Reply
 from rankwatch.schema.settings import Address
 

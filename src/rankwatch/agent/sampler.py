@@ -101,9 +101,8 @@ def _rank_lines(threads: dict[str, Counter[Frames]], main: Counter[Frames]) -> I
 def _worker_lines(threads: dict[str, Counter[Frames]]) -> Iterator[tuple[Line, float]]:
     for own in threads.values():
         for frames, count in own.items():
-            names = [frame.function for frame in frames]
             # Outside its loop, a forked worker's stack is the rank's as it was at the fork.
-            if "_worker_loop" in names and (frame := users_frame(frames[: names.index("_worker_loop")])):
+            if stacks.is_in_worker_loop(frames) and (frame := users_frame(stacks.in_worker(frames))):
                 yield _line(frame, Phase.DATA, inner=True), count / own.total()
 
 
@@ -113,7 +112,7 @@ def _line(frame: Frame, phase: Phase, inner: bool) -> Line:
 
 def _phase(frames: Frames) -> Phase:
     for frame in frames:
-        if frame.file.endswith("torch/utils/data/dataloader.py"):
+        if stacks.waits_for_loader((frame,)):
             return Phase.DATA
         if frame.function == "_engine_run_backward":
             return Phase.BACKWARD

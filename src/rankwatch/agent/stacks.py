@@ -77,6 +77,10 @@ def waits_for_loader(frames: tuple[Frame, ...]) -> bool:
     return any(frame.file.endswith("/torch/utils/data/dataloader.py") for frame in frames)
 
 
+def is_in_worker_loop(frames: tuple[Frame, ...]) -> bool:
+    return any(frame.function == "_worker_loop" for frame in frames)
+
+
 def in_worker(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
     """Without what a forked loader worker inherited from its rank."""
     names = [frame.function for frame in frames]

@@ -15,7 +15,8 @@ def execute(options: argparse.Namespace) -> int:
     from rankwatch.hub.run_folder import as_json
     from rankwatch.offline.flight_dumps import analyze_dumps
     from rankwatch.offline.step_table import analyze_table
-    from rankwatch.views.report import render_findings, show
+    from rankwatch.views.report import render_findings
+    from rankwatch.views.terminal import show
 
     findings = analyze_dumps(options.path) if options.path.is_dir() else analyze_table(options.path)
     if options.json:

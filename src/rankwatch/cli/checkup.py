@@ -17,7 +17,7 @@ from rankwatch.agent.gpus import GpuWatch
 from rankwatch.schema.errors import SettingError
 from rankwatch.schema.settings import Address, read_settings, unknown_variables
 from rankwatch.schema.text import plural
-from rankwatch.views.report import size
+from rankwatch.views.terminal import size
 
 OLDEST_TORCH = (2, 6)
 NVML_SECONDS = 10.0  # With persistence mode off, the driver takes seconds to wake eight cards.

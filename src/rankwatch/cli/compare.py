@@ -22,8 +22,9 @@ def execute(options: argparse.Namespace) -> int:
     from rankwatch.cli.saved import entries_of, gauges_of
     from rankwatch.detectors.window import COLUMNS
     from rankwatch.hub.run_folder import open_run
-    from rankwatch.views.comparison import compare, measure, render
-    from rankwatch.views.report import show
+    from rankwatch.views.comparison import compare, measure
+    from rankwatch.views.comparison_text import render
+    from rankwatch.views.terminal import show
 
     measured = []
     for run in (open_run(options.before), open_run(options.after)):

@@ -100,7 +100,7 @@ def _column(text: str) -> str:
 
 
 def _saved(options: argparse.Namespace) -> Table:
-    from rankwatch.hub.profiles import open_saved
+    from rankwatch.hub.profile_files import open_saved
     from rankwatch.views.profile import table_of
 
     if options.steps is not None or options.url is not None:

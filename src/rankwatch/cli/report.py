@@ -26,7 +26,8 @@ def execute(options: argparse.Namespace) -> int:
     from rankwatch.detectors.window import COLUMNS
     from rankwatch.hub.run_folder import as_json, open_run
     from rankwatch.offline.step_table import write_table
-    from rankwatch.views.report import render, show
+    from rankwatch.views.report import render
+    from rankwatch.views.terminal import show
 
     run = open_run(options.run)
     if options.html:

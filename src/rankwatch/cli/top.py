@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     from rankwatch.views import top
-    from rankwatch.views.report import open_console
+    from rankwatch.views.terminal import open_console
 
     hub, console = find_hub(options.url), open_console()
     overview = _fetch(hub, "")

@@ -17,7 +17,7 @@ from rankwatch.hub.run_folder import open_run
 from rankwatch.schema.errors import InputError
 from rankwatch.schema.settings import PREFIX
 from rankwatch.schema.text import PREFIX as SAID
-from rankwatch.views.report import milliseconds
+from rankwatch.views.terminal import milliseconds
 from rankwatch.views.trend import usual_of
 
 TIMEOUT_SECONDS = 180.0  # Torch can take a minute to load from a cold network file system.

@@ -21,11 +21,6 @@ class UsedCard:
         return f"GPU {self.reading.index} of {self.node}"
 
 
-def card_of(job: Job, track: Track) -> GpuReading | None:
-    cards = job.nodes[track.agent].report.gpus if track.agent in job.nodes else ()
-    return next((card for card in cards if card.index == track.report.gpu), None)
-
-
 def used_cards(job: Job, wanted: Callable[[GpuReading], object]) -> list[UsedCard]:
     """Those of the job's own GPUs that are wanted. Ranks are looked through only if any is."""
     found = {

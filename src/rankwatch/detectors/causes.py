@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rankwatch.detectors.cards import COOLING_ADVICE, card_of, throttling
+from rankwatch.detectors.cards import COOLING_ADVICE, throttling
 from rankwatch.detectors.job import Job
 from rankwatch.detectors.pace import lower_median
 from rankwatch.detectors.sampling import ON_DEVICE, lead
@@ -91,7 +91,7 @@ def _cause(
         if ((1 + more) ** 2 - 1) * float(np.median(pace.own)) >= needed:
             return "more_work", f"its batches are {more:.0%} larger"
     if on_device or not job.ranks[slow[0]].info.gpu_uuid:
-        throttled = [card for rank in slow if (card := card_of(job, job.ranks[rank])) and card.slowed_by]
+        throttled = [card for rank in slow if (card := job.card_of(job.ranks[rank])) and card.slowed_by]
         if len(throttled) > EXPLAINS * len(slow):
             return "gpu_throttled", f"GPU {throttled[0].index} is {throttling(throttled[0])}"
     starved = _starved(job, slow[0], phase)

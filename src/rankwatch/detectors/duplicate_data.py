@@ -1,6 +1,5 @@
 """`duplicate_data`: data-parallel ranks train on the same batches."""
 
-import math
 from collections.abc import Sequence
 
 from rankwatch.detectors.job import Job
@@ -49,7 +48,7 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
 
 def _twins(job: Job, checked: Round) -> Twins:
     layout = job.roster.layout
-    inner = math.prod(list(layout.values())[list(layout).index("dp") + 1 :]) if "dp" in layout else 1
+    inner = job.roster.stride_of("dp")
     groups: dict[int, dict[int, list[int]]] = {}
     for rank, check in checked.batches.items():
         first_rank = rank - rank // inner % layout.get("dp", 1) * inner  # Of its data-parallel group.

@@ -14,12 +14,14 @@ from rankwatch.detectors.ledger import Ledger
 from rankwatch.detectors.pace import Pace
 from rankwatch.detectors.roster import Roster
 from rankwatch.detectors.tally import Tally
-from rankwatch.detectors.track import Track
+from rankwatch.detectors.track import FRESH_SECONDS, Track
+from rankwatch.detectors.waits import Blame
 from rankwatch.detectors.window import Row, Window
 from rankwatch.schema.ending import Ending
 from rankwatch.schema.errors import InputError
+from rankwatch.schema.inquiry import Sighting
 from rankwatch.schema.rank import MAX_RANKS, BlindSpot, RankInfo, RankState
-from rankwatch.schema.report import NODE_LOST_SECONDS, NodeReport, Profile, RankReport
+from rankwatch.schema.report import NODE_LOST_SECONDS, GpuReading, NodeReport, Profile, RankReport
 from rankwatch.schema.settings import Settings
 from rankwatch.schema.slot import Column
 from rankwatch.schema.status import JobPhase, Use
@@ -36,6 +38,9 @@ class Node:
     seen_at: float
     stepped_at: float  # When any of its live ranks last ended a step.
     has_stopped_rank: bool
+
+    def is_fresh(self, now: float) -> bool:
+        return now - self.seen_at <= FRESH_SECONDS
 
 
 class Job:
@@ -63,6 +68,9 @@ class Job:
         self.inquiries = Inquiries()
         self.departures: dict[int, Departure] = {}  # By rank, until the job trains again.
         self.moves = 0  # Counts the reports in which a rank had got further, or changed in any way.
+        # Who waited for whom when last asked, with sightings and without, after the moves and sightings that it was
+        # for. It takes 20 µs a rank to find, and in a hang nothing moves.
+        self.blames: dict[bool, tuple[int, Mapping[int, Sighting], Blame]] = {}
         self.is_hung = False  # A hang is open.
         self.unheard: set[str] = set()  # The agents that an earlier hub knew, and that have yet to report to this one.
         self.is_over = False  # No more reports are to come.
@@ -133,6 +141,11 @@ class Job:
     def silent_seconds(self, track: Track) -> float:
         """For how long its agent has said nothing while the hub was there to hear."""
         return self.now - max(track.seen_at, self._listening_since)
+
+    def card_of(self, track: Track) -> GpuReading | None:
+        """The last reading of a rank's GPU."""
+        cards = self.nodes[track.agent].report.gpus if track.agent in self.nodes else ()
+        return next((card for card in cards if card.index == track.report.gpu), None)
 
     def heard_agents(self) -> list[str]:
         return list({track.agent for track in self.tracks if track.report.alive and track.is_fresh(self.now)})
@@ -231,8 +244,6 @@ class Job:
             return
         if self._replaced:  # A later attempt has ended too.
             self.departures = {rank: end for rank, end in self.departures.items() if not self._is_past(end)}
-        # The last reading before the end still shows the rank's memory.
-        gpus = self.nodes[track.agent].report.gpus if track.agent in self.nodes else ()
         self.departures[track.rank] = Departure(
             report=track.report,
             ending=ending,
@@ -241,7 +252,7 @@ class Job:
             at=self.now - ending.age_seconds,
             heard_at=self.now,
             in_hang=self.is_hung,
-            gpu=next((gpu for gpu in gpus if gpu.index == track.report.gpu), None),
+            gpu=self.card_of(track),  # The last reading before the end still shows the rank's memory.
         )
 
     def _is_past(self, end: Departure) -> bool:

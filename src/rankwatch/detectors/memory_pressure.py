@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from rankwatch.detectors.job import Job
-from rankwatch.detectors.track import FRESH_SECONDS, Track
+from rankwatch.detectors.track import Track
 from rankwatch.detectors.words import locate
 from rankwatch.schema.finding import Finding, Kind, Severity
 from rankwatch.schema.text import plural, size
@@ -58,7 +58,7 @@ def _low(cause: str, node: str, rank: int | None, what: str, available: int, lim
 def _on_nodes(job: Job, earlier: dict[str | None, Finding]) -> Iterator[_Shortage]:
     for node in job.nodes.values():
         name, memory = node.report.node, node.report.memory
-        if memory is None or job.now - node.seen_at > FRESH_SECONDS:
+        if memory is None or not node.is_fresh(job.now):
             continue
         for cause, what, available, limit in (
             ("host", name, memory.available_bytes, memory.limit_bytes),

@@ -89,6 +89,10 @@ class Pace:
         """How many of the last rows it takes to cover that much training. More than there are, if they don't."""
         return max(int(self._covered.searchsorted(seconds)) + 1, least)
 
+    def onset(self, lead: Floats) -> int:
+        """The step from which a series of the rows adds up to the most."""
+        return int(self.step[::-1][np.cumsum(lead[::-1]).argmax()])
+
     def ratio(self, lost_seconds: float, rows: int) -> float:
         """Step time over what it would be without a loss of so much in each of the last rows."""
         seconds = float(self.seconds[-rows:].mean())

@@ -1,7 +1,6 @@
 """Where each rank of a live job stands in its collectives, from its slot and from what it said when asked."""
 
 from collections.abc import Collection, Mapping
-from weakref import WeakKeyDictionary
 
 from rankwatch.detectors.job import Job
 from rankwatch.detectors.waits import Blame, Position, follow
@@ -9,15 +8,12 @@ from rankwatch.schema.inquiry import Account, Sighting
 from rankwatch.schema.rank import UNCOUNTED
 
 _NO_ACCOUNT = Account()
-# For each job, with sightings and without: the last answer, and what it was for. It takes 20 µs a rank to find, and
-# in a hang nothing moves.
-_answers: WeakKeyDictionary[Job, dict[bool, tuple[int, Mapping[int, Sighting], Blame]]] = WeakKeyDictionary()
 
 
 def who_waits(job: Job, sightings: Mapping[int, Sighting], timed_out: Collection[int] = ()) -> Blame:
     if timed_out:
         return _follow(job, sightings, set(timed_out))
-    answers = _answers.setdefault(job, {})
+    answers = job.blames
     last = answers.get(bool(sightings))
     if last is None or last[0] != job.moves or (sightings and last[1] is not sightings):
         last = answers[bool(sightings)] = job.moves, sightings, _follow(job, sightings, ())

@@ -23,7 +23,7 @@ class Roster:
         self.profiled_steps = {steps for track in tracks for steps in track.info.profiled_steps}
         self.earlier_steps = int(max((track.carried[Column.STEP] for track in tracks), default=0))
         self.sees_waiting = not self.blind_spots and _WAITING_HOOKS.isdisjoint(self.broken_hooks)
-        stride = math.prod(list(layout.values())[list(layout).index("pp") + 1 :]) if "pp" in layout else 1
+        stride = self.stride_of("pp")
         self._peers: dict[str, list[Track]] = {}
         for track in tracks:
             role = f"stage {track.rank // stride % layout.get('pp', 1)}" if self.layout else track.info.role
@@ -37,6 +37,11 @@ class Roster:
         for track in self.tracks:
             nodes.setdefault(track.node, []).append(track)
         return nodes
+
+    def stride_of(self, dimension: str) -> int:
+        """How many ranks apart neighbours along a dimension of the user's layout are."""
+        names = list(self.layout)
+        return math.prod(self.layout[name] for name in names[names.index(dimension) + 1 :]) if dimension in names else 1
 
     def is_profiled(self, first_step: int, last_step: int) -> bool:
         return any(first <= last_step and first_step <= last for first, last in self.profiled_steps)

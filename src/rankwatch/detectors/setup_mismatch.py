@@ -50,12 +50,11 @@ def _camps(job: Job) -> dict[str, Camps]:
     for track in job.tracks:
         if track.info.setup and track.info.setup.torch:
             camps["torch"].setdefault(track.info.setup.torch, []).append(track.rank)
-    cards = {(agent, card.index): card for agent, node in job.nodes.items() for card in node.report.gpus}
-    alike = len({(card.driver, card.name) for card in cards.values()}) <= 1
+    alike = len({(card.driver, card.name) for node in job.nodes.values() for card in node.report.gpus}) <= 1
     if alike or not all(track.info.device for track in job.tracks):
         return camps
     for track in job.tracks:
-        if track.report.gpu is not None and (card := cards.get((track.agent, track.report.gpu))):
+        if card := job.card_of(track):
             for part, value in (("driver", card.driver), ("GPU", card.name)):
                 if value:
                     camps[part].setdefault(value, []).append(track.rank)

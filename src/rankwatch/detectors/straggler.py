@@ -61,7 +61,8 @@ def _against_peers(job: Job, lateness: Lateness, before: Finding | None) -> list
     why = explain(job, ranks, int(pace.ranks[healthy[-1]]), lambda v: float(_excess(pace, v[:, -rows:], late).mean()))
     if why.phase is Phase.DATA and _is_starved(job, int(healthy[-1]), rows):
         return []
-    step = before.step if before else _onset(pace, _excess(pace, pace.own, late).mean(axis=0), float(excess.mean()))
+    # Half of the excess counts against each step, so that those before it began add up to less than nothing.
+    step = before.step if before else pace.onset(_excess(pace, pace.own, late).mean(axis=0) - excess.mean() / 2)
     evidence = {"steps": [int(pace.step[-rows]), int(pace.step[-1])], "others_wait_seconds": waited}
     return [_finding(job, ranks, why, verb(ranks, "its peers", "their peers"), seconds, ratio, step, evidence)]
 
@@ -127,8 +128,3 @@ def _excess(pace: Pace, values: Floats, late: Indices) -> Floats:
             ].sum(axis=0)
             excess[np.searchsorted(late, members[own])] -= healthy / (len(members) - own.sum())
     return excess
-
-
-def _onset(pace: Pace, excess: Floats, level: float) -> int:
-    """The step from which the excess adds up to the most, counting half of its level against each."""
-    return int(pace.step[::-1][np.cumsum((excess - level / 2)[::-1]).argmax()])

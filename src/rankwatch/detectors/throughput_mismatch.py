@@ -92,7 +92,7 @@ def _finding(
     own, usual, seconds = float(means[odd[0]]), float(means[peer]), float(pace.seconds[-amounts.shape[1] :].mean())
     # The onset is the step from which the gap adds up to the most, counting half of its level against each.
     lead = (pace.column(column)[odd[0]] - pace.column(column)[peer]) / (own - usual) - 0.5
-    step = before.step if before else int(pace.step[::-1][np.cumsum(lead[::-1]).argmax()])
+    step = before.step if before else pace.onset(lead)
     about = "" if np.ptp(means[odd]) < MIN_GAP * usual else "other amounts, such as "
     rate = f"{amount(own / seconds)} {unit}/s, against {amount(usual / seconds)}" if seconds > 0 else "unknown"
     return Finding(

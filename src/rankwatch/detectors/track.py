@@ -1,5 +1,6 @@
 """What is known of one rank, across the processes that have had that rank."""
 
+import math
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -51,6 +52,10 @@ class Track:
     @property
     def steps(self) -> int:
         return int(self.carried[Column.STEP]) + self.report.steps
+
+    def labelled_rates(self) -> list[tuple[tuple[str, int], float]]:
+        """The learning rates that are known, each after its optimizer and group."""
+        return [pair for pair in zip(self.info.rate_labels, self.rates, strict=False) if math.isfinite(pair[1])]
 
     def is_fresh(self, now: float) -> bool:
         return now - self.seen_at <= FRESH_SECONDS or not self.report.alive

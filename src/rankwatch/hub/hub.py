@@ -17,6 +17,7 @@ from rankwatch.detectors.patience import patience
 from rankwatch.hub import run_folder
 from rankwatch.hub.abort import Abort
 from rankwatch.hub.announcer import Announcer
+from rankwatch.hub.profile_files import ProfileFiles
 from rankwatch.hub.profiles import Profiles
 from rankwatch.hub.recorder import Recorder
 from rankwatch.hub.resume import Resume
@@ -61,7 +62,7 @@ class Hub:
         self.is_calm = False  # As of the last tick. Then reports and ticks are fewer.
         self._clock = clock
         self._node_series = NodeSeries(run)
-        self._recorder: Recorder | None = None
+        self.recorder: Recorder | None = None
         self._lines: deque[str] = deque(maxlen=MAX_LINES)
         self._announcer = Announcer(self._lines.append, self.webhook)
         self._greet_at: float | None = clock() + GREET_SECONDS
@@ -78,14 +79,15 @@ class Hub:
 
     def record_in(self, path: Path) -> None:
         """Keep the run folder, and take up what an earlier hub left in it."""
-        self._recorder = self.profiles.recorder = Recorder(path, self.say)
+        self.recorder = Recorder(path, self.say)
+        self.profiles.files = ProfileFiles(self.recorder)
         files = {
             run_folder.FINDINGS: lambda: run_folder.as_json(run_folder.SavedFindings(tuple(self.book.findings))),
             run_folder.STATUS: lambda: msgspec.json.encode(self.status(recent=False)),
             run_folder.GAUGES: lambda: msgspec.json.encode(self.gauges.gauges(self.job)),
             run_folder.RESUME: lambda: msgspec.json.encode(Resume.of(self.job, greeted=self._greet_at is None)),
         }
-        self._saver = Saver(self._recorder, files)
+        self._saver = Saver(self.recorder, files)
         with suppress(InputError):
             saved = run_folder.open_run(path)
             self.book, self.started_at = Book(saved.findings), saved.status.started_at
@@ -93,7 +95,7 @@ class Hub:
                 resume.restore(self.job)
                 self._greet_at = None if resume.greeted else self._greet_at
             self.gauges.resume(run_folder.read_json(path / run_folder.GAUGES, Gauges) or Gauges())
-        self._announcer.record_in(self._recorder, self.book.findings)
+        self._announcer.record_in(self.recorder, self.book.findings)
 
     def status(self, *, recent: bool | None = None) -> Status:
         recent = self.job.phase is JobPhase.RUNNING if recent is None else recent
@@ -145,8 +147,8 @@ class Hub:
         job, now, wall_time = self.job, self._clock(), time.time()
         rows = job.advance(now, final=final, judge=self._judge)
         self.trend.add(rows, wall_time)
-        if self._recorder is not None and rows:
-            self._recorder.extend([Entry.of(row, job.roster.earlier_steps, wall_time) for row in rows])
+        if self.recorder is not None and rows:
+            self.recorder.extend([Entry.of(row, job.roster.earlier_steps, wall_time) for row in rows])
         self.gauges.read(job, wall_time)
         self._greet(final=final)
         yield
@@ -178,8 +180,8 @@ class Hub:
         elif not self._summed_up:
             self._summed_up = True
             self.tick(final=True)
-            if self._recorder is not None:
-                await asyncio.to_thread(self._recorder.flush, FLUSH_SECONDS)
+            if self.recorder is not None:
+                await asyncio.to_thread(self.recorder.flush, FLUSH_SECONDS)
             if self._tensorboard is not None:
                 await asyncio.to_thread(self._tensorboard.flush, FLUSH_SECONDS)
             self._lines.append(console.summary(self.status(recent=False), self.book.findings, self._shown_folder))
@@ -188,7 +190,7 @@ class Hub:
 
     @property
     def _shown_folder(self) -> str | None:
-        return str(self._recorder.path) if self._recorder else None
+        return str(self.recorder.path) if self.recorder else None
 
     def _is_calm(self) -> bool:
         """Whether the job trains, and the hub awaits nothing of its agents."""
@@ -225,6 +227,6 @@ class Hub:
             limit = patience(job)
             quiet = {t.rank for t in job.tracks if t.report.alive and t.report.mark_age_seconds >= limit}
             finding = next((f for f in self.book.open if f.kind is Kind.RANK_LOST and quiet & {*f.ranks}), None)
-        is_saved = not job.inquiries.is_hang_pending and (self._recorder is None or self._recorder.is_idle())
+        is_saved = not job.inquiries.is_hang_pending and (self.recorder is None or self.recorder.is_idle())
         if text := self._abort.consider(job, finding, evidence_is_saved=is_saved):
             self.say(text)

@@ -1,20 +1,14 @@
-"""Asks ranks for a profile, gathers their captures, and keeps the result in the run folder."""
+"""Asks ranks for a profile, and gathers their captures."""
 
 import math
 import shlex
 import time
-import zlib
-from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-
-import msgspec
 
 from rankwatch.detectors.job import Job
 from rankwatch.detectors.layers import differences
-from rankwatch.hub import run_folder
-from rankwatch.hub.recorder import Recorder
+from rankwatch.hub.profile_files import ProfileFiles
 from rankwatch.schema.errors import InputError
 from rankwatch.schema.finding import Finding
 from rankwatch.schema.profile import (
@@ -34,12 +28,9 @@ from rankwatch.schema.status import JobPhase
 from rankwatch.schema.text import name_ranks, plural
 from rankwatch.views.profile import Table, table_of
 
-NEWEST = "profile.json"
 HEED_SECONDS = 1.0  # From an order's arrival on a node until its ranks have it.
 LATE_SECONDS = 30.0  # Once a window should be over, how long a silent rank is waited for.
-KEPT = 3  # Profiles that were asked for, and as many periodic ones. A trace is up to 50 MB.
 MAX_GATHERING = 3  # Periodic windows of which some ranks' captures are still to come.
-MAX_FILE_BYTES = 256 * 1024 * 1024  # Over the largest tables of the most ranks.
 
 
 @dataclass
@@ -56,13 +47,12 @@ class _Gathering:
 class Profiles:
     def __init__(self, job: Job, say: Callable[[str], None]) -> None:
         self._job, self._say = job, say
-        self.recorder: Recorder | None = None
+        self.files: ProfileFiles | None = None
         self._asked: _Gathering | None = None
         self._attempt: object = None
         self._periodic: dict[int, _Gathering] = {}  # By the step that they follow.
         self._newest: SavedProfile | None = None
         self._answer: SavedProfile | None = None  # To the last order.
-        self._files: dict[bool, deque[tuple[str, str]]] = {True: deque(), False: deque()}  # By whether asked for.
         self._said: set[str] = set()
         self._last_id = 0
 
@@ -96,7 +86,7 @@ class Profiles:
         profile = self._newest if wanted is None else self._answer
         if profile is None or wanted not in (None, profile.id):
             return Table(state="none")
-        return table_of(profile, str(self.recorder.path) if self.recorder else None, unfold=unfold)
+        return table_of(profile, self.files.folder if self.files else None, unfold=unfold)
 
     def take(self, captures: Iterable[Capture]) -> None:
         for capture in captures:
@@ -156,59 +146,24 @@ class Profiles:
             if self._newest is None:
                 self._say_once("skipped", f"skipped a profile ({'; '.join(notes)}).")
             return
-        number = gathering.order.id or self._new_id()
-        name = f"step-{captures[0].first_step if captures else 0}-{number}.json"
-        trace = _merge(captures) if captures and self.recorder else None
-        self._newest = profile = SavedProfile(
-            id=number,
+        profile = SavedProfile(
+            id=gathering.order.id or self._new_id(),
             captures=tuple(replace(capture, trace=b"", notes=()) for capture in captures),
             differences=differences(captures, self._job.roster.peers.values()),
             notes=notes,
-            trace=f"trace-{name}" if trace else None,
         )
-        self._answer = profile if asked else self._answer
-        if captures and self.recorder is not None:
-            self._keep(self.recorder, profile, (f"profile-{name}", f"trace-{name}"), trace, self._files[asked])
+        if captures and self.files is not None:
+            profile = self.files.keep(profile, captures, asked=asked)
             if not asked:
-                self._say_once(
-                    "saved", f"saved a first profile: rankwatch profile --show {shlex.quote(str(self.recorder.path))}"
-                )
-
-    def _keep(
-        self,
-        recorder: Recorder,
-        profile: SavedProfile,
-        names: tuple[str, str],
-        trace: bytes | None,
-        kept: deque[tuple[str, str]],
-    ) -> None:
-        content = msgspec.json.encode(profile)
-        recorder.save(names[1], trace)
-        recorder.save(names[0], content)
-        recorder.save(NEWEST, content)
-        kept.append(names)
-        for name in kept.popleft() if len(kept) > KEPT else ():
-            recorder.save(name, None)
+                command = f"rankwatch profile --show {shlex.quote(self.files.folder)}"
+                self._say_once("saved", f"saved a first profile: {command}")
+        self._newest = profile
+        self._answer = profile if asked else self._answer
 
     def _say_once(self, event: str, message: str) -> None:
         if event not in self._said:
             self._said.add(event)
             self._say(message)
-
-
-def open_saved(path: Path) -> tuple[SavedProfile, Path]:
-    """The newest profile of a run, or a profile's own file, and the folder that it is in."""
-    file = path if path.is_file() else run_folder.open_run(path).path / NEWEST
-    if file.exists() and file.stat().st_size > MAX_FILE_BYTES:
-        raise InputError(f"{file} is no profile: it is over {MAX_FILE_BYTES >> 20} MiB")
-    profile = run_folder.read_json(file, SavedProfile)
-    if profile is None:
-        raise InputError(
-            f"{file.parent} has no profile. Run `rankwatch profile` on a live job, or set RANKWATCH_PROFILE_EVERY"
-        )
-    if not profile.captures:
-        raise InputError(f"{file} is no profile. Give a run folder, or one of its profile-*.json")
-    return profile, file.parent
 
 
 def _worth(gathering: _Gathering) -> tuple[int, int]:
@@ -221,13 +176,3 @@ def _notes(gathering: _Gathering) -> tuple[str, ...]:
         for note in capture.notes:
             ranks.setdefault(note, []).append(rank)
     return tuple(f"{name_ranks(own)}: {note}" for note, own in ranks.items() if own)
-
-
-def _merge(captures: Iterable[Capture]) -> bytes | None:
-    try:
-        parts = [
-            zlib.decompressobj().decompress(capture.trace, MAX_FILE_BYTES) for capture in captures if capture.trace
-        ]
-    except zlib.error:
-        return None
-    return b'{"displayTimeUnit":"ms","traceEvents":[%b]}\n' % b",\n".join(parts)

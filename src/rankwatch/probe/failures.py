@@ -8,6 +8,7 @@ from types import FrameType
 from rankwatch.schema.ending import Failure
 from rankwatch.schema.finding import Frame
 from rankwatch.schema.frames import users_frame
+from rankwatch.schema.text import encodable
 
 MAX_ERROR_LENGTH = 1000
 MAX_FRAMES = 30  # With the two texts, this stays far inside the slot.
@@ -47,4 +48,4 @@ def _words(error: BaseException) -> str:
 
 
 def _text(text: str, limit: int = _MAX_NAME_LENGTH) -> str:
-    return text[:limit].encode(errors="replace").decode()
+    return encodable(text[:limit])

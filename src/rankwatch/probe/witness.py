@@ -21,6 +21,7 @@ from rankwatch.probe.guard import Hook
 from rankwatch.schema.flight import Flight, read_flight
 from rankwatch.schema.inquiry import INQUIRY_FILE, MAX_FRAMES, MAX_THREADS, STACK_SIGNAL, Account, Inquiry, Stack
 from rankwatch.schema.node_folder import NodeFolder
+from rankwatch.schema.text import encodable
 
 if TYPE_CHECKING:
     from rankwatch.probe.probe import Probe
@@ -91,7 +92,7 @@ def _stacks() -> tuple[Stack, ...]:
     frames = sys._current_frames()
     return tuple(
         Stack(
-            thread.name.encode(errors="replace").decode(),
+            encodable(thread.name),
             thread is threading.main_thread(),
             tuple(failures.frames_of(traceback.walk_stack(frames[thread.ident]))[:MAX_FRAMES]),
         )

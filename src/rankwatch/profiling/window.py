@@ -18,6 +18,7 @@ from rankwatch.profiling.table import add_up
 from rankwatch.profiling.trace import write_trace
 from rankwatch.schema.profile import MAX_RANK_TRACE_EVENTS, TRACE_EVENTS, Capture, Layer, ProfileOrder, RowKind
 from rankwatch.schema.settings import MAX_NAME_LENGTH
+from rankwatch.schema.text import encodable
 
 MAX_ROWS = 8000  # Both passes of a dense model of 200 blocks. A mixture of experts can have more.
 _LOG_LEVEL = "KINETO_LOG_LEVEL"
@@ -121,7 +122,7 @@ def _quiet_kineto() -> Iterator[None]:
 
 
 def _tidy(name: str) -> str:
-    return name[-MAX_NAME_LENGTH:].encode(errors="replace").decode()
+    return encodable(name[-MAX_NAME_LENGTH:])
 
 
 def _longest(layers: list[Layer]) -> list[Layer]:

@@ -14,6 +14,11 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def encodable(text: str) -> str:
+    """Without the lone surrogates that a file's name may have, which no message can carry."""
+    return text.encode(errors="replace").decode()
+
+
 def line(message: str) -> str:
     return PREFIX + printable(message)
 

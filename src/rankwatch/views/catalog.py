@@ -1,6 +1,5 @@
 """Every metric, declared once: its name, type, labels, meaning and source."""
 
-import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -43,8 +42,7 @@ def _phases(track: Track) -> Samples:
 
 
 def _rates(track: Track) -> Samples:
-    pairs = zip(track.info.rate_labels, track.rates, strict=False)
-    return [((optimizer, str(group)), rate) for (optimizer, group), rate in pairs if math.isfinite(rate)]
+    return [((optimizer, str(group)), rate) for (optimizer, group), rate in track.labelled_rates()]
 
 
 def _allocator(track: Track) -> Samples:

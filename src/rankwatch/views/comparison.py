@@ -5,16 +5,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from rich.console import Group, RenderableType
-from rich.table import Table
-from rich.text import Text
 
 from rankwatch.detectors.window import PAUSE_SHARE, Floats
 from rankwatch.schema.overview import Gauges
 from rankwatch.schema.phases import STEP_PHASES, Phase
 from rankwatch.schema.status import Status
-from rankwatch.schema.text import amount, plural, printable
-from rankwatch.views.report import milliseconds, size
 from rankwatch.views.status import counted_ratio
 
 WARM_UP_SHARE, WARM_UP_STEPS = 0.1, 20  # The lesser is left out, and always the first step.
@@ -23,7 +18,7 @@ MIN_BLOCKS = 4
 T_VALUES = {4: 3.18, 5: 2.78, 6: 2.57, 7: 2.45, 8: 2.36, 9: 2.31, 10: 2.26}  # Student's, at 95%, by blocks.
 FLOOR_RATIO = 0.01  # Of a step. Two launches of one job differ by this, however steady each is.
 MEMORY_NOISE_RATIO = 0.05  # A peak is one figure, with no spread of its own. Allocators vary by a few percent.
-_PAUSES = (Phase.EVAL.value, Phase.CHECKPOINT.value)
+PAUSES = (Phase.EVAL.value, Phase.CHECKPOINT.value)
 
 
 @dataclass(frozen=True)
@@ -77,7 +72,7 @@ def measure(
         if len(known):
             counts.append(steps)
             means.append(known.mean(axis=0, dtype=float))
-            pauses = known[:, at[_PAUSES[0]]] + known[:, at[_PAUSES[1]]]
+            pauses = known[:, at[PAUSES[0]]] + known[:, at[PAUSES[1]]]
             paused.append(bool(pauses.max() > PAUSE_SHARE * means[-1][at["seconds"]]))
     weights = np.array(counts, float)
     warm = weights.cumsum() - weights >= max(min(WARM_UP_SHARE * weights.sum(), WARM_UP_STEPS), 1)
@@ -95,7 +90,7 @@ def measure(
     fractions |= {phase.value: (columns[phase.value], ones) for phase in STEP_PHASES}
     figures = {}
     for name, (above, below) in fractions.items():
-        used = (warm if name in _PAUSES else training) & np.isfinite(above)
+        used = (warm if name in PAUSES else training) & np.isfinite(above)
         if (below * weights)[used].sum() > 0:
             figures[name] = _estimate((above * weights)[used], (below * weights)[used])
     return Measured(status, gauges, int(weights[training].sum()), figures) if "steps/s" in figures else None
@@ -134,56 +129,3 @@ def compare(before: Measured, after: Measured) -> Comparison:
 
 def _peak_rank_bytes(run: Measured) -> int | None:
     return run.gauges.peak_rank_bytes or max((rank.memory_bytes or 0 for rank in run.status.ranks), default=None)
-
-
-def render(before: Measured, after: Measured, comparison: Comparison, limit_ratio: float | None) -> RenderableType:
-    parts: list[RenderableType] = [Text(_conclusion(comparison), style="bold")]
-    for label, run in (("before", before), ("after", after)):
-        about = f"{plural(run.steps, 'step')} of {run.status.steps:,} on {plural(run.status.world_size, 'rank')}"
-        parts.append(Text(f"  {label:<7}{printable(run.status.run)}: {about}"))
-    table = Table(box=None, padding=(0, 2, 0, 0))
-    for heading in ("", "before", "after", "change", "noise", ""):
-        table.add_column(heading, justify="right" if heading else "left", no_wrap=True)
-    groups: list[tuple[list[Difference], Callable[[float], str], str, tuple[str, str]]] = [
-        (comparison.rates, amount, "{}", ("slower", "faster")),
-        (comparison.times, milliseconds, "{}, ms", ("shorter", "longer")),
-        (comparison.memory, size, "peak of {}", ("less", "more")),
-    ]
-    for rows, write, label_format, words in groups:
-        for row in rows:
-            change = row.after - row.before
-            table.add_row(
-                label_format.format(row.name),
-                write(row.before),
-                write(row.after),
-                f"{round(change / row.before, 3) or 0:+,.1%}" if row.before else "new",
-                "?" if row.noise is None else f"±{write(row.noise)}",
-                words[change > 0] if row.is_real else "",
-                style="bold" if row.is_real else None,
-            )
-    parts += ["", table]
-    if limit_ratio is not None:
-        limit = f"the limit of {100 * limit_ratio:g}%"
-        if comparison.fails(limit_ratio):
-            parts += ["", Text(f"FAILED: slower by more than {limit}.", style="bold red")]
-        elif comparison.slower_ratio > limit_ratio:
-            parts += ["", f"Passed, though past {limit}: these runs are too noisy to show it. Run them for longer."]
-        else:
-            parts += ["", f"Passed: within {limit}."]
-    return Group(*parts)
-
-
-def _conclusion(comparison: Comparison) -> str:
-    ratio, real = comparison.slower_ratio, comparison.basis.is_real
-    work = (
-        f"a {comparison.basis.name.removesuffix('s/s')} takes {abs(ratio):.1%} {'more' if ratio > 0 else 'less'} time"
-    )
-    if real is None:
-        return f"Too few steps to tell a change from noise: {work}."
-    if not real:
-        return f"No change in speed beyond noise: {work}."
-    phases = [row for row in comparison.times[1:] if row.is_real and row.name not in _PAUSES]
-    moved = [row for row in phases if (row.after > row.before) == (ratio > 0)]
-    own = [row for row in moved if row.name != Phase.WAIT.value] or moved  # Waiting follows from another rank's work.
-    most = max(own, key=lambda row: abs(row.after - row.before), default=None)
-    return f"{'Slower' if ratio > 0 else 'Faster'}: {work}" + (f". Look at {most.name}." if most else ".")

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Iterator
 
 from rankwatch.detectors.job import Job
-from rankwatch.detectors.track import FRESH_SECONDS, Track
+from rankwatch.detectors.track import Track
 from rankwatch.schema.report import NodeReport
 from rankwatch.views import catalog
 from rankwatch.views.exposition import labels, series
@@ -24,7 +24,7 @@ def is_by_node(job: Job) -> bool:
 
 def heard_reports(job: Job, agents: Iterable[str]) -> list[NodeReport]:
     nodes = (job.nodes[agent] for agent in agents if agent in job.nodes)
-    return [node.report for node in nodes if job.now - node.seen_at <= FRESH_SECONDS or node.report.ended]
+    return [node.report for node in nodes if node.is_fresh(job.now) or node.report.ended]
 
 
 class NodeSeries:

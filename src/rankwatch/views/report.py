@@ -1,23 +1,20 @@
 """A run's summary for the terminal."""
 
-import io
-import sys
 from collections.abc import Sequence
 
-from rich.console import Console, Group, RenderableType
+from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from rankwatch.schema.finding import Finding, Severity, State
-from rankwatch.schema.phases import STEP_PHASES, Phase
+from rankwatch.schema.phases import STEP_PHASES
 from rankwatch.schema.status import RankStatus, Status
 from rankwatch.schema.text import PREFIX, amount, plural, printable
-from rankwatch.schema.text import size as known_size
 from rankwatch.views.console import finding_block, headline, shares
+from rankwatch.views.terminal import HEADINGS, milliseconds
 
 LISTED_RANKS = 32
 _STYLES = {Severity.INFO: "cyan", Severity.WARNING: "yellow", Severity.CRITICAL: "red"}
-HEADINGS = {Phase.FORWARD: "fwd", Phase.BACKWARD: "bwd", Phase.OPTIMIZER: "optim", Phase.CHECKPOINT: "ckpt"}
 
 
 def render(status: Status, findings: Sequence[Finding]) -> RenderableType:
@@ -39,28 +36,6 @@ def render_findings(findings: Sequence[Finding]) -> RenderableType:
         parts.append(Text(heading, style=_STYLES[finding.severity] if finding.state is State.OPEN else "dim"))
         parts += [Text(rest)] * bool(rest)
     return Group(*parts) if parts else "No findings."
-
-
-def open_console() -> Console:
-    """A character that the output's encoding lacks is replaced, and is no error."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
-    return Console(highlight=False, markup=False, emoji=False)
-
-
-def show(content: RenderableType) -> None:
-    console = open_console()
-    if not console.is_terminal:
-        console.width = 200  # Whatever reads the pipe can wrap lines itself.
-    console.print(content)
-
-
-def milliseconds(seconds: float | None) -> str:
-    return "-" if seconds is None else f"{seconds * 1e3:.{1 if seconds < 1 else 0}f}"
-
-
-def size(count: float | None) -> str:
-    return "-" if count is None else known_size(count)
 
 
 def _table(ranks: list[RankStatus]) -> Table:

@@ -1,6 +1,5 @@
 """Builds the status object."""
 
-import math
 import sys
 from dataclasses import replace
 
@@ -49,8 +48,7 @@ def counted_ratio(status: Status, rate: str = "samples_per_second") -> float:
 
 
 def learning_rates(track: Track) -> tuple[LearningRate, ...]:
-    pairs = zip(track.info.rate_labels, track.rates, strict=False)
-    return tuple(LearningRate(*label, rate) for label, rate in pairs if math.isfinite(rate))
+    return tuple(LearningRate(*label, rate) for label, rate in track.labelled_rates())
 
 
 def _rank(track: Track, span: list[float], role: str) -> RankStatus:

@@ -79,16 +79,8 @@ def with_totals(status: Status) -> Status:
 
 
 def _known_peak(job: Job) -> float | None:
-    """If all ranks have whole cards of one speed. A card under MIG is told by having no utilization."""
-    cards = {
-        (agent, gpu.index): gpu.name
-        for agent, node in job.nodes.items()
-        for gpu in node.report.gpus
-        if gpu.utilization_ratio is not None
-    }
-    names = {
-        cards.get((track.agent, track.report.gpu)) if track.report.gpu is not None else None for track in job.tracks
-    }
+    """If all ranks have whole cards of one speed."""
+    names = {card.name if card and not card.mig else None for card in map(job.card_of, job.tracks)}
     peaks = {peak_flops_of(name or "") for name in names}
     return peaks.pop() if len(peaks) == 1 else None
 

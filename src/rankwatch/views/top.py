@@ -10,7 +10,7 @@ from rankwatch.schema.overview import GpuRow, Overview, RankRow, Span
 from rankwatch.schema.phases import STEP_PHASES, Phase
 from rankwatch.schema.rank import RankState
 from rankwatch.schema.text import amount, duration, plural, printable
-from rankwatch.views.report import HEADINGS, milliseconds, size
+from rankwatch.views.terminal import HEADINGS, milliseconds, size
 
 FINDINGS_SHARE = 0.45  # Of the screen's lines, at most, so that the worst ranks always show.
 NODE_WIDTH = 12  # At 80 columns. A wider terminal gives it a quarter of the rest.

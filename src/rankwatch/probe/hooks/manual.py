@@ -14,6 +14,7 @@ from rankwatch.probe.buckets import CHECKPOINT, EVAL
 from rankwatch.schema.profile import RowKind
 from rankwatch.schema.settings import MAX_NAME_LENGTH
 from rankwatch.schema.slot import MAX_SECTIONS
+from rankwatch.schema.text import encodable
 
 if TYPE_CHECKING:
     from rankwatch.probe.probe import Probe
@@ -94,7 +95,7 @@ class Manual:
                 return
 
     def _index(self, name: str) -> int | None:
-        name = name[:MAX_NAME_LENGTH].encode(errors="replace").decode()
+        name = encodable(name[:MAX_NAME_LENGTH])
         known = self._probe.info.sections
         if name in known:
             return known.index(name)

@@ -1,0 +1,33 @@
+"""What the commands share to write tables to a terminal."""
+
+import io
+import sys
+
+from rich.console import Console, RenderableType
+
+from rankwatch.schema.phases import Phase
+from rankwatch.schema.text import size as known_size
+
+HEADINGS = {Phase.FORWARD: "fwd", Phase.BACKWARD: "bwd", Phase.OPTIMIZER: "optim", Phase.CHECKPOINT: "ckpt"}
+
+
+def open_console() -> Console:
+    """A character that the output's encoding lacks is replaced, and is no error."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    return Console(highlight=False, markup=False, emoji=False)
+
+
+def show(content: RenderableType) -> None:
+    console = open_console()
+    if not console.is_terminal:
+        console.width = 200  # Whatever reads the pipe can wrap lines itself.
+    console.print(content)
+
+
+def milliseconds(seconds: float | None) -> str:
+    return "-" if seconds is None else f"{seconds * 1e3:.{1 if seconds < 1 else 0}f}"
+
+
+def size(count: float | None) -> str:
+    return "-" if count is None else known_size(count)
