@@ -8,6 +8,7 @@ import sys
 
 import pytest
 from support.jobs import line_of, need, rankwatch, script_path, torchrun
+from support.versions import GLOO_HAS_A_RECORDER, RECORDER_ON
 
 from rankwatch.agent.stacks import py_spy
 
@@ -30,7 +31,8 @@ def hang_and_recover(job, name, ranks, words, number):
 
 @pytest.mark.core
 def test_each_way_of_being_stuck_is_told_apart(jobs):
-    job = jobs.torchrun("hangs", ranks=3, RANKWATCH_HANG_AFTER=6, RANKWATCH_IGNORE="straggler,slowdown,imbalance")
+    ignored = "straggler,slowdown,imbalance"
+    job = jobs.torchrun("hangs", ranks=3, RANKWATCH_HANG_AFTER=6, RANKWATCH_IGNORE=ignored, **RECORDER_ON)
     job.until_steps(10)
     first = 1 + len(job.findings(kind="hang"))  # A busy machine can take longer than that to start.
     hang_and_recover(job, "worker", [1], "in a loader worker (pid ", first)
@@ -41,7 +43,8 @@ def test_each_way_of_being_stuck_is_told_apart(jobs):
     finding = job.until_finding(kind="hang", state="open")
     line = line_of("hangs", "# lone line")
     assert (finding["ranks"], finding["cause"], finding["where"]["line"]) == ([0], "collective_mismatch", line)
-    assert f"in all_reduce #1 of Float[3], at <module>, hangs.py:{line}" in finding["details"][0][1]
+    shape = " of Float[3]" if GLOO_HAS_A_RECORDER else ""
+    assert f"in all_reduce #1{shape}, at <module>, hangs.py:{line}" in finding["details"][0][1]
     assert finding["details"][1][1].startswith("ranks 1-2 in all_reduce #")
 
     shown = rankwatch("stacks", "--url", f"127.0.0.1:{job.port}").stdout
