@@ -102,6 +102,20 @@ def test_a_stall_never_aborts_and_a_hang_restarts_the_job_as_one_run(jobs):
     assert json.loads((run / "hang-1.json").read_text())["evidence"]["stacks"]
 
 
+def test_a_rank_that_is_stuck_before_init_after_a_restart_is_named(jobs):
+    script, settings = "stuck_after_a_restart", {"RANKWATCH_HANG_AFTER": 12, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": 1}
+    job = jobs.torchrun(script, options=["--max-restarts=1"], **settings)
+    os.mkfifo(job.folder / "mount")
+    finding = job.until_finding(kind="hang", state="open")
+    assert (finding["ranks"], finding["where"]["line"]) == ([1], line_of(script, "# stuck line"))
+    (job.folder / "mount").write_bytes(b"")
+    report = job.finish().report()
+    print(job.console)
+    critical = [(f["id"], f["ranks"], f["state"]) for f in report["findings"] if f["severity"] == "critical"]
+    assert critical == [("rank_lost-1", [1], "resolved"), ("hang-1", [1], "resolved")]
+    assert (report["state"], [rank["steps"] for rank in report["ranks"]]) == ("finished", [40, 40])
+
+
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM], ids=lambda how: how.name)
 def test_an_interruption_is_no_failure(jobs, how):
     job = jobs.start([sys.executable, "-m", "rankwatch", "exec", "--", *torchrun(2), script_path("steered")])

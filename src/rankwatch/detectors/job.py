@@ -28,6 +28,7 @@ from rankwatch.schema.status import JobPhase, Use
 
 DEAF_SECONDS = 2.0  # A gap this long between ticks means that the hub itself was held up.
 DEPARTURE_SECONDS = 2.0  # However soon the job is back, its departures are kept long enough to be judged.
+ABSENT_SECONDS = 10.0  # After a restart, most ranks are back within this of each other.
 BACKLOG_PART_SECONDS, MAX_BACKLOG_PARTS = 2.0, 16  # Of training. The second bounds the time of one tick.
 UNHURRIED_RANKS_PER_SECOND = 2048  # So such work takes the same tenth of a core in a job of any size.
 
@@ -59,6 +60,7 @@ class Job:
         self.now = 0.0  # On the caller's monotonic clock.
         self.world_size = 0
         self.ranks: dict[int, Track] = {}
+        self.absent: dict[int, Track] = {}  # Those that a restart has yet to bring back. They are not in `ranks`.
         self.nodes: dict[str, Node] = {}  # By agent.
         self.history = History(0)
         self.window = Window(0)
@@ -114,6 +116,11 @@ class Job:
         self.inquiries.advance(now)
         if self.departures and self._is_back():
             self.departures = {}
+        if final and self.absent:
+            self.ranks, self.absent = self.ranks | self.absent, {}
+            self._pace = self._roster = None
+        elif self.departures and self._replaced and not self.is_over:
+            self._miss_ranks()
         rows = self.history.advance(now, final=final)
         if self.roster.profiled_steps:
             rows = [replace(row, profiled=self.roster.is_profiled(row.step - row.steps + 1, row.step)) for row in rows]
@@ -196,6 +203,8 @@ class Job:
         if track is None or (track.agent, track.report.pid) != (node.agent, report.pid):
             if report.info is None:
                 return False
+            if track is None and report.rank in self.absent:
+                track = self.ranks[report.rank] = self.absent.pop(report.rank)
             if track is None:
                 track = Track(info=report.info, report=report, node=node.node, agent=node.agent, seen_at=self.now)
                 self.ranks[report.rank] = track
@@ -254,6 +263,19 @@ class Job:
             in_hang=self.is_hung,
             gpu=self.card_of(track),  # The last reading before the end still shows the rank's memory.
         )
+
+    def _miss_ranks(self) -> None:
+        """A rank that ended before the others began again is as unknown as one that has yet to start at all."""
+        alive = [track for track in self.tracks if track.report.alive]
+        if not alive or any(track.report.steps for track in alive):
+            return
+        began_at = min(track.seen_at - track.report.process_age_seconds for track in alive)
+        ends = [end for end in self.departures.values() if end.at < began_at and not self._is_past(end)]
+        if ends and self.now - max(began_at, *(end.heard_at for end in ends)) > ABSENT_SECONDS:
+            self._replaced.update(end.process for end in ends)
+            self.absent |= {end.rank: self.ranks.pop(end.rank) for end in ends}
+            self.moves += 1
+            self.begin_attempt(self.world_size)
 
     def _is_past(self, end: Departure) -> bool:
         return end.process in self._replaced or end.rank >= self.world_size

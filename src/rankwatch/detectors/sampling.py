@@ -102,7 +102,8 @@ class Sampling:
         details = tuple(row for row in finding.details if row[0] not in ("line", ""))
         if case.line is None:
             return finding
-        if _READS_BACK.search(case.line.source) and job.ranks[case.suspect].info.gpu_uuid:
+        suspect = job.ranks.get(case.suspect) or job.absent.get(case.suspect)
+        if _READS_BACK.search(case.line.source) and suspect and suspect.info.gpu_uuid:
             return replace(finding, where=None, details=(*details, ON_DEVICE))
         frame, source = case.line.frame, case.line.source
         details += (("line", f"{frame.file}:{frame.line}, in {frame.function}"),) + (("", source),) * bool(source)

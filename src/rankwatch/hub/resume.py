@@ -32,7 +32,7 @@ class Resume:
     def of(cls, job: Job, *, greeted: bool) -> "Resume":
         ranks = [
             _Rank(t.info, t.report, t.node, t.agent, [t.latest.tolist(), t.carried.tolist(), t.warm_up.tolist()])
-            for t in job.ranks.values()
+            for t in (job.ranks | job.absent).values()
         ]
         return cls(job.world_size, job.history.step, job.tally, ranks, greeted)
 
