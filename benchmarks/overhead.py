@@ -24,7 +24,7 @@ SCRIPT = Path(__file__).with_name("overhead_job.py")
 TOOLS = ("plain", "rankwatch", "traceml", "torch.profiler")
 MONITORS = ("rankwatch", "traceml")
 BURST_STEPS = 200
-STEADY_STEPS, SLOW_STEPS = 30_000, 60  # While the monitors' own processes are measured.
+STEADY_STEPS, SLOW_STEPS = 30_000, 80  # While the monitors' own processes are measured.
 MEASURES = {  # Each one's scale and unit, and its target as a share of TraceML's.
     "step": (1e6, "µs", 1 / 5),
     "start": (1, "s", 1 / 10),
@@ -83,6 +83,10 @@ def launch(folder, options, first):
         for tool in (*TOOLS[first:], *TOOLS[:first]):
             trainers[tool] = Trainer(jobs, tool, options.device)
             time.sleep(2)  # So that what a monitor starts late isn't charged to the next tool.
+        # These come first, since after short steps they would be a slowdown, whose line rankwatch would look for.
+        for tool in MONITORS:
+            trainers[tool].monitors_share(SLOW_STEPS, 0.1)
+            figures["cpu in 100 ms steps"][tool] = trainers[tool].monitors_share(SLOW_STEPS, 0.1)
         times = defaultdict(list)
         for _ in range(options.bursts):
             for tool in TOOLS:
@@ -92,8 +96,6 @@ def launch(folder, options, first):
             time.sleep(3)  # For the monitors to digest what came before.
             figures["cpu"][tool] = trainers[tool].monitors_share(STEADY_STEPS)
             figures["memory"][tool] = sum(process.memory_info().rss for process in trainers[tool].monitors())
-            time.sleep(3)
-            figures["cpu in 100 ms steps"][tool] = trainers[tool].monitors_share(SLOW_STEPS, 0.1)
         for tool in TOOLS[1:]:
             figures["step"][tool] = median(own - plain for own, plain in zip(times[tool], times["plain"], strict=True))
             figures["start"][tool] = trainers[tool].start_seconds - trainers["plain"].start_seconds

@@ -97,8 +97,14 @@ class Batches:
             return
         if self._nodes_at_fetch is not None:
             self._nodes_of_claimed = _graph_nodes() - self._nodes_at_fetch
-        self._clock.move(FETCH, DATA)
-        self._clock.move(WORK, FORWARD)
+        if self._clock.device is None:  # The two moves, written out.
+            seconds = self._clock.seconds
+            seconds[DATA] += seconds[FETCH]
+            seconds[FORWARD] += seconds[WORK]
+            seconds[FETCH] = seconds[WORK] = 0.0
+        else:
+            self._clock.move(FETCH, DATA)
+            self._clock.move(WORK, FORWARD)
         self.source = None
         if source != self.last_claimed and source != MODEL_INPUT:
             self.last_claimed = source

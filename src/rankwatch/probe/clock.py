@@ -1,7 +1,8 @@
 """The rank's one timeline, on the host's clock and, once there is a GPU, on the device's too.
 
 Torch's work evicts this code from the CPU's caches between any two calls, so each builtin, class attribute and
-integer conversion on this path costs about a microsecond. That is why it is written out plainly.
+integer conversion on this path costs about a microsecond, as does each further function. That is why it is written
+out plainly.
 """
 
 from collections.abc import Sequence
@@ -25,7 +26,7 @@ _AS_FLOAT = tuple(map(float, range(buckets.COUNT)))
 
 
 class Clock:
-    __slots__ = ("_brief", "_step_at", "at", "bucket", "counts", "device", "owed", "seconds", "shown", "slot")
+    __slots__ = ("_brief", "_rates", "_step_at", "at", "bucket", "counts", "device", "owed", "seconds", "shown", "slot")
 
     def __init__(self, slot: SlotWriter) -> None:
         self.slot = slot
@@ -33,7 +34,8 @@ class Clock:
         self.bucket = self.shown = buckets.STARTUP
         self.at = self._step_at = monotonic()
         self._brief = False
-        self.owed: tuple[int, list[float], list[float], Sequence[Any]] | None = None
+        self.owed = 0  # The last step, if it has not been written.
+        self._rates: Sequence[float] = ()
         self.seconds = [0.0] * buckets.COUNT
         self.counts = [0.0] * (Column.PHASES - Column.SAMPLES)
         slot.live[_PHASE] = self.shown
@@ -42,11 +44,15 @@ class Clock:
     def switch(self, bucket: int, shown: int, gap_was: int = GAP) -> None:
         """Charge the time since the last switch, and start to fill another bucket. It may settle the gap too."""
         now = monotonic()
-        self.seconds[self.bucket] += now - self.at
+        seconds = self.seconds
+        seconds[self.bucket] += now - self.at
         if self.device is not None:
             self.device.mark(self.bucket)
-        if gap_was != GAP:
-            self.move(GAP, gap_was)
+            if gap_was != GAP:
+                self.move(GAP, gap_was)
+        elif gap_was != GAP:  # The move, written out.
+            seconds[gap_was] += seconds[GAP]
+            seconds[GAP] = 0.0
         self.at = now
         self.bucket = bucket
         self.shown = shown
@@ -78,13 +84,16 @@ class Clock:
             self.slot.live[SECTIONS_AT + index] += self.at - opened_at
 
     def catch_up(self) -> None:
-        """Write what brief steps have left unwritten. The keeper's thread calls it when the loop has paused."""
+        """Write what brief steps have left unwritten. The keeper's thread calls it when the loop has paused.
+
+        The owed step gets the time that the next has used so far, since to copy the totals in every step would show.
+        """
         self._brief = False
         live = self.slot.live
         live[_PHASE], live[_MARK_AT] = self.shown, self.at
-        if (owed := self.owed) is not None and owed[0] > live[_STEPS]:
-            live[_STEPS] = owed[0]
-            self.slot.write_host_record(*owed, closing=False)
+        if (owed := self.owed) > live[_STEPS]:
+            live[_STEPS] = owed
+            self.slot.write_host_record(owed, self.counts, self.seconds, self._rates, closing=False)
 
     def catch_up_if_paused(self) -> None:
         if self._brief and monotonic() - self.at > PAUSED_SECONDS:
@@ -95,12 +104,9 @@ class Clock:
         self._brief = self.at - self._step_at < BRIEF_SECONDS and self.device is None and step > 1 and not closing
         self._step_at = self.at
         if self._brief and step % BRIEF_STRIDE:
-            self.owed = step, self.counts[:], self.seconds[:STEP_PHASE_COUNT], rates[:]
+            self.owed, self._rates = step, rates
             return
-        if self.owed is not None:
-            if closing:
-                self.catch_up()
-            self.owed = None
+        self.owed = 0
         live = self.slot.live
         live[_PHASE], live[_MARK_AT] = self.shown, self.at
         if not closing:

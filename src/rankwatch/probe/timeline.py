@@ -165,7 +165,13 @@ class Timeline:
         if self.clock.bucket == WORK:
             self.clock.switch(GAP, OTHER)
             self.clock.move(WORK, OTHER)
-        self._add_size(size)
+        if self._stated is None:  # The usual case, written out.
+            counts = self.clock.counts
+            counts[SAMPLES] += size[0]
+            counts[TOKENS] += size[1]
+            counts[ELEMENTS] += size[2]
+        else:
+            self._add_size(size)
         self._passed_backward = False
         self.steps += 1
         self.clock.publish(self.steps, self.rates)
@@ -199,6 +205,8 @@ class Timeline:
 
     def close(self) -> None:
         """Publish what followed the last step, such as a final evaluation."""
+        if self.clock.owed:
+            self.clock.catch_up()
         self.clock.switch(EXIT, EXIT)
         self.batches.settle(stepped=False)
         self.clock.publish(self.steps, self.rates, closing=True)
