@@ -55,3 +55,14 @@ def test_no_difference_and_no_py_spy_give_no_line():
     assert look(same, same)[0].where is None
     finding, rounds = look({}, {}, samples=0)
     assert (finding.where, rounds) == (None, 1)
+
+
+def test_a_finding_does_not_wait_for_a_sample_of_the_past():
+    job = job_of(*(rank(number, 2, [record(step) for step in range(1, 40)]) for number in (0, 1)))
+    sampling = Sampling()
+    sampling.tidy(job, [])
+    (of_the_past,) = sampling.requests([0, 1])
+    fields = {"kind": Kind.STRAGGLER, "severity": Severity.WARNING, "summary": "", "advice": ""}
+    sampling.explain(job, Finding(id="a-1", ranks=(1,), phase=Phase.DATA, evidence=lead(1, 0, 0.02), **fields))
+    requests = sampling.requests([0, 1])
+    assert [request.rank for request in requests] == [0, 1] and of_the_past not in requests

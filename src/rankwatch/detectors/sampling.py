@@ -67,7 +67,7 @@ class _Case:
 class Sampling:
     def __init__(self) -> None:
         self._ids = count(1)
-        self._asked: dict[int, tuple[SampleRequest, _Samples]] = {}  # By rank.
+        self._asked: dict[int, tuple[SampleRequest, _Samples | None]] = {}  # By rank. None: for its past.
         self._cases: dict[str, _Case] = {}  # By finding.
         self._past: dict[int, _Samples] = {}  # By rank.
         self._past_at = -math.inf
@@ -85,7 +85,9 @@ class Sampling:
     def take(self, job: Job) -> None:
         for rank, profile in job.profiles.items():
             if rank in self._asked and self._asked[rank][0].id == profile.id:
-                self._asked.pop(rank)[1].add(profile, _step_seconds(job))
+                if (into := self._asked.pop(rank)[1]) is None:
+                    into = self._past[rank] = _Samples()
+                into.add(profile, _step_seconds(job))
         job.profiles.clear()
 
     def explain(self, job: Job, finding: Finding) -> Finding:
@@ -117,11 +119,12 @@ class Sampling:
         if job.pace.rows_covering(PAST_AFTER_SECONDS, 2) <= len(job.pace):
             self._past_at = job.now
             for members in list(job.roster.peers.values())[:MAX_PAST_RANKS]:
-                self._past[members[0]] = _Samples()
-                self._ask(job, members[0], self._past[members[0]], 0)
+                self._ask(job, members[0], None, 0)
 
     def _pursue(self, job: Job, case: _Case, excess_seconds: float) -> None:
-        if case.closed or case.suspect in self._asked or case.peer in self._asked:
+        # A sample of the past gives way, since the fault is in it.
+        busy = {rank for rank, (_, into) in self._asked.items() if into is not None}
+        if case.closed or case.suspect in busy or case.peer in busy:
             return
         if case.rounds:
             last = case.rounds == MAX_ROUNDS or not case.own.count
@@ -133,7 +136,7 @@ class Sampling:
                 self._ask(job, case.peer, case.other, case.rounds)
             case.rounds += 1
 
-    def _ask(self, job: Job, rank: int, into: _Samples, rounds: int) -> None:
+    def _ask(self, job: Job, rank: int, into: _Samples | None, rounds: int) -> None:
         seconds = min(max(MIN_SECONDS << rounds, round(2 * _step_seconds(job))), MAX_SECONDS)
         self._asked[rank] = SampleRequest(next(self._ids), rank, seconds), into
 

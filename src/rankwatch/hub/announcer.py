@@ -11,7 +11,7 @@ from rankwatch.hub.webhook import Webhook
 from rankwatch.schema.finding import Finding, Kind, Severity, State
 from rankwatch.views import console
 
-LINE_SECONDS = 5.0  # A new finding waits this long for its source line, so that it is printed once and whole.
+LINE_SECONDS = 6.0  # A new finding waits this long for its source line, so that it is printed once and whole.
 MAX_REPRINTS = 3  # Of one finding, as it gains detail.
 
 
