@@ -14,6 +14,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 from support.jobs import Jobs
+from verdict import conclude
 
 FAULTS = 3
 
@@ -58,9 +59,7 @@ def main():
             f"findings are the {FAULTS} planted: {findings}": findings == [("lr_mismatch", [1], "resolved")] * FAULTS,
             "there is one run": len(list(job.runs.iterdir())) == 1,
         }
-    for check, passed in checks.items():
-        print("ok  " if passed else "FAIL", check)
-    return 0 if all(checks.values()) else 1
+    return conclude(checks)
 
 
 if __name__ == "__main__":

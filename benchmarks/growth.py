@@ -12,6 +12,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 from support.fleet import Fleet
 from support.simulator import Simulation
+from verdict import conclude
 
 from rankwatch.detectors.window import COLUMNS
 from rankwatch.hub import run_folder, step_log
@@ -68,9 +69,7 @@ def main():
         f"the hub's memory is flat in the last ten days: {last / middle:.3f}": last <= 1.02 * middle,
         "the run folder stays under 70 MB": max(on_disk for _, on_disk in days) < 70e6,
     }
-    for check, passed in checks.items():
-        print("ok  " if passed else "FAIL", check)
-    return 0 if all(checks.values()) else 1
+    return conclude(checks)
 
 
 if __name__ == "__main__":

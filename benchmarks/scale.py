@@ -21,6 +21,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 from support.agents import CULPRIT_LINE, GPUS, Agent, Training
 from support.jobs import LOCAL, free_port
+from verdict import conclude
 
 from rankwatch.detectors.patience import MIN_PATIENCE_SECONDS
 from rankwatch.hub.access import allow_many_connections
@@ -169,9 +170,7 @@ def main():
         f"CPU grows at most 12-fold: {last.cores / first.cores:.1f}": last.cores <= 12 * first.cores,
         f"memory too: {last.peak_bytes / first.peak_bytes:.1f}": last.peak_bytes <= 12 * first.peak_bytes,
     }
-    for check, passed in checks.items():
-        print("ok  " if passed else "FAIL", check)
-    return 0 if all(checks.values()) else 1
+    return conclude(checks)
 
 
 if __name__ == "__main__":

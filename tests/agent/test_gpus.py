@@ -9,7 +9,8 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 from support import nvml
-from support.jobs import Metrics, python_path, wait_for
+from support.jobs import python_path, wait_for
+from support.metrics import Metrics
 from support.reports import node, rank
 
 from rankwatch.agent.gpus import CardHistory, Cards

@@ -1,7 +1,9 @@
+import msgspec
 import pytest
 from support.reports import job_of, node, rank, record
 
 from rankwatch.detectors import hang
+from rankwatch.detectors.job import Job
 from rankwatch.detectors.patience import patience
 from rankwatch.hub.resume import Resume
 from rankwatch.schema.ending import Ending
@@ -143,19 +145,23 @@ def test_the_devices_of_a_stopped_ranks_peers_are_left_alone():
     assert not hang.suspicion(stuck(VICTIM, CULPRIT | {"state": RankState.STOPPED}, age=5.0)).ask_devices
 
 
+@pytest.mark.parametrize("hub_dies_at", [None, 5.0, 30.0])
 @pytest.mark.parametrize("comes_back", [True, False])
-def test_a_rank_that_a_restart_does_not_bring_back_is_named_and_keeps_its_steps(comes_back):
+def test_a_rank_that_a_restart_does_not_bring_back_is_named_and_keeps_its_steps(comes_back, hub_dies_at):
     job = stuck({}, {}, age=0.0)
     ended = {"state": RankState.FAILED, "alive": False, "steps": 10}
     job.apply(node(*(rank(n, 2, ending=Ending(age_seconds=0.0, status=1), **ended) for n in (0, 1))), 1001.0)
     verdicts = {}
-    for age in (5.0, 30.0, 65.0):
+    for age in (5.0, 30.0, 45.0, 65.0):
         ages = dict.fromkeys(("step_age_seconds", "mark_age_seconds", "process_age_seconds"), age)
         waiting = rank(0, 2, groups=(), pid=200, waiting_in="init_process_group", **ages)
         job.apply(node(waiting, rank(1, 2, ending=Ending(age_seconds=age + 1, status=1), **ended)), 1002.0 + age)
         job.advance(1002.0 + age)
         verdicts[age] = hang.suspicion(job) is not None
-    assert verdicts == {5.0: False, 30.0: False, 65.0: True}
+        if age == hub_dies_at:
+            saved, job = msgspec.json.encode(Resume.of(job, greeted=True)), Job(job.settings)
+            msgspec.json.decode(saved, type=Resume).restore(job)
+    assert verdicts == {5.0: False, 30.0: False, 45.0: False, 65.0: True}
     job.inquiries.sightings = {1: Sighting()}
     assert verdict(job) == [(Kind.HANG, (1,), "blocked")]
     if comes_back:

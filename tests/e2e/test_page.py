@@ -7,9 +7,10 @@ import aiohttp
 import pytest
 from aiohttp import web
 from support.browser import Tab, chromium
-from support.fleet import GIB, TOKEN, Fleet, served, serving
+from support.fleet import GIB, TOKEN, Fleet, served
 from support.jobs import rankwatch
 from support.receiver import SECRET, receiving
+from support.serving import serving
 
 from rankwatch.cli.main import main
 from rankwatch.detectors.book import Book

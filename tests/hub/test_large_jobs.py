@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 from support.agents import GPUS, Agent, Training
-from support.jobs import Metrics
+from support.metrics import Metrics
 from support.reports import node, rank
 
 from rankwatch.hub import run_folder

@@ -102,3 +102,13 @@ def test_a_runs_own_table_gives_its_verdict(tmp_path, capsys):
 def test_a_job_of_very_short_steps_is_found_to_wait_for_data(tmp_path, seconds):
     rows = [f"{step},0,{seconds},{seconds / 2},{seconds / 2}" for step in range(1, round(15 / seconds))]
     assert analyze(tmp_path, "\n".join(["step,rank,seconds,data,forward", *rows])) == [("input_bound", (), 2.0)]
+
+
+def test_slow_steps_among_very_short_ones_are_judged_one_by_one(tmp_path):
+    def row(step, rank):
+        late = 0.5 * (step > 500)
+        return f"{step},{rank},{0.002 + late},{late * rank},0.002,{late * (1 - rank)}"
+
+    rows = [row(step, rank) for step in range(1, 541) for rank in (0, 1)]
+    found = analyze(tmp_path, "\n".join(["step,rank,seconds,data,forward,wait", *rows]))
+    assert [finding[:2] for finding in found] == [("straggler", (1,))]

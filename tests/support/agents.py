@@ -48,12 +48,12 @@ _decode_reply = msgspec.msgpack.Decoder(Reply).decode
 class Training:
     """The job's steps. Set `slow` to a rank to add 30% to its work, and `stuck` to a rank to hang the job."""
 
-    def __init__(self, ranks, seed=0):
+    def __init__(self, ranks):
         self.ranks, self.step, self.step_at = ranks, 0, time.monotonic()
         self.slow = self.stuck = None
         self.totals = {0: np.zeros((ranks, Column.SIZE))}  # Of the last steps.
         self.round_steps = 1 << math.ceil(math.log2(max(ranks / ROUND_RANKS_PER_SECOND, 1)))
-        self._random = np.random.default_rng(seed)
+        self._random = np.random.default_rng(0)
 
     def next_step(self):
         change = np.zeros((self.ranks, Column.SIZE))

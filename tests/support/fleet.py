@@ -1,7 +1,6 @@
 """A real hub, fed the reports of a job of any size that exists only as numbers, on a clock of its own."""
 
 import asyncio
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -9,7 +8,6 @@ from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
-from aiohttp import web
 
 from rankwatch.detectors.window import column
 from rankwatch.hub import routes, run_folder
@@ -20,6 +18,7 @@ from rankwatch.schema.report import GpuReading, NodeMemory, StepRecord, Usage
 from rankwatch.schema.settings import Settings
 from rankwatch.schema.slot import Column
 from support.reports import node, rank
+from support.serving import serving
 
 GIB = 2**30
 TOKEN = "the-jobs-token"
@@ -125,31 +124,6 @@ def _gpu(index):
         temperature_celsius=60.0 + index,
         sm_clock_hertz=1.98e9,
     )
-
-
-@contextmanager
-def serving(app):
-    """On a thread and a free port. Yields the address, and a function that runs a call between two requests."""
-    loop = asyncio.new_event_loop()
-    runner = web.AppRunner(app, shutdown_timeout=0.1)
-    thread = threading.Thread(target=loop.run_forever, daemon=True)
-    thread.start()
-    asyncio.run_coroutine_threadsafe(runner.setup(), loop).result()
-    asyncio.run_coroutine_threadsafe(web.TCPSite(runner, "127.0.0.1", 0).start(), loop).result()
-
-    def between_requests(function):
-        async def call():
-            return function()
-
-        return asyncio.run_coroutine_threadsafe(call(), loop).result()
-
-    try:
-        yield f"http://127.0.0.1:{runner.addresses[0][1]}", between_requests
-    finally:
-        asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
-        loop.call_soon_threadsafe(loop.stop)
-        thread.join()
-        loop.close()
 
 
 @contextmanager

@@ -25,8 +25,16 @@ class Host:
     def set_wire(self, state):
         ip(f"-n {self.name} link set wire {state}")
 
-    def launch(self, jobs, *options, script="steered", under=(), **env):
-        command = [*self.prefix, *under, sys.executable, "-m", "torch.distributed.run", *options, script_path(script)]
+    def launch(self, jobs, *options, under=(), **env):
+        command = [
+            *self.prefix,
+            *under,
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            *options,
+            script_path("steered"),
+        ]
         job = jobs.start(command, GLOO_SOCKET_IFNAME="fabric", RANKWATCH_NODE=f"node-{self.number}", **env)
 
         def get(route):

@@ -17,6 +17,8 @@ from pathlib import Path
 
 import pytest
 
+from support.metrics import Metrics
+
 TESTS = Path(__file__).resolve().parents[1]
 ROOT = TESTS.parent
 DEADLINE_SECONDS = 90
@@ -62,23 +64,6 @@ def rankwatch(*arguments, **options):
 
 def python_path():
     return os.pathsep.join(filter(None, [str(ROOT / "src"), str(TESTS), os.environ.get("PYTHONPATH")]))
-
-
-class Metrics:
-    def __init__(self, text):
-        from prometheus_client.parser import text_string_to_metric_families
-
-        self.text = text
-        self.samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
-
-    def all(self, name, **labels):
-        wanted = {label: str(value) for label, value in labels.items()}
-        return [s for s in self.samples if s.name == f"rankwatch_{name}" and wanted.items() <= s.labels.items()]
-
-    def get(self, name, **labels):
-        found = self.all(name, **labels)
-        assert len(found) <= 1, found
-        return found[0].value if found else None
 
 
 class Job:
@@ -171,7 +156,7 @@ class Job:
 
     def node_folder(self):
         pid = self.until(lambda: self.pids("rankwatch.agent"), "the agent")[0]
-        return Path(Path(f"/proc/{pid}/cmdline").read_text().split("\0")[-2])
+        return _folder_of(pid)
 
     def kill(self, module=None, how=signal.SIGKILL):
         pids = self.pids(module)
@@ -184,12 +169,16 @@ class Job:
         folders = []
         for pid in self.pids("rankwatch.agent"):
             with suppress(OSError, IndexError):
-                folders.append(Path(f"/proc/{pid}/cmdline").read_text().split("\0")[-2])
+                folders.append(_folder_of(pid))
         wait_for(lambda: not self.kill(), "the job to die")
         self.process.wait()
         for folder in folders:
-            if Path(folder).name.startswith("rankwatch-"):
+            if folder.name.startswith("rankwatch-"):
                 shutil.rmtree(folder, ignore_errors=True)
+
+
+def _folder_of(agent_pid):
+    return Path(Path(f"/proc/{agent_pid}/cmdline").read_text().split("\0")[-2])
 
 
 class Jobs:

@@ -3,16 +3,15 @@
 import json
 import re
 import subprocess
-import threading
 import urllib.error
 import urllib.parse
 import urllib.request
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import yaml
 
 from support.jobs import LOCAL, ROOT, free_port, need, wait_for
+from support.receiver import receiving
 
 DEPLOY = ROOT / "deploy"
 SPEED_UP = 30  # Two minutes are four seconds. Nothing is made shorter than one.
@@ -60,7 +59,11 @@ class Prometheus(Server):
 class Alertmanager(Server):
     def __init__(self, port):
         super().__init__(port)
-        self.delivered = []
+        self.messages = []
+
+    @property
+    def delivered(self):
+        return [message.body for message in self.messages]
 
     def notifications(self, run, **fields):
         return [n for n in self.delivered if n["groupLabels"].get("run") == run and fields.items() <= n.items()]
@@ -105,19 +108,11 @@ def alertmanager(folder):
     """Both of its receivers deliver to `delivered`."""
     server = Alertmanager(free_port())
 
-    class Webhook(BaseHTTPRequestHandler):
-        def do_POST(self):
-            server.delivered.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_response(200)
-            self.end_headers()
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Webhook) as webhook:
+    with receiving() as inbox:
+        server.messages = inbox.messages
         config = yaml.safe_load(hurried("alertmanager.yml"))
         for receiver in config["receivers"]:
-            receiver["webhook_configs"] = [{"url": f"http://127.0.0.1:{webhook.server_port}/"}]
+            receiver["webhook_configs"] = [{"url": inbox.url}]
         (folder / "alertmanager.yml").write_text(yaml.safe_dump(config))
         command = [
             need("prometheus-alertmanager", "prometheus-alertmanager"),
@@ -125,9 +120,5 @@ def alertmanager(folder):
             f"--storage.path={folder / 'alerts'}",
             "--cluster.listen-address=",
         ]
-        threading.Thread(target=webhook.serve_forever, args=[0.05], daemon=True).start()
-        try:
-            with _running(server, command, folder / "alertmanager.log"):
-                yield server
-        finally:
-            webhook.shutdown()
+        with _running(server, command, folder / "alertmanager.log"):
+            yield server

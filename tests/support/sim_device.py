@@ -138,12 +138,11 @@ class Device:
             while self._backlog(self.stream) > MAX_QUEUED:
                 self.clock.sleep(0.0005)
 
-    def collective(self, seconds=0.0, stream=None):
+    def collective(self, seconds=0.0):
         """Queue a collective behind the compute stream's work, and return the event of its end."""
-        stream = stream or self.side_stream
+        stream = self.side_stream
         number, self._collectives = self._collectives, self._collectives + 1
-        if stream is not self.stream:
-            stream.wait_stream(self.stream)
+        stream.wait_stream(self.stream)
         self._enqueue(stream, lambda start: (met_at := self._meet(number, start)) and met_at + seconds)
         return self.Event().record(stream)
 

@@ -86,7 +86,7 @@ class Verdicts:
     """A finding's `opened_at` and `resolved_at` are steps here."""
 
     def __init__(self, findings, changes):
-        self.findings, self.changes = findings, changes
+        self.findings = findings
         warned = {finding.id for _, finding in changes if finding.severity is not Severity.INFO}
         self.warnings = [finding for finding in findings if finding.id in warned]
         self.ever_named = {rank for _, finding in changes for rank in finding.ranks}

@@ -1,4 +1,4 @@
-from support.jobs import Metrics
+from support.metrics import Metrics
 from support.reports import node, rank, record
 
 from rankwatch.detectors.job import Job

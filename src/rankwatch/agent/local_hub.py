@@ -15,11 +15,11 @@ from rankwatch.agent.console import Console
 from rankwatch.agent.hub_source import Contact, HubSource, Notice
 from rankwatch.agent.ranks import Ranks
 from rankwatch.agent.store import StoreCall
+from rankwatch.schema.helpers import helper_environment, module_command
 from rankwatch.schema.hub_files import HUB_PLAN, HUB_SEAT, HubPlan, HubSeat
 from rankwatch.schema.node_folder import NodeFolder
-from rankwatch.schema.process import helper_environment, module_command
 from rankwatch.schema.report import HubFacts
-from rankwatch.schema.settings import MAX_NAME_LENGTH, Address
+from rankwatch.schema.settings import MAX_NAME_LENGTH
 from rankwatch.schema.slot import Launch, Store
 from rankwatch.schema.text import encodable
 
@@ -57,8 +57,7 @@ class LocalHub(HubSource):
             self._keep_running()
             if saved := self._folder.read(HUB_SEAT):
                 address = msgspec.json.decode(saved, type=HubSeat).agents
-                host = "127.0.0.1" if address.is_every_interface else address.host
-                self._contact = Address(host, address.port), self._plan.token
+                self._contact = address.reached_at("127.0.0.1"), self._plan.token
                 self._address = address
         if self._contact is not None and self._plan.many_nodes:
             self._announce()

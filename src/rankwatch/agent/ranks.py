@@ -59,7 +59,8 @@ class Ranks:
     def rest(self, seconds: float) -> None:
         """Sleep until the next poll. While every rank trains, that is up to so long, or until one of them exits."""
         views = self.views.values()
-        if not all(view.is_training and view.exit.will_tell for view in views):
+        # With no launcher the prompt comes with the rank's exit, so the summary has to come during its teardown.
+        if not all(view.is_training and view.exit.will_tell and view.info.launch.launcher for view in views):
             seconds = 0.0
         # Soon after a start, the pace of the steps is not yet known.
         seconds = min(seconds, time.monotonic() - self._changed_at, *(view.slot.ring_seconds / 2 for view in views))

@@ -5,7 +5,7 @@ import time
 
 import msgspec
 
-from rankwatch.schema.process import helper_environment, module_command
+from rankwatch.schema.helpers import helper_environment, module_command
 from rankwatch.schema.slot import Store
 
 ANSWER_WITHIN_SECONDS = 120.0

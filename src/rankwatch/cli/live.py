@@ -3,19 +3,19 @@
 import argparse
 import http.client
 import os
-import tempfile
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
+from typing import TypeVar
 from urllib.parse import urlsplit
 
 import msgspec
 
 from rankwatch.schema.errors import InputError
 from rankwatch.schema.hub_files import HUB_PLAN, HUB_SEAT, HubPlan, HubSeat
-from rankwatch.schema.node_folder import NodeFolder, name_prefix
-from rankwatch.schema.settings import Address, read_settings
+from rankwatch.schema.node_folder import NodeFolder, bases, name_prefix
+from rankwatch.schema.settings import read_settings
 
+T = TypeVar("T")
 TIMEOUT_SECONDS = 30.0  # The hub takes up to half of this to gather stacks.
 
 
@@ -30,6 +30,12 @@ class LiveHub:
 
     def post(self, route: str, body: bytes) -> bytes:
         return self._ask("POST", route, body)
+
+    def decode(self, content: bytes, kind: type[T]) -> T:
+        try:
+            return msgspec.json.decode(content, type=kind)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            raise InputError(f"{self.url} is no hub of this release. Use the rankwatch that the job uses") from None
 
     def _ask(self, method: str, route: str, body: bytes | None) -> bytes:
         """With no proxy and no redirect, so that the token goes nowhere else."""
@@ -84,13 +90,12 @@ def _base_of(url: str) -> str:
 
 def _local_hubs() -> list[LiveHub]:
     hubs = []
-    for base in {Path("/dev/shm"), Path(tempfile.gettempdir())}:
+    for base in set(bases()):
         for path in base.glob(name_prefix() + "*"):
             folder = NodeFolder(path)
             with suppress(OSError, msgspec.DecodeError):
                 if path.lstat().st_uid == os.getuid() and (saved := folder.read(HUB_SEAT)) and folder.is_locked("hub"):
                     address = msgspec.json.decode(saved, type=HubSeat).http
                     plan = msgspec.json.decode(folder.read(HUB_PLAN) or b"", type=HubPlan)
-                    host = "127.0.0.1" if address.is_every_interface else address.host
-                    hubs.append(LiveHub(f"http://{Address(host, address.port)}", plan.token, plan.run))
+                    hubs.append(LiveHub(f"http://{address.reached_at('127.0.0.1')}", plan.token, plan.run))
     return sorted(hubs, key=lambda hub: hub.url)

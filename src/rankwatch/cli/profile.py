@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from rankwatch.cli.live import add_url_argument, find_hub
 from rankwatch.schema.errors import InputError
 from rankwatch.schema.profile import DEFAULT_STEPS, MAX_PROFILED_RANKS, PROFILE_ROUTE
+from rankwatch.schema.settings import Settings
 from rankwatch.schema.text import name_ranks, plural
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="RUN",
         type=Path,
         nargs="?",
-        const=Path("rankwatch-runs"),
+        const=Path(Settings.dir),
         help="show the newest saved profile of a run folder, or of the newest run in a folder (default: %(const)s)",
     )
     add("--filter", metavar="TEXT", help="keep the rows whose name holds this text, in either case")
@@ -118,16 +119,11 @@ def _live(options: argparse.Namespace) -> Table:
 
     from rankwatch.views.profile import Table
 
-    def decode(content: bytes) -> Table:
-        try:
-            return msgspec.json.decode(content, type=Table)
-        except (msgspec.DecodeError, UnicodeDecodeError):
-            raise InputError(f"{hub.url} didn't answer as rankwatch does") from None
-
     if not options.timeout > 0:
         raise InputError(f"--timeout must be a number of seconds above 0, not {options.timeout:g}")
     hub, deadline = find_hub(options.url), time.monotonic() + options.timeout
-    table = decode(hub.post(PROFILE_ROUTE, msgspec.json.encode({"steps": options.steps, "ranks": options.ranks})))
+    order = msgspec.json.encode({"steps": options.steps, "ranks": options.ranks})
+    table = hub.decode(hub.post(PROFILE_ROUTE, order), Table)
     route = f"{PROFILE_ROUTE}?id={table.id}&unfold={options.unfold:d}"
     if sys.stderr.isatty():
         print(f"Profiling {plural(options.steps or DEFAULT_STEPS, 'step')}...", file=sys.stderr)
@@ -136,7 +132,7 @@ def _live(options: argparse.Namespace) -> Table:
             raise InputError(f"no profile came in {options.timeout:g} s. If the job goes on, --show will find it")
         time.sleep(POLL_SECONDS)
         try:
-            table = decode(hub.get(route))
+            table = hub.decode(hub.get(route), Table)
         except InputError as error:
             raise InputError(f"{error}. If the job has ended, --show may find the profile") from None
     if table.state == "none":

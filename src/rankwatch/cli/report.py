@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+from rankwatch.schema.settings import Settings
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -10,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="RUN",
         type=Path,
         nargs="?",
-        default=Path("rankwatch-runs"),
+        default=Path(Settings.dir),
         help="a run folder, or the folder above it for its newest run (default: %(default)s)",
     )
     parser.add_argument("--json", action="store_true", help="print the status object and the findings as JSON")

@@ -14,14 +14,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     import msgspec
 
-    from rankwatch.schema.errors import InputError
     from rankwatch.schema.inquiry import Stacks
     from rankwatch.views.stacks import render
 
     hub = live.find_hub(options.url)
-    try:
-        stacks = msgspec.json.decode(hub.get("/api/v1/stacks"), type=Stacks)
-    except msgspec.DecodeError:
-        raise InputError(f"{hub.url} is not a rankwatch job") from None
+    stacks = hub.decode(hub.get("/api/v1/stacks"), Stacks)
     print(msgspec.json.encode(stacks).decode() if options.json else render(stacks, every_frame=options.all))
     return 0

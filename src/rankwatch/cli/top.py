@@ -84,12 +84,7 @@ def _follow(hub: LiveHub, overview: Overview, console: Console) -> Overview:
 
 
 def _fetch(hub: LiveHub, query: str) -> Overview:
-    import msgspec
-
-    try:
-        return msgspec.json.decode(hub.get(OVERVIEW_ROUTE + query), type=Overview)
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        raise InputError(f"{hub.url} is no hub of this release. Use the rankwatch that the job uses") from None
+    return hub.decode(hub.get(OVERVIEW_ROUTE + query), Overview)
 
 
 def _fetch_aside(hub: LiveHub) -> Future[Overview | None]:

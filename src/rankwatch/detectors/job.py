@@ -77,7 +77,7 @@ class Job:
         self.unheard: set[str] = set()  # The agents that an earlier hub knew, and that have yet to report to this one.
         self.is_over = False  # No more reports are to come.
         self._listening_since = self._advanced_at = -math.inf
-        self._replaced: set[tuple[str, int]] = set()  # The agent and pid of processes from earlier attempts.
+        self.replaced: set[tuple[str, int]] = set()  # The agent and pid of processes from earlier attempts.
         self._samples: list[float] = []  # By rank, like the tokens, so that no tick has to visit every track.
         self._tokens: list[float] = []
         self._pace: Pace | None = None
@@ -119,7 +119,7 @@ class Job:
         if final and self.absent:
             self.ranks, self.absent = self.ranks | self.absent, {}
             self._pace = self._roster = None
-        elif self.departures and self._replaced and not self.is_over:
+        elif self.departures and self.replaced and not self.is_over:
             self._miss_ranks()
         rows = self.history.advance(now, final=final)
         if self.roster.profiled_steps:
@@ -197,7 +197,7 @@ class Job:
         return JobPhase.RUNNING if any(track.steps for track in self.tracks) else JobPhase.STARTING
 
     def _apply_rank(self, report: RankReport, node: NodeReport) -> bool:
-        if (node.agent, report.pid) in self._replaced:
+        if (node.agent, report.pid) in self.replaced:
             return True
         track = self.ranks.get(report.rank)
         if track is None or (track.agent, track.report.pid) != (node.agent, report.pid):
@@ -251,7 +251,7 @@ class Job:
             ):
                 self.departures[track.rank] = replace(known, report=track.report, ending=ending)
             return
-        if self._replaced:  # A later attempt has ended too.
+        if self.replaced:  # A later attempt has ended too.
             self.departures = {rank: end for rank, end in self.departures.items() if not self._is_past(end)}
         self.departures[track.rank] = Departure(
             report=track.report,
@@ -272,13 +272,13 @@ class Job:
         began_at = min(track.seen_at - track.report.process_age_seconds for track in alive)
         ends = [end for end in self.departures.values() if end.at < began_at and not self._is_past(end)]
         if ends and self.now - max(began_at, *(end.heard_at for end in ends)) > ABSENT_SECONDS:
-            self._replaced.update(end.process for end in ends)
+            self.replaced.update(end.process for end in ends)
             self.absent |= {end.rank: self.ranks.pop(end.rank) for end in ends}
             self.moves += 1
             self.begin_attempt(self.world_size)
 
     def _is_past(self, end: Departure) -> bool:
-        return end.process in self._replaced or end.rank >= self.world_size
+        return end.process in self.replaced or end.rank >= self.world_size
 
     def _is_back(self) -> bool:
         judged = (
@@ -295,7 +295,7 @@ class Job:
     def _restart(self, track: Track) -> None:
         if track.latest.any() and math.isfinite(track.seen_at):
             track.lost_at = self.now - track.step_age(self.now)
-        self._replaced.add((track.agent, track.report.pid))
+        self.replaced.add((track.agent, track.report.pid))
         if track.latest[Column.STEP] and all(other.latest[Column.STEP] for other in self.tracks):
             self.begin_attempt(self.world_size)
         track.restart()

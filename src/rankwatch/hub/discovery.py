@@ -21,7 +21,7 @@ class Listing:
 
     def __init__(self, folder: Path, listening: Address, say: Callable[[str], None]) -> None:
         host = socket.gethostname()
-        self._target = Address(host, listening.port) if listening.is_every_interface else listening
+        self._target = listening.reached_at(host)
         # With the uid, since one user can't replace another's file in a sticky folder.
         self.path = folder / re.sub(r"[^\w.-]", "_", f"{host}-{listening}-{os.getuid()}.json")
         self._say = say

@@ -171,7 +171,8 @@ class Hub:
         """A job that finished is summed up at once. After a failure, the summary goes below the launcher's output."""
         job, now = self.job, self._clock()
         everyone = len(job.tracks) == job.world_size
-        all_ended = everyone and bool(job.nodes) and all(node.report.ended for node in job.nodes.values())
+        all_heard = len(job.tracks) + len(job.absent) >= job.world_size
+        all_ended = all_heard and bool(job.nodes) and all(node.report.ended for node in job.nodes.values())
         waited = self._console_ended_at is not None and now - self._console_ended_at > OTHER_NODES_SECONDS
         over = all_ended or waited or abandoned
         finished = everyone and job.phase is JobPhase.FINISHED and not any(t.report.alive for t in job.tracks)

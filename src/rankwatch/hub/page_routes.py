@@ -17,7 +17,7 @@ from rankwatch.schema.status import JobPhase
 from rankwatch.views.overview import overview_of
 from rankwatch.views.page import live_page
 
-FRESH_SECONDS = 0.5  # The hub's tick.
+FRESH_SECONDS = 0.5  # The hub's shortest tick.
 BUSY_RATIO = 0.05  # Of the hub's time, at most, goes to building overviews, however many people look.
 FAREWELL_SECONDS = 3.0  # The page and `top` ask every second.
 _HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}

@@ -27,6 +27,8 @@ class Resume:
     tally: Tally
     ranks: list[_Rank]
     greeted: bool
+    absent: tuple[int, ...] = ()
+    replaced: tuple[tuple[str, int], ...] = ()
 
     @classmethod
     def of(cls, job: Job, *, greeted: bool) -> "Resume":
@@ -34,7 +36,7 @@ class Resume:
             _Rank(t.info, t.report, t.node, t.agent, [t.latest.tolist(), t.carried.tolist(), t.warm_up.tolist()])
             for t in (job.ranks | job.absent).values()
         ]
-        return cls(job.world_size, job.history.step, job.tally, ranks, greeted)
+        return cls(job.world_size, job.history.step, job.tally, ranks, greeted, tuple(job.absent), tuple(job.replaced))
 
     def restore(self, job: Job) -> None:
         job.tally = self.tally
@@ -51,6 +53,7 @@ class Resume:
                 carried=carried,
                 warm_up=warm_up,
             )
+        job.absent, job.replaced = {rank: job.ranks.pop(rank) for rank in self.absent}, set(self.replaced)
         job.begin_attempt(self.world_size)
         if self.step:
             job.history.resume_after(self.step)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 from rankwatch.hub.recorder import Recorder
 
-SAVE_SECONDS = 2.0  # What a kill can cost the run folder. A finding is saved at once.
+SAVE_SECONDS = 2.0  # With the wait for a report, what a kill can cost the run folder. A finding is saved at once.
 SAVE_SECONDS_PER_RANK = 0.002  # So that saving takes the same share of a core in a job of any size.
 TURN_SECONDS = 0.1  # Of CPU. Files that would hold the hub up for longer are left to the next tick.
 

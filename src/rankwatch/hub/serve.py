@@ -99,5 +99,4 @@ def _create_folder(hub: Hub, parent: Path) -> str | None:
 
 
 def _url(address: Address) -> str:
-    host = socket.gethostname() if address.is_every_interface else address.host
-    return f"http://{Address(host, address.port)}/metrics"
+    return f"http://{address.reached_at(socket.gethostname())}/metrics"

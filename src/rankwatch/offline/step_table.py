@@ -4,7 +4,6 @@ import csv
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from statistics import median
 
 import numpy as np
 
@@ -19,7 +18,7 @@ from rankwatch.schema.rank import MAX_RANKS, BlindSpot
 from rankwatch.schema.rows import stride_of
 from rankwatch.schema.slot import Column
 
-JUDGE_EVERY_SECONDS = 0.5  # Of the table's time, as often as the hub would,
+JUDGE_EVERY_SECONDS = 0.5  # Of the table's time, as often as the hub would at most,
 MAX_JUDGMENTS = 5000  # unless the table is so long that this takes more than some seconds.
 OVERRUN = 1.5  # Phases may overlap or be rounded. So far past the step's time, they are in another unit.
 
@@ -37,9 +36,7 @@ def analyze_table(path: Path) -> list[Finding]:
     spans = sheet.whole_numbers("steps") if "steps" in sheet.columns else [1] * len(ranks)
     seconds = [float(np.nan_to_num(values[own, Column.SECONDS]).max()) * spans[own[0]] for _, own in rows]
     every = max(JUDGE_EVERY_SECONDS, sum(seconds) / MAX_JUDGMENTS)
-    # Short steps are judged in runs, as an agent would forward them.
-    stride = stride_of(median(seconds), job.world_size)
-    book, elapsed, judged_at = Book(), 0.0, 0.0
+    book, elapsed, judged_at, run_began = Book(), 0.0, 0.0, 0.0
     table = np.full((job.world_size, Column.SIZE), np.nan, np.float32)
     run: list[Row] = []
     for index, ((step, own), taken) in enumerate(zip(rows, seconds, strict=True)):
@@ -48,10 +45,11 @@ def analyze_table(path: Path) -> list[Finding]:
         run.append(Row(step, max(spans[own[0]], 1), table.copy()))
         elapsed += taken
         is_last = index == len(rows) - 1
-        if len(run) < stride and step > 1 and not is_last:
+        # Short steps are judged in runs, as an agent would forward them.
+        if len(run) < stride_of((elapsed - run_began) / len(run), job.world_size) and step > 1 and not is_last:
             continue
         job.take(_merged(run))
-        run = []
+        run, run_began = [], elapsed
         if elapsed - judged_at >= every or is_last:
             judged_at = elapsed
             book.judge(job, round(elapsed, 3))

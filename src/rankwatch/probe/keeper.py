@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable, Sequence
 
 from rankwatch.probe.guard import Hook
+from rankwatch.schema.helpers import helper_environment, module_command
 from rankwatch.schema.node_folder import NodeFolder
-from rankwatch.schema.process import helper_environment, module_command
 
 CHECK_EVERY_SECONDS = 0.5
 START_WITHIN_SECONDS = 30.0  # Python can start this slowly from a cold network file system.

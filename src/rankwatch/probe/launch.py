@@ -7,19 +7,17 @@ import re
 import shutil
 import stat
 import sys
-import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch.distributed as dist
 
-from rankwatch.schema.node_folder import NodeFolder, name_prefix
+from rankwatch.schema.node_folder import SHARED_MEMORY, NodeFolder, bases, name_prefix
 from rankwatch.schema.process import ProcessId
 from rankwatch.schema.settings import Settings
 from rankwatch.schema.slot import SLOT_BYTES, Launch, Store
 from rankwatch.schema.text import printable
 
-SHARED_MEMORY = Path("/dev/shm")
 ROOM_BYTES = 16 * SLOT_BYTES  # For every rank of a node, so that all of them choose alike.
 _OWNER = "_RANKWATCH_RANK_PID"  # Tells a rank's children, which inherit torchrun's variables, that they are no ranks.
 
@@ -73,7 +71,7 @@ def find_membership(settings: Settings) -> Membership:
 
 def open_folder(key: str) -> NodeFolder:
     """The job's folder: where another rank made it, else in shared memory if that has room."""
-    choices = [base / (name_prefix() + key) for base in (SHARED_MEMORY, Path(tempfile.gettempdir()))]
+    choices = [base / (name_prefix() + key) for base in bases()]
     roomy = os.access(SHARED_MEMORY, os.W_OK) and shutil.disk_usage(SHARED_MEMORY).free >= ROOM_BYTES
     path = next((path for path in choices if path.exists()), choices[0 if roomy else 1])
     path.mkdir(mode=0o700, exist_ok=True)

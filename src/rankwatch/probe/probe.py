@@ -36,7 +36,7 @@ from rankwatch.probe.slot import SlotWriter
 from rankwatch.probe.timeline import Timeline
 from rankwatch.probe.topology import Topology
 from rankwatch.probe.witness import Witness
-from rankwatch.schema.node_folder import NodeFolder
+from rankwatch.schema.node_folder import SHARED_MEMORY, NodeFolder
 from rankwatch.schema.rank import MAX_RANKS, BlindSpot, RankInfo
 from rankwatch.schema.settings import Settings
 from rankwatch.schema.slot import FAILED, FINISHED, Launch, Live, SlotInfo
@@ -145,8 +145,8 @@ class Probe:
             if self._folder is not None and not self._folder.slots():
                 self._folder.remove()
             return
-        if (base := self._folder.path.parent) != launch.SHARED_MEMORY:
-            self.say_once("elsewhere", f"{launch.SHARED_MEMORY} is full or unwritable, so the slots are in {base}.")
+        if (base := self._folder.path.parent) != SHARED_MEMORY:
+            self.say_once("elsewhere", f"{SHARED_MEMORY} is full or unwritable, so the slots are in {base}.")
         close = self._housekeeping.guarded(self._close)
         atexit.register(close)
         multiprocessing.util.Finalize(None, close, exitpriority=0)  # A child of multiprocessing skips atexit.

@@ -7,7 +7,7 @@ import struct
 from enum import IntEnum
 from typing import Final
 
-RING_CHECKS = 512  # Four of the largest rounds, and two at most pass between an agent's reports.
+RING_CHECKS = 1024  # Eight of the largest rounds, and four at most pass between an agent's reports.
 MAX_NAME_BYTES = 112
 ENTRY = struct.Struct(f"4q5d{MAX_NAME_BYTES}s")  # The fields of `Check`, in order.
 RING_DOUBLES = RING_CHECKS * ENTRY.size // 8

@@ -3,10 +3,18 @@
 import fcntl
 import os
 import shutil
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from rankwatch.schema.process import ProcessId
+
+SHARED_MEMORY = Path("/dev/shm")
+
+
+def bases() -> tuple[Path, Path]:
+    """Where a node's folder may be, the better first."""
+    return SHARED_MEMORY, Path(tempfile.gettempdir())
 
 
 def name_prefix() -> str:

@@ -1,7 +1,6 @@
-"""A process's identity, which a recycled pid can't take over, and how the monitor starts its own."""
+"""A process's identity, which a recycled pid can't take over."""
 
 import os
-import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,16 +51,3 @@ class ProcessId:
         except (OSError, IndexError):
             return False
         return self.state() is not None and bool(int(caught, 16) >> (signal - 1) & 1)
-
-
-def module_command(module: str, *arguments: str) -> list[str]:
-    return [sys.executable, "-m", module, *arguments]
-
-
-def helper_environment() -> dict[str, str]:
-    """The environment for the monitor's processes. They run in `/`, where no file of the user's shadows a module."""
-    paths = [str(Path(path).absolute()) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
-    source = Path(__file__).absolute().parents[2]
-    if source.name not in ("site-packages", "dist-packages") and str(source) not in paths:
-        paths.append(str(source))
-    return os.environ | {"PYTHONPATH": os.pathsep.join(paths), "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}

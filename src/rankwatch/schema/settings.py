@@ -30,6 +30,10 @@ class Address:
     def is_every_interface(self) -> bool:
         return self.host in ("0.0.0.0", "::")
 
+    def reached_at(self, host: str) -> "Address":
+        """With that host in place of every interface."""
+        return Address(host, self.port) if self.is_every_interface else self
+
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
@@ -185,7 +189,9 @@ class Settings:
     )
     linger: float = field(
         default=30.0,
-        metadata=_about(_seconds, "30", "Seconds that `/metrics` stays up after the job, if anything ever scraped it."),
+        metadata=_about(
+            _seconds, "30", "Seconds that `/metrics` stays up after the job, if it was ever scraped or listed."
+        ),
     )
     hang_after: float | None = field(
         default=None, metadata=_about(_positive_seconds, "learned", "Seconds without a step before a `hang`.")

@@ -17,7 +17,7 @@ from rankwatch.schema.settings import Settings
 MAX_GROUPS = 64  # Megatron with every kind of parallelism puts a rank in about 30.
 MAX_SECTIONS = 32  # Each is a series for every rank.
 MAX_RATES = 128  # Layer-wise decay on a 60-layer model makes about this many parameter groups.
-RING_RECORDS = 512  # Lasts between two of the agent's polls at up to 5,000 steps a second.
+RING_RECORDS = 512  # Lasts between the agent's quickest polls at up to 5,000 steps a second.
 
 
 class Live:

@@ -8,7 +8,7 @@ from collections import deque
 from statistics import median_low
 
 STEP_SHARE = 0.0005  # Of the time, at most, for rounds. That is half of what all the checks may cost.
-MIN_SECONDS = 0.25  # Between rounds. The agent reports no sooner than two of these.
+MIN_SECONDS = 0.25  # Between rounds. The slot's ring of checks is sized for it.
 MAX_SECONDS = 30.0  # A launch spins while the device's queue is full, which passes for cost and loses no time.
 RANKS_PER_SECOND = 256  # Whose rounds the hub compares, which takes it about a twentieth of a core.
 _COSTS = 5  # A round that had to load a kernel or collect garbage is outvoted by the others.

@@ -1,0 +1,8 @@
+"""How a benchmark ends."""
+
+
+def conclude(checks):
+    """Print whether each check passed, and return the exit status."""
+    for check, passed in checks.items():
+        print("ok  " if passed else "FAIL", check)
+    return 0 if all(checks.values()) else 1

@@ -1,0 +1,18 @@
+"""How the monitor starts its own processes."""
+
+import os
+import sys
+from pathlib import Path
+
+
+def module_command(module: str, *arguments: str) -> list[str]:
+    return [sys.executable, "-m", module, *arguments]
+
+
+def helper_environment() -> dict[str, str]:
+    """The environment for the monitor's processes. They run in `/`, where no file of the user's shadows a module."""
+    paths = [str(Path(path).absolute()) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
+    source = Path(__file__).absolute().parents[2]
+    if source.name not in ("site-packages", "dist-packages") and str(source) not in paths:
+        paths.append(str(source))
+    return os.environ | {"PYTHONPATH": os.pathsep.join(paths), "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
