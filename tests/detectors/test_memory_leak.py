@@ -129,3 +129,12 @@ def test_on_a_gpu_the_forecast_is_for_the_peak_of_a_step(mig, room):
 def test_on_a_gpu_memory_outside_torch_can_leak_and_the_allocators_cache_cannot():
     assert on_gpu(Scripted(), 50, lambda _t: 0, outside=lambda t: 50 * MIB * t).only().ranks == (1,)
     assert not on_gpu(Scripted(), 100, lambda _t: 0, cached=lambda t: 370 * MIB * t).opened
+
+
+@pytest.mark.parametrize("stops", [False, True])
+def test_a_leak_stays_one_finding_while_a_restarted_agent_learns_it_anew(stops):
+    leak = on_rank_1(lambda t: 20 * MIB * (min(t, 60) if stops else t))
+    job = Scripted().run(60, trainer=leak)
+    job.start_agent()
+    assert job.run(5, trainer=leak).only().state is State.OPEN
+    assert job.run(80, trainer=leak).only().state is (State.RESOLVED if stops else State.OPEN)

@@ -49,6 +49,9 @@ class Scripted:
         self.opened, self.warned = {}, {}  # Findings as they first were, by id.
         self._live = [0.0] * Live.SIZE
         self._processes = [SimpleNamespace(held=None) for _ in range(ranks)]
+        self.start_agent()
+
+    def start_agent(self):
         self._watches = [MemoryWatch(processes, self._live) for processes in self._processes]
         self._histories = {}
 

@@ -59,7 +59,12 @@ class MemoryWatch:
         if room := self._room(allocator, card, setup, now):
             self._rooms.append(room)
         best = max(self._rooms, key=lambda room: room.available_bytes) if len(self._rooms) == ROOM_READINGS else None
-        self._latest = RankMemory(growth=tuple(dict(rising).items()), gpu=best, recent_retries=len(self._retried_at))
+        self._latest = RankMemory(
+            growth=tuple(dict(rising).items()),
+            gpu=best,
+            readings=1 + (self._latest.readings if self._latest else 0),
+            recent_retries=len(self._retried_at),
+        )
         return self._latest
 
     def _shared_bytes(self, held: Held) -> int:

@@ -79,7 +79,22 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
             findings.append(before)  # It may be what they died of.
         elif own:
             findings.append(_finding(job, own, before))
+        elif before is not None and _is_unrefuted(job, before):
+            findings.append(before)
     return findings
+
+
+def _is_unrefuted(job: Job, finding: Finding) -> bool:
+    """A restarted agent has to take as many readings as the last one did to see the same growth."""
+    for leak in finding.evidence.get("ranks", ()):
+        report = job.ranks[leak["rank"]].report if leak["rank"] in job.ranks else None
+        if (
+            report
+            and report.pid == leak.get("pid")
+            and (not report.memory or report.memory.readings < leak["readings"])
+        ):
+            return True
+    return False
 
 
 def _has_ended(track: Track) -> bool:
@@ -137,6 +152,14 @@ def _finding(job: Job, leaks: list[_Leak], before: Finding | None) -> Finding:
             "limit_bytes": worst.limit_bytes,
             "available_bytes": worst.available_bytes,
             "node": worst.track.node,
-            "ranks": [{"rank": leak.track.rank, "bytes_per_second": leak.growth.bytes_per_second} for leak in leaks],
+            "ranks": [
+                {
+                    "rank": leak.track.rank,
+                    "pid": leak.track.report.pid,
+                    "bytes_per_second": leak.growth.bytes_per_second,
+                    "readings": leak.growth.readings,
+                }
+                for leak in leaks
+            ],
         },
     )

@@ -52,4 +52,5 @@ class GpuRoom(Message, frozen=True, kw_only=True):
 class RankMemory(Message, frozen=True, kw_only=True):
     growth: tuple[tuple[Holder, Growth], ...] = ()
     gpu: GpuRoom | None = None
+    readings: int = 0  # That this agent has taken.
     recent_retries: int = 0  # Readings in the last two minutes at which the allocator had retried since the last.
