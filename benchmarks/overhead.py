@@ -25,6 +25,7 @@ TOOLS = ("plain", "rankwatch", "traceml", "torch.profiler")
 MONITORS = ("rankwatch", "traceml")
 BURST_STEPS = 200
 STEADY_STEPS, SLOW_STEPS = 30_000, 80  # While the monitors' own processes are measured.
+WARM_UP_STEPS = 200  # Until rankwatch has sampled the job's past, which it does once in 10 minutes.
 MEASURES = {  # Each one's scale and unit, and its target as a share of TraceML's.
     "step": (1e6, "µs", 1 / 5),
     "start": (1, "s", 1 / 10),
@@ -85,7 +86,9 @@ def launch(folder, options, first):
             time.sleep(2)  # So that what a monitor starts late isn't charged to the next tool.
         # These come first, since after short steps they would be a slowdown, whose line rankwatch would look for.
         for tool in MONITORS:
-            trainers[tool].monitors_share(SLOW_STEPS, 0.1)
+            trainers[tool].order(WARM_UP_STEPS, 0.1)
+        for tool in MONITORS:
+            trainers[tool].answer()
             figures["cpu in 100 ms steps"][tool] = trainers[tool].monitors_share(SLOW_STEPS, 0.1)
         times = defaultdict(list)
         for _ in range(options.bursts):

@@ -1,6 +1,7 @@
 """Reads the samples and tokens of a batch from its shapes. No value is read, so padding counts as tokens."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from itertools import islice
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 
 _TOKEN_KEYS = ("input_ids", "tokens", "input")
 _TOKEN_TYPES = (torch.int64, torch.int32)
+_SEQUENCES, _TENSOR = (list, tuple), torch.Tensor
 _MAX_DEPTH = 4  # With _MAX_ITEMS, bounds the search in a batch that holds no tensor.
 _MAX_ITEMS = 16
 
@@ -16,11 +18,12 @@ Size = tuple[int, int, int]  # Samples, tokens and elements. What is unknown is 
 
 def batch_size(batch: Any, expected: int | None = None, depth: int = 0) -> Size | None:
     """From the first tensor. `expected` is the loader's `batch_size`."""
-    kind = type(batch)
-    if (kind is list or kind is tuple) and batch and type(batch[0]) is torch.Tensor and len(batch) != expected:
-        size = _tensor_size(batch[0], expected)  # The commonest batch, without the general search.
-        if size is not None:
-            return size
+    if type(batch) in _SEQUENCES and batch and type(first := batch[0]) is _TENSOR and len(batch) != expected:
+        try:  # The commonest batch, without the general search.
+            if size := _known_size(first.shape, first.dtype, expected):
+                return size
+        except RuntimeError:
+            return _tensor_size(first, expected)
     if isinstance(batch, torch.Tensor):
         return _tensor_size(batch, expected)
     if depth == _MAX_DEPTH:
@@ -44,9 +47,12 @@ def batch_size(batch: Any, expected: int | None = None, depth: int = 0) -> Size 
 
 def _tensor_size(tensor: torch.Tensor, expected: int | None) -> Size | None:
     try:
-        shape = tensor.shape
-    except RuntimeError:  # A strided nested tensor has none.
+        return _shape_size(tensor.shape, tensor.dtype, expected)
+    except RuntimeError:  # A strided nested tensor has no shape.
         return tensor.size(0), 0, 0
+
+
+def _shape_size(shape: torch.Size, dtype: torch.dtype, expected: int | None) -> Size | None:
     if not shape:
         return None
     if len(shape) == 1:
@@ -54,8 +60,11 @@ def _tensor_size(tensor: torch.Tensor, expected: int | None) -> Size | None:
     if type(shape[1]) is not int:  # Jagged.
         return shape[0], 0, 0
     time_first = expected is not None and shape[0] > expected and shape[1] == expected
-    tokens = shape[0] * shape[1] if len(shape) == 2 and tensor.dtype in _TOKEN_TYPES else 0
+    tokens = shape[0] * shape[1] if len(shape) == 2 and dtype in _TOKEN_TYPES else 0
     return shape[1 if time_first else 0], tokens, shape.numel()
+
+
+_known_size = lru_cache(_shape_size)
 
 
 def _is_list_of_samples(batch: list[Any] | tuple[Any, ...], expected: int) -> bool:

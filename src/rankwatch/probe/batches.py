@@ -15,6 +15,7 @@ from rankwatch.schema.slot import Live
 
 MODEL_INPUT = 0  # The source of a batch that was first seen as a model's input. Any other source is a loader's id.
 _MAX_TRAINING_SOURCES = 64  # Some loops build a new loader for each epoch.
+_NOTHING: Size = (0, 0, 0)
 
 _graph_nodes = torch._C._autograd._get_sequence_nr
 
@@ -35,13 +36,13 @@ class Batches:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self.source: int | None = None  # Of the batch in hand.
-        self.samples = self.tokens = self.elements = 0  # That trained the model in this step.
+        self._step_size = _NOTHING  # Of what trained the model in this step.
         self._size: Size | None = None
         self._grad_enabled = True
         self._nodes_at_fetch: int | None = None
         self._nodes_of_claimed = 0
         self._backward_passes = self._empty_passes = 0  # The latter had no loader's batch in hand.
-        self._ahead: Size = (0, 0, 0)  # Of a batch that was fetched ahead of its step, and isn't counted yet.
+        self._ahead = _NOTHING  # Of a batch that was fetched ahead of its step, and isn't counted yet.
         self.last_claimed = MODEL_INPUT  # The last loader whose batch trained, once there is one.
         self._parked: dict[tuple[int, bool], _Parked] = {}
         self._training_sources: set[int] = set()
@@ -113,9 +114,10 @@ class Batches:
             self._training_sources.add(source)
         # Where a loader feeds the loop, a model's input is a batch that was counted when it was fetched.
         if self._size is not None and (source != MODEL_INPUT or not self._training_sources):
-            self.samples += self._size[0]
-            self.tokens += self._size[1]
-            self.elements += self._size[2]
+            if self._step_size is _NOTHING:
+                self._step_size = self._size
+            else:
+                self._add(self._size)
 
     def settle(self, *, stepped: bool) -> Size:
         """Give all parked time to its phase, and return the step's size."""
@@ -141,9 +143,9 @@ class Batches:
         self._steps += 1
         if self.synced_passes != self._usual_passes or unused != self._usual_unused:
             self._note_change(unused)
-        size = self.samples, self.tokens, self.elements
+        size, self._step_size = self._step_size, _NOTHING
         self._last_passes = self._backward_passes
-        self.samples = self.tokens = self.elements = self._backward_passes = self._empty_passes = self.synced_passes = 0
+        self._backward_passes = self._empty_passes = self.synced_passes = 0
         return size
 
     def counts(self) -> tuple[int, int, int, int, int]:
@@ -151,16 +153,15 @@ class Batches:
         return *self._totals(self._steps), self._changes, self._changed_at, self._last_passes
 
     def _add(self, size: Size) -> None:
-        self.samples += size[0]
-        self.tokens += size[1]
-        self.elements += size[2]
+        samples, tokens, elements = self._step_size
+        self._step_size = samples + size[0], tokens + size[1], elements + size[2]
 
     def _allow_for_prefetch(self, parked: _Parked) -> None:
         """A loop that fetches one batch ahead, as Accelerate's does, trains on it only if the loader runs out."""
         extra = parked.batches - self._empty_passes
         if parked.exhausted or (extra > 0 and not parked.restarted):
             self._add(self._ahead)
-            self._ahead = 0, 0, 0
+            self._ahead = _NOTHING
         if parked.restarted and extra == 1 and not parked.graph_nodes:
             count = parked.batches
             self._ahead = parked.samples // count, parked.tokens // count, parked.elements // count

@@ -1,8 +1,7 @@
 """The rank's one timeline, on the host's clock and, once there is a GPU, on the device's too.
 
-Torch's work evicts this code from the CPU's caches between any two calls, so each builtin, class attribute and
-integer conversion on this path costs about a microsecond, as does each further function. That is why it is written
-out plainly.
+Torch's work evicts this code from the CPU's caches between any two calls, so each bytecode on a step's path costs some
+30 ns. That is why the usual cases are written out, here and in the hooks.
 """
 
 from collections.abc import Sequence
@@ -41,25 +40,35 @@ class Clock:
         slot.live[_PHASE] = self.shown
         slot.live[_MARK_AT] = slot.live[_STEP_AT] = self.at
 
-    def switch(self, bucket: int, shown: int, gap_was: int = GAP) -> None:
-        """Charge the time since the last switch, and start to fill another bucket. It may settle the gap too."""
+    def use(self, device: DeviceClock) -> None:
+        self.catch_up()
+        self.device, self.owed = device, 0
+
+    def switch(self, bucket: int, shown: int) -> None:
+        """Charge the time since the last switch, and start to fill another bucket."""
         now = monotonic()
-        seconds = self.seconds
-        seconds[self.bucket] += now - self.at
-        if self.device is not None:
-            self.device.mark(self.bucket)
-            if gap_was != GAP:
-                self.move(GAP, gap_was)
-        elif gap_was != GAP:  # The move, written out.
-            seconds[gap_was] += seconds[GAP]
-            seconds[GAP] = 0.0
-        self.at = now
-        self.bucket = bucket
-        self.shown = shown
         if not self._brief:
+            if self.device is not None:
+                self.device.mark(self.bucket)
             live = self.slot.live
             live[_PHASE] = _AS_FLOAT[shown]
             live[_MARK_AT] = now
+        self.seconds[self.bucket] += now - self.at
+        self.at = now
+        self.bucket = bucket
+        self.shown = shown
+
+    def end_gap(self, bucket: int, shown: int, gap_was: int) -> None:
+        """Switch, and settle what the time with no batch in hand was."""
+        if self._brief and not self.seconds[GAP]:
+            now = monotonic()
+            self.seconds[gap_was if self.bucket == GAP else self.bucket] += now - self.at
+            self.at = now
+            self.bucket = bucket
+            self.shown = shown
+        else:
+            self.switch(bucket, shown)
+            self.move(GAP, gap_was)
 
     def move(self, source: int, target: int) -> None:
         """Give what a bucket has been charged to another."""

@@ -196,7 +196,7 @@ class Probe:
             if self._gpu is not None:
                 clock = self.timeline.clock
                 self.describe(device=f"cuda:{self._gpu}", gpu_uuid=cuda.uuid(self._gpu))
-                clock.device = DeviceClock(self._gpu, self.slot, clock.seconds, self.timeline.steps)
+                clock.use(DeviceClock(self._gpu, self.slot, clock.seconds, self.timeline.steps))
             elif self.info.device is None:
                 self.describe(device="cpu")
         if self._survey.has_changed(self._gpu):

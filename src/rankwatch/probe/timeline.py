@@ -73,7 +73,7 @@ class Timeline:
         clock = self.clock
         if get_ident() != self.thread or not (_OPEN[clock.bucket] or self._optimizer_raised()):
             return False
-        clock.switch(FETCH, DATA, OTHER)
+        clock.end_gap(FETCH, DATA, OTHER)
         if self.batches.source is not None:
             self.batches.park()
         if clock.device is not None:
@@ -93,7 +93,7 @@ class Timeline:
         return self.batches.source in (None, MODEL_INPUT) and _OPEN[self.clock.bucket] and get_ident() == self.thread
 
     def begin_forward(self, size: Size | None) -> None:
-        self.clock.switch(WORK, FORWARD if torch.is_grad_enabled() else EVAL, OTHER)
+        self.clock.end_gap(WORK, FORWARD if torch.is_grad_enabled() else EVAL, OTHER)
         self.batches.park()
         self.batches.take(MODEL_INPUT, size)
 
@@ -105,7 +105,7 @@ class Timeline:
         self._passed_backward = True
         if clock.device is not None:
             clock.device.follow_stream()
-        clock.switch(BACKWARD, BACKWARD, FORWARD)
+        clock.end_gap(BACKWARD, BACKWARD, FORWARD)
         self.batches.claim()
         return True
 
@@ -118,7 +118,7 @@ class Timeline:
     def begin_optimizer(self) -> Resume | None:
         """Returns where to resume, or None if the script itself called the optimizer."""
         resume = None if _OPEN[self.clock.bucket] else self.here()
-        self.clock.switch(OPTIMIZER, OPTIMIZER, OTHER)
+        self.clock.end_gap(OPTIMIZER, OPTIMIZER, OTHER)
         return resume
 
     def here(self) -> Resume:
@@ -161,22 +161,24 @@ class Timeline:
 
     def end_step(self) -> None:
         """End a step at the last switch."""
+        clock = self.clock
         size = self._last_size = self.batches.settle(stepped=True)
-        if self.clock.bucket == WORK:
-            self.clock.switch(GAP, OTHER)
-            self.clock.move(WORK, OTHER)
+        if clock.bucket == WORK:
+            clock.switch(GAP, OTHER)
+            clock.move(WORK, OTHER)
         if self._stated is None:  # The usual case, written out.
-            counts = self.clock.counts
+            counts = clock.counts
             counts[SAMPLES] += size[0]
-            counts[TOKENS] += size[1]
+            if size[1]:
+                counts[TOKENS] += size[1]
             counts[ELEMENTS] += size[2]
         else:
             self._add_size(size)
         self._passed_backward = False
         self.steps += 1
-        self.clock.publish(self.steps, self.rates)
-        if self.clock.at >= self._chores_at:
-            self._chores_at = self.clock.at + CHORES_EVERY_SECONDS
+        clock.publish(self.steps, self.rates)
+        if clock.at >= self._chores_at:
+            self._chores_at = clock.at + CHORES_EVERY_SECONDS
             self._chores()
         if self.steps >= self.check_at:
             self.check()
@@ -195,7 +197,7 @@ class Timeline:
         if self.clock.device is not None:
             self.clock.device.follow_stream()  # A graph is warmed up on another stream than it is replayed on.
         bucket = GAP if _OPEN[self.clock.bucket] else self.clock.bucket
-        self.clock.switch(bucket, SHOWN_AS[bucket], OTHER)
+        self.clock.end_gap(bucket, SHOWN_AS[bucket], OTHER)
         self.end_step()
 
     def leave_world(self) -> None:

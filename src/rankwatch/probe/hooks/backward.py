@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 _REDUCTION = OPERATIONS.index("gradient reduction")
 _PASSES_WITH_NO_STEP = 32  # Trial passes before the optimizer is built are far fewer.
 _TENSOR = torch.Tensor
+_ALONE = True, None  # The token of an outermost pass with no waiting to look for.
 _CREATE_GRAPH = 3  # Its position among the engine's arguments.
 
 
@@ -47,21 +48,22 @@ class _Backward:
         accumulates = kwargs.get("accumulate_grad")
         if not accumulates and (args[_CREATE_GRAPH] or torch.compiler.is_compiling()):
             return None  # A gradient that the loss is built from, or that is being traced, is part of forward.
-        loss: Any = args[0][0] if args[0] else None
-        outermost = probe.timeline.begin_backward()
-        if not outermost and probe.timeline.clock.bucket != BACKWARD:
+        timeline = probe.timeline
+        outermost = timeline.begin_backward()
+        if not outermost and timeline.clock.bucket != BACKWARD:
             return None
         if outermost and accumulates:
-            batches = probe.timeline.batches
+            batches, checks = timeline.batches, probe.checks
             if batches.will_sync:
                 batches.will_sync = False
                 batches.synced_passes += 1
-            checks = probe.checks
             # A rank that is alone has nobody to be told apart from, so in brief steps it reads one loss in 16.
-            thinned = probe.timeline.clock.owed and checks.at_rest and probe.info.world_size == 1
-            if not thinned or checks.data.holding:
-                self._show_loss(loss)
-        if not probe.timeline.steps:
+            if timeline.clock.owed and checks.at_rest and probe.info.world_size == 1 and not checks.data.holding:
+                return _ALONE
+        loss: Any = args[0][0] if args[0] else None
+        if outermost and accumulates:
+            self._show_loss(loss)
+        if not timeline.steps:
             self._count_pass()
         if probe.seeks_device and isinstance(loss, torch.Tensor):
             probe.note_device(loss)

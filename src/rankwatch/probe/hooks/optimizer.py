@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from rankwatch.probe import cuda
-from rankwatch.probe.buckets import EVAL, OPTIMIZER
+from rankwatch.probe.buckets import EVAL, GAP, OPTIMIZER, OTHER
 from rankwatch.probe.guard import Hook, run_uncompiled
 from rankwatch.probe.timeline import STEP_WRAPPER, optimizer_depth
 from rankwatch.schema.slot import MAX_RATES
@@ -24,6 +24,8 @@ from rankwatch.schema.slot import MAX_RATES
 if TYPE_CHECKING:
     from rankwatch.probe.probe import Probe
     from rankwatch.probe.timeline import Resume, Timeline
+
+_FIRST = [0]  # The positions of the usual optimizer, which is the only one and has one group.
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -97,18 +99,29 @@ class _Optimizers:
         probe = self._probe
         if probe.timeline is not self._timeline:
             self._start(probe.timeline)
-        timeline = self._timeline
-        on_host = timeline.steps and timeline.clock.device is None
-        if timeline.clock.bucket == EVAL or (not on_host and cuda.is_capturing()):  # A captured step doesn't run.
+        timeline, main = self._timeline, self._main
+        clock = timeline.clock
+        if (
+            clock.owed
+            and clock.bucket == GAP
+            and not kwargs
+            and len(args) == 1
+            and main
+            and main.optimizer() is optimizer
+        ):
+            self._depth, self._resume = 1, None  # One more of a run of brief steps, which needs nothing below.
+            clock.end_gap(OPTIMIZER, OPTIMIZER, OTHER)
             return None
-        if timeline.clock.bucket == OPTIMIZER:
+        on_host = timeline.steps and clock.device is None
+        if clock.bucket == EVAL or (not on_host and cuda.is_capturing()):  # A captured step doesn't run.
+            return None
+        if clock.bucket == OPTIMIZER:
             self._depth = optimizer_depth()
             if self._depth > 1:
                 return None
             timeline.return_to_script()  # The last step raised.
         if not probe.joined:
             probe.join()
-        main = self._main
         if (main is None or main.optimizer() is not optimizer) and probe.info.world_size > 1:
             probe.checks.see_optimizer(optimizer)
         self._depth = 1
@@ -128,7 +141,11 @@ class _Optimizers:
         known = self._main
         if known is None or known.optimizer() is not optimizer:
             known = self._known.get(optimizer) or self._meet(optimizer)
-        self._read_rates(optimizer, known)
+        groups = optimizer.param_groups
+        if len(groups) == 1 and known.positions == _FIRST and type(rate := groups[0].get("lr")) is float:
+            timeline.rates[0] = rate
+        else:
+            self._read_rates(optimizer, known)
         if self._resume is None:
             timeline.return_to_script()
         else:
