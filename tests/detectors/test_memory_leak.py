@@ -135,6 +135,15 @@ def test_on_a_gpu_memory_outside_torch_can_leak_and_the_allocators_cache_cannot(
 def test_a_leak_stays_one_finding_while_a_restarted_agent_learns_it_anew(stops):
     leak = on_rank_1(lambda t: 20 * MIB * (min(t, 60) if stops else t))
     job = Scripted().run(60, trainer=leak)
-    job.start_agent()
+    job.forget(1)
     assert job.run(5, trainer=leak).only().state is State.OPEN
     assert job.run(80, trainer=leak).only().state is (State.RESOLVED if stops else State.OPEN)
+
+
+def test_a_rank_whose_agent_is_restarted_stays_named_beside_another():
+    def leak(_rank, t):
+        return 20 * MIB * t
+
+    job = Scripted().run(60, trainer=leak)
+    job.forget(1)
+    assert {job.run(1, trainer=leak).only().ranks for _ in range(60)} == {(0, 1)}

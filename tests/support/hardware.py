@@ -49,11 +49,12 @@ class Scripted:
         self.opened, self.warned = {}, {}  # Findings as they first were, by id.
         self._live = [0.0] * Live.SIZE
         self._processes = [SimpleNamespace(held=None) for _ in range(ranks)]
-        self.start_agent()
-
-    def start_agent(self):
         self._watches = [MemoryWatch(processes, self._live) for processes in self._processes]
         self._histories = {}
+
+    def forget(self, rank):
+        """As when that rank's agent is restarted."""
+        self._watches[rank] = MemoryWatch(self._processes[rank], self._live)
 
     @mock.patch.object(book, "DETECTORS", [detect for detect in book.DETECTORS if detect in OWN])
     def run(self, seconds, trainer=None, workers=None, cards=lambda _t: (), ranks=lambda _rank, _t: {}, **memory):

@@ -77,24 +77,22 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
         ]
         if before is not None and any(_has_ended(job.ranks[rank]) for rank in named if rank in job.ranks):
             findings.append(before)  # It may be what they died of.
+        elif before is not None and _being_learned(job, before) - {leak.track.rank for leak in own}:
+            findings.append(before)
         elif own:
             findings.append(_finding(job, own, before))
-        elif before is not None and _is_unrefuted(job, before):
-            findings.append(before)
     return findings
 
 
-def _is_unrefuted(job: Job, finding: Finding) -> bool:
-    """A restarted agent has to take as many readings as the last one did to see the same growth."""
-    for leak in finding.evidence.get("ranks", ()):
-        report = job.ranks[leak["rank"]].report if leak["rank"] in job.ranks else None
-        if (
-            report
-            and report.pid == leak.get("pid")
-            and (not report.memory or report.memory.readings < leak["readings"])
-        ):
-            return True
-    return False
+def _being_learned(job: Job, finding: Finding) -> set[int]:
+    """Its ranks whose agent was restarted, and has yet to take the readings in which the last one saw the growth."""
+    return {
+        leak["rank"]
+        for leak in finding.evidence.get("ranks", ())
+        if (track := job.ranks.get(leak["rank"]))
+        and track.report.pid == leak.get("pid")
+        and (track.report.memory is None or track.report.memory.readings < leak["readings"])
+    }
 
 
 def _has_ended(track: Track) -> bool:

@@ -22,7 +22,7 @@ def batch_size(batch: Any, expected: int | None = None, depth: int = 0) -> Size 
         try:  # The commonest batch, without the general search.
             if size := _known_size(first.shape, first.dtype, expected):
                 return size
-        except RuntimeError:
+        except (RuntimeError, TypeError):  # It has no shape, or a symbolic one, which can't be hashed.
             return _tensor_size(first, expected)
     if isinstance(batch, torch.Tensor):
         return _tensor_size(batch, expected)

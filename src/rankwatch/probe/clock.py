@@ -60,8 +60,8 @@ class Clock:
 
     def end_gap(self, bucket: int, shown: int, gap_was: int) -> None:
         """Switch, and settle what the time with no batch in hand was."""
+        now = monotonic()  # Before the test, since the keeper's thread may run during any call.
         if self._brief and not self.seconds[GAP]:
-            now = monotonic()
             self.seconds[gap_was if self.bucket == GAP else self.bucket] += now - self.at
             self.at = now
             self.bucket = bucket
