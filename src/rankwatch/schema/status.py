@@ -15,6 +15,22 @@ class JobPhase(str, Enum):
     FAILED = "failed"
 
 
+class Outcome(str, Enum):
+    FINISHED = "finished"
+    FAILED = "failed"  # A rank crashed, or a node was lost.
+    HUNG = "hung"  # A hang was open when the job was stopped, killed or timed out.
+    CANCELLED = "cancelled"  # Stopped or killed from outside, by a scheduler or a person.
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobEnding:
+    """How and when the job ended."""
+
+    outcome: Outcome
+    signal: str | None = None  # The one that ended it, as "SIGTERM", if that is known.
+    at: float  # Unix time.
+
+
 class Use(str, Enum):
     """What the ranks' time went to."""
 
@@ -69,3 +85,4 @@ class Status:
     counted_ratios: dict[str, float] = field(default_factory=dict)  # By rate. See `views.status.counted_ratio`.
     rank_seconds: dict[str, float] = field(default_factory=dict)  # By `Use`.
     ranks: tuple[RankStatus, ...] = ()
+    ending: JobEnding | None = None  # None while the job runs, and if the hub was killed before it saw the end.

@@ -7,13 +7,12 @@ from rankwatch.detectors.book import Change
 from rankwatch.detectors.job import Job
 from rankwatch.schema.finding import Finding, Severity, State
 from rankwatch.schema.phases import STEP_PHASES
-from rankwatch.schema.status import JobPhase, Status, Use
+from rankwatch.schema.status import JobPhase, Outcome, Status, Use
 from rankwatch.schema.text import PREFIX, amount, block, duration, line, name_ranks, plural, printable
 from rankwatch.views import throughput
 
 LISTED_DEVICES = 16  # Ranks. Past this, the first line gives counts.
 RECALLED_FINDINGS = 10
-_ENDINGS = {JobPhase.FINISHED: "finished", JobPhase.FAILED: "was cut short"}
 
 
 def banner(job: Job, run: str, url: str | None) -> str:
@@ -63,9 +62,28 @@ def news(change: Change, folder: str | None) -> str | None:
     return None
 
 
+def ending_text(status: Status) -> str:
+    """How the job ended, as words to follow its name: "was stopped by SIGTERM".
+
+    The time that goes with it is `status.ending.at`, or `status.updated_at` where no ending was recorded.
+    """
+    ending = status.ending
+    if ending is None:
+        by_state = {JobPhase.FINISHED: "finished", JobPhase.FAILED: "was cut short"}
+        return by_state.get(status.state, "was last seen running")
+    how = "killed" if ending.signal == "SIGKILL" else "stopped"
+    if ending.outcome is Outcome.CANCELLED:
+        return f"was {how} by {ending.signal}" if ending.signal else "was stopped"
+    if ending.outcome is Outcome.HUNG:
+        return f"hung and was then {how} by {ending.signal}" if ending.signal else "hung and then ended"
+    if ending.outcome is Outcome.FAILED:
+        return f"failed with {ending.signal}" if ending.signal else "failed"
+    return "finished"
+
+
 def headline(status: Status) -> str:
-    ending = _ENDINGS.get(status.state, "was last seen running")
-    text = f"{status.run} {ending} after {plural(status.steps, 'step')} on {plural(status.world_size, 'rank')}"
+    text = f"{status.run} {ending_text(status)} after {plural(status.steps, 'step')}"
+    text += f" on {plural(status.world_size, 'rank')}"
     times = [rank.step_seconds for rank in status.ranks if rank.step_seconds]
     figures = [f"{duration(sum(times) / len(times))} a step"] if times else []
     for rate, unit in ((status.samples_per_second, "samples"), (status.tokens_per_second, "tokens")):
