@@ -105,6 +105,7 @@ class RankView:
         return RankReport(
             rank=rank.rank,
             pid=self.info.launch.process.pid,
+            started_ticks=self.info.launch.process.started_ticks,
             info=None if self.info_delivered else rank,
             state=state,
             alive=self.alive,

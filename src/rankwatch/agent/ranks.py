@@ -2,12 +2,12 @@
 
 import threading
 import time
-from pathlib import Path
 
 from rankwatch.agent.oom import OomWatch
 from rankwatch.agent.rank_view import RankView
 from rankwatch.agent.slot import SlotReader
 from rankwatch.schema.node_folder import NodeFolder
+from rankwatch.schema.process import ProcessId
 from rankwatch.schema.rank import RankState
 from rankwatch.schema.report import RankReport, Reply
 from rankwatch.schema.slot import Launch, Live
@@ -19,7 +19,7 @@ LOOK_SECONDS = 0.25  # Between looks at the folder and at /proc, until a rank be
 class Ranks:
     def __init__(self, folder: NodeFolder) -> None:
         self._folder = folder
-        self.views: dict[Path, RankView] = {}
+        self.views: dict[ProcessId, RankView] = {}
         self._look_at = self._changed_at = 0.0
         self._exited = threading.Event()
         self._oom = OomWatch()
@@ -85,17 +85,20 @@ class Ranks:
             view.info_delivered = not reply.needs_info
             if view.processes.pid in reply.abort:
                 view.kill()
-            if not reply.needs_info:
-                view.slot.backlog.clear()
+            if reply.needs_info:
+                view.slot.resend_after(reply.resend_after_step)
+            else:
+                view.slot.mark_delivered()
                 view.checks.delivered()
                 view.end_delivered = not view.alive
 
     def _look(self) -> None:
+        known = {view.slot.inode for view in self.views.values()}  # Not by name, since a pid can be used again.
         for path in self._folder.slots():
-            if path not in self.views:
+            if path.stat().st_ino not in known:
                 slot = SlotReader(path)
                 if info := slot.changed_info():
-                    self.views[path] = RankView(slot, info, self._exited.set)
+                    self.views[info.launch.process] = RankView(slot, info, self._exited.set)
         for view in self.views.values():
             view.process_state = view.info.launch.process.state()
             view.stopped_at = (view.stopped_at or time.monotonic()) if view.process_state in ("T", "t") else None
@@ -109,8 +112,9 @@ class Ranks:
     def _forget_replaced(self) -> None:
         """After a restart, drop the last attempt's ranks."""
         local_ranks = {view.info.launch.local_rank for view in self.views.values() if view.alive} - {None}
-        for path, view in list(self.views.items()):
+        for process, view in list(self.views.items()):
             if view.end_delivered and view.info.launch.local_rank in local_ranks:
-                for own in path.parent.glob(f"{path.stem}.*"):
-                    own.unlink(missing_ok=True)
-                del self.views[path]
+                del self.views[process]
+                if ProcessId.of(process.pid) in (None, process):  # Otherwise the files may be a new rank's.
+                    for path in self._folder.path.glob(f"{process.pid}.*"):
+                        path.unlink(missing_ok=True)

@@ -1,6 +1,7 @@
 """Reads one rank's slot."""
 
 import mmap
+import os
 from collections import deque
 from pathlib import Path
 
@@ -21,8 +22,10 @@ class SlotReader:
     def __init__(self, path: Path) -> None:
         with path.open("rb") as file:
             self._memory = mmap.mmap(file.fileno(), layout.SLOT_BYTES, access=mmap.ACCESS_READ)
+            self.inode = os.fstat(file.fileno()).st_ino
         self.live = memoryview(self._memory)[: layout.INFO_OFFSET].cast("d")
         self.backlog: deque[StepRecord] = deque(maxlen=MAX_BACKLOG)
+        self._delivered: deque[StepRecord] = deque(maxlen=MAX_BACKLOG)  # The hub may die before it saves them.
         self._info_version = 0.0
         self._step = 0
         self._world_size = 1
@@ -55,6 +58,15 @@ class SlotReader:
             if record := self._step_record(step):
                 self.backlog.append(record)
                 self._last = record
+
+    def mark_delivered(self) -> None:
+        self._delivered += self.backlog
+        self.backlog.clear()
+
+    def resend_after(self, step: int) -> None:
+        """Put the delivered records of later steps back in the backlog, for a hub that was restarted."""
+        while self._delivered and self._delivered[-1].totals[Column.STEP] > step and len(self.backlog) < MAX_BACKLOG:
+            self.backlog.appendleft(self._delivered.pop())
 
     @property
     def ring_seconds(self) -> float:

@@ -121,7 +121,7 @@ class Job:
             self._pace = self._roster = None
         elif self.departures and self.replaced and not self.is_over:
             self._miss_ranks()
-        rows = self.history.advance(now, final=final)
+        rows = [replace(row, earlier_steps=self.roster.earlier_steps) for row in self.history.advance(now, final=final)]
         if self.roster.profiled_steps:
             rows = [replace(row, profiled=self.roster.is_profiled(row.step - row.steps + 1, row.step)) for row in rows]
         seconds = [float(np.fmax.reduce(row.values[:, Column.SECONDS], initial=0)) * row.steps for row in rows]

@@ -40,6 +40,7 @@ class Row:
     values: Floats  # Rank by `Column`, for one mean step. NaN where unknown.
     rates: tuple[tuple[float, ...], ...] = ()  # By rank.
     profiled: bool = False  # On any rank, which slows them all.
+    earlier_steps: int = 0  # Those of the attempts before this one.
 
     @cached_property
     def pauses(self) -> Floats:

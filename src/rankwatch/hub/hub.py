@@ -114,6 +114,7 @@ class Hub:
         sample = self.book.sampling.requests(rank.rank for rank in report.ranks)
         reply = Reply(
             needs_info=needs_info,
+            resend_after_step=self.job.history.step if needs_info else 0,
             report_seconds=REPORT_SECONDS if needs_info else report_seconds(self.job.world_size, calm=self.is_calm),
             hardware_seconds=0 if needs_info or report.agent in self.job.unheard else self.job.unhurried_seconds,
             sample=sample,
@@ -148,7 +149,7 @@ class Hub:
         rows = job.advance(now, final=final, judge=self._judge)
         self.trend.add(rows, wall_time)
         if self.recorder is not None and rows:
-            self.recorder.extend([Entry.of(row, job.roster.earlier_steps, wall_time) for row in rows])
+            self.recorder.extend([Entry.of(row, row.earlier_steps, wall_time) for row in rows])
         self.gauges.read(job, wall_time)
         self._greet(final=final)
         yield

@@ -77,6 +77,7 @@ class Profile:
 class RankReport(Message, frozen=True, kw_only=True):
     rank: int
     pid: int
+    started_ticks: int = 0  # When the process began, which tells it from an earlier one with the same pid.
     info: RankInfo | None = None  # Only when it changed, or the hub asked.
     state: RankState = RankState.RUNNING
     alive: bool = True
@@ -187,6 +188,7 @@ class HubFacts(Message, frozen=True, kw_only=True):
 class Reply(Message, frozen=True, kw_only=True):
     console: tuple[str, ...] = ()
     needs_info: bool = False
+    resend_after_step: int = 0  # With `needs_info`: a restarted hub lacks the records of later steps.
     report_seconds: float = REPORT_SECONDS  # Until the next report, unless the agent has news.
     hardware_seconds: float = 0.0  # Until the next one that isn't brief.
     inquiry: Inquiry | None = None
