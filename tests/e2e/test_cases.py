@@ -6,10 +6,16 @@ import pytest
 from support.jobs import TESTS
 
 CASES = sorted((TESTS / "cases").glob("*.py"))
+# One of each kind, which `make test` runs. They are quick, and their verdicts hold on a busy machine.
+CORE = {"crash_by_a_download", "hang_out_of_data", "healthy_growing_batches", "slow_input"}
 
 
 def cases(*prefixes):
-    return [pytest.param(path, id=path.stem) for path in CASES if path.stem.startswith(prefixes)]
+    return [
+        pytest.param(path, id=path.stem, marks=[pytest.mark.core] if path.stem in CORE else [])
+        for path in CASES
+        if path.stem.startswith(prefixes)
+    ]
 
 
 def read_case(path):
