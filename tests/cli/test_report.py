@@ -8,7 +8,7 @@ from support.jobs import TESTS
 from rankwatch.cli.main import main
 from rankwatch.hub import run_folder, step_log
 
-RELEASED = sorted((TESTS / "released_runs").iterdir())
+RELEASED = sorted((TESTS / "released_runs").glob("format-?"))  # tests/golden opens the others too.
 
 
 @pytest.fixture
