@@ -4,12 +4,17 @@ import pytest
 from support.reports import record
 
 from rankwatch.agent.leftovers import sweep
+from rankwatch.agent.ranks import Ranks
 from rankwatch.agent.slot import SlotReader
 from rankwatch.detectors import input_bound
 from rankwatch.probe.slot import SlotWriter
 from rankwatch.schema.node_folder import NodeFolder, name_prefix
+from rankwatch.schema.process import ProcessId
+from rankwatch.schema.rank import RankInfo
+from rankwatch.schema.report import Reply
 from rankwatch.schema.rows import RECORDS_PER_SECOND, stride_of, window_rows
-from rankwatch.schema.slot import RING_RECORDS
+from rankwatch.schema.settings import Settings
+from rankwatch.schema.slot import RING_RECORDS, Launch, SlotInfo
 
 
 @pytest.fixture
@@ -37,6 +42,37 @@ def test_short_steps_are_thinned_and_the_totals_stay_exact(slot):
     forwarded, reader = slot
     assert forwarded(range(1, 51), 0.001) == [1, 32]
     assert reader.newest().totals[0] == 50
+
+
+def test_delivered_steps_are_sent_again_from_where_a_restarted_hub_asks(slot):
+    forwarded, reader = slot
+    forwarded(range(1, 6), 0.1)
+    reader.mark_delivered()
+    assert forwarded([6], 0.1) == [6]
+    for _ in range(2):
+        reader.resend_after(3)
+    assert forwarded([7], 0.1) == [4, 5, 6, 7]
+
+
+def test_a_new_slot_under_an_old_pid_is_a_new_rank(tmp_path):
+    folder, own = NodeFolder(tmp_path), ProcessId.of(os.getpid())
+    ranks = Ranks(folder)
+
+    def start(process):
+        launch = Launch(
+            settings=Settings(), process=process, launcher=None, local_rank=0, local_world_size=1, store=None, script=""
+        )
+        writer = SlotWriter()
+        writer.write_info(SlotInfo(launch, RankInfo(rank=0, world_size=1)))
+        writer.share(folder.slot(process.pid))
+        ranks.poll()
+        return [(report.started_ticks, report.alive) for _, report in ranks.reports()]
+
+    assert start(ProcessId(own.pid, 1)) == [(1, False)]
+    assert start(own) == [(1, False), (own.started_ticks, True)]
+    ranks.delivered(Reply())
+    ranks.poll()
+    assert (list(ranks.views), folder.slots()) == ([own], [folder.slot(own.pid)])
 
 
 def test_an_overrun_ring_gives_only_whole_records(slot):

@@ -121,7 +121,7 @@ def test_patience_ends_before_the_timeout():
 
 def test_a_restarted_hub_has_the_same_patience():
     job, resumed = stuck(VICTIM, CULPRIT, step_seconds=10.0, steps=100), job_of()
-    Resume.of(job, greeted=True).restore(resumed)
+    Resume.of(job, greeted=True).restore(resumed, job.now)
     assert patience(resumed) == pytest.approx(patience(job)) == 50
 
 
@@ -160,7 +160,7 @@ def test_a_rank_that_a_restart_does_not_bring_back_is_named_and_keeps_its_steps(
         verdicts[age] = hang.suspicion(job) is not None
         if age == hub_dies_at:
             saved, job = msgspec.json.encode(Resume.of(job, greeted=True)), Job(job.settings)
-            msgspec.json.decode(saved, type=Resume).restore(job)
+            msgspec.json.decode(saved, type=Resume).restore(job, 1002.0 + age)
     assert verdicts == {5.0: False, 30.0: False, 45.0: False, 65.0: True}
     job.inquiries.sightings = {1: Sighting()}
     assert verdict(job) == [(Kind.HANG, (1,), "blocked")]

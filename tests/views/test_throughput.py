@@ -99,7 +99,7 @@ def test_a_run_that_is_all_warm_up_has_no_figure_but_keeps_its_rate():
 
 def test_a_restarted_hub_keeps_the_figure():
     job, again = run(steady, steps=20)[0], Job(Settings())
-    msgspec.json.decode(msgspec.json.encode(Resume.of(job, greeted=True)), type=Resume).restore(again)
+    msgspec.json.decode(msgspec.json.encode(Resume.of(job, greeted=True)), type=Resume).restore(again, job.now)
     assert status(again).throughput == status(job).throughput is not None
 
 

@@ -60,6 +60,10 @@ DETECTORS: tuple[Detector, ...] = (
 # A large job runs the others in turns, since each of them visits every rank.
 _URGENT = (hang.detect, rank_lost.detect, straggler.detect, slowdown.detect)
 _ONE_FOR_EACH_CAUSE = (Kind.MEMORY_LEAK, Kind.MEMORY_PRESSURE, Kind.GPU_SHARED)
+_CLEAR_AFTER_SECONDS = {
+    Kind.MEMORY_PRESSURE: memory_pressure.CLEAR_SECONDS,
+    Kind.GPU_THROTTLED: gpu_throttled.CLEAR_SECONDS,
+}
 MAX_FINDINGS = 500  # Past this, the oldest resolved ones are forgotten.
 
 
@@ -75,6 +79,8 @@ class Book:
         self.sampling = Sampling()
         self._turns: dict[Detector, tuple[int, list[Finding]]] = {}  # Each one's last turn, and its verdicts then.
         self._was_deaf = False
+        self._attempt: object = None
+        self._found_at: dict[str, float] = {}  # When each open finding last held, on this hub's clock.
         self._numbers: Counter[str] = Counter()
         for finding in self._findings.values():
             kind, _, number = finding.id.rpartition("-")
@@ -90,15 +96,16 @@ class Book:
 
     def judge(self, job: Job, wall_time: float) -> list[Change]:
         unmatched = self.open
-        job.ledger.note(unmatched)
         self.sampling.take(job)
         found = [verdict for verdict in self._detect(job, unmatched) if verdict.kind not in job.settings.ignore]
+        job.ledger.note(verdict for verdict in found if not verdict.id)  # One with an id was only kept open.
         verdicts = gpu_throttled.fold(found)
         earlier, unmatched = _match(verdicts, unmatched)
         if job.unheard:  # Until a restarted hub has heard from everyone, no news is not good news.
             unmatched = []
         if len(verdicts) < len(found):
             unmatched = [gpu_throttled.supersede(finding) for finding in unmatched]
+        unmatched = [finding for finding in unmatched if self._has_cleared(finding, job.now)]
         changes = [
             Change(before, self.sampling.explain(job, self._enter(job, verdict, before, wall_time)))
             for verdict, before in zip(verdicts, earlier, strict=True)
@@ -110,14 +117,21 @@ class Book:
         resolved = [finding.id for finding in self._findings.values() if finding.state is State.RESOLVED]
         for forgotten in resolved[: max(len(self._findings) - MAX_FINDINGS, 0)]:
             del self._findings[forgotten]
+        self._found_at |= {change.after.id: job.now for change in changes}
+        self._found_at = {own.id: self._found_at[own.id] for own in self.open if own.id in self._found_at}
         self.sampling.tidy(job, self.open)
         return changes
 
+    def _has_cleared(self, finding: Finding, now: float) -> bool:
+        seconds = now - self._found_at.setdefault(finding.id, now)
+        return seconds >= _CLEAR_AFTER_SECONDS.get(finding.kind, 0.0) or bool(finding.evidence.get("superseded"))
+
     def _detect(self, job: Job, open_findings: list[Finding]) -> Iterator[Finding]:
         period = 0 if job.is_over else job.unhurried_seconds
-        if self._was_deaf and not job.unheard:  # What was judged without some nodes doesn't stand.
+        # What was judged in another attempt, or without some nodes, doesn't stand.
+        if self._attempt is not job.attempt or (self._was_deaf and not job.unheard):
             self._turns.clear()
-        self._was_deaf = bool(job.unheard)
+        self._attempt, self._was_deaf = job.attempt, bool(job.unheard)
         for place, detect in enumerate(DETECTORS):
             if not period or detect in _URGENT:
                 self._turns.pop(detect, None)

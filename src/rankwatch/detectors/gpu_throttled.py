@@ -23,7 +23,7 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
     slowed = used_cards(job, lambda card: card.slowed_seconds)
     cards = [card for card in slowed if card.tracks[0].rank in named or _has_lasted(card)]
     if not cards:
-        return [before] if before and job.now - before.evidence["seen_at"] < CLEAR_SECONDS else []
+        return []
     cards.sort(key=lambda card: card.reading.sm_clock_hertz or 0.0)
     ranks, worst = ranks_on(cards), cards[0]
     others = f"; likewise {plural(len(cards) - 1, 'more GPU')}" if len(cards) > 1 else ""
@@ -37,7 +37,6 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
             advice=COOLING_ADVICE,
             details=(("culprit", locate(job, ranks)), *(("gpu", _state(card)) for card in cards[:LISTED_NODES])),
             evidence={
-                "seen_at": job.now,
                 "gpus": [
                     {
                         "node": card.node,

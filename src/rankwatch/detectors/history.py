@@ -31,13 +31,17 @@ class History:
         self._most_pending = min(MAX_PENDING, MAX_PENDING_CELLS // max(world_size, 1))
         self._pending: dict[int, _Pending] = {}
         self._reached = [0] * world_size
-        self._totals = np.zeros((world_size, Column.SIZE))
+        self._totals: Floats = np.zeros((world_size, Column.SIZE))
         self._step = 0
 
-    def resume_after(self, step: int) -> None:
-        """Steps up to here were dealt with by an earlier hub, whose last totals are lost."""
-        self._step = step
-        self._totals[:] = np.nan
+    def resume_after(self, step: int, totals: Floats) -> None:
+        """Go on from the last row that an earlier hub completed."""
+        self._step, self._totals = step, totals
+
+    @property
+    def totals(self) -> Floats:
+        """Of each rank, as of the last completed row."""
+        return self._totals
 
     @property
     def step(self) -> int:

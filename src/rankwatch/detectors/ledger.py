@@ -93,8 +93,8 @@ class Ledger:
         self.epochs: dict[int, dict[int, Epoch]] = {}  # The latest, by rank and loader.
         self.kinds_found: set[Kind] = set()  # In this attempt. Some leave weights apart after they are mended.
 
-    def note(self, open_findings: Iterable[Finding]) -> None:
-        self.kinds_found.update(finding.kind for finding in open_findings)
+    def note(self, found: Iterable[Finding]) -> None:
+        self.kinds_found.update(finding.kind for finding in found)
 
     def add(self, rank: int, role: str, checks: Sequence[Check], now: float) -> None:
         for check in checks:

@@ -38,11 +38,8 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
     found = [*_on_nodes(job, earlier), *_on_gpus(job, earlier)]
     findings = []
     for cause in _ADVICE:
-        before = earlier.get(cause)
         if own := [shortage for shortage in found if shortage.cause == cause]:
-            findings.append(_finding(job, own, before))
-        elif before is not None and job.now - before.evidence["seen_at"] < CLEAR_SECONDS:
-            findings.append(before)
+            findings.append(_finding(job, own, earlier.get(cause)))
     return findings
 
 
@@ -107,7 +104,7 @@ def _finding(job: Job, shortages: list[_Shortage], before: Finding | None) -> Fi
         summary=worst.words + (f"; likewise {plural(others, 'more rank' if ranks else 'more node')}" if others else ""),
         advice=_ADVICE[worst.cause],
         details=details,
-        evidence=worst.evidence | {"seen_at": job.now},
+        evidence=worst.evidence,
     )
 
 

@@ -1,6 +1,7 @@
 """Where each rank of a live job stands in its collectives, from its slot and from what it said when asked."""
 
 from collections.abc import Collection, Mapping
+from weakref import WeakKeyDictionary
 
 from rankwatch.detectors.job import Job
 from rankwatch.detectors.waits import Blame, Position, follow
@@ -8,12 +9,15 @@ from rankwatch.schema.inquiry import Account, Sighting
 from rankwatch.schema.rank import UNCOUNTED
 
 _NO_ACCOUNT = Account()
+# The last answer for each job, with sightings and without, after the moves and sightings that it was for. Finding one
+# takes 20 µs a rank, and in a hang nothing moves.
+_answers: WeakKeyDictionary[Job, dict[bool, tuple[int, Mapping[int, Sighting], Blame]]] = WeakKeyDictionary()
 
 
 def who_waits(job: Job, sightings: Mapping[int, Sighting], timed_out: Collection[int] = ()) -> Blame:
     if timed_out:
         return _follow(job, sightings, set(timed_out))
-    answers = job.blames
+    answers = _answers.setdefault(job, {})
     last = answers.get(bool(sightings))
     if last is None or last[0] != job.moves or (sightings and last[1] is not sightings):
         last = answers[bool(sightings)] = job.moves, sightings, _follow(job, sightings, ())

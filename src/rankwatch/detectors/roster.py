@@ -8,7 +8,6 @@ import numpy as np
 
 from rankwatch.detectors.track import Track
 from rankwatch.detectors.window import Floats
-from rankwatch.schema.slot import Column
 
 _WAITING_HOOKS = {"backward", "collectives"}
 
@@ -21,7 +20,7 @@ class Roster:
         self.blind_spots = {spot for track in tracks for spot in track.info.blind_spots}
         self.broken_hooks = {name for track in tracks for name in track.info.broken_hooks}
         self.profiled_steps = {steps for track in tracks for steps in track.info.profiled_steps}
-        self.earlier_steps = int(max((track.carried[Column.STEP] for track in tracks), default=0))
+        self.agents = {track.agent for track in tracks}
         self.sees_waiting = not self.blind_spots and _WAITING_HOOKS.isdisjoint(self.broken_hooks)
         stride = self.stride_of("pp")
         self._peers: dict[str, list[Track]] = {}

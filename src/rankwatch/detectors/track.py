@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 import numpy as np
+from msgspec import structs
 
 from rankwatch.detectors.window import Floats
 from rankwatch.schema.finding import Place
@@ -13,6 +14,12 @@ from rankwatch.schema.slot import Column
 
 RECENT_SECONDS = 10.0  # "Recent" figures cover between one and two of these.
 FRESH_SECONDS = 5.0  # Over two reports even in the largest job, and those are not lost by chance.
+
+Process = tuple[str, int, int]  # Its agent, its pid, and its start in its node's clock ticks.
+
+
+def _position(report: RankReport) -> tuple[object, ...]:
+    return report.steps, report.sequences, report.waiting_in, report.state
 
 
 def _zeros() -> Floats:
@@ -26,6 +33,8 @@ class Track:
     node: str
     agent: str
     seen_at: float
+    started_at: float = 0.0  # Of its process.
+    is_described: bool = True  # False while `info` and `started_at` are only what an earlier hub saved.
     worked_at: float = -np.inf  # When a hook last ran, or the agent last saw a sign of work.
     lost_at: float | None = None  # When the process before this one ended its last step.
     rates: tuple[float, ...] = ()
@@ -37,6 +46,14 @@ class Track:
     @property
     def rank(self) -> int:
         return self.info.rank
+
+    @property
+    def process(self) -> Process:
+        return self.agent, self.report.pid, self.report.started_ticks
+
+    def is_process(self, agent: str, report: RankReport) -> bool:
+        own = self.report
+        return own.pid == report.pid and own.started_ticks == report.started_ticks and self.agent == agent
 
     @property
     def place(self) -> Place:
@@ -73,9 +90,27 @@ class Track:
             return self.whole_run()
         return self.latest - self._anchors[0]
 
-    def restart(self) -> None:
-        self.carried, self.latest = self.totals, _zeros()
-        self._anchors = None
+    @property
+    def has_totals(self) -> bool:
+        return bool(self.latest.item(Column.SECONDS) or self.latest.any())  # The first test is the quick one.
+
+    def take_report(self, report: RankReport, now: float) -> bool:
+        """Returns whether the rank has got further or changed its state."""
+        moved = _position(report) != _position(self.report)
+        self.report = structs.replace(report, info=None, records=(), checks=(), newest=None, profile=None)
+        self.seen_at = now
+        self.worked_at = max(self.worked_at, now - (0.0 if report.working else report.mark_age_seconds))
+        return moved
+
+    def note_last_step(self, now: float) -> None:
+        """Its attempt has ended, so the time from its last step on is lost to the restart."""
+        if self.has_totals and math.isfinite(self.seen_at):
+            self.lost_at = now - self.step_age(now)
+
+    def follow(self, earlier: "Track") -> None:
+        """Go on counting from the process that had this rank before."""
+        self.carried, self.warm_up, self.rates = earlier.totals, earlier.warm_up, earlier.rates
+        self.lost_at = earlier.lost_at
 
     def leave_out(self, totals: Floats) -> None:
         self.warm_up = self.warm_up + np.nan_to_num(totals)

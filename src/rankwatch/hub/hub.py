@@ -92,7 +92,7 @@ class Hub:
             saved = run_folder.open_run(path)
             self.book, self.started_at = Book(saved.findings), saved.status.started_at
             if resume := run_folder.read_json(path / run_folder.RESUME, Resume):
-                resume.restore(self.job)
+                resume.restore(self.job, self._clock())
                 self._greet_at = None if resume.greeted else self._greet_at
             self.gauges.resume(run_folder.read_json(path / run_folder.GAUGES, Gauges) or Gauges())
         self._announcer.record_in(self.recorder, self.book.findings)

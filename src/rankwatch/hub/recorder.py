@@ -20,7 +20,7 @@ class Recorder:
         self._files: dict[str, bytes | None] = {}  # Only the newest content of each is kept.
         self._entries: deque[Entry] = deque()
         self._busy = False
-        self._complained = False
+        self._complained = self._has_dropped = False
         threading.Thread(target=self._work, daemon=True).start()
 
     def save(self, name: str, content: bytes | None) -> None:
@@ -34,6 +34,9 @@ class Recorder:
             for entry in entries:
                 if len(self._entries) * len(entry.values) < MAX_QUEUED_BYTES:
                     self._entries.append(entry)
+                elif not self._has_dropped:
+                    self._has_dropped = True
+                    self._say(f"{self.path} is too slow to write to, so it lacks some steps from {entry.step} on.")
             self._changed.notify_all()
 
     def flush(self, timeout_seconds: float) -> None:
@@ -60,10 +63,10 @@ class Recorder:
                     self._say(f"can't write to {self.path} ({error.strerror}). Metrics and training go on.")
 
     def _write(self, files: dict[str, bytes | None], entries: list[Entry]) -> None:
+        if entries:  # First, so that the log is never behind what a restarted hub goes on from.
+            self._log.append(entries)
         for name, content in files.items():
             if content is None:
                 (self.path / name).unlink(missing_ok=True)
             else:
                 run_folder.replace_file(self.path / name, content)
-        if entries:
-            self._log.append(entries)

@@ -1,12 +1,17 @@
-"""What a restarted hub needs to go on where the last one stopped. It is no part of the run folder's format."""
+"""What a restarted hub needs to go on where the last one stopped. It is no part of the run folder's format.
+
+It holds no time of a monotonic clock, since the next hub may be on another node.
+"""
 
 from dataclasses import dataclass
 
 import numpy as np
 
+from rankwatch.detectors.attempt import Attempt
 from rankwatch.detectors.job import Job
 from rankwatch.detectors.tally import Tally
-from rankwatch.detectors.track import Track
+from rankwatch.detectors.track import Process, Track
+from rankwatch.schema.finding import Kind
 from rankwatch.schema.rank import RankInfo
 from rankwatch.schema.report import RankReport
 
@@ -17,43 +22,68 @@ class _Rank:
     report: RankReport
     node: str
     agent: str
-    totals: list[list[float]]  # Latest, carried and warm-up.
+    totals: bytes  # Latest, carried and warm-up, as float64.
+
+    @classmethod
+    def of(cls, track: Track) -> "_Rank":
+        totals = track.latest.tobytes() + track.carried.tobytes() + track.warm_up.tobytes()
+        return cls(track.info, track.report, track.node, track.agent, totals)
+
+    def track(self, now: float) -> Track:
+        latest, carried, warm_up = np.frombuffer(self.totals).reshape(3, -1)
+        return Track(
+            info=self.info,
+            report=self.report,
+            node=self.node,
+            agent=self.agent,
+            seen_at=-np.inf,
+            started_at=now - self.report.process_age_seconds,
+            is_described=False,
+            latest=latest,
+            carried=carried,
+            warm_up=warm_up,
+        )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Resume:
     world_size: int
-    step: int
     tally: Tally
     ranks: list[_Rank]
+    absent: list[_Rank]
+    ignored: set[Process]
+    step: int  # The last that is in `tally`. The step log has it too, and agents send the later ones again.
+    step_totals: bytes  # Each rank's at that step, as float64.
+    samples: list[float]
+    tokens: list[float]
+    earlier: tuple[int, float, float]  # Steps, samples and tokens.
+    kinds_found: set[Kind]
     greeted: bool
-    absent: tuple[int, ...] = ()
-    replaced: tuple[tuple[str, int], ...] = ()
 
     @classmethod
     def of(cls, job: Job, *, greeted: bool) -> "Resume":
-        ranks = [
-            _Rank(t.info, t.report, t.node, t.agent, [t.latest.tolist(), t.carried.tolist(), t.warm_up.tolist()])
-            for t in (job.ranks | job.absent).values()
-        ]
-        return cls(job.world_size, job.history.step, job.tally, ranks, greeted, tuple(job.absent), tuple(job.replaced))
+        attempt = job.attempt
+        return cls(
+            world_size=attempt.world_size,
+            tally=job.tally,
+            ranks=[_Rank.of(track) for track in attempt.ranks.values()],
+            absent=[_Rank.of(track) for track in job.absent.values()],
+            ignored=attempt.ignored,
+            step=attempt.history.step,
+            step_totals=attempt.history.totals.tobytes(),
+            samples=attempt.samples,
+            tokens=attempt.tokens,
+            earlier=(attempt.earlier_steps, attempt.earlier_samples, attempt.earlier_tokens),
+            kinds_found=attempt.ledger.kinds_found,
+            greeted=greeted,
+        )
 
-    def restore(self, job: Job) -> None:
-        job.tally = self.tally
-        job.unheard = {rank.agent for rank in self.ranks if rank.report.alive}
-        for rank in self.ranks:
-            latest, carried, warm_up = map(np.array, rank.totals)
-            job.ranks[rank.info.rank] = Track(
-                info=rank.info,
-                report=rank.report,
-                node=rank.node,
-                agent=rank.agent,
-                seen_at=-np.inf,
-                latest=latest,
-                carried=carried,
-                warm_up=warm_up,
-            )
-        job.absent, job.replaced = {rank: job.ranks.pop(rank) for rank in self.absent}, set(self.replaced)
-        job.begin_attempt(self.world_size)
-        if self.step:
-            job.history.resume_after(self.step)
+    def restore(self, job: Job, now: float) -> None:
+        ranks = {rank.info.rank: rank.track(now) for rank in self.ranks}
+        attempt = Attempt(self.world_size, min((track.started_at for track in ranks.values()), default=now))
+        attempt.ranks, attempt.ignored, attempt.ledger.kinds_found = ranks, self.ignored, self.kinds_found
+        attempt.samples, attempt.tokens = self.samples, self.tokens
+        attempt.earlier_steps, attempt.earlier_samples, attempt.earlier_tokens = self.earlier
+        totals = np.frombuffer(self.step_totals).reshape(attempt.history.totals.shape)
+        attempt.history.resume_after(self.step, totals.copy())
+        job.resume(attempt, {rank.info.rank: rank.track(now) for rank in self.absent}, self.tally)
