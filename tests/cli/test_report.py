@@ -34,6 +34,20 @@ def test_every_released_format_makes_a_page(path, tmp_path):
     assert [row[-1] > 30 for row in overview["heat"]["run"]["percent"]] == [False, True]
 
 
+def test_html_says_what_it_wrote_and_json_stays_json(run, capsys):
+    assert main(["report", str(run), "--html", str(run / "run.html")]) == 0
+    assert f"Wrote {run / 'run.html'}" in capsys.readouterr().out.splitlines()[-1]
+    assert main(["report", str(run), "--html", str(run / "run.html"), "--json"]) == 0
+    out, err = capsys.readouterr()
+    assert json.loads(out)["steps"] and f"Wrote {run / 'run.html'}" in err
+
+
+def test_a_damaged_profile_is_named_in_the_page_and_costs_nothing_else(run):
+    (run / "profile.json").write_text("{")
+    assert main(["report", str(run), "--html", str(run / "run.html")]) == 0
+    assert "profile.json is damaged" in (run / "run.html").read_text()
+
+
 def test_a_long_read_shows_progress_in_a_terminal(run, capsys, monkeypatch):
     monkeypatch.setattr("rankwatch.cli.saved.PROGRESS_SECONDS", -1)
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import aiohttp
 import pytest
 from aiohttp import web
-from support.browser import Tab, chromium
+from support.captures import capture, layer
 from support.fleet import GIB, TOKEN, Fleet, served
 from support.jobs import rankwatch
 from support.receiver import SECRET, receiving
@@ -15,23 +15,12 @@ from support.serving import serving
 from rankwatch.cli.main import main
 from rankwatch.detectors.book import Book
 from rankwatch.hub.page_routes import add_page
+from rankwatch.hub.profile_files import NEWEST
 from rankwatch.hub.run_folder import FINDINGS, as_json
 from rankwatch.schema.finding import Finding, Frame, Severity
+from rankwatch.schema.profile import SavedProfile
 
 MARKUP = "</script><img src=x><!--&amp;"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as launched:
-        yield launched
-
-
-@pytest.fixture
-def tab(browser):
-    yield (opened := Tab(browser))
-    opened.page.close()
-    assert [error for error in opened.errors if error.startswith("uncaught")] == []
 
 
 @pytest.mark.core
@@ -124,40 +113,26 @@ def test_under_a_proxys_prefix_it_asks_for_the_token(tab):
     assert all(request.startswith(f"{proxy}/proxy/29590") for request in tab.requests)
 
 
-def test_stacks_and_the_profile(tab):
+def test_stacks(tab):
     frame = {"file": f"/src/{MARKUP}.py", "line": 88, "function": "read_shard"}
     stack = {"ranks": [0, 1, 2, 5], "process": "trainer", "thread": "MainThread", "where": frame, "frames": [frame]}
-    rows = [
-        {"rank": 0, "name": name, "pass": "forward", "calls": calls, "cpu_total_seconds": seconds}
-        for name, calls, seconds in (("head", 240, 0.01), (MARKUP, 5, 0.25))
-    ]
-    replies = {"stacks": [{"stacks": [stack], "missing": [3]}], "profile": []}
+    replies = [{"stacks": [stack], "missing": [3]}]
 
-    async def get(request):
-        waiting = replies[request.match_info["name"]]
-        return web.json_response(waiting.pop(0)) if waiting else web.Response(status=404)
-
-    async def post(request):
-        assert request.headers["Authorization"] == f"Bearer {TOKEN}"
-        replies["profile"] += [{"state": "pending", "rows": []}, {"state": "ready", "rows": rows}]
-        return web.json_response({})
+    async def get(_request):
+        return web.json_response(replies.pop()) if replies else web.Response(status=404)
 
     app = web.Application()
     add_page(app, Fleet(8).train(3).hub, lambda _request: None)
-    app.add_routes([web.get("/api/v1/{name}", get), web.post("/api/v1/profile", post)])
+    app.add_routes([web.get("/api/v1/stacks", get)])
     with serving(app) as (url, _):
-        tab.page.goto(f"{url}/#token={TOKEN}")
+        tab.page.goto(url)
         tab.page.click("#take-stacks")
         tab.shows("#stacks summary", f"ranks 0-2, 5 · trainer, MainThread · /src/{MARKUP}.py:88")
         tab.shows("#stacks", "No stack came from rank 3")
-        tab.page.click("#take-profile")
-        tab.shows("#profile", "250 ms")
-        assert tab.column("#profile", 2) == [MARKUP, "head"]
-        tab.page.click("#profile >> text=calls")
-        assert tab.column("#profile", 2) == ["head", MARKUP]
-        assert (tab.errors, tab.page.url) == ([], f"{url}/")
+        assert tab.errors == []
         tab.page.click("#take-stacks")
         tab.shows("#stacks", "doesn't offer that")
+        tab.shows("#stacks summary", "ranks 0-2, 5")
 
 
 def test_a_saved_report_loads_nothing_and_users_text_stays_text(tab, tmp_path):
@@ -166,11 +141,15 @@ def test_a_saved_report_loads_nothing_and_users_text_stays_text(tab, tmp_path):
     lines = (("line", MARKUP), ("", MARKUP))
     named = replace(straggler, details=lines, where=Frame(MARKUP, 1, MARKUP), evidence={MARKUP: MARKUP})
     (fleet.path / FINDINGS).write_bytes(as_json({"findings": [named]}))
+    profile = SavedProfile(id=1, captures=(capture(0, layer(MARKUP, 0.1)),), notes=(MARKUP,), trace="<b>.json")
+    (fleet.path / "<b>.json").touch()
+    (fleet.path / NEWEST).write_bytes(as_json(profile))
     assert main(["report", str(tmp_path), "--html", str(tmp_path / "run.html")]) == 0
     tab.page.goto((tmp_path / "run.html").as_uri())
     tab.shows("#verdict", "STRAGGLER on rank 1")
-    for place in ("#run", "#findings code", "#ranks", "#gpus"):
+    for place in ("#run", "#findings code", "#ranks", "#gpus", "#profile .layer"):
         tab.shows(place, MARKUP)
+    tab.shows("#profile code", "<b>.json")
     tab.shows("#host-memory", "fullest node")
     tab.page.click("#findings >> text=rank 1 >> nth=0")
     tab.shows("#detail-chart", "its peers")

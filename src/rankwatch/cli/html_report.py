@@ -1,21 +1,27 @@
 """Writes a run as one HTML file, with the page's views."""
 
-from itertools import groupby
+from collections import Counter
+from itertools import accumulate, groupby
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 
 from rankwatch.cli.saved import entries_of, gauges_of
 from rankwatch.detectors.window import COLUMNS, Row
+from rankwatch.hub.profile_files import NEWEST, open_saved
 from rankwatch.hub.run_folder import Run
 from rankwatch.hub.step_log import Entry
 from rankwatch.schema.errors import InputError
 from rankwatch.schema.slot import Column
+from rankwatch.schema.text import name_ranks
 from rankwatch.views.overview import overview_of, peers_of
 from rankwatch.views.page import saved_page
+from rankwatch.views.profile import Table, table_of
 from rankwatch.views.trend import Trend
 
 CHARTED_RANKS = 64  # The worst ones. Each adds some kilobytes to a file that is meant for a ticket.
+PROFILE_ROWS = 4000  # About 2 MB. Past them, whole ranks are left out of the profile.
 
 
 def write_html(path: Path, run: Run) -> None:
@@ -26,9 +32,34 @@ def write_html(path: Path, run: Run) -> None:
     peers = {rank: ranks for ranks in peers_of(run.status).values() for rank in ranks}
     charts = {row.rank: trend.of_rank(row.rank, peers[row.rank]) for row in overview.ranks[:CHARTED_RANKS]}
     try:
-        path.write_bytes(saved_page(overview, charts))
+        path.write_bytes(saved_page(overview, charts, _profile(run)))
     except OSError as error:
         raise InputError(f"can't write {path}: {error.strerror}") from None
+
+
+def _profile(run: Run) -> Table:
+    """The run's newest profile. A damaged one is reported in its place, and doesn't cost the rest of the report."""
+    if not (run.path / NEWEST).is_file():
+        return Table(state="none")
+    try:
+        profile, folder = open_saved(run.path / NEWEST)
+    except InputError as error:
+        return Table(state="none", notes=(str(error),))
+    table = table_of(profile, str(folder.resolve()))
+    if profile.trace and not (folder / profile.trace).is_file():  # It is large, so a copy of the folder may lack it.
+        table = replace(table, trace=None, notes=(*table.notes, f"The run folder no longer has {profile.trace}."))
+    sizes = Counter(row.rank for row in table.rows)
+    ranks = list(dict.fromkeys([difference.rank for difference in table.differences] + list(sizes)))
+    totals = accumulate(sizes[rank] for rank in ranks)
+    left_out = {rank for rank, total in zip(ranks, totals, strict=True) if total > PROFILE_ROWS} - set(ranks[:1])
+    if not left_out:
+        return table
+    return replace(
+        table,
+        windows=tuple(window for window in table.windows if window.rank not in left_out),
+        rows=tuple(row for row in table.rows if row.rank not in left_out),
+        notes=(*table.notes, f"{name_ranks(left_out)}: left out of this file. `rankwatch profile --show` has all"),
+    )
 
 
 def _row(entry: Entry) -> Row:

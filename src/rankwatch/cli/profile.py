@@ -13,7 +13,7 @@ from rankwatch.cli.live import add_url_argument, find_hub
 from rankwatch.schema.errors import InputError
 from rankwatch.schema.profile import DEFAULT_STEPS, MAX_PROFILED_RANKS, PROFILE_ROUTE
 from rankwatch.schema.settings import Settings
-from rankwatch.schema.text import name_ranks, plural
+from rankwatch.schema.text import name_ranks, plural, printable
 
 if TYPE_CHECKING:
     from rankwatch.views.profile import Row, Table
@@ -127,7 +127,11 @@ def _live(options: argparse.Namespace) -> Table:
     route = f"{PROFILE_ROUTE}?id={table.id}&unfold={options.unfold:d}"
     if sys.stderr.isatty():
         print(f"Profiling {plural(options.steps or DEFAULT_STEPS, 'step')}...", file=sys.stderr)
+    explained = False
     while table.state == "pending":
+        if table.expires_in_seconds is not None and not explained:
+            explained = True
+            print(printable(table.waiting or ""), file=sys.stderr)
         if time.monotonic() > deadline:
             raise InputError(f"no profile came in {options.timeout:g} s. If the job goes on, --show will find it")
         time.sleep(POLL_SECONDS)

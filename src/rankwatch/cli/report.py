@@ -1,9 +1,12 @@
 """Print the summary of a run, whether it is live, finished or killed."""
 
 import argparse
+import sys
+from dataclasses import replace
 from pathlib import Path
 
 from rankwatch.schema.settings import Settings
+from rankwatch.schema.text import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,17 +31,22 @@ def execute(options: argparse.Namespace) -> int:
     from rankwatch.detectors.window import COLUMNS
     from rankwatch.hub.run_folder import as_json, open_run
     from rankwatch.offline.step_table import write_table
+    from rankwatch.views.pause import with_saved_pause
     from rankwatch.views.report import render
     from rankwatch.views.terminal import show
 
     run = open_run(options.run)
+    shown = replace(run, status=with_saved_pause(run.status, run.findings))  # --json gives what was saved.
     if options.html:
-        write_html(options.html, run)
+        write_html(options.html, shown)
     if options.csv:
         entries = ((entry.step, entry.steps, entry.table()) for entry in entries_of(run))
         write_table(options.csv, list(COLUMNS), entries, {rank.rank: rank.role for rank in run.status.ranks})
     if options.json:
         print(as_json(msgspec.to_builtins(run.status) | {"findings": run.findings}).decode(), end="")
     else:
-        show(render(run.status, run.findings))
+        show(render(shown.status, run.findings))
+    if options.html:
+        wrote = f"Wrote {printable(str(options.html))}. Open it in a browser."
+        print(wrote, file=sys.stderr if options.json else sys.stdout)  # JSON stays alone on its stream.
     return 0

@@ -16,8 +16,14 @@ STEP_BOUNDS_SECONDS = tuple(
     float(f"{digits}e{power}") for power in range(-3, 3) for digits in (1, 1.25, 1.6, 2, 2.5, 3.2, 4, 5, 6.3, 8)
 )
 STALLED_STEPS = 10  # A step that takes this many usual ones holds a pause, whatever its phase.
+HUNG_STEPS, HUNG_SECONDS = 5, 20.0  # So does one that is over both of these, where a hang may be reported.
 USUAL_WEIGHT = 0.2  # So a lasting change is the new usual within a few dozen steps.
 _WAIT = column(Phase.WAIT)
+
+
+def holds_pause(seconds: float, usual_seconds: float) -> bool:
+    """Whether a step of this length is too long to be an ordinary slow one."""
+    return seconds > STALLED_STEPS * usual_seconds or seconds > max(HUNG_STEPS * usual_seconds, HUNG_SECONDS)
 
 
 @dataclass
@@ -63,10 +69,9 @@ class Tally:
         behind = total[_WAIT] - communication
         usual = self.usual_step_seconds or seconds
         self.usual_step_seconds = usual + USUAL_WEIGHT * (min(seconds, 2 * usual) - usual)
-        stalled = seconds > STALLED_STEPS * usual
         if row.has_pause:
             pause, behind = pause + behind, 0.0
-        elif stalled:
+        elif holds_pause(seconds, usual):
             self.charge(Use.PAUSES, total[Column.SECONDS] * (1 - usual / seconds))
             self.charge(Use.USEFUL, total[Column.SECONDS] * usual / seconds)
             return

@@ -12,10 +12,10 @@ from aiohttp import web
 
 from rankwatch.hub.hub import Hub
 from rankwatch.schema.overview import OVERVIEW_ROUTE, RANK_ROUTE
-from rankwatch.schema.phases import Phase
 from rankwatch.schema.status import JobPhase
 from rankwatch.views.overview import overview_of
 from rankwatch.views.page import live_page
+from rankwatch.views.pause import show_waiting
 
 FRESH_SECONDS = 0.5  # The hub's shortest tick.
 BUSY_RATIO = 0.05  # Of the hub's time, at most, goes to building overviews, however many people look.
@@ -27,31 +27,31 @@ class _Overviews:
     def __init__(self, hub: Hub) -> None:
         self._hub = hub
         self._stale_at = -math.inf
-        self._ended = False
+        self._urgent: object = None
         self.updated_at, self.plain, self.packed = 0.0, b"", b""
 
     def refresh(self) -> None:
         hub, began = self._hub, time.monotonic()
         ended = hub.ended_at is not None
-        if began < self._stale_at and ended == self._ended:
+        profile = hub.profiles.progress()
+        urgent = ended, profile.asked_id, profile.waiting is None  # A change in these is told at once.
+        if began < self._stale_at and urgent == self._urgent:
             return
         worked = time.thread_time()
         job, status = hub.job, hub.status()
         running = status.state is JobPhase.RUNNING
         ages = [age for track in job.tracks if running and math.isfinite(age := track.step_age(job.now))]
-        waiting = {track.rank for track in job.tracks if track.report.waiting_in}  # They would pass for busy.
-        ranks = tuple(replace(rank, phase=Phase.WAIT) if rank.rank in waiting else rank for rank in status.ranks)
         overview = overview_of(
-            replace(status, ranks=ranks),
+            show_waiting(status, {track.rank for track in job.tracks if track.report.waiting_in}),
             hub.book.findings,
             hub.trend,
             hub.gauges.gauges(job),
             ended=ended,
             quiet_seconds=min(ages, default=0),
         )
-        self.updated_at, self.plain = status.updated_at, msgspec.json.encode(overview)
+        self.updated_at, self.plain = status.updated_at, msgspec.json.encode(replace(overview, profile=profile))
         self.packed = gzip.compress(self.plain, compresslevel=1)
-        self._stale_at, self._ended = began + max(FRESH_SECONDS, (time.thread_time() - worked) / BUSY_RATIO), ended
+        self._stale_at, self._urgent = began + max(FRESH_SECONDS, (time.thread_time() - worked) / BUSY_RATIO), urgent
 
 
 def add_page(app: web.Application, hub: Hub, authorize: Callable[[web.Request], None]) -> None:

@@ -1,7 +1,7 @@
 """Keeps the last few profiles in the run folder, and reads one back."""
 
+import re
 import zlib
-from collections import deque
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +18,7 @@ from rankwatch.schema.profile import (
 
 NEWEST = "profile.json"
 KEPT = 3  # Profiles that were asked for, and as many periodic ones. A trace is up to 50 MB.
+WRITE_SECONDS = 5.0  # Enough to write the largest trace to a network disk.
 MAX_FILE_BYTES = 256 * 1024 * 1024  # Over the largest tables of the most ranks.
 
 
@@ -25,21 +26,43 @@ class ProfileFiles:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self.folder = str(recorder.path)
-        self._kept: dict[bool, deque[tuple[str, str]]] = {True: deque(), False: deque()}  # By whether asked for.
+        self._kept: dict[bool, list[tuple[str, str]]] = {True: [], False: []}  # By whether asked for.
+        self._newest_names: tuple[str, str] | None = None
 
-    def keep(self, profile: SavedProfile, captures: list[Capture], *, asked: bool) -> SavedProfile:
-        """Returns the profile with the name of its trace, which is made from the whole captures."""
+    def read_newest(self) -> SavedProfile | None:
+        """What an earlier hub of this run left."""
+        file = self._recorder.path / NEWEST
+        try:
+            return open_saved(file)[0] if file.is_file() else None
+        except (InputError, OSError):
+            return None
+
+    def keep(self, profile: SavedProfile, captures: list[Capture], *, asked: bool, newest: bool) -> SavedProfile:
+        """Returns the profile with the name of its trace, which is made from the whole captures.
+
+        `newest`: it is the one to show from now on. That one's files are never removed to make room.
+        """
         name = f"step-{captures[0].first_step}-{profile.id}.json"
         names, trace, kept = (f"profile-{name}", f"trace-{name}"), _merge(captures), self._kept[asked]
         profile = replace(profile, trace=names[1] if trace else None)
         content = msgspec.json.encode(profile)
         self._recorder.save(names[1], trace)
         self._recorder.save(names[0], content)
-        self._recorder.save(NEWEST, content)
+        if newest:
+            self._recorder.save(NEWEST, content)
+            self._newest_names = names
         kept.append(names)
-        for name in kept.popleft() if len(kept) > KEPT else ():
-            self._recorder.save(name, None)
+        if len(kept) > KEPT:
+            for name in kept.pop(1 if kept[0] == self._newest_names else 0):
+                self._recorder.save(name, None)
         return profile
+
+    def find_trace(self, profile_id: int) -> Path | None:
+        """It blocks, since the trace of a profile that has just come may still be on its way to the disk."""
+        self._recorder.flush(WRITE_SECONDS)
+        own = re.compile(rf"trace-step-[0-9]+-{profile_id}\.json")
+        paths = (path for path in self._recorder.path.glob("trace-step-*.json") if own.fullmatch(path.name))
+        return next((path for path in paths if path.is_file() and not path.is_symlink()), None)
 
 
 def open_saved(path: Path) -> tuple[SavedProfile, Path]:

@@ -9,9 +9,10 @@ from aiohttp import web
 from rankwatch.hub import access
 from rankwatch.hub.hub import Hub
 from rankwatch.hub.page_routes import add_page
-from rankwatch.hub.profile_routes import get_profile, start_profile
+from rankwatch.hub.profile_routes import get_profile, get_trace, start_profile
 from rankwatch.schema.errors import InputError
-from rankwatch.schema.profile import PROFILE_ROUTE
+from rankwatch.schema.overview import TOKEN_ROUTE
+from rankwatch.schema.profile import PROFILE_ROUTE, TRACE_ROUTE
 from rankwatch.schema.rank import MAX_RANKS
 from rankwatch.schema.report import MAX_REPORT_BYTES, REPORT_ROUTE, NodeReport
 from rankwatch.views.exposition import CONTENT_TYPE
@@ -43,9 +44,20 @@ def public_app(hub: Hub, token: str) -> web.Application:
         (access.require_token if request.method == "POST" else access.admit_reader)(request, token)
         return await (start_profile if request.method == "POST" else get_profile)(hub, request)
 
+    async def trace(request: web.Request) -> web.StreamResponse:
+        access.admit_reader(request, token)
+        return await get_trace(hub, request)
+
+    async def check_token(request: web.Request) -> web.Response:
+        """For the page's form. Reading from this machine needs no token, so no other GET would refuse a wrong one."""
+        access.require_token(request, token)
+        return web.Response(status=204, headers={"Cache-Control": "no-store"})
+
     app = web.Application(client_max_size=access.MAX_BODY_BYTES, middlewares=[access.limits(access.MAX_READERS)])
     app.router.add_get(PROFILE_ROUTE, profile)
     app.router.add_post(PROFILE_ROUTE, profile)
+    app.router.add_get(TRACE_ROUTE, trace)
+    app.router.add_get(TOKEN_ROUTE, check_token)
     app.router.add_get("/metrics", get_metrics)
     app.router.add_get("/healthz", get_health)
     add_page(app, hub, lambda request: access.admit_reader(request, token))

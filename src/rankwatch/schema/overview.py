@@ -5,11 +5,13 @@ from enum import Enum
 
 from rankwatch.schema.finding import Finding, Severity
 from rankwatch.schema.phases import Phase
+from rankwatch.schema.profile import ProfileProgress
 from rankwatch.schema.rank import RankState
 from rankwatch.schema.status import Status
 
 OVERVIEW_ROUTE = "/page/overview"
 RANK_ROUTE = "/page/rank"
+TOKEN_ROUTE = "/page/token"
 
 
 class Span(str, Enum):
@@ -80,6 +82,7 @@ class RankRow:
     pid: int
     state: RankState
     phase: Phase
+    doing: str  # The state and the phase in a word or two. Once the job has ended, what the rank last did.
     device: str | None
     steps: int
     step_seconds: float | None
@@ -96,9 +99,20 @@ class Verdict:
     tone: str  # A severity, "good" or "plain".
 
 
+@dataclass(frozen=True)
+class End:
+    """How the job ended, or that it was last seen running."""
+
+    text: str  # What follows "The job".
+    tone: str
+    at: float  # A Unix time.
+    is_known: bool  # False if the job was last seen running.
+
+
 @dataclass(frozen=True, kw_only=True)
 class Overview:
     verdict: Verdict
+    end: End | None = None  # None while the job is followed live.
     status: Status  # Without its ranks.
     ended: bool
     step_seconds: float | None
@@ -108,3 +122,4 @@ class Overview:
     pace: dict[Span, Series]
     heat: dict[Span, HeatMap]
     gauges: Gauges
+    profile: ProfileProgress = field(default_factory=ProfileProgress)

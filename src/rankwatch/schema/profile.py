@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from enum import Enum
 
 PROFILE_ROUTE = "/api/v1/profile"
+TRACE_ROUTE = f"{PROFILE_ROUTE}/trace"
 ORDER_FILE = "profile-order.json"  # In the node's folder, as are the captures.
 CAPTURE_SUFFIX = ".capture"
+JOB_ENDED = "the job ended"  # The last words of a capture's note, if that is what stopped its window.
 
 SKIPPED_STEPS = 5  # Allocators, autotuners and DDP's buckets settle in these.
 DEFAULT_STEPS, MAX_STEPS = 5, 100
@@ -95,6 +97,17 @@ class SavedProfile:
     differences: tuple[Difference, ...] = ()
     notes: tuple[str, ...] = ()
     trace: str | None = None  # The merged trace's file, in the run folder.
+    cut_off: bool = False  # The job ended, restarted or hung before every rank had recorded all of its steps.
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProfileProgress:
+    """What every viewer of the page is told, so that no browser has to remember a request."""
+
+    asked_id: int | None = None  # Of the last request.
+    waiting: str | None = None  # What that request waits for, while it is pending.
+    problem: str | None = None  # Why its answer is not the profile on show.
+    shown_id: int | None = None  # Of the newest profile that is worth showing.
 
 
 def spread_ranks(world_size: int) -> tuple[int, ...]:

@@ -86,3 +86,6 @@ class Status:
     rank_seconds: dict[str, float] = field(default_factory=dict)  # By `Use`.
     ranks: tuple[RankStatus, ...] = ()
     ending: JobEnding | None = None  # None while the job runs, and if the hub was killed before it saw the end.
+    # Since the last step, if that is a hang or another pause, and else 0. The rates and `rank_seconds` include it.
+    # None in a run folder of a release that didn't count it.
+    paused_seconds: float | None = None

@@ -4,18 +4,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean, median_low
 
-from rankwatch.schema.finding import Finding, Severity, State
-from rankwatch.schema.overview import Gauges, Overview, RankRow, Verdict
-from rankwatch.schema.phases import OWN_PHASES, STEP_PHASES
+from rankwatch.schema.finding import Finding, Kind, Severity, State
+from rankwatch.schema.overview import End, Gauges, Overview, RankRow, Verdict
+from rankwatch.schema.phases import OWN_PHASES, STEP_PHASES, Phase
 from rankwatch.schema.rank import RankState
-from rankwatch.schema.status import JobPhase, RankStatus, Status
+from rankwatch.schema.status import JobPhase, Outcome, RankStatus, Status
 from rankwatch.schema.text import name_ranks, plural
+from rankwatch.views.console import ending_text
+from rankwatch.views.pause import open_pause_finding, show_waiting, victims_of
 from rankwatch.views.status import counted_ratio
 from rankwatch.views.trend import Trend
 
 PAUSE_SECONDS, PAUSE_STEPS = 5.0, 3  # With no step for longer than both, the last rates no longer hold.
 LEVEL_RATIO = 0.02  # Ranks that are less far behind stay in order, or noise would shuffle them every second.
 _GRAVITY = {Severity.CRITICAL: 0, Severity.WARNING: 1, Severity.INFO: 2, None: 2}
+_TONES = {Outcome.FINISHED: "good", Outcome.CANCELLED: Severity.WARNING.value}
 _STEP_PHASES, _OWN_PHASES = [phase.value for phase in STEP_PHASES], [phase.value for phase in OWN_PHASES]
 
 
@@ -26,16 +29,23 @@ def overview_of(
     findings = sorted(findings, key=lambda f: (f.state is State.RESOLVED, _GRAVITY[f.severity], -f.opened_at))
     times = [rank.step_seconds for rank in status.ranks if rank.step_seconds]
     step_seconds = fmean(times) if times else None
-    paused = status.state is JobPhase.RUNNING and quiet_seconds > max(PAUSE_SECONDS, PAUSE_STEPS * (step_seconds or 0))
-    rows = _rows(status, findings, gauges)
+    end = _end(status) if ended or status.ending else None
+    quiet = status.state is JobPhase.RUNNING and quiet_seconds > max(PAUSE_SECONDS, PAUSE_STEPS * (step_seconds or 0))
+    paused_seconds = status.paused_seconds or (quiet_seconds if quiet and not end else None)
+    if paused_seconds:
+        cause = open_pause_finding(findings)
+        status = show_waiting(status, victims_of(cause))
+        trend = trend.paused_until(end.at if end else status.updated_at, set(cause.ranks if cause else ()))
+    rows = _rows(status, findings, gauges, is_over=end is not None)
     blamed = {row.rank for row in rows if row.blamed}
     gpus = sorted(gauges.gpus, key=lambda gpu: gpu.rank not in blamed)
     return Overview(
-        verdict=_verdict(status, findings, ended=ended, paused=paused),
+        verdict=_verdict(status, findings, ended=ended, paused=bool(paused_seconds)),
+        end=end,
         status=replace(status, ranks=()),
         ended=ended,
         step_seconds=step_seconds,
-        paused_seconds=quiet_seconds if paused else None,
+        paused_seconds=paused_seconds,
         findings=tuple(findings),
         ranks=rows,
         pace=trend.pace(counted_ratio(status)),
@@ -51,6 +61,15 @@ def peers_of(status: Status) -> dict[str, list[int]]:
     return peers
 
 
+def _end(status: Status) -> End:
+    ending = status.ending
+    if ending is not None:
+        tone = _TONES.get(ending.outcome, Severity.CRITICAL.value)
+        return End(ending_text(status), tone, ending.at, is_known=True)
+    tones = {JobPhase.FINISHED: "good", JobPhase.FAILED: Severity.CRITICAL.value}
+    return End(ending_text(status), tones.get(status.state, "plain"), status.updated_at, is_known=status.state in tones)
+
+
 def _verdict(status: Status, findings: Sequence[Finding], *, ended: bool, paused: bool) -> Verdict:
     serious = [finding for finding in findings if finding.severity is not Severity.INFO]
     if faults := [finding for finding in serious if finding.state is State.OPEN]:
@@ -58,9 +77,11 @@ def _verdict(status: Status, findings: Sequence[Finding], *, ended: bool, paused
         text = worst.kind.value.upper() + (f" on {name_ranks(worst.ranks)}" if worst.ranks else "")
         more = f", and {plural(len(faults) - 1, 'more finding')}" if faults[1:] else ""
         return Verdict(text + more, worst.severity.value)
-    if status.state is JobPhase.FAILED:
-        return Verdict("Cut short", Severity.CRITICAL.value)
     past = f", after {plural(len(serious), 'resolved finding')}" if serious else ""
+    if status.ending is not None and status.ending.outcome is Outcome.CANCELLED:
+        return Verdict("Stopped" + (past or " with nothing wrong"), "plain")
+    if status.state is JobPhase.FAILED or (status.ending and status.ending.outcome is not Outcome.FINISHED):
+        return Verdict("Cut short", Severity.CRITICAL.value)
     if status.state is JobPhase.FINISHED:
         return Verdict("Finished" + (past or " with nothing wrong"), "good")
     if ended:
@@ -70,7 +91,7 @@ def _verdict(status: Status, findings: Sequence[Finding], *, ended: bool, paused
     return Verdict("No step lately", "plain") if paused else Verdict(f"Healthy{past}", "good")
 
 
-def _rows(status: Status, findings: Sequence[Finding], gauges: Gauges) -> tuple[RankRow, ...]:
+def _rows(status: Status, findings: Sequence[Finding], gauges: Gauges, *, is_over: bool) -> tuple[RankRow, ...]:
     blamed = {
         rank: finding.severity
         for finding in reversed(findings)
@@ -83,8 +104,15 @@ def _rows(status: Status, findings: Sequence[Finding], gauges: Gauges) -> tuple[
         role: median_low([own[rank] for rank in ranks if rank in own] or [0])
         for role, ranks in peers_of(status).items()
     }
+    lost = {rank for f in findings if f.kind is Kind.RANK_LOST and f.state is State.OPEN for rank in f.ranks}
     rows = [
-        _row(rank, own[rank.rank] - usual[rank.role] if rank.rank in own else None, blamed.get(rank.rank), gauges)
+        _row(
+            rank,
+            _doing(rank, failed_itself=not is_over or rank.rank in lost),
+            own[rank.rank] - usual[rank.role] if rank.rank in own else None,
+            blamed.get(rank.rank),
+            gauges,
+        )
         for rank in status.ranks
     ]
     ailing = (RankState.FAILED, RankState.STOPPED)
@@ -93,7 +121,15 @@ def _rows(status: Status, findings: Sequence[Finding], gauges: Gauges) -> tuple[
     return tuple(rows)
 
 
-def _row(rank: RankStatus, excess_seconds: float | None, blamed: Severity | None, gauges: Gauges) -> RankRow:
+def _doing(rank: RankStatus, *, failed_itself: bool) -> str:
+    """A rank that was ended along with the job didn't fail of itself, so its last phase says more than its state."""
+    was_ended = rank.state is RankState.FAILED and not failed_itself and rank.phase is not Phase.EXIT
+    return rank.phase.value if was_ended or rank.state is RankState.RUNNING else rank.state.value
+
+
+def _row(
+    rank: RankStatus, doing: str, excess_seconds: float | None, blamed: Severity | None, gauges: Gauges
+) -> RankRow:
     """Figures are rounded, which makes a large job's reply a fraction of the size once it is compressed."""
     step, phases, behind = rank.step_seconds, None, None
     if step and excess_seconds is not None:
@@ -105,6 +141,7 @@ def _row(rank: RankStatus, excess_seconds: float | None, blamed: Severity | None
         pid=rank.pid,
         state=rank.state,
         phase=rank.phase,
+        doing=doing,
         device=rank.device if rank.gpu is None else f"GPU {rank.gpu}",
         steps=rank.steps,
         step_seconds=step and round(step, 5),

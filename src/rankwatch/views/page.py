@@ -8,18 +8,30 @@ from importlib import resources
 import msgspec
 
 from rankwatch.schema.overview import Overview, Series, Span
+from rankwatch.views.profile import Table
 
-_SCRIPTS = ("text.js", "dom.js", "charts.js", "findings.js", "ranks.js", "panels.js", "requests.js", "main.js")
+_SCRIPTS = (
+    "text.js",
+    "dom.js",
+    "charts.js",
+    "findings.js",
+    "ranks.js",
+    "panels.js",
+    "requests.js",
+    "stacks.js",
+    "profile.js",
+    "main.js",
+)
 
 
 def live_page() -> bytes:
     return _page("null", connect="'self'")
 
 
-def saved_page(overview: Overview, ranks: Mapping[int, dict[Span, Series]]) -> bytes:
+def saved_page(overview: Overview, ranks: Mapping[int, dict[Span, Series]], profile: Table) -> bytes:
     # With no "<" in it, no text of the user's can end the element that holds it.
-    content = msgspec.json.encode({"overview": overview, "ranks": ranks}).decode().replace("<", "\\u003c")
-    return _page(content, connect="'none'")
+    content = msgspec.json.encode({"overview": overview, "ranks": ranks, "profile": profile})
+    return _page(content.decode().replace("<", "\\u003c"), connect="'none'")
 
 
 def _page(content: str, *, connect: str) -> bytes:

@@ -48,6 +48,8 @@ class Table(msgspec.Struct, frozen=True, kw_only=True):
     verdicts: tuple[str, ...] = ()  # A sentence for each difference.
     notes: tuple[str, ...] = ()
     trace: str | None = None
+    waiting: str | None = None  # What a pending request waits for.
+    expires_in_seconds: float | None = None  # Set while it waits because the job makes no step.
     rows: tuple[Row, ...] = ()
 
 

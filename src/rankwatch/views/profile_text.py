@@ -15,7 +15,8 @@ LISTED_VERDICTS = 8
 
 
 def _percent(ratio: float) -> str:
-    return f"{ratio:.2%}"
+    text = f"{ratio:.2%}"
+    return "<0.01%" if ratio > 0 and text == "0.00%" else text
 
 
 def _time(seconds: float) -> str:

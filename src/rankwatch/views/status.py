@@ -9,6 +9,7 @@ from rankwatch.detectors.window import column
 from rankwatch.schema.phases import STEP_PHASES
 from rankwatch.schema.slot import Column
 from rankwatch.schema.status import LearningRate, RankStatus, Status
+from rankwatch.views.pause import with_open_pause
 from rankwatch.views.throughput import throughput_of, with_totals
 
 _PHASE_COLUMNS = tuple((phase.value, column(phase)) for phase in STEP_PHASES)
@@ -36,7 +37,7 @@ def status_of(job: Job, *, run: str, started_at: float, now: float, recent: bool
     # Taken now, since the whole run's rates leave out more steps than the ranks' do.
     ratios = {rate: counted_ratio(status, rate) for rate in ("samples_per_second", "tokens_per_second")}
     status = replace(status, counted_ratios=ratios)
-    return status if recent else with_totals(status)
+    return with_open_pause(status if recent else with_totals(status), job, recent=recent)
 
 
 def counted_ratio(status: Status, rate: str = "samples_per_second") -> float:

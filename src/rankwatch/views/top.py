@@ -1,5 +1,6 @@
 """The overview for a terminal, worst ranks first."""
 
+import time
 from collections.abc import Callable
 
 from rich.console import Console, Group, RenderableType
@@ -9,6 +10,7 @@ from rankwatch.schema.finding import Finding, State
 from rankwatch.schema.overview import GpuRow, Overview, RankRow, Span
 from rankwatch.schema.phases import STEP_PHASES, Phase
 from rankwatch.schema.rank import RankState
+from rankwatch.schema.status import Use
 from rankwatch.schema.text import amount, duration, plural, printable
 from rankwatch.views.terminal import HEADINGS, milliseconds, size
 
@@ -75,6 +77,8 @@ def _title(overview: Overview, lost: bool) -> Text:
     text, tone = ("Connection lost", "critical") if lost else (overview.verdict.text, overview.verdict.tone)
     title = Text().append(printable(text), f"bold {_TONES.get(tone, '')}")
     ending = {"finished": ", finished", "failed": ", cut short"}.get(overview.status.state.value, "")
+    if (end := overview.end) is not None:
+        ending = f" {printable(end.text)} at {time.strftime('%H:%M:%S', time.localtime(end.at))}"
     return title.append(f"  {printable(overview.status.run)}{ending}", "dim")
 
 
@@ -84,7 +88,10 @@ def _figures(overview: Overview) -> Text:
         return Text(f"{len(overview.ranks):,} of {status.world_size or 'the'} ranks have reported. No step has ended.")
     parts = [plural(status.world_size, "rank"), f"step {status.steps:,}"]
     if overview.paused_seconds:
-        return Text(", ".join([*parts, f"none for {duration(overview.paused_seconds)}"]))
+        parts.append(f"none for {duration(overview.paused_seconds)}")
+        if status.paused_seconds and (total := sum(status.rank_seconds.values())):
+            parts.append(f"{status.rank_seconds[Use.PAUSES.value] / total:.0%} of the run lost to pauses")
+        return Text(", ".join(parts))
     parts += [f"{duration(overview.step_seconds)} a step"] if overview.step_seconds else []
     rates = (status.samples_per_second, "samples"), (status.tokens_per_second, "tokens")
     return Text(", ".join(parts + [f"{amount(rate)} {unit}/s" for rate, unit in rates if rate]))
@@ -92,8 +99,7 @@ def _figures(overview: Overview) -> Text:
 
 def _spark_line(overview: Overview, width: int) -> list[Text]:
     series, label = overview.pace.get(Span.RECENT, overview.pace[Span.RUN]), "pace "
-    idle = [0.0] * int(min((overview.paused_seconds or 0) / series.width_seconds, width))
-    rates = [*series.lines["steps_per_second"], *idle][-max(width - 20, 1) :]
+    rates = series.lines["steps_per_second"][-max(width - 20, 1) :]
     if not (best := max((rate or 0 for rate in rates), default=0)):
         return []
     sparks = "".join(_SPARKS[round((len(_SPARKS) - 1) * rate / best)] if rate else " " for rate in rates)
@@ -142,9 +148,7 @@ def _table(overview: Overview, rows: tuple[RankRow, ...], width: int, marks: _Ma
     columns: dict[str, Callable[[RankRow], str]] = {
         "rank": lambda row: f"{'!' if row.blamed else ''}{row.rank}",
         "node": lambda row: _tail(printable(row.node), node_width),
-        "now in": lambda row: (
-            HEADINGS.get(row.phase, row.phase.value) if row.state is RankState.RUNNING else row.state.value
-        ),
+        "last in" if overview.end else "now in": _doing_cell,
         "step ms": lambda row: milliseconds(row.step_seconds),
     }
     for phase in (Phase.WAIT,) if bars else (*_PLAIN_PHASES, Phase.WAIT):
@@ -184,6 +188,10 @@ def _bar(row: RankRow, cells_per_second: float, marks: _Marks) -> Text:
 
 def _seconds(row: RankRow, phase: Phase) -> float | None:
     return row.phases[STEP_PHASES.index(phase)] if row.phases else None
+
+
+def _doing_cell(row: RankRow) -> str:
+    return HEADINGS.get(row.phase, row.doing) if row.doing == row.phase.value else row.doing
 
 
 def _phase_cell(phase: Phase) -> Callable[[RankRow], str]:

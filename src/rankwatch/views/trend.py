@@ -1,7 +1,8 @@
 """The job's pace over time, and the share of it that each rank spent on its own work."""
 
+import copy
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
@@ -41,6 +42,16 @@ class Trend:
         start = self._end if abs(wall_time - taken - self._end) < JITTER_SECONDS else wall_time - taken
         self._end = start + taken
         self._spans.add(start, self._end, np.concatenate([rates, own / np.where(known, seconds, np.nan)]))
+
+    def paused_until(self, wall_time: float, culprits: Collection[int]) -> "Trend":
+        """A copy that runs on at a pace of zero, with the culprits a whole step behind.
+
+        This trend is left as it is, since the step that ends the pause will cover the same time.
+        """
+        paused = copy.deepcopy(self)
+        own = [float(rank in culprits) for rank in range(self._ranks)]
+        paused._spans.add(self._end, wall_time, np.array([0.0, 0.0, *own]))
+        return paused
 
     def pace(self, counted_ratio: float) -> dict[Span, Series]:
         """`counted_ratio` is the job's samples over the sum of its ranks' samples."""

@@ -41,7 +41,8 @@ const rankLink = (rank, text = String(rank)) => el("button", { class: "link", "d
 // A column is [heading, cell of a row, class].
 function table(columns, rows, attributesOf = () => ({})) {
   const head = el("tr", {}, columns.map(([heading, , kind]) => el("th", { class: kind, scope: "col" }, heading)));
-  const body = rows.map((row) => el("tr", attributesOf(row), columns.map(([, cell, kind]) => el("td", { class: kind }, cell(row)))));
+  const td = (content, kind) => el("td", { class: kind, title: kind === "text" && typeof content === "string" && content }, content); // It may be cut.
+  const body = rows.map((row) => el("tr", attributesOf(row), columns.map(([, cell, kind]) => td(cell(row), kind))));
   return el("div", { class: "scroll" }, el("table", {}, el("thead", {}, head), el("tbody", {}, body)));
 }
 

@@ -15,21 +15,25 @@ const GPU_COLUMNS = [
   ["clock", (gpu) => withUnit("MHz", 1e6)(gpu.sm_clock_hertz) + (gpu.slowed_by.length ? `, slowed by ${gpu.slowed_by.join(" and ")}` : "")],
 ];
 
-function drawThroughput({ status, step_seconds, paused_seconds }, pace, times) {
+function drawThroughput({ status, step_seconds, paused_seconds, end }, pace, times) {
   const tile = (figure, label, tone) => el("div", { class: tone }, el("b", {}, figure), label);
-  const total = Object.values(status.rank_seconds).reduce((a, b) => a + b, 0), before = paused_seconds ? ", before" : "";
+  const total = Object.values(status.rank_seconds).reduce((a, b) => a + b, 0);
   const lost = Object.entries(status.rank_seconds).filter(([use, seconds]) => use !== "useful" && seconds > total / 200);
+  // In a pause the hub gives a live job's rates as zero, and any other's over the whole run, with the pause.
+  const isRecent = status.state === "running" && !saved, overall = status.throughput?.samples_per_second?.total;
+  const when = !paused_seconds ? "" : !status.paused_seconds ? ", before" : isRecent ? ", now" : ", with the pause";
   fill(byId("figures"),
     el("div", { class: "tiles" },
-      paused_seconds != null && tile(duration(paused_seconds), "since the last step", "warning"),
-      status.samples_per_second != null && tile(amount(status.samples_per_second), `samples/s${before}`),
-      status.tokens_per_second != null && !paused_seconds && tile(amount(status.tokens_per_second), "tokens/s"),
-      tile(duration(step_seconds), `a step${before}`),
+      paused_seconds != null && tile(duration(paused_seconds), end ? "with no step at the end" : "since the last step", "warning"),
+      status.samples_per_second != null && tile(amount(status.samples_per_second), `samples/s${when}`),
+      status.paused_seconds > 0 && isRecent && overall != null && tile(amount(overall), "samples/s, whole run"),
+      status.tokens_per_second != null && !(paused_seconds && isRecent) && tile(amount(status.tokens_per_second), `tokens/s${when}`),
+      tile(duration(step_seconds), `a step${paused_seconds ? ", before" : ""}`),
       tile(whole(status.steps), `steps on ${plural(status.world_size, "rank")}`)),
     total > 0 && note(`${percent((status.rank_seconds.useful ?? 0) / total)} of the run was useful work.`,
       lost.length > 0 && ` Lost to ${lost.map(([use, seconds]) => `${use}\u00a0${percent(seconds / total)}`).join(", ")}.`));
-  const unit = status.samples_per_second ? "samples" : "steps", points = pointsOf(pace, `${unit}_per_second`);
-  if (paused_seconds && points.length) points.push([Math.max(times.to - paused_seconds, points.at(-1)[0]), 0], [times.to, 0]);
+  const unit = status.samples_per_second != null ? "samples" : "steps", points = pointsOf(pace, `${unit}_per_second`);
+  if (paused_seconds && points.length) points.push([Math.max(times.to, points.at(-1)[0]), 0]);
   lineChart(byId("throughput"), { ...times, title: `Throughput, in ${unit} a second`, write: amount, lines: [{ name: `${unit}/s`, points, hue: "line" }] });
 }
 

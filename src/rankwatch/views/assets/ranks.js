@@ -5,7 +5,7 @@ const WAIT_LAST = [...PHASES.filter((phase) => phase !== "wait"), "wait"];
 const SHOWN_RANKS = 12;
 
 const secondsIn = (row, phase) => row.phases?.[PHASES.indexOf(phase)];
-const doing = (row) => (row.state === "running" ? row.phase : row.state);
+const doingLabel = (end) => (end ? "last in" : "now in");
 const phaseName = (phase) => [el("i", { class: phase }), phase === "wait" ? "waiting for others" : phase];
 
 function phaseBar(row, longest) {
@@ -15,7 +15,8 @@ function phaseBar(row, longest) {
   return el("div", { class: "stack" }, WAIT_LAST.filter((phase) => secondsIn(row, phase) > longest / 1000).map(part));
 }
 
-function drawRanks({ ranks }) {
+function drawRanks({ ranks, end, paused_seconds }) {
+  fill(byId("ranks-title"), `Each rank's step${paused_seconds ? ", before the pause" : ""}`);
   const wanted = byId("filter").value.trim().toLowerCase().replace(/^rank\s*/, "");
   let rows = ranks.filter((row) => (/^\d+$/.test(wanted) ? row.rank === +wanted : row.node.toLowerCase().includes(wanted)));
   // Where all fit, only blame moves a row. Noise would have them swap places under the pointer.
@@ -26,7 +27,7 @@ function drawRanks({ ranks }) {
   const columns = [
     ["rank", (row) => rankLink(row.rank)],
     ["node", (row) => row.node, "text"],
-    ["now in", doing, "text now"],
+    [doingLabel(end), (row) => row.doing, "text now"],
     ["own work, then waiting", (row) => phaseBar(row, longest), "fill"],
     ["step", (row) => duration(row.step_seconds)],
     ["wait", (row) => duration(secondsIn(row, "wait"))],
@@ -37,13 +38,13 @@ function drawRanks({ ranks }) {
   fill(byId("ranks"), rows.length ? paged("ranks", rows, SHOWN_RANKS, "worst first", render) : note("No rank matches."));
 }
 
-function drawDetail({ ranks, findings, gauges }, rank, series) {
+function drawDetail({ ranks, findings, gauges, end }, rank, series) {
   const row = ranks.find((each) => each.rank === rank), gpu = gauges.gpus.find((each) => each.rank === rank);
   fill(byId("detail-title"), `Rank ${rank}`);
   fill(byId("detail-facts"),
     row ? facts([
       ["where", present([row.node, row.device, `pid ${row.pid}`]).join(", ")],
-      ["now in", doing(row)],
+      [doingLabel(end), row.doing],
       ["steps", `${whole(row.steps)}, at ${duration(row.step_seconds)} each and ${amount(row.samples_per_second)} samples/s`],
       ["memory", `${bytes(row.memory_bytes)}, with its loader's workers`],
       ...(gpu ? [["GPU", GPU_COLUMNS.slice(3).map(([name, cell]) => `${name} ${cell(gpu)}`).join(", ")]] : []),
@@ -52,7 +53,7 @@ function drawDetail({ ranks, findings, gauges }, rank, series) {
   fill(byId("detail-phases"), row?.phases && table([
     ["phase", phaseName, "text"],
     ["in a step", (phase) => duration(secondsIn(row, phase))],
-    ["share", (phase) => percent(secondsIn(row, phase) / row.step_seconds)],
+    ["share", (phase) => share(secondsIn(row, phase) / row.step_seconds)],
   ], WAIT_LAST.filter((phase) => secondsIn(row, phase))));
   byId("detail-chart").hidden = !series;
   if (!series) return;

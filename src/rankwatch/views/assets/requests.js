@@ -1,8 +1,9 @@
-// Talks to the hub, and shows what is fetched on request: stacks and profiles.
+// Talks to the hub, and keeps the job's token.
 
 const POLL_MS = 1000;
 const TIMEOUT_MS = 30000; // The hub takes up to half of this to gather stacks.
-const SHOWN_STACKS = 10, SHOWN_LAYERS = 20, SHOWN_NOTES = 8;
+const SENDABLE = /^[!-~]+$/; // Anything else can't be sent in a header.
+const WRONG_TOKEN = "That is not this job's token.";
 const BASE = location.origin + location.pathname.replace(/\/?$/, "/"); // Whatever prefix a proxy has put before it.
 
 const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
@@ -27,77 +28,43 @@ class Refusal extends Error {
   }
 }
 
-async function ask(route, { body, timeoutMs = TIMEOUT_MS } = {}) {
-  const headers = { ...(token() && { Authorization: `Bearer ${token()}` }), ...(body && { "Content-Type": "application/json" }) };
+async function send(route, { body, timeoutMs = TIMEOUT_MS, secret = token() } = {}) {
+  const headers = { ...(secret && { Authorization: `Bearer ${secret}` }), ...(body && { "Content-Type": "application/json" }) };
   const reply = await fetch(BASE + route, { method: body ? "POST" : "GET", headers, body, signal: AbortSignal.timeout(timeoutMs) });
-  if (reply.status === 401) byId("token").hidden = false;
-  if (!reply.ok) throw new Refusal(reply.status, (await reply.text()).slice(0, 200));
-  return reply.status === 204 || body ? null : reply.json();
-}
-
-// Runs a button's request, and says in its panel what went wrong.
-async function request(button, panel, waiting, work) {
-  button.disabled = true;
-  fill(panel, note(waiting));
-  try {
-    await work();
-  } catch (error) {
-    const reasons = { 401: "This needs the job's token. Give it at the top of the page, and try again.", 404: "This job's hub doesn't offer that." };
-    fill(panel, note(error instanceof Refusal ? reasons[error.status] ?? `The hub says: ${error.message}` : "The hub doesn't answer."));
+  if (reply.status === 401 && secret === token()) { // Else the user has given another since this was sent.
+    byId("token").hidden = false;
+    if (secret) refuseToken(WRONG_TOKEN);
   }
-  button.disabled = false;
+  if (!reply.ok) throw new Refusal(reply.status, (await reply.text()).slice(0, 200).trim());
+  return reply;
 }
 
-let stacks = null;
-
-function drawStacks() {
-  if (!stacks) return;
-  const place = (stack) => stack.where ?? stack.frames[0];
-  const fold = (stack) => el("details", {},
-    el("summary", {}, el("b", {}, nameRanks(stack.ranks)), ` · ${stack.process}, ${stack.thread ?? "a thread"} · `, el("code", {}, place(stack) ? frameText(place(stack)) : "no Python frame")),
-    el("pre", {}, stack.frames.map(frameText).join("\n")));
-  fill(byId("stacks"),
-    note(`Taken at ${clock(stacks.time)}. Each opens with its innermost frame first.`, stacks.missing.length > 0 && ` No stack came from ${nameRanks(stacks.missing)}.`),
-    paged("stacks", stacks.stacks, SHOWN_STACKS, "in groups", (page) => el("div", {}, page.map(fold))));
+async function ask(route, options) {
+  const reply = await send(route, options);
+  return reply.status === 204 ? null : reply.json();
 }
 
-function takeStacks() {
-  stacks = null;
-  return request(byId("take-stacks"), byId("stacks"), "Asking every rank…", async () => {
-    stacks = { ...(await ask("api/v1/stacks")), time: Date.now() / 1e3 };
-    drawStacks();
-  });
+function explain(error) {
+  const reasons = { 401: "This needs the job's token. Give it at the top of the page, and try again.", 404: "This job's hub doesn't offer that." };
+  return error instanceof Refusal ? reasons[error.status] ?? `The hub says: ${error.message}` : "The hub doesn't answer.";
 }
 
-let profile = null, profileNotes = [], profileOrder = null;
-
-function drawProfile() {
-  byId("profile-filter").hidden = !profile?.length;
-  if (!profile) return;
-  const wanted = byId("profile-filter").value.trim().toLowerCase(), named = ["rank", "name", "pass"];
-  const rows = profile.filter((row) => row.name.toLowerCase().includes(wanted)).sort((a, b) => b[profileOrder] - a[profileOrder]);
-  const figures = Object.keys(profile[0] ?? {}).filter((key) => /^calls$|_(seconds|bytes|ratio|percent)$/.test(key) && profile.some((row) => typeof row[key] === "number" && row[key]));
-  const writer = (key) => ({ seconds: duration, bytes, ratio: percent })[key.split("_").at(-1)] ?? amount;
-  const label = (key) => key.replace(/_(seconds|bytes)$/, "").replace(/_ratio$/, " %").replaceAll("_", " ").replace(/cpu|cuda/, (unit) => unit.toUpperCase());
-  const heading = (key) => el("button", { class: "link", "data-order": key }, label(key), key === profileOrder && " ▾");
-  const columns = [
-    ...named.map((key) => [key, (row) => row[key], key === "rank" ? null : "text"]),
-    ...figures.map((key) => [heading(key), (row) => writer(key)(row[key])]),
-  ];
-  fill(byId("profile"), profileNotes.map((text) => el("p", {}, text)), rows.length
-    ? paged("profile", rows, SHOWN_LAYERS, "largest first", (page) => table(columns, page))
-    : note(profile.length ? "No layer matches." : "There is no profile."));
+function refuseToken(why) {
+  byId("token").hidden = false;
+  fill(byId("token-problem"), why);
 }
 
-function takeProfile(fresh) {
-  profile = null;
-  return request(byId("take-profile"), byId("profile"), fresh ? "Profiling the next steps…" : "Fetching…", async () => {
-    if (fresh) await ask("api/v1/profile", { body: "{}" });
-    let reply;
-    while ((reply = await ask("api/v1/profile")).state === "pending") await pause(POLL_MS);
-    profile = reply.rows;
-    profileOrder = profile.some((row) => row.cuda_total_seconds) ? "cuda_total_seconds" : "cpu_total_seconds";
-    profileNotes = [...(reply.verdicts ?? []), ...(reply.notes ?? [])].slice(0, SHOWN_NOTES);
-    drawProfile();
-  });
+// The form closes only once the hub has accepted the token. Returns whether it has.
+async function checkToken(text) {
+  try {
+    if (!SENDABLE.test(text)) throw new Refusal(401, "");
+    await send("page/token", { secret: text });
+  } catch (error) {
+    refuseToken(error.status === 401 ? WRONG_TOKEN : `The token couldn't be checked. ${explain(error)}`);
+    return false;
+  }
+  token(text);
+  fill(byId("token-problem"));
+  byId("token").hidden = true;
+  return true;
 }
