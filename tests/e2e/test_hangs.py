@@ -122,7 +122,7 @@ def test_an_interruption_is_no_failure(jobs, how):
     job.until_steps(3)
     job.process.send_signal(how)
     assert job.finish(status=1).report()["findings"] == []
-    assert job.said("was cut short")
+    assert job.said(f"was stopped by {how.name}")
 
 
 def test_exec_keeps_a_container_up_for_the_verdict_and_the_last_scrape(jobs):
@@ -133,7 +133,7 @@ def test_exec_keeps_a_container_up_for_the_verdict_and_the_last_scrape(jobs):
     job = jobs.start([*container, *command], RANKWATCH_LINGER=4)
     job.until(lambda: job.metrics().get("steps_total", rank=1), "a scrape")
     job.tell("crash")
-    job.until(lambda: job.said("was cut short"), "the summary")
+    job.until(lambda: job.said(" failed after "), "the summary")
     assert job.metrics().get("finding_open", kind="rank_lost", rank=1) == 1
     assert "RANK_LOST: rank 1 raised RuntimeError" in job.finish(status=1).console.rpartition("Root Cause")[2]
 

@@ -23,6 +23,7 @@ def test_it_aborts_once_and_spares_the_next_attempt():
     (said,) = lines(abort, job, 60)
     assert "exclude node-7" in said
     assert abort.pids_of(node(rank(0, 1), rank(0, 1, pid=555))) == (100,)
+    assert abort.pids_of(node(rank(0, 1, started_ticks=7))) == ()
 
 
 def test_it_waits_a_while_for_the_evidence():

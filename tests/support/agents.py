@@ -123,6 +123,7 @@ class Agent:
 
     def take(self, reply, now):
         self.console += reply.console
+        self._report["printed"] = reply.console_ids
         self._hardware_at = min(self._hardware_at if self._is_brief else math.inf, now + reply.hardware_seconds)
         for rank, info in zip(self._report["ranks"], self._infos, strict=True):
             rank["info"] = info if reply.needs_info else None

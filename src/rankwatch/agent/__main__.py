@@ -6,10 +6,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from rankwatch.schema.node_folder import NodeFolder
+from rankwatch.schema.signals import SignalWatch
 from rankwatch.schema.text import say
 
 
 def main() -> None:
+    signals = SignalWatch()
     folder = NodeFolder(Path(sys.argv[1]))
     try:
         elected = folder.lock("agent") is not None
@@ -17,7 +19,7 @@ def main() -> None:
         if elected:
             from rankwatch.agent.agent import Agent  # In here, so that a missing library is one line too.
 
-            Agent(folder).run()
+            Agent(folder, signals).run()
     except Exception as error:
         if folder.is_first("agent-crashed"):
             say(f"the agent failed ({type(error).__name__}: {error}). Training goes on.")

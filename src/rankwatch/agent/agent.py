@@ -3,6 +3,7 @@
 import math
 import os
 import secrets
+import signal
 import socket
 import time
 
@@ -13,6 +14,7 @@ from rankwatch.agent.alone import Alone
 from rankwatch.agent.captures import Captures
 from rankwatch.agent.console import Console
 from rankwatch.agent.hub_choice import choose_hub
+from rankwatch.agent.hub_lines import HubLines
 from rankwatch.agent.hub_link import HubLink
 from rankwatch.agent.inquiry import Inquirer
 from rankwatch.agent.leftovers import sweep
@@ -21,16 +23,19 @@ from rankwatch.agent.local_hub import LocalHub
 from rankwatch.agent.node_memory import read_node_memory
 from rankwatch.agent.ranks import POLL_SECONDS, Ranks
 from rankwatch.schema.node_folder import NodeFolder
-from rankwatch.schema.report import REPORT_SECONDS, NodeReport, Reply
+from rankwatch.schema.report import LAST_REPORT_SECONDS, REPORT_SECONDS, NodeReport, Reply
+from rankwatch.schema.signals import SignalWatch
 
-LAST_REPORT_SECONDS = 10.0  # How long an ended job's console is held for a hub that doesn't answer.
+LAUNCHER_SECONDS = 5.0  # After SIGTERM has ended every rank, how long the summary waits for their launcher to exit.
+TERMINATING_SECONDS = 60.0  # A SIGTERM that is older than this is one that the job has handled.
 GATHER_SECONDS = 3.0  # Without torchrun, how long ranks get to appear before the rest are taken to be elsewhere.
 
 
 class Agent:
-    def __init__(self, folder: NodeFolder) -> None:
-        self._folder = folder
+    def __init__(self, folder: NodeFolder, signals: SignalWatch) -> None:
+        self._folder, self._signals = folder, signals
         self._console = Console()
+        self._hub_lines = HubLines(folder, self._console)
         self._ranks = Ranks(folder)
         self._gpus = gpus.GpuWatch()
         self._links = LinkWatch()
@@ -54,7 +59,7 @@ class Agent:
         while self._folder.path.exists():
             urgent = self._ranks.poll() or self._inquirer.answer is not answered
             now = time.monotonic()
-            ended_at = (ended_at or now) if self._ranks.job_ended() else None
+            ended_at = (ended_at or now) if self._has_job_ended() else None
             if ended_at is not None and now - ended_at > LAST_REPORT_SECONDS:
                 break
             if link is None and self._ranks.views:
@@ -79,10 +84,16 @@ class Agent:
         self._folder.remove()
         self._console.close()
 
+    def _has_job_ended(self) -> bool:
+        """A launcher can get stuck as it shuts down, and the summary must come before the scheduler's SIGKILL."""
+        received = self._signals.latest()
+        terminating = received and received.number == signal.SIGTERM and received.age_seconds < TERMINATING_SECONDS
+        return self._ranks.job_ended() or (bool(terminating) and self._ranks.gone_seconds() > LAUNCHER_SECONDS)
+
     def _is_last(self, link: HubLink, reply: Reply | None) -> bool:
         if reply is None:
             return not link.may_yet_answer()
-        return reply.concluded or not self._ranks.has_first()
+        return reply.concluded or not (self._ranks.has_first() or reply.console or reply.needs_info)
 
     def _report(self, link: HubLink, *, ended: bool) -> Reply | None:
         settings = self._ranks.launch.settings
@@ -110,6 +121,10 @@ class Agent:
                 captures=self._captures.waiting(),
                 has_console=self._ranks.has_first(),
                 ended=ended,
+                ends_job=link.source.is_local or not self._ranks.launch.elastic,
+                launcher_ending=self._ranks.launcher_ending(),
+                stop_signal=self._signals.latest(),
+                printed=self._hub_lines.acknowledgements(),
             )
         )
         if reply is not None:
@@ -118,8 +133,7 @@ class Agent:
             self._inquirer.serve(reply.inquiry)
             self._alone.reunite()
             self._captures.delivered(reply.profile_order)
-            for text in reply.console:
-                self._console.write(text)
+            self._hub_lines.take(reply)
         elif not link.may_yet_answer():
-            self._alone.watch(node, link.facts, link.silent_seconds(), ranks, settings.hang_after, ended=ended)
+            self._alone.watch(node, link.facts, link.silent_seconds(), ranks, settings, ended=ended)
         return reply

@@ -4,8 +4,10 @@ import signal
 from collections.abc import Sequence
 
 from rankwatch.agent.console import Console
+from rankwatch.schema.finding import Kind
 from rankwatch.schema.rank import RankState
 from rankwatch.schema.report import NODE_LOST_SECONDS, HubFacts, RankReport
+from rankwatch.schema.settings import Settings
 from rankwatch.schema.text import block, duration, name_ranks
 
 UNKNOWN_PATIENCE_SECONDS = 60.0  # Where no hub ever said what it had learned.
@@ -14,10 +16,10 @@ UNKNOWN_PATIENCE_SECONDS = 60.0  # Where no hub ever said what it had learned.
 class Alone:
     def __init__(self, console: Console) -> None:
         self._console = console
-        self._said: set[str] = set()
+        self._said: set[Kind] = set()
 
     def reunite(self) -> None:
-        if "lost" in self._said:
+        if Kind.NODE_LOST in self._said:
             self._console.say("the hub is back, and has this node's backlog.")
         self._said.clear()
 
@@ -32,7 +34,7 @@ class Alone:
         hub: HubFacts | None,
         seconds: float,
         ranks: Sequence[RankReport],
-        hang_after: float | None,
+        settings: Settings,
         *,
         ended: bool,
     ) -> None:
@@ -40,35 +42,34 @@ class Alone:
         if seconds < NODE_LOST_SECONDS and not ended:
             return
         failed = [rank for rank in ranks if rank.state is RankState.FAILED]
-        if hub is not None and (failed or not ended):
+        if hub is not None and (failed or not ended) and Kind.NODE_LOST not in settings.ignore:
             advice = f"Check that {hub.node} is up, and the network to it."
-            self._once("lost", f"NODE_LOST: the hub on {hub.node} has been silent for {duration(seconds)}", advice, [])
+            self._once(Kind.NODE_LOST, f"the hub on {hub.node} has been silent for {duration(seconds)}", advice, [])
         live = [rank for rank in ranks if rank.alive and rank.state is not RankState.FINISHED]
-        if failed and ended:
+        if failed and ended and Kind.RANK_LOST not in settings.ignore:
             rows = _rows("ended", {rank.rank: _end(rank) for rank in failed})
-            self._once("failed", f"RANK_LOST: as seen from {node} alone", "Read the other nodes' logs too.", rows)
-        elif live and not failed:
-            patience = hub.patience_seconds if hub else hang_after or UNKNOWN_PATIENCE_SECONDS
+            self._once(Kind.RANK_LOST, f"as seen from {node} alone", "Read the other nodes' logs too.", rows)
+        elif live and not failed and Kind.HANG not in settings.ignore:
+            patience = hub.patience_seconds if hub else settings.hang_after or UNKNOWN_PATIENCE_SECONDS
             self._watch_progress(node, live, patience)
 
     def _watch_progress(self, node: str, live: list[RankReport], patience_seconds: float) -> None:
         quiet = min(rank.mark_age_seconds for rank in live)
         if quiet < patience_seconds or any(rank.working for rank in live):
-            if "hang" in self._said:
-                self._said.remove("hang")
+            if Kind.HANG in self._said:
+                self._said.remove(Kind.HANG)
                 self._console.say(f"RESOLVED: the hang on {node} ended")
             return
         rows = _rows("blocked", {rank.rank: _doing(rank) for rank in live if not rank.waiting_in})
         rows += _rows("waiting", {rank.rank: _doing(rank) for rank in live if rank.waiting_in})
-        summary = (
-            f"HANG: no step for {duration(min(rank.step_age_seconds for rank in live))}, as seen from {node} alone"
-        )
-        self._once("hang", summary, "With no hub, culprits can't be told from victims. Compare the nodes' logs.", rows)
+        summary = f"no step for {duration(min(rank.step_age_seconds for rank in live))}, as seen from {node} alone"
+        advice = "With no hub, culprits can't be told from victims. Compare the nodes' logs."
+        self._once(Kind.HANG, summary, advice, rows)
 
-    def _once(self, event: str, heading: str, advice: str, rows: list[tuple[str, str]]) -> None:
-        if event not in self._said:
-            self._said.add(event)
-            self._console.write(block(heading, [*rows, ("advice", advice)]))
+    def _once(self, kind: Kind, summary: str, advice: str, rows: list[tuple[str, str]]) -> None:
+        if kind not in self._said:
+            self._said.add(kind)
+            self._console.write(block(f"{kind.value.upper()}: {summary}", [*rows, ("advice", advice)]))
 
 
 def _rows(label: str, texts: dict[int, str]) -> list[tuple[str, str]]:

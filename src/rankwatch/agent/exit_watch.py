@@ -1,4 +1,4 @@
-"""Learns how and when a rank's process ended, though the agent isn't its parent."""
+"""Learns how and when a rank or a launcher ended, though the agent isn't its parent."""
 
 import fcntl
 import os
@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from rankwatch.schema.ending import Ending
 from rankwatch.schema.process import ProcessId
 
 # From linux/pidfd.h. Since Linux 6.15 a pidfd keeps the status of a process that has been reaped.
@@ -41,6 +42,15 @@ class ExitWatch:
                 self._thread.join(0.2)
             self.wait_status = status if self.wait_status is None else self.wait_status
             self.ended_at = self.ended_at or time.monotonic()
+
+    def ending(self, now: float) -> Ending:
+        """As far as the kernel tells of it."""
+        status = self.wait_status
+        return Ending(
+            age_seconds=max(now - (self.ended_at or now), 0.0),
+            status=os.WEXITSTATUS(status) if status is not None and os.WIFEXITED(status) else None,
+            signal=os.WTERMSIG(status) if status is not None and os.WIFSIGNALED(status) else None,
+        )
 
     def _wait(self, pidfd: int) -> None:
         poller = select.poll()

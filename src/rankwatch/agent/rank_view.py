@@ -5,6 +5,7 @@ import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 
 from rankwatch.agent.checks import CheckReader
 from rankwatch.agent.exit_watch import ExitWatch
@@ -75,21 +76,23 @@ class RankView:
                     os.kill(pid, signal.SIGKILL)
 
     def _ending(self, state: RankState, now: float, oom_killed: bool) -> Ending | None:
-        if self.alive and state is not RankState.FAILED:
-            return None
-        live, status, farewell = self.slot.live, self.exit.wait_status, self.info.farewell
+        live, farewell = self.slot.live, self.info.farewell
         if farewell and farewell.at < live[Live.STEP_AT]:  # The rank got over it.
             farewell = None
+        # With no launcher, the summary comes before the process is gone.
+        is_stopping = state is RankState.FINISHED and farewell is not None and farewell.asked_to_stop
+        if self.alive and state is not RankState.FAILED and not is_stopping:
+            return None
         if self._oom_killed is None:
             self._oom_killed = oom_killed
         at = farewell.at if farewell else live[Live.MARK_AT] if live[Live.ENDING] else self.exit.ended_at or now
-        return Ending(
+        return replace(
+            self.exit.ending(now),
             age_seconds=max(now - at, 0.0),
             failure=farewell.failure if farewell else None,
-            status=os.WEXITSTATUS(status) if status is not None and os.WIFEXITED(status) else None,
-            signal=os.WTERMSIG(status) if status is not None and os.WIFSIGNALED(status) else None,
             oom_killed=self._oom_killed,
             asked_to_stop=bool(farewell and farewell.asked_to_stop),
+            handled_signal=farewell.handled_signal if farewell else None,
         )
 
     def report(self, *, oom_killed: bool = False) -> RankReport:

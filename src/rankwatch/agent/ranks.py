@@ -3,9 +3,11 @@
 import threading
 import time
 
+from rankwatch.agent.exit_watch import ExitWatch
 from rankwatch.agent.oom import OomWatch
 from rankwatch.agent.rank_view import RankView
 from rankwatch.agent.slot import SlotReader
+from rankwatch.schema.ending import Ending
 from rankwatch.schema.node_folder import NodeFolder
 from rankwatch.schema.process import ProcessId
 from rankwatch.schema.rank import RankState
@@ -24,6 +26,7 @@ class Ranks:
         self._exited = threading.Event()
         self._oom = OomWatch()
         self._launcher_alive = True
+        self._launcher_exit: ExitWatch | None = None
         self._states: list[tuple[RankState, bool]] = []
 
     @property
@@ -72,6 +75,17 @@ class Ranks:
             return all(view.state in (RankState.FINISHED, RankState.FAILED) for view in self.views.values())
         return not any(view.alive for view in self.views.values()) and not (self.views and self._launcher_alive)
 
+    def launcher_ending(self) -> Ending | None:
+        return (
+            self._launcher_exit.ending(time.monotonic()) if self._launcher_exit and not self._launcher_alive else None
+        )
+
+    def gone_seconds(self) -> float:
+        """For how long no rank has been alive."""
+        if not self.views or any(view.alive for view in self.views.values()):
+            return 0.0
+        return time.monotonic() - self._changed_at
+
     def reports(self) -> list[tuple[RankView, RankReport]]:
         """Oldest process first, so that the hub sees a restarted rank's two lives in order."""
         views = sorted(self.views.values(), key=lambda view: view.info.launch.process.started_ticks)
@@ -106,7 +120,10 @@ class Ranks:
             if not view.alive:
                 view.exit.settle()
         if self.views and (launcher := self.launch.launcher):
+            self._launcher_exit = self._launcher_exit or ExitWatch(launcher, self._exited.set)
             self._launcher_alive = launcher.state() is not None
+            if not self._launcher_alive:
+                self._launcher_exit.settle()
         self._forget_replaced()
 
     def _forget_replaced(self) -> None:

@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from rankwatch.schema.ending import STOP_SIGNALS, WARNINGS
 from rankwatch.schema.errors import InputError
 from rankwatch.schema.settings import read_settings
 
@@ -39,15 +40,14 @@ def execute(options: argparse.Namespace) -> int:
         )
     except (OSError, ValueError) as error:
         raise InputError(f"can't run {command[0]!r}: {getattr(error, 'strerror', None) or error}") from None
+    asked_to_stop = False
     while (status := _reap().get(launcher)) is None:
         received = signal.sigwaitinfo(awaited)
         if received.si_signo in _FORWARDED and received.si_code != _SI_KERNEL:  # A terminal tells the launcher itself.
+            _tell_monitor(received.si_signo)
             os.kill(launcher, received.si_signo)
-    deadline = time.monotonic() + linger + VERDICT_SECONDS
-    while _is_monitor_running() and time.monotonic() < deadline:
-        if signal.sigtimedwait(_FORWARDED, POLL_SECONDS):
-            break
-        _reap()
+        asked_to_stop |= received.si_signo in _FORWARDED.difference(WARNINGS)
+    _wait_for_monitor(linger + VERDICT_SECONDS, asked_to_stop=asked_to_stop)
     code = os.waitstatus_to_exitcode(status)
     return code if code >= 0 else 128 - code
 
@@ -60,14 +60,34 @@ def _reap() -> dict[int, int]:
     return statuses
 
 
-def _is_monitor_running() -> bool:
-    """Anything else that the job left behind is not waited for."""
+def _wait_for_monitor(seconds: float, *, asked_to_stop: bool) -> None:
+    """A scheduler's first signal only makes the hub hurry. A second one ends the wait, and so does Ctrl-C."""
+    deadline = time.monotonic() + seconds
+    while _monitor_pids() and time.monotonic() < deadline:
+        if received := signal.sigtimedwait(_FORWARDED, POLL_SECONDS):
+            _tell_monitor(received.si_signo)
+            if received.si_signo not in WARNINGS:
+                if asked_to_stop or received.si_code == _SI_KERNEL or received.si_signo == signal.SIGQUIT:
+                    return
+                asked_to_stop = True
+        _reap()
+
+
+def _tell_monitor(number: int) -> None:
+    """In a container only this process is signalled, and the hub must know that SIGKILL may follow."""
+    for pid in _monitor_pids() if number in STOP_SIGNALS else ():
+        with suppress(OSError):
+            os.kill(pid, number)
+
+
+def _monitor_pids() -> list[int]:
+    """The agent and the hub. Anything else that the job left behind is not waited for."""
     import psutil
 
+    pids = []
     for child in psutil.Process().children(recursive=True):
         with suppress(OSError):
-            if {b"rankwatch.agent", b"rankwatch.hub"} & set(
-                Path(f"/proc/{child.pid}/cmdline").read_bytes().split(b"\0")
-            ):
-                return True
-    return False
+            words = Path(f"/proc/{child.pid}/cmdline").read_bytes().split(b"\0")
+            if {b"rankwatch.agent", b"rankwatch.hub"}.intersection(words):
+                pids.append(child.pid)
+    return pids

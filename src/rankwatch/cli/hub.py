@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import time
 
 
@@ -13,9 +14,11 @@ def execute(_options: argparse.Namespace) -> int:
     import asyncio
 
     from rankwatch.hub.serve import serve
+    from rankwatch.schema.ending import STOP_SIGNALS, WARNINGS
     from rankwatch.schema.errors import SettingError
     from rankwatch.schema.hub_files import HubPlan, HubSeat
     from rankwatch.schema.settings import read_settings
+    from rankwatch.schema.signals import SignalWatch
     from rankwatch.schema.text import say
 
     settings = read_settings({}, os.environ)
@@ -26,5 +29,11 @@ def execute(_options: argparse.Namespace) -> int:
         say(f"serving on {seat.http}. Start the job with RANKWATCH_HUB=<this host>:{seat.agents.port} and the token.")
 
     run = settings.run or time.strftime("run-%Y%m%d-%H%M%S")
-    asyncio.run(serve(HubPlan(settings=settings, run=run, token=settings.token, many_nodes=True), None, on_ready))
-    return 0
+    for warning in WARNINGS:
+        signal.signal(warning, signal.SIG_IGN)
+    # Under nohup, SIGHUP is ignored already.
+    signals = SignalWatch(number for number in STOP_SIGNALS if signal.getsignal(number) is not signal.SIG_IGN)
+    plan = HubPlan(settings=settings, run=run, token=settings.token, many_nodes=True)
+    asyncio.run(serve(plan, None, on_ready, signals))
+    received = signals.latest()
+    return 128 + signal.SIGINT if received and received.number == signal.SIGINT else 0

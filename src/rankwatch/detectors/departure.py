@@ -1,6 +1,7 @@
 """A rank that has ended, and what part it had in the job's end."""
 
 import re
+import signal
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
@@ -10,9 +11,8 @@ from rankwatch.schema.rank import RankState
 from rankwatch.schema.report import GpuReading, RankReport
 
 _STOP_STATUSES = tuple(128 + number for number in STOP_SIGNALS)
-_INTERRUPTED = re.compile(
-    r"^KeyboardInterrupt|worker \(pid \d+\) is killed by signal: (Terminated|Interrupt|Hangup)", re.M
-)
+_DESCRIBED = {signal.strsignal(number) or number.name: int(number) for number in STOP_SIGNALS}  # As "Terminated".
+_INTERRUPTED = re.compile(rf"^KeyboardInterrupt|worker \(pid \d+\) is killed by signal: ({'|'.join(_DESCRIBED)})", re.M)
 # Only errors of torch's own transports count: a script's download can be reset by its peer too.
 _CUT_OFF = re.compile(
     r"gloo/transport/.*(by peer|Broken pipe|[Ss]ocket (unexpectedly )?closed|Read error|closure|refused)"
@@ -50,6 +50,18 @@ class Departure:
     @property
     def process(self) -> tuple[str, int]:
         return self.agent, self.report.pid
+
+    @property
+    def stop_signal(self) -> int | None:
+        """The signal that stopped the rank, whether it died of it or left from a handler."""
+        ending = self.ending
+        if ending.handled_signal:
+            return ending.handled_signal
+        if ending.failure and (found := _INTERRUPTED.search(f"{ending.failure.error}\n{ending.failure.origin or ''}")):
+            return _DESCRIBED.get(found[1], signal.SIGINT)
+        if ending.signal in STOP_SIGNALS:
+            return ending.signal
+        return ending.status - 128 if ending.status and ending.status in _STOP_STATUSES else None
 
     @cached_property
     def part(self) -> Part:

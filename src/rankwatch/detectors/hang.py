@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from rankwatch.detectors import rank_lost
+from rankwatch.detectors import outside_stop, rank_lost
 from rankwatch.detectors.departure import Part
 from rankwatch.detectors.hang_words import Culprit, hang_finding, in_call, stuck_device
 from rankwatch.detectors.inquiries import Suspicion
@@ -31,14 +31,19 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
     known = [finding for finding in open_findings if finding.kind in (Kind.HANG, Kind.STALL)]
     if not known and not job.departures and _has_just_stepped(job):
         return []
+    hangs = [finding for finding in known if finding.kind is Kind.HANG]
     if any(track.report.state is RankState.FAILED for track in job.tracks):  # Being killed is no recovery.
-        return [finding for finding in known if finding.kind is Kind.HANG] or _after_timeout(job)
+        return hangs or _after_timeout(job)
+    if hangs and outside_stop.present_ends(job):  # Nor is a clean exit from a handler for SIGTERM.
+        return hangs
     if not _is_seen(job):  # A silent agent is no news, good or bad.
         return known
     pending = job.inquiries.is_hang_pending
     found = None if pending and not _has_stopped_rank(job) else _judge(job, job.inquiries.sightings)
     if pending and not (found and found.cause == Cause.STOPPED):
         return known  # The slots alone could name a victim.
+    if hangs and not (found and found.kind is Kind.HANG) and _is_shutting_down(job, hangs[0]):
+        return hangs
     if found and not known and 2 * found.evidence.get("idle_seconds", 0) > found.evidence["seconds"]:
         return []  # Its last work was early in the step, so this is about to be a hang, and is no stall.
     return [found] if found else []
@@ -62,6 +67,12 @@ def _has_just_stepped(job: Job) -> bool:
     """Goes by the nodes, which spares a healthy job a visit to every rank."""
     age = job.now - max([node.stepped_at for node in job.nodes.values()], default=-math.inf)
     return age < _least_seconds(job, stopped=_has_stopped_rank(job))
+
+
+def _is_shutting_down(job: Job, hang: Finding) -> bool:
+    """Whether a rank is on its way out with no step since the hang. How it exits shows if the job recovered."""
+    stepped = hang.step is not None and min(track.report.steps for track in job.tracks) > hang.step
+    return not stepped and any(track.report.alive and track.report.leaving for track in job.tracks)
 
 
 def _has_stopped_rank(job: Job) -> bool:

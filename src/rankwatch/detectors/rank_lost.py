@@ -4,10 +4,11 @@ import re
 import signal
 from collections.abc import Sequence
 
-from rankwatch.detectors import cuda_errors
+from rankwatch.detectors import cuda_errors, outside_stop
 from rankwatch.detectors.departure import Departure, Part
 from rankwatch.detectors.job import Job
 from rankwatch.detectors.words import verb
+from rankwatch.schema.ending import signal_name
 from rankwatch.schema.finding import Finding, Kind, Severity
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.text import name_ranks, plural
@@ -36,10 +37,20 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
         return []
     if job.now - ends[0].heard_at < SETTLE_SECONDS and not job.is_over:
         return known
-    all_heard = all(track.seen_at >= ends[0].at or track.rank in job.departures for track in job.tracks)
-    culprits = _own_failures(ends, all_heard=all_heard) or _left_without_a_word(job, ends)
-    if culprits:
-        return [_finding(job, culprits)]
+    return judge_ends(job, ends, known)
+
+
+def judge_ends(job: Job, ends: list[Departure], known: list[Finding]) -> list[Finding]:
+    """The finding that these ends call for. It is `known` while it is too early to say."""
+    # After a restart the ends are the last attempt's, whose ranks are absent. A dead node's were never heard to end.
+    peers = job.tracks if job.attempt.departures else [*job.tracks, *(t for t in job.absent.values() if t.report.alive)]
+    all_heard = all(track.seen_at >= ends[0].at or track.rank in job.departures for track in peers)
+    culprits = _own_failures(ends, all_heard=all_heard)
+    if (sent := outside_stop.job_signal(job, ends)) and (sent == signal.SIGKILL or not culprits):
+        return []
+    if culprits := culprits or _left_without_a_word(job, ends):
+        others = [end for end in outside_stop.killed_with(job, culprits[0], ends) if end not in culprits]
+        return [_finding(job, culprits + others)]
     all_known = all_heard and (len(job.tracks) == job.world_size or job.is_over)
     return [_connection_lost(ends)] if ends[0].part is Part.CUT_OFF and all_known else known
 
@@ -146,7 +157,7 @@ def _explain(end: Departure) -> tuple[str, str, str]:
         name = re.split(r"[:\s]", ending.failure.error)[0].rpartition(".")[2]
         return "exception", f"raised {name}", "Mend that error. Any that other ranks printed follow from it."
     if ending.signal is not None:
-        name = signal.Signals(ending.signal).name if ending.signal in set(signal.Signals) else f"signal {ending.signal}"
+        name = signal_name(ending.signal)
         return "signal", f"was killed by {name}", _SIGNAL_ADVICE.get(ending.signal, _NATIVE_ADVICE)
     if end.part is Part.VANISHED:
         return "signal", "was killed", "The launcher's output above names the signal."

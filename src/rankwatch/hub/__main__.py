@@ -10,8 +10,10 @@ import msgspec
 from rankwatch.hub.serve import serve
 from rankwatch.schema.hub_files import HUB_PLAN, HubPlan
 from rankwatch.schema.node_folder import NodeFolder
+from rankwatch.schema.signals import SignalWatch
 
+signals = SignalWatch()
 folder = NodeFolder(Path(sys.argv[1]))
 if folder.lock("hub") is not None:
-    asyncio.run(serve(msgspec.json.decode(folder.read(HUB_PLAN) or b"", type=HubPlan), folder))
+    asyncio.run(serve(msgspec.json.decode(folder.read(HUB_PLAN) or b"", type=HubPlan), folder, signals=signals))
 os._exit(0)  # The writer's thread may be stuck on a network file system.

@@ -7,6 +7,7 @@ from rankwatch.schema.rank import RankState
 from rankwatch.schema.report import NodeReport
 from rankwatch.schema.text import duration
 
+HANG_IGNORED = "RANKWATCH_ABORT_AFTER won't end a hung job, since RANKWATCH_IGNORE includes hang."
 EVIDENCE_SECONDS = 10.0  # The longest that an abort waits for stacks, and for a slow disk.
 
 
@@ -14,14 +15,14 @@ class Abort:
     def __init__(self, after_seconds: float | None) -> None:
         self._after_seconds = after_seconds
         self._since: float | None = None
-        self._doomed: set[tuple[str, int]] = set()  # By agent and pid, so that no rank of the next attempt is.
+        self._doomed: set[tuple[str, int, int]] = set()  # By process, so that no rank of the next attempt is.
 
     def consider(self, job: Job, hang: Finding | None, *, evidence_is_saved: bool) -> str | None:
         """Returns a line for the console when it decides to abort."""
         if hang is None or self._after_seconds is None:
             self._since = None
             return None
-        ranks = {(track.agent, track.report.pid) for track in job.tracks if track.report.alive}
+        ranks = {track.process for track in job.tracks if track.report.alive}
         if not ranks or ranks & self._doomed or _may_move(job, hang):
             self._since = None
             return None
@@ -39,7 +40,8 @@ class Abort:
     def pids_of(self, report: NodeReport) -> tuple[int, ...]:
         if not self._doomed:
             return ()
-        return tuple(rank.pid for rank in report.ranks if rank.alive and (report.agent, rank.pid) in self._doomed)
+        alive = [rank for rank in report.ranks if rank.alive]
+        return tuple(rank.pid for rank in alive if (report.agent, rank.pid, rank.started_ticks) in self._doomed)
 
 
 def _may_move(job: Job, hang: Finding) -> bool:

@@ -1,49 +1,114 @@
 """Tells the console and the webhook of findings, and keeps their evidence files."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+import msgspec
 
 from rankwatch.detectors.book import MAX_FINDINGS, Book, Change
 from rankwatch.detectors.job import Job
 from rankwatch.hub import run_folder
+from rankwatch.hub.console_queue import ConsoleQueue
 from rankwatch.hub.recorder import Recorder
 from rankwatch.hub.webhook import Webhook
-from rankwatch.schema.finding import Finding, Kind, Severity, State
+from rankwatch.schema.errors import InputError
+from rankwatch.schema.finding import Finding, Frame, Kind, Severity, State
 from rankwatch.views import console
 
 LINE_SECONDS = 6.0  # A new finding waits this long for its source line, so that it is printed once and whole.
 MAX_REPRINTS = 3  # Of one finding, as it gains detail.
+ANNOUNCED_FILE = "announced.json"
+
+
+@dataclass(frozen=True)
+class _Told:
+    """What was last said of a finding, as far as a change in it is news."""
+
+    state: State
+    severity: Severity
+    ranks: tuple[int, ...]
+    where: Frame | None
+    cause: str | None
+    times: int
+
+    @classmethod
+    def of(cls, finding: Finding, times: int) -> "_Told":
+        return cls(finding.state, finding.severity, finding.ranks, finding.where, finding.cause, times)
+
+    def applied_to(self, finding: Finding) -> Finding:
+        return replace(finding, severity=self.severity, ranks=self.ranks, where=self.where, cause=self.cause)
+
+
+@dataclass(frozen=True)
+class _Announced:
+    """What a restarted hub needs to say exactly what is still unsaid. It is no part of the run folder's format."""
+
+    told: dict[str, _Told] = field(default_factory=dict)
+    lines: dict[str, str] = field(default_factory=dict)  # Those that no agent has printed, by id.
+    unposted: frozenset[str] = frozenset()  # The findings that have yet to reach the webhook.
 
 
 class Announcer:
-    def __init__(self, write: Callable[[str], None], webhook: Webhook | None) -> None:
-        self._write, self._webhook = write, webhook
+    def __init__(self, lines: ConsoleQueue, webhook: Webhook | None) -> None:
+        self._lines, self._webhook = lines, webhook
         self._recorder: Recorder | None = None
-        self._printed: dict[str, tuple[Finding, int]] = {}  # As it was last printed, and how often.
+        self._told: dict[str, _Told] = {}
+        self._saved: _Announced | None = None
+        self._run_id = 0.0
         self._stacks_saved: dict[str, object] = {}  # By hang, the stacks that its evidence file has.
 
-    def record_in(self, recorder: Recorder, known: list[Finding]) -> None:
-        """`known` are the findings that an earlier hub has told of."""
-        self._recorder, self._printed = recorder, {finding.id: (finding, 1) for finding in known}
+    def record_in(self, recorder: Recorder, book: Book, started_at: float) -> None:
+        """Take up an earlier hub's notes, and tell whatever it saved and did not get to tell."""
+        self._recorder, self._run_id = recorder, started_at
+        filed = {finding.id for finding in book.findings if _exists(recorder, finding)}
+        saved = None
+        with suppress(InputError):
+            saved = run_folder.read_json(recorder.path / ANNOUNCED_FILE, _Announced)
+        if saved is None:  # A finding gets its file when it is told.
+            saved = _Announced({finding.id: _Told.of(finding, 1) for finding in book.findings if finding.id in filed})
+        self._told = {finding.id: saved.told[finding.id] for finding in book.findings if finding.id in saved.told}
+        self._lines.restore(saved.lines)
+        for finding in book.findings:
+            told = self._told.get(finding.id)
+            if told is not None and finding.id not in filed:
+                self._save(finding)
+            if told is not None and self._webhook is not None:
+                if finding.id not in saved.unposted:
+                    self._webhook.take_as_told(replace(told.applied_to(finding), state=told.state))
+                elif told.state is finding.state:
+                    self._webhook.tell(finding)
+            self.announce(book, finding, finding.opened_at, summed_up=False)
 
     def announce(self, book: Book, finding: Finding, wall_time: float, *, summed_up: bool) -> bool:
         """Returns whether there was any news."""
-        printed, times = self._printed.get(finding.id, (None, 0))
+        told = self._told.get(finding.id)
         young = wall_time - finding.opened_at < LINE_SECONDS
-        if printed is None and young and book.sampling.is_awaited(finding) and not summed_up:
+        if told is None and young and book.sampling.is_awaited(finding) and not summed_up:
             return False
-        text = console.news(Change(printed, finding), str(self._recorder.path) if self._recorder else None)
+        if told is not None and told.state is State.RESOLVED:
+            return False
+        before = told.applied_to(finding) if told else None
+        text = console.news(Change(before, finding), str(self._recorder.path) if self._recorder else None)
         if text is None:
             return False
-        self._printed[finding.id] = finding, times + 1
+        times = told.times if told else 0
+        self._told[finding.id] = _Told.of(finding, times + 1)
         if self._webhook is not None:
             self._webhook.tell(finding)
-        if finding.kind is not Kind.HANG or printed is None:  # A hang's file keeps the stacks that it was given.
+        if finding.kind is not Kind.HANG or told is None:  # A hang's file keeps the stacks that it was given.
             self._save(finding)
         in_summary = summed_up and finding.state is State.OPEN and finding.severity is not Severity.INFO
         if (times <= MAX_REPRINTS or finding.state is State.RESOLVED) and not in_summary:
-            self._write(text)
+            self._lines.add(text, (self._run_id, finding.id, self._told[finding.id]))
         return True
+
+    def save_notes(self) -> None:
+        """Write down what has been told, if that has changed. Call it after the findings are saved."""
+        unposted = self._webhook.unposted() if self._webhook else frozenset()
+        notes = _Announced(dict(self._told), self._lines.waiting(), unposted)
+        if self._recorder is not None and notes != self._saved:
+            self._saved = notes
+            self._recorder.save(ANNOUNCED_FILE, msgspec.json.encode(notes))
 
     def add_stacks(self, hang: Finding, job: Job) -> None:
         if job.inquiries.sightings and self._stacks_saved.get(hang.id) is not job.inquiries.stacks:
@@ -53,12 +118,18 @@ class Announcer:
 
     def forget(self, book: Book) -> None:
         """Remove the files of findings that the book has dropped."""
-        if len(self._printed) > MAX_FINDINGS:
-            for forgotten in self._printed.keys() - {finding.id for finding in book.findings}:
-                del self._printed[forgotten]
+        if len(self._told) > MAX_FINDINGS:
+            for forgotten in self._told.keys() - {finding.id for finding in book.findings}:
+                del self._told[forgotten]
                 if self._recorder is not None:
                     self._recorder.save(f"{forgotten}.json", None)
 
     def _save(self, finding: Finding) -> None:
         if self._recorder is not None:
             self._recorder.save(f"{finding.id}.json", run_folder.as_json(finding))
+
+
+def _exists(recorder: Recorder, finding: Finding) -> bool:
+    with suppress(OSError):
+        return (recorder.path / f"{finding.id}.json").exists()
+    return False

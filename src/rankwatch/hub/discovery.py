@@ -28,7 +28,7 @@ class Listing:
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._keep, name="discovery", daemon=True)  # The folder may hang.
         self._thread.start()
-        atexit.register(self.withdraw)  # For Ctrl-C.
+        atexit.register(self.withdraw)  # For an exception.
 
     def withdraw(self) -> None:
         self._ended.set()

@@ -3,9 +3,9 @@
 import asyncio
 import socket
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -14,9 +14,10 @@ from rankwatch.detectors import hang
 from rankwatch.detectors.book import Book
 from rankwatch.detectors.job import Job
 from rankwatch.detectors.patience import patience
-from rankwatch.hub import run_folder
-from rankwatch.hub.abort import Abort
+from rankwatch.hub import conclusion, run_folder
+from rankwatch.hub.abort import HANG_IGNORED, Abort
 from rankwatch.hub.announcer import Announcer
+from rankwatch.hub.console_queue import ConsoleQueue
 from rankwatch.hub.profile_files import ProfileFiles
 from rankwatch.hub.profiles import Profiles
 from rankwatch.hub.recorder import Recorder
@@ -31,7 +32,7 @@ from rankwatch.schema.inquiry import Stacks
 from rankwatch.schema.overview import Gauges
 from rankwatch.schema.report import REPORT_SECONDS, HubFacts, NodeReport, Reply, report_seconds
 from rankwatch.schema.settings import Settings
-from rankwatch.schema.status import JobPhase, Status
+from rankwatch.schema.status import JobEnding, JobPhase, Status
 from rankwatch.schema.text import line
 from rankwatch.views import console, metrics
 from rankwatch.views.gauges import GaugeKeeper
@@ -40,10 +41,8 @@ from rankwatch.views.status import status_of
 from rankwatch.views.trend import Trend
 
 GREET_SECONDS = 15.0  # The first line waits this long for each rank's device, which its first step shows.
-OTHER_NODES_SECONDS = 3.0  # After rank 0's node has ended, how long the summary waits for the others.
-FLUSH_SECONDS = 2.0
+FLUSH_SECONDS = 2.0  # Less than an agent waits for a reply.
 STACKS_POLL_SECONDS = 0.1
-MAX_LINES = 200
 
 
 class Hub:
@@ -53,29 +52,31 @@ class Hub:
         self.book = Book()
         self.url: str | None = None
         self.started_at = time.time()
-        self.scraped = False
+        self.scraped = self.end_scraped = False
+        self.lines = ConsoleQueue()
         self.watched_at: float | None = None  # When the page or `top` last asked.
         self.trend, self.gauges = Trend(), GaugeKeeper()
         self.webhook = Webhook(settings.webhook, run, self.say) if settings.webhook else None
-        self.ended_at: float | None = None  # When the summary was sent and every launcher had gone.
+        self.ended_at: float | None = None  # When the summary was queued and every launcher had gone.
+        self.received_signal: int | None = None  # A stop signal that the hub's process has just had.
+        self.ending: JobEnding | None = None
         self.heard_at = clock()
         self.is_calm = False  # As of the last tick. Then reports and ticks are fewer.
         self._clock = clock
         self._node_series = NodeSeries(run)
         self.recorder: Recorder | None = None
-        self._lines: deque[str] = deque(maxlen=MAX_LINES)
-        self._announcer = Announcer(self._lines.append, self.webhook)
+        self._announcer = Announcer(self.lines, self.webhook)
         self._greet_at: float | None = clock() + GREET_SECONDS
         self._saver: Saver | None = None
-        self._console_ended_at: float | None = None
-        self._summed_up = False
+        self._end_watch = conclusion.EndWatch(self.job)
+        self._summed_up = self._is_summing_up = False
         self._abort = Abort(settings.abort_after)
         self._facts: HubFacts | None = None
         self.profiles = Profiles(self.job, self.say)
         self._tensorboard = TensorBoard(settings.tensorboard, self.say) if settings.tensorboard else None
 
     def say(self, message: str) -> None:
-        self._lines.append(line(message))
+        self.lines.add(line(message))
 
     def record_in(self, path: Path) -> None:
         """Keep the run folder, and take up what an earlier hub left in it."""
@@ -95,14 +96,16 @@ class Hub:
                 resume.restore(self.job, self._clock())
                 self._greet_at = None if resume.greeted else self._greet_at
             self.gauges.resume(run_folder.read_json(path / run_folder.GAUGES, Gauges) or Gauges())
-        self._announcer.record_in(self.recorder, self.book.findings)
+        self.job.is_hung = first_of(Kind.HANG, self.book.open) is not None
+        self._announcer.record_in(self.recorder, self.book, self.started_at)
 
     def status(self, *, recent: bool | None = None) -> Status:
         recent = self.job.phase is JobPhase.RUNNING if recent is None else recent
-        return status_of(self.job, run=self.run, started_at=self.started_at, now=time.time(), recent=recent)
+        status = status_of(self.job, run=self.run, started_at=self.started_at, now=time.time(), recent=recent)
+        return replace(status, ending=self.ending)
 
     def scrape(self) -> bytes:
-        self.scraped = True
+        self.scraped, self.end_scraped = True, self._summed_up
         return metrics.render(
             self.job, self.book.findings, run=self.run, wall_time=time.time(), nodes=self._node_series
         )
@@ -123,13 +126,17 @@ class Hub:
             abort=self._abort.pids_of(report),
             hub=self._facts,
         )
-        if not report.has_console:
+        self.lines.acknowledge(report.agent, report.printed)
+        if not self._end_watch.is_console(report, now):
             return reply
-        self._console_ended_at = (self._console_ended_at or now) if report.ended else None
-        if not needs_info and (report.ended or not all(rank.alive for rank in report.ranks)):
+        ending = report.ended or not all(rank.alive for rank in report.ranks)
+        if not needs_info and (ending or self._summed_up):
             await self.consider_ending()
-        lines = [self._lines.popleft() for _ in range(len(self._lines))]
-        return msgspec.structs.replace(reply, console=tuple(lines), concluded=self.ended_at is not None)
+        lines = self.lines.give(report.agent, now)
+        concluded = self.ended_at is not None and not self.lines.waiting()
+        return msgspec.structs.replace(
+            reply, console=tuple(lines.values()), console_ids=tuple(lines), concluded=concluded
+        )
 
     async def stacks(self) -> Stacks:
         """Every rank's stacks now. Requests that overlap share one inquiry."""
@@ -154,6 +161,8 @@ class Hub:
         self._greet(final=final)
         yield
         self._judge()
+        if final:
+            self.ending = conclusion.ending_of(job, self.book.open, wall_time, self.received_signal)
         node = job.settings.node or socket.gethostname()
         self._facts = HubFacts(node=node, run=self.run, run_folder=self._shown_folder, patience_seconds=patience(job))
         self._announcer.forget(self.book)
@@ -166,29 +175,44 @@ class Hub:
         yield
         if self._saver is not None and (final or not self._summed_up):
             self._saver.tick(now, job.world_size, final=final)
+        self._announcer.save_notes()
         yield
 
     async def consider_ending(self, *, abandoned: bool = False) -> None:
         """A job that finished is summed up at once. After a failure, the summary goes below the launcher's output."""
-        job, now = self.job, self._clock()
-        everyone = len(job.tracks) == job.world_size
-        all_heard = len(job.tracks) + len(job.absent) >= job.world_size
-        all_ended = all_heard and bool(job.nodes) and all(node.report.ended for node in job.nodes.values())
-        waited = self._console_ended_at is not None and now - self._console_ended_at > OTHER_NODES_SECONDS
-        over = all_ended or waited or abandoned
-        finished = everyone and job.phase is JobPhase.FINISHED and not any(t.report.alive for t in job.tracks)
-        if not (over or finished):
-            self._summed_up = False  # As after a restart.
+        if self._is_summing_up:
+            return
+        if abandoned:
+            conclusion.mark_ranks_gone(self.job)
+        over = abandoned or self._end_watch.is_over(self._clock())
+        if not (over or self._end_watch.has_finished()):  # As after a restart.
+            self._summed_up, self.ending, self.ended_at = False, None, None
         elif not self._summed_up:
-            self._summed_up = True
-            self.tick(final=True)
-            if self.recorder is not None:
-                await asyncio.to_thread(self.recorder.flush, FLUSH_SECONDS)
-            if self._tensorboard is not None:
-                await asyncio.to_thread(self._tensorboard.flush, FLUSH_SECONDS)
-            self._lines.append(console.summary(self.status(recent=False), self.book.findings, self._shown_folder))
+            self._summed_up = self._is_summing_up = True
+            try:
+                self.tick(final=True)
+                processes = sorted(track.process for track in self.job.tracks)
+                text = console.summary(self.status(recent=False), self.book.findings, self._shown_folder)
+                await self.flush()
+                self.lines.add(text, (self.started_at, processes))
+            finally:
+                self._is_summing_up = False
         if over and self.ended_at is None:
-            self.ended_at = now
+            self.ended_at = self._clock()
+
+    async def flush(self) -> None:
+        """Wait a moment for the run folder and TensorBoard's events to be written."""
+        writers = [writer for writer in (self.recorder, self._tensorboard) if writer is not None]
+        await asyncio.gather(*(asyncio.to_thread(writer.flush, FLUSH_SECONDS) for writer in writers))
+
+    async def close(self) -> None:
+        """Send and save what is left, before the process exits. The job may still be running."""
+        if self._saver is not None and not self._summed_up:
+            self._saver.tick(self._clock(), self.job.world_size, final=True)
+        if self.webhook is not None:
+            await asyncio.to_thread(self.webhook.close)
+        self._announcer.save_notes()
+        await self.flush()
 
     @property
     def _shown_folder(self) -> str | None:
@@ -202,7 +226,8 @@ class Hub:
 
     def _judge(self) -> None:
         if self.ended_at is None:
-            self.job.inquiries.track_hang(hang.suspicion(self.job), self.job.heard_agents, self.job.now)
+            suspicion = None if Kind.HANG in self.job.settings.ignore else hang.suspicion(self.job)
+            self.job.inquiries.track_hang(suspicion, self.job.heard_agents, self.job.now)
             for change in self.book.judge(self.job, time.time()):
                 told = self._announcer.announce(self.book, change.after, time.time(), summed_up=self._summed_up)
                 if self._saver is not None and (told or change.before is None or change.after.state is State.RESOLVED):
@@ -216,7 +241,9 @@ class Hub:
         ready = len(job.tracks) == job.world_size and all(track.info.device for track in job.tracks)
         if ready or final or job.now >= self._greet_at:
             self._greet_at = None
-            self._lines.append(console.banner(job, self.run, self.url))
+            self.lines.add(console.banner(job, self.run, self.url), (self.started_at, "banner"))
+            if job.settings.abort_after is not None and Kind.HANG in job.settings.ignore:
+                self.lines.add(line(HANG_IGNORED), (self.started_at, HANG_IGNORED))
 
     def _tend_hang(self) -> None:
         """Put the stacks in its evidence file, and abort the job if the time has come."""

@@ -10,13 +10,14 @@ from pathlib import Path
 import msgspec
 from aiohttp import web
 
-from rankwatch.hub import access, page_routes, ports, routes, run_folder
+from rankwatch.hub import access, lifetime, page_routes, ports, routes, run_folder
 from rankwatch.hub.discovery import Listing
 from rankwatch.hub.hub import Hub
 from rankwatch.schema.hub_files import HUB_SEAT, HubPlan, HubSeat
 from rankwatch.schema.node_folder import NodeFolder
 from rankwatch.schema.report import CALM_SECONDS
 from rankwatch.schema.settings import Address
+from rankwatch.schema.signals import SignalWatch
 from rankwatch.schema.version import __version__
 
 TICK_SECONDS = 0.5
@@ -26,7 +27,12 @@ COLLECT_AFTER_OBJECTS = 100_000  # Reports make no cycles, and at Python's 700 a
 ABANDONED_SECONDS = 5.0  # With no report and no live rank, nobody is left to restart the agent.
 
 
-async def serve(plan: HubPlan, folder: NodeFolder | None, on_ready: Callable[[HubSeat], None] | None = None) -> None:
+async def serve(
+    plan: HubPlan,
+    folder: NodeFolder | None,
+    on_ready: Callable[[HubSeat], None] | None = None,
+    signals: SignalWatch | None = None,
+) -> None:
     """Without a node folder, this is a hub that was started by hand."""
     saved = folder.read(HUB_SEAT) if folder else None
     before = msgspec.json.decode(saved, type=HubSeat) if saved else None
@@ -54,21 +60,28 @@ async def serve(plan: HubPlan, folder: NodeFolder | None, on_ready: Callable[[Hu
         on_ready(seat)
     listing = Listing(Path(settings.discovery_dir), seat.http, hub.say) if settings.discovery_dir else None
     hub.scraped |= listing is not None  # So that a job which dies before it is discovered is still scraped.
+    await _run(hub, folder, signals)
+    if listing is not None:
+        listing.withdraw()
+    await hub.close()
+    await page_routes.see_off(hub, settings.linger)
+    for runner in runners:
+        await runner.cleanup()
+
+
+async def _run(hub: Hub, folder: NodeFolder | None, signals: SignalWatch | None) -> None:
     pause = TICK_SECONDS
-    while hub.ended_at is None or time.monotonic() < hub.ended_at + (settings.linger if hub.scraped else 0):
+    while True:
+        received, now = signals.latest() if signals else None, time.monotonic()
+        hub.received_signal = received.number if received and received.age_seconds < lifetime.KILL_SECONDS else None
+        if now >= lifetime.exit_at(hub, received, now, by_hand=folder is None):
+            return
         await asyncio.sleep(pause)
         pause = await _tick(hub)
         silent = time.monotonic() - hub.heard_at > ABANDONED_SECONDS and hub.ended_at is None
         if folder is not None and silent and _is_abandoned(folder):
             await hub.consider_ending(abandoned=True)
             folder.remove()
-    if listing is not None:
-        listing.withdraw()
-    if hub.webhook is not None:
-        await asyncio.to_thread(hub.webhook.close)
-    await page_routes.see_off(hub, settings.linger)
-    for runner in runners:
-        await runner.cleanup()
 
 
 async def _tick(hub: Hub) -> float:

@@ -39,8 +39,9 @@ class Webhook:
         self._changed = threading.Condition()
         self._waiting: dict[str, Finding] = {}
         self._told: dict[str, tuple[object, ...]] = {}  # Of open findings.
+        self._sending: list[Finding] = []
         self._left_out = 0
-        self._sending = self._closing = self._failing = False
+        self._closing = self._failing = False
         threading.Thread(target=self._work, daemon=True).start()
 
     def tell(self, finding: Finding) -> None:
@@ -60,6 +61,16 @@ class Webhook:
                 self._left_out += 1
             self._changed.notify_all()
 
+    def take_as_told(self, finding: Finding) -> None:
+        """An earlier hub posted it."""
+        if finding.state is State.OPEN and finding.severity is not Severity.INFO:
+            self._told[finding.id] = finding.severity, finding.ranks
+
+    def unposted(self) -> frozenset[str]:
+        """The ids of the findings whose message is waiting or under way."""
+        with self._changed:
+            return frozenset([*self._waiting, *(finding.id for finding in self._sending)])
+
     def close(self, timeout_seconds: float = LAST_CALL_SECONDS) -> None:
         """Send what waits for its turn now, and wait for that."""
         with self._changed:
@@ -75,11 +86,11 @@ class Webhook:
                 turn_at = clear_at - (BURST - 1) * REFILL_SECONDS
                 self._changed.wait_for(lambda: self._closing, max(turn_at - time.monotonic(), 0))
                 findings, left_out = list(self._waiting.values()), self._left_out
-                self._waiting, self._left_out, self._sending = {}, 0, True
+                self._waiting, self._left_out, self._sending = {}, 0, findings
             clear_at = max(clear_at, time.monotonic()) + REFILL_SECONDS
             wait_seconds = self._deliver(notice(self._run, findings, left_out))
             with self._changed:
-                self._sending = False
+                self._sending = []
                 self._changed.notify_all()
             time.sleep(max(wait_seconds, GAP_SECONDS))
 

@@ -6,6 +6,7 @@ starts this, and kills it if it takes too long. The request is JSON on standard 
 
 import json
 import os
+import signal
 import sys
 from datetime import timedelta
 
@@ -14,9 +15,12 @@ import torch.distributed as dist
 from rankwatch.schema.slot import Store
 
 TIMEOUT = timedelta(seconds=60)
+LIFETIME_SECONDS = 180  # Longer than the agent waits. It ends a client whose agent was killed.
 
 
 def main() -> None:
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(LIFETIME_SECONDS)
     request = json.load(sys.stdin)
     where = Store(**request["store"])
     store: dist.Store

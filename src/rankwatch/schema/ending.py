@@ -7,6 +7,7 @@ from rankwatch.schema.finding import Frame
 
 # What people and schedulers send to end a job, or to warn that it is about to be ended.
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,3 +28,16 @@ class Ending:
     signal: int | None = None
     oom_killed: bool = False  # The kernel had just killed one of the job's processes for want of memory.
     asked_to_stop: bool = False  # It left from its own handler for SIGTERM or the like.
+    handled_signal: int | None = None  # The one that the handler was called for.
+
+
+@dataclass(frozen=True)
+class ReceivedSignal:
+    """A stop signal that reached an agent or the hub, and so probably every process of the job."""
+
+    number: int
+    age_seconds: float
+
+
+def signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from rankwatch.schema.checks import Topic
-from rankwatch.schema.ending import Ending
+from rankwatch.schema.ending import Ending, ReceivedSignal
 from rankwatch.schema.finding import Frame
 from rankwatch.schema.hardware import RankMemory
 from rankwatch.schema.inquiry import Answer, Inquiry
@@ -14,9 +14,11 @@ from rankwatch.schema.rank import AllocatorMemory, RankInfo, RankState
 
 REPORT_ROUTE = "/agent/v1/report"
 MAX_REPORT_BYTES = 16 * 1024 * 1024  # A full backlog of 16 ranks with 128 rates each is about half of this.
+MAX_CONSOLE_LINES = 200  # That wait to be printed. Past this, the oldest are dropped.
 REPORT_SECONDS, MAX_REPORT_SECONDS = 0.5, 2.0  # Any later, and a straggler would take over 10 s to be named.
 CALM_SECONDS = 1.0  # Between reports and between ticks, while all is well. Most of their cost is in waking up.
 REPORTED_RANKS_PER_SECOND = 4096  # Up to the longest wait, the hub asks for no more, which is a fifth of a core.
+LAST_REPORT_SECONDS = 10.0  # How long the agent of a node that has ended holds its console for the summary.
 NODE_LOST_SECONDS = 15.0  # Seven reports or more, and longer than a restart of the agent or the hub takes.
 
 
@@ -174,6 +176,10 @@ class NodeReport(Message, frozen=True, kw_only=True):
     captures: tuple[Capture, ...] = ()
     has_console: bool = False  # This agent prints the hub's lines.
     ended: bool = False  # No rank is left, and none will be restarted.
+    ends_job: bool = False  # If it has rank 0, the run ends with it: the job isn't elastic, or the hub is on it.
+    launcher_ending: Ending | None = None
+    stop_signal: ReceivedSignal | None = None  # The last one that the agent itself received.
+    printed: tuple[str, ...] = ()  # The ids of the last reply's console lines that have been printed.
 
 
 class HubFacts(Message, frozen=True, kw_only=True):
@@ -186,7 +192,8 @@ class HubFacts(Message, frozen=True, kw_only=True):
 
 
 class Reply(Message, frozen=True, kw_only=True):
-    console: tuple[str, ...] = ()
+    console: tuple[str, ...] = ()  # Sent again until the agent says that it has printed them.
+    console_ids: tuple[str, ...] = ()
     needs_info: bool = False
     resend_after_step: int = 0  # With `needs_info`: a restarted hub lacks the records of later steps.
     report_seconds: float = REPORT_SECONDS  # Until the next report, unless the agent has news.
@@ -196,7 +203,7 @@ class Reply(Message, frozen=True, kw_only=True):
     hub: HubFacts | None = None
     sample: tuple[SampleRequest, ...] = ()
     profile_order: ProfileOrder | None = None
-    concluded: bool = False  # The summary has been sent, and the run folder is complete.
+    concluded: bool = False  # The summary has been printed, and the run folder is complete.
 
 
 def report_seconds(world_size: int, *, calm: bool) -> float:

@@ -111,6 +111,7 @@ class Farewell:
     failure: Failure | None = None
     fatal: bool = False
     asked_to_stop: bool = False
+    handled_signal: int | None = None
 
 
 @dataclass(frozen=True)

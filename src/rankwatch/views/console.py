@@ -1,6 +1,7 @@
 """What is printed on the job's own console."""
 
 import shlex
+import time
 from collections.abc import Sequence
 
 from rankwatch.detectors.book import Change
@@ -82,8 +83,10 @@ def ending_text(status: Status) -> str:
 
 
 def headline(status: Status) -> str:
-    text = f"{status.run} {ending_text(status)} after {plural(status.steps, 'step')}"
-    text += f" on {plural(status.world_size, 'rank')}"
+    text = f"{status.run} {ending_text(status)}"
+    if status.ending is None and status.state in (JobPhase.STARTING, JobPhase.RUNNING):
+        text += time.strftime(" at %Y-%m-%d %H:%M:%S UTC,", time.gmtime(status.updated_at))
+    text += f" after {plural(status.steps, 'step')} on {plural(status.world_size, 'rank')}"
     times = [rank.step_seconds for rank in status.ranks if rank.step_seconds]
     figures = [f"{duration(sum(times) / len(times))} a step"] if times else []
     for rate, unit in ((status.samples_per_second, "samples"), (status.tokens_per_second, "tokens")):

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import os
+import signal
 import sys
 import threading
 import traceback
+from collections.abc import Iterable
 from time import monotonic
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
@@ -68,8 +71,9 @@ class Exits:
 
     def _note_status(self, code: object) -> None:
         self._status = code if isinstance(code, int) else int(code is not None), self._probe.timeline.steps
-        if is_in_handler(traceback.walk_stack(sys._getframe()), STOP_SIGNALS):
-            self._say(Farewell(at=monotonic(), asked_to_stop=True))
+        stack = list(traceback.walk_stack(sys._getframe()))
+        if is_in_handler(stack, STOP_SIGNALS):
+            self._say(Farewell(at=monotonic(), asked_to_stop=True, handled_signal=_handled_signal(stack)))
         else:
             self._stamp(sys.exc_info()[1], fatal=False)
 
@@ -95,8 +99,24 @@ class Exits:
         asked = is_in_handler(traceback.walk_tb(error.__traceback__), STOP_SIGNALS)
         asked |= bool(earlier and earlier.asked_to_stop)
         at = earlier.at if earlier else monotonic()
-        self._say(Farewell(at=at, failure=failures.describe(error), fatal=fatal, asked_to_stop=asked))
+        number = _handled_signal(traceback.walk_tb(error.__traceback__)) or (earlier and earlier.handled_signal) or None
+        failure = failures.describe(error)
+        self._say(Farewell(at=at, failure=failure, fatal=fatal, asked_to_stop=asked, handled_signal=number))
 
     def _say(self, farewell: Farewell) -> None:
         self.farewell = farewell
         self._probe.describe()
+
+
+def _handled_signal(walk: Iterable[tuple[FrameType, int]]) -> int | None:
+    """The stop signal whose handler is among these frames. If it handles several, its arguments say which."""
+    for frame, _ in walk:
+        code = frame.f_code
+        numbers = [number for number in STOP_SIGNALS if getattr(signal.getsignal(number), "__code__", None) is code]
+        if len(numbers) == 1:
+            return int(numbers[0])
+        for value in frame.f_locals.values() if numbers else ():
+            first = value[0] if type(value) is tuple and value else value  # As in `def handler(*args)`.
+            if type(first) is int and first in numbers:
+                return first
+    return None

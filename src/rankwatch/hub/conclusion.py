@@ -1,0 +1,93 @@
+"""Decides when a job is over, and how it ended."""
+
+import signal
+
+from msgspec import structs
+
+from rankwatch.detectors import outside_stop, rank_lost
+from rankwatch.detectors.departure import Part
+from rankwatch.detectors.job import Job
+from rankwatch.schema.ending import signal_name
+from rankwatch.schema.finding import Finding, Kind
+from rankwatch.schema.rank import RankState
+from rankwatch.schema.report import LAST_REPORT_SECONDS, NodeReport
+from rankwatch.schema.status import JobEnding, JobPhase, Outcome
+
+OTHER_NODES_SECONDS = 3.0  # After rank 0's node has ended, how long the summary waits for the others.
+CONSOLE_GONE_SECONDS = 2.0  # The agent of a node that has ended reports many times a second until it exits.
+
+
+class EndWatch:
+    """Follows the node that has rank 0, whose console shows the hub's lines, and tells when the job is over."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._first_ended_at: float | None = None
+        self._first_heard_at = 0.0
+        self._ends_job = False
+
+    def is_console(self, report: NodeReport, now: float) -> bool:
+        """Whether this agent prints the hub's lines. Any may, between one rank 0's node leaving and the next."""
+        first = self._job.ranks.get(0)
+        if report.has_console and (first is None or first.agent == report.agent):
+            self._first_ended_at = (self._first_ended_at or now) if report.ended else None
+            self._first_heard_at, self._ends_job = now, report.ends_job
+            return True
+        if self._first_ended_at is None:
+            return False
+        may_have_left = now - self._first_ended_at > LAST_REPORT_SECONDS - CONSOLE_GONE_SECONDS
+        return now - self._first_heard_at > CONSOLE_GONE_SECONDS or (report.ended and may_have_left)
+
+    def is_over(self, now: float) -> bool:
+        """Whether no rank is left, and none will be restarted."""
+        job = self._job
+        all_heard = len(job.tracks) + len(job.absent) >= job.world_size
+        if all_heard and job.nodes and all(node.report.ended for node in job.nodes.values()):
+            return True
+        if self._first_ended_at is None or now - self._first_ended_at <= OTHER_NODES_SECONDS:
+            return False
+        return self._ends_job or not any(node.is_fresh(now) and not node.report.ended for node in job.nodes.values())
+
+    def has_finished(self) -> bool:
+        """Whether every rank has exited cleanly. Their launchers may still be running."""
+        job = self._job
+        gone = len(job.tracks) == job.world_size and not any(track.report.alive for track in job.tracks)
+        return gone and job.phase is JobPhase.FINISHED
+
+
+def mark_ranks_gone(job: Job) -> None:
+    """For ranks that died together with their agent, so that nobody reported their end."""
+    for track in job.tracks:
+        if track.report.alive:
+            state = RankState.FINISHED if track.report.state is RankState.FINISHED else RankState.FAILED
+            track.report = structs.replace(track.report, alive=False, state=state)
+
+
+def ending_of(job: Job, open_findings: list[Finding], wall_time: float, received: int | None) -> JobEnding | None:
+    """None if nobody saw how. `received` is a stop signal that the hub itself has just had."""
+    ends = outside_stop.present_ends(job)
+    kinds = {finding.kind for finding in open_findings}
+    at = wall_time - (job.now - ends[0].at) if ends else wall_time
+
+    def ending(outcome: Outcome, number: int | None = None) -> JobEnding:
+        return JobEnding(outcome=outcome, signal=signal_name(number) if number else None, at=at)
+
+    if not ends:
+        if Kind.HANG in kinds:
+            return ending(Outcome.HUNG, received)
+        if job.phase is JobPhase.FINISHED:
+            return ending(Outcome.FINISHED)
+        if Kind.NODE_LOST in kinds:
+            return ending(Outcome.FAILED)
+        return ending(Outcome.CANCELLED, received) if received else None
+    first, sent = ends[0], outside_stop.job_signal(job, ends)
+    stopped_by = sent or (first.stop_signal or received if first.part is Part.STOPPED else None)
+    if Kind.HANG in kinds:
+        killed = first.ending.signal == signal.SIGKILL and not first.ending.failure
+        return ending(Outcome.HUNG, stopped_by or (signal.SIGKILL if killed else None))
+    # The detector is asked, since its finding may be ignored, or be left open from an earlier attempt.
+    for lost in rank_lost.judge_ends(job, ends, []):
+        return ending(Outcome.FAILED, lost.evidence.get("signal") if lost.cause in ("signal", "oom") else None)
+    if sent or (first.part in (Part.STOPPED, Part.VANISHED) and Kind.NODE_LOST not in kinds):
+        return ending(Outcome.CANCELLED, stopped_by or next(filter(None, (end.stop_signal for end in ends)), None))
+    return ending(Outcome.FAILED)
