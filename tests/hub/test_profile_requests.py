@@ -1,14 +1,17 @@
 """What becomes of a request for a profile when the job hangs or ends, and who may fetch the trace."""
 
 import json
+import re
 import urllib.error
 import urllib.request
 
 import pytest
+from support.captures import layer
 from support.jobs import LOCAL
-from support.scenarios import TOKEN
-from support.watched import WatchedJob
+from support.scenarios import CULPRIT, TOKEN
+from support.watched import WatchedJob, model
 
+from rankwatch.cli.main import main
 from rankwatch.hub.hub import Hub
 from rankwatch.hub.profile_files import KEPT, open_saved
 from rankwatch.schema.settings import Settings
@@ -102,3 +105,21 @@ def test_the_trace_route_serves_only_the_runs_traces_and_only_to_readers(job, go
         assert [get(f"{route}?id={wanted}")[0] for wanted in ("7", "8", "../run.json", "*", "")] == [404] * 2 + [
             400
         ] * 3
+
+
+def test_the_command_says_why_it_waits_and_shows_no_small_layer_as_zero(job, capsys, monkeypatch):
+    job.answer(job.ask(), layers=(layer("large", 1.0), layer("small", 1e-5)))
+    assert main(["profile", "--show", str(job.path), "--filter", "small"]) == 0
+    assert re.search(r"small +forward +<0\.01%", capsys.readouterr().out)
+    monkeypatch.setenv("RANKWATCH_TOKEN", TOKEN)
+    with job.hang(30).served() as url:
+        assert main(["profile", "--url", url, "--timeout", "0.3"]) == 2
+    assert capsys.readouterr().err.count("the job is hung") == 1
+
+
+def test_a_saved_report_keeps_the_slower_rank_of_a_large_profile(job, good, tmp_path, monkeypatch):
+    monkeypatch.setattr("rankwatch.cli.html_report.PROFILE_ROWS", 2 * len(model()))
+    assert main(["report", str(job.path), "--html", str(tmp_path / "run.html")]) == 0
+    table = json.loads(re.search(r'id="saved">(.*)</script>', (tmp_path / "run.html").read_text())[1])["profile"]
+    assert {row["rank"] for row in table["rows"]} == {window["rank"] for window in table["windows"]} == {0, CULPRIT}
+    assert table["notes"][0].startswith("ranks 1-4, 6-7: left out")

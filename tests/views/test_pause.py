@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 from msgspec.structs import replace
-from support.agents import GPUS
+from support.agents import GPUS, Agent, Training
 from support.jobs import LOCAL, TESTS
 from support.scenarios import CULPRIT
 from support.watched import WatchedJob
@@ -117,6 +117,31 @@ def test_top_and_the_live_charts_count_a_hang(job, capsys):
     top = capsys.readouterr().out
     assert re.search(r"\d\d% of the run lost to pauses", top)
     assert len(re.findall(r"node-0 +wait", top)) == GPUS - 1
+
+
+def saved_rates(job, folder):
+    assert main(["report", str(job.path), "--html", str(folder / "run.html")]) == 0
+    saved = re.search(r'id="saved">(.*)</script>', (folder / "run.html").read_text())[1]
+    return json.loads(saved)["overview"]["pace"]["run"]["lines"]["steps_per_second"]
+
+
+def test_a_last_step_that_only_the_victims_ended_is_charted_before_the_hang(job, tmp_path):
+    """The hub waits for the culprit's record of that step, and so takes it some seconds into the hang."""
+    step = job.training.step
+    job.edit_rank = lambda rank: replace(rank, records=(), newest=None, steps=step) if rank.rank == CULPRIT else rank
+    rates = saved_rates(job.run(1).hang(40), tmp_path)
+    assert job.training.step == step + 1
+    assert None not in rates and rates[-36:] == [0] * 36
+
+
+def test_a_hang_that_a_restart_ended_is_charted_at_zero(job, tmp_path):
+    job.hang(40).run(3, training=False)
+    job.training = Training(GPUS)
+    job.training.step_at, job.agents = job.now, [Agent(job.training, 0)]
+    job.edit_rank = lambda rank: replace(rank, pid=rank.pid + 100, process_age_seconds=job.now - began_at)
+    began_at = job.now
+    rates = saved_rates(job.run(10), tmp_path)
+    assert None not in rates and rates.count(0) >= 40 and rates[-2] > 0
 
 
 def test_a_released_folder_of_a_hang_gets_its_pause_from_the_finding(tmp_path, capsys):

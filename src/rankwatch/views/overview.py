@@ -32,10 +32,13 @@ def overview_of(
     end = _end(status) if ended or status.ending else None
     quiet = status.state is JobPhase.RUNNING and quiet_seconds > max(PAUSE_SECONDS, PAUSE_STEPS * (step_seconds or 0))
     paused_seconds = status.paused_seconds or (quiet_seconds if quiet and not end else None)
+    # A hang that a restart ended is in no step, and would leave a hole in the charts.
+    pauses = {gap: f.ranks for f in findings if f.kind is Kind.HANG and (gap := trend.gap_around(f.opened_at))}
     if paused_seconds:
         cause = open_pause_finding(findings)
         status = show_waiting(status, victims_of(cause))
-        trend = trend.paused_until(end.at if end else status.updated_at, set(cause.ranks if cause else ()))
+        pauses[trend.end, end.at if end else status.updated_at] = cause.ranks if cause else ()
+    trend = trend.with_pauses(pauses)
     rows = _rows(status, findings, gauges, is_over=end is not None)
     blamed = {row.rank for row in rows if row.blamed}
     gpus = sorted(gauges.gpus, key=lambda gpu: gpu.rank not in blamed)

@@ -2,10 +2,12 @@
 
 import copy
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections import deque
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
+from rankwatch.detectors.history import LATE_SECONDS
 from rankwatch.detectors.window import Floats, Row, column
 from rankwatch.schema.overview import HeatMap, Series, Span
 from rankwatch.schema.phases import OWN_PHASES
@@ -14,6 +16,7 @@ from rankwatch.views.buckets import Buckets, Spans
 
 MAX_BANDS = 64  # So that a band is a few pixels high, and one slow rank of thousands still shows.
 JITTER_SECONDS = 3.0  # Steps that reach the hub this near to when they were due follow the last ones with no gap.
+MAX_GAPS = 256  # More than a chart has points.
 _STEPS, _SAMPLES, _RANKS = range(3)
 _READ = [Column.SECONDS, Column.SAMPLES, *(column(phase) for phase in OWN_PHASES)]
 
@@ -22,7 +25,8 @@ class Trend:
     def __init__(self) -> None:
         self._ranks = 0
         self._spans = Spans(_RANKS)
-        self._end = -math.inf
+        self.end = -math.inf  # Of the last step.
+        self._gaps: deque[tuple[float, float]] = deque(maxlen=MAX_GAPS)
 
     def add(self, rows: Sequence[Row], wall_time: float) -> None:
         """The rows that were completed at one moment. A first step is left out, as in every mean."""
@@ -39,18 +43,29 @@ class Trend:
             return
         taken = float(seconds[known].mean())
         rates = sum(row.steps for row in rows) / taken, float(samples[known].mean()) * self._ranks / taken
-        start = self._end if abs(wall_time - taken - self._end) < JITTER_SECONDS else wall_time - taken
-        self._end = start + taken
-        self._spans.add(start, self._end, np.concatenate([rates, own / np.where(known, seconds, np.nan)]))
+        # A step that some rank never ended, as at the start of a hang, was held back for that rank.
+        held_seconds = 0.0 if known.all() else LATE_SECONDS
+        start = wall_time - taken
+        if -JITTER_SECONDS < start - self.end < JITTER_SECONDS + held_seconds:
+            start = self.end
+        elif -math.inf < self.end < start:
+            self._gaps.append((self.end, start))
+        self.end = start + taken
+        self._spans.add(start, self.end, np.concatenate([rates, own / np.where(known, seconds, np.nan)]))
 
-    def paused_until(self, wall_time: float, culprits: Collection[int]) -> "Trend":
-        """A copy that runs on at a pace of zero, with the culprits a whole step behind.
+    def gap_around(self, wall_time: float) -> tuple[float, float] | None:
+        """The stretch between two steps that no step covers, as at a restart, if that time is in one."""
+        return next((gap for gap in self._gaps if gap[0] <= wall_time <= gap[1]), None)
 
-        This trend is left as it is, since the step that ends the pause will cover the same time.
+    def with_pauses(self, pauses: Mapping[tuple[float, float], Collection[int]]) -> "Trend":
+        """A copy with a pace of zero in each (start, end), and that pause's culprits a whole step behind.
+
+        This trend is left as it is, since a step that ends an open pause will cover the same time.
         """
-        paused = copy.deepcopy(self)
-        own = [float(rank in culprits) for rank in range(self._ranks)]
-        paused._spans.add(self._end, wall_time, np.array([0.0, 0.0, *own]))
+        paused = copy.deepcopy(self) if pauses else self
+        for (start, end), culprits in pauses.items():
+            own = np.isin(np.arange(self._ranks), list(culprits))
+            paused._spans.add(start, end, np.concatenate([(0.0, 0.0), own]))
         return paused
 
     def pace(self, counted_ratio: float) -> dict[Span, Series]:
