@@ -1,10 +1,18 @@
-import pytest
-from support.reports import job_of, rank, record
+from collections import Counter
 
+import msgspec
+import numpy as np
+import pytest
+from support.reports import job_of, node, rank, record
+
+from rankwatch.detectors.book import Book
+from rankwatch.detectors.job import Job
 from rankwatch.detectors.sampling import MAX_ROUNDS, Sampling, lead
 from rankwatch.schema.finding import Finding, Frame, Kind, Severity
 from rankwatch.schema.phases import Phase
-from rankwatch.schema.report import Line, Profile
+from rankwatch.schema.report import Line, Profile, StepRecord, Usage
+from rankwatch.schema.settings import Settings
+from rankwatch.schema.slot import Column
 
 
 def line(number, phase=Phase.OTHER, **flags):
@@ -66,3 +74,68 @@ def test_a_finding_does_not_wait_for_a_sample_of_the_past():
     sampling.explain(job, Finding(id="a-1", ranks=(1,), phase=Phase.DATA, evidence=lead(1, 0, 0.02), **fields))
     requests = sampling.requests([0, 1])
     assert [request.rank for request in requests] == [0, 1] and of_the_past not in requests
+
+
+class SlowRank:
+    """A job whose rank 1 is slow at line 7, judged after each step of a second."""
+
+    def __init__(self):
+        self.job, self.book, self.step = Job(Settings()), Book(), 0
+        self.totals = np.zeros((2, Column.SIZE))
+
+    def train(self, steps, late=0.4, phase="data", starved=0.0, fetching=0.0, network=0.0, answers=False):
+        for _ in range(steps):
+            self.step += 1
+            ranks = []
+            for number, slowed in enumerate(("wait", phase)):
+                seconds = Counter(forward=0.6, data=fetching, wait=network) + Counter({slowed: late})
+                self.totals[number] += record(1, **seconds).totals
+                records = [StepRecord(tuple(self.totals[number]), (0.1,))]
+                shares = ((line(7, Phase.DATA, source="read()"), 0.4),) * bool(number or fetching)
+                profiles = [Profile(each.id, 200, shares) for each in self.book.sampling.requests([number]) if answers]
+                usage = Usage(100.0, 2**30, starved * number)
+                ranks.append(rank(number, 2, records, trainer=usage, profile=next(iter(profiles), None)))
+            self.job.apply(node(*ranks), self.step)
+            self.job.advance(self.step)
+            self.book.judge(self.job, self.step)
+        (finding,) = self.book.open
+        return finding
+
+
+def line_of(finding):
+    return finding.where and finding.where.line, [text for label, text in finding.details if label in ("line", "")]
+
+
+FOUND = (7, ["train.py:7, in train", "read()"])
+
+
+def test_a_line_stays_when_the_cause_turns_to_cpu_starved_and_back():
+    job = SlowRank()
+    assert line_of(job.train(12, answers=True)) == FOUND
+    starved = job.train(3, starved=0.6)
+    assert (starved.cause, line_of(starved)) == ("cpu_starved", FOUND)
+    fed = job.train(3)
+    assert (fed.cause, line_of(fed)) == (None, FOUND)
+
+
+def test_a_line_stays_when_the_warning_turns_to_info():
+    job = SlowRank()
+    job.train(12, network=0.5, answers=True)
+    mild = job.train(40, late=0.025, network=0.5)
+    assert (mild.severity, line_of(mild)) == (Severity.INFO, FOUND)
+
+
+@pytest.mark.parametrize("fault", [{}, {"starved": 0.6}, {"late": 0.0, "fetching": 0.4}])
+def test_a_line_stays_when_the_hub_is_restarted(fault):
+    job = SlowRank()
+    assert line_of(job.train(24, answers=True, **fault | {"starved": 0.0})) == FOUND
+    job.book = Book(msgspec.json.decode(msgspec.json.encode(job.book.findings), type=list[Finding]))
+    assert line_of(job.train(1, **fault)) == FOUND
+    assert not job.book.sampling.is_asking
+
+
+def test_a_line_goes_when_another_phase_is_the_slow_one():
+    job = SlowRank()
+    job.train(12, answers=True)
+    moved = job.train(40, phase="optimizer", starved=0.6)
+    assert (moved.phase, line_of(moved)) == (Phase.OPTIMIZER, (None, []))

@@ -95,3 +95,20 @@ def test_large_spikes_on_any_rank_do_not_make_it_flap(seed):
     simulation = Simulation(seed, 2, 400, seconds=0.05).slow([0], 0.3)
     simulation.phases[Phase.OTHER] += 0.1 * (simulation.random.random((2, 400)) < [[0.04], [0.015]])
     assert simulation.judge().only().state is State.OPEN
+
+
+@pytest.mark.parametrize(
+    ("ranks", "share", "every", "seconds"), [(2, 0.1, 4, 3.0), (2, 0.2, 1, 1.0), (4, 0.22, 1, 0.36)]
+)
+def test_a_peers_lone_spike_never_resolves_a_steady_straggler(ranks, share, every, seconds):
+    for step in range(3, 40, 2):
+        simulation = Simulation(step, ranks, 50, seconds=seconds).slow([1], share, every=every)
+        simulation.phases[Phase.OTHER][-1 if ranks > 2 else 0, step] += 1.2 * seconds
+        assert [finding.id for finding in simulation.judge().findings if finding.resolved_at] == [], step
+
+
+@pytest.mark.parametrize("every", [1, 4])
+@pytest.mark.parametrize("seed", range(4))
+def test_recovery_takes_a_few_seconds_or_periods(seed, every):
+    finding = Simulation(seed, 2 + seed, 120, seconds=0.5).slow([1], 0.3, stop=80, every=every).judge().only()
+    assert 80 < finding.resolved_at <= 80 + max(8, 6 * every)

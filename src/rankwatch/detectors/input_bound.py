@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rankwatch.detectors.job import Job
 from rankwatch.detectors.pace import blocks
-from rankwatch.detectors.sampling import lead
+from rankwatch.detectors.sampling import keep_line, lead
 from rankwatch.detectors.words import cost
 from rankwatch.schema.finding import Finding, Kind, Severity, first_of
 from rankwatch.schema.phases import Phase
@@ -29,16 +29,15 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
         return [before] if before and max(shares) > STILL_OPEN_SHARE else []
     lost = float(data.mean(axis=1).min())
     ratio = pace.ratio(lost, rows)
-    return [
-        Finding(
-            kind=Kind.INPUT_BOUND,
-            severity=Severity.WARNING,
-            phase=Phase.DATA,
-            step=before.step if before else int(pace.step[-rows]),
-            slowdown_ratio=ratio,
-            summary=f"every rank waits {duration(lost)} for data, which is {1 - 1 / ratio:.0%} of every step",
-            advice="Give the DataLoader more workers, and move the data to faster storage or preprocess it once.",
-            details=(cost(float(seconds.mean()), ratio),),
-            evidence=lead(int(pace.ranks[0]), None, lost, against_past=False),
-        )
-    ]
+    verdict = Finding(
+        kind=Kind.INPUT_BOUND,
+        severity=Severity.WARNING,
+        phase=Phase.DATA,
+        step=before.step if before else int(pace.step[-rows]),
+        slowdown_ratio=ratio,
+        summary=f"every rank waits {duration(lost)} for data, which is {1 - 1 / ratio:.0%} of every step",
+        advice="Give the DataLoader more workers, and move the data to faster storage or preprocess it once.",
+        details=(cost(float(seconds.mean()), ratio),),
+        evidence=lead(int(pace.ranks[0]), None, lost, against_past=False),
+    )
+    return [keep_line(before, verdict)]

@@ -53,6 +53,31 @@ def find_late(pace: Pace, named: NDArray[np.bool_]) -> Lateness | None:
     return Lateness(late, windows[int(scores.argmax())], float(scores.max()))
 
 
+def is_still_late(pace: Pace, named: NDArray[np.bool_], excess_seconds: float, since_step: int) -> bool:
+    """Whether a named rank keeps a third of the excess that it was found with.
+
+    `find_late` compares means, so one long step of a peer can hide a straggler from it. That is no recovery. Here ranks
+    are compared step by step, and one in which the peers were slower takes back at most a third of the excess.
+    """
+    well_rows = pace.rows_covering(WELL_SECONDS, BLOCKS - 1)
+    since = int(np.count_nonzero(pace.step >= since_step)) or len(pace)  # A restarted job counts from 1 again.
+    rows = min(since, max(2 * well_rows, WELL_PERIODS * MAX_PERIOD_ROWS))
+    if rows < BLOCKS or excess_seconds <= 0:
+        return False
+    for members in pace.roles.values():
+        if named[members].all() or not named[members].any():
+            continue
+        usual = lower_median(pace.own[members[~named[members]], -rows:])
+        least = max(excess_seconds / 3, STILL_NAMED.share * float(np.median(usual)))
+        for own in pace.own[members[named[members]], -rows:]:
+            series = np.maximum(own - usual, -excess_seconds / 3)
+            if series.mean() <= least or not _recurs(series, well_rows):
+                continue
+            if series[-_recovery_rows(_without_spikes(series), well_rows) :].mean() > least:
+                return True
+    return False
+
+
 def _noise(own: Floats) -> float:
     """The deviation of a typical rank's step. Successive differences are blind to a drift or a lasting shift."""
     rows: int = own.shape[1]
@@ -101,7 +126,16 @@ def _recurs(excess: Floats, well_rows: int) -> bool:
     ordered, rare = np.sort(excess), len(excess) // MAX_PERIOD_ROWS
     if ordered[rare : len(excess) - rare].mean() < excess.mean() / 4:  # Nearly all of it is in a few rows.
         return False
-    excess = np.clip(excess, 0, ordered[-1 - rare])  # A spike, its own or a peer's, says nothing of recovery.
-    level = float(excess.mean())
-    period = float((excess**2).mean()) / level**2
-    return bool(excess[-max(well_rows, round(WELL_PERIODS * period)) :].mean() > level / 3)
+    excess = _without_spikes(excess)
+    return bool(excess[-_recovery_rows(excess, well_rows) :].mean() > excess.mean() / 3)
+
+
+def _without_spikes(excess: Floats) -> Floats:
+    """A spike, the rank's own or a peer's, says nothing of recovery."""
+    return np.clip(excess, 0, np.sort(excess)[-1 - len(excess) // MAX_PERIOD_ROWS])
+
+
+def _recovery_rows(excess: Floats, well_rows: int) -> int:
+    """For how many rows the rank must be on time. One that is late only every few steps needs more."""
+    period = float((excess**2).mean()) / float(excess.mean()) ** 2
+    return max(well_rows, round(WELL_PERIODS * period))

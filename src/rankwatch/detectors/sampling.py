@@ -11,7 +11,7 @@ from itertools import count
 from typing import Any
 
 from rankwatch.detectors.job import Job
-from rankwatch.schema.finding import Finding, Severity
+from rankwatch.schema.finding import Finding, Frame, Severity
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.report import Line, Profile, SampleRequest
 
@@ -27,11 +27,35 @@ _READS_BACK = re.compile(
     r"\.(item|cpu|tolist|numpy|nonzero|unique)\(|synchronize\(|\b(float|int|bool|print)\(|^(if|assert) "
 )
 ON_DEVICE = ("line", "none: the time is on the device, and the host only waits for it")
+_LINE_LABELS = ("line", "")  # Of the details that give the line's place and its source.
 
 
 def lead(suspect: int, peer: int | None, excess_seconds: float, *, against_past: bool = True) -> dict[str, Any]:
     """What a detector puts in its evidence to have the line looked for."""
     return {"lead": {"suspect": suspect, "peer": peer, "excess_seconds": excess_seconds, "against_past": against_past}}
+
+
+def keep_line(before: Finding | None, verdict: Finding) -> Finding:
+    """The verdict, with the line that was already found for the same culprit and phase.
+
+    The line is kept in the finding, so it outlasts a change of cause or severity, and a restart of the hub.
+    """
+    if before is None or not _has_line(before) or before.phase is not verdict.phase:
+        return verdict
+    sampled = before.evidence.get("line_rank", next(iter(before.ranks), None))
+    if verdict.ranks and sampled not in verdict.ranks:
+        return verdict
+    return _with_line(verdict, sampled, before.where, [row for row in before.details if row[0] in _LINE_LABELS])
+
+
+def _has_line(finding: Finding) -> bool:
+    """A line that only waits for the device counts too, though it gives no `where`."""
+    return finding.where is not None or "line_rank" in finding.evidence
+
+
+def _with_line(finding: Finding, rank: int | None, where: Frame | None, rows: list[tuple[str, str]]) -> Finding:
+    others = (row for row in finding.details if row[0] not in _LINE_LABELS)
+    return replace(finding, where=where, details=(*others, *rows), evidence=finding.evidence | {"line_rank": rank})
 
 
 @dataclass
@@ -96,20 +120,21 @@ class Sampling:
         if not wanted or finding.phase is None or finding.severity is Severity.INFO or not job.nodes:
             return finding
         case = self._cases.get(finding.id)
+        if case is None and _has_line(finding):  # An earlier hub found it.
+            return finding
         if case is None or case.phase is not finding.phase or case.suspect not in (finding.ranks or [case.suspect]):
             case = self._cases[finding.id] = _Case(wanted["suspect"], wanted["peer"], finding.phase)
             if case.peer is None and wanted["against_past"]:
                 case.other = self._past.get(case.suspect, case.other)
         self._pursue(job, case, wanted["excess_seconds"])
-        details = tuple(row for row in finding.details if row[0] not in ("line", ""))
         if case.line is None:
             return finding
         suspect = job.ranks.get(case.suspect) or job.absent.get(case.suspect)
         if _READS_BACK.search(case.line.source) and suspect and suspect.info.gpu_uuid:
-            return replace(finding, where=None, details=(*details, ON_DEVICE))
+            return _with_line(finding, case.suspect, None, [ON_DEVICE])
         frame, source = case.line.frame, case.line.source
-        details += (("line", f"{frame.file}:{frame.line}, in {frame.function}"),) + (("", source),) * bool(source)
-        return replace(finding, where=frame, details=details)
+        rows = [("line", f"{frame.file}:{frame.line}, in {frame.function}")] + [("", source)] * bool(source)
+        return _with_line(finding, case.suspect, frame, rows)
 
     def tidy(self, job: Job, open_findings: list[Finding]) -> None:
         """Drop what is no longer needed, and sample the past while all is well."""

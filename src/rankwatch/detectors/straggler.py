@@ -8,8 +8,9 @@ import numpy as np
 from rankwatch.detectors import input_bound
 from rankwatch.detectors.causes import Explanation, explain
 from rankwatch.detectors.job import Job
-from rankwatch.detectors.lateness import MIN_SECONDS, SHORT_HISTORY_ROWS, Lateness, find_late
+from rankwatch.detectors.lateness import MIN_SECONDS, SHORT_HISTORY_ROWS, Lateness, find_late, is_still_late
 from rankwatch.detectors.pace import WARNING_RATIO, Indices, Pace, severity_of
+from rankwatch.detectors.sampling import keep_line
 from rankwatch.detectors.shift import find_shift, still_slow
 from rankwatch.detectors.window import Floats
 from rankwatch.detectors.words import cost, locate, verb
@@ -29,8 +30,14 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
     before = first_of(Kind.STRAGGLER, open_findings)
     if before is not None and "usual_seconds" in before.evidence:
         return still_slow(pace, before)
-    lateness = find_late(pace, np.isin(pace.ranks, before.ranks if before else ()))
+    named = np.isin(pace.ranks, before.ranks if before else ())
+    lateness = find_late(pace, named)
+    if before is not None and lateness is None:
+        excess_seconds = sum(before.evidence.get("excess_seconds", {}).values())
+        if is_still_late(pace, named, excess_seconds, before.step or 0):
+            return [before]
     found = _against_peers(job, lateness, before) if lateness else _against_past(job)
+    found = [keep_line(before, verdict) for verdict in found]
     return found or ([before] if before and _is_unrefuted(pace, before) else [])
 
 
