@@ -16,6 +16,8 @@ def run(tmp_path):
 @pytest.mark.parametrize(
     "command",
     [
+        "report {run}",
+        "report {run} --json",
         "report {run} --csv {run}/a.csv",
         "report {run} --json --html {run}/a.html --csv {run}/a.csv",
         "compare {run} {whole}",
@@ -32,7 +34,7 @@ def test_damaged_steps_are_named_once_on_stderr(run, capsys, command):
     assert len(lost) in (2, 3)
     assert main([word.format(run=run, whole=whole) for word in command.split()]) == 0
     output = capsys.readouterr()
-    (warning,) = [line for line in output.err.splitlines() if "damaged" in line]
+    (warning,) = [line for line in output.err.splitlines() if " is damaged:" in line]
     assert f"{path} is damaged: skipped " in warning
     assert warning.endswith(f" bytes. Steps lost: {lost[0]} to {lost[-1]}.")
     assert "damaged:" not in output.out

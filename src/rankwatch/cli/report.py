@@ -27,7 +27,7 @@ def execute(options: argparse.Namespace) -> int:
     import msgspec
 
     from rankwatch.cli.html_report import write_html
-    from rankwatch.cli.saved import entries_of
+    from rankwatch.cli.saved import entries_of, warn_of_damage
     from rankwatch.detectors.window import COLUMNS
     from rankwatch.hub.run_folder import as_json, open_run
     from rankwatch.offline.step_table import write_table
@@ -49,4 +49,5 @@ def execute(options: argparse.Namespace) -> int:
     if options.html:
         wrote = f"Wrote {printable(str(options.html))}. Open it in a browser."
         print(wrote, file=sys.stderr if options.json else sys.stdout)  # JSON stays alone on its stream.
+    warn_of_damage(run)
     return 0

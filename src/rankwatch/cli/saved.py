@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Iterator
-from weakref import WeakValueDictionary
+from pathlib import Path
 
 from rankwatch.hub import step_log
 from rankwatch.hub.run_folder import GAUGES, STEPS, Run, read_json
@@ -15,7 +15,8 @@ from rankwatch.schema.text import line, plural
 PROGRESS_SECONDS = 0.5  # Whatever is done sooner shows no progress.
 LISTED_DAMAGE = 5  # More stretches than this no longer fit a line or two.
 
-_checked: WeakValueDictionary[int, Run] = WeakValueDictionary()  # By id. A command may read a run's steps twice.
+# A command may read a run's steps twice, also through a copy of the run. Each opening of a run has its own path object.
+_checked: dict[int, Path] = {}  # By id.
 
 
 def gauges_of(run: Run) -> Gauges:
@@ -40,14 +41,14 @@ def entries_of(run: Run) -> Iterator[step_log.Entry]:
     finally:
         if shown:
             print(f"\r{' ' * len(shown)}\r", end="", file=sys.stderr, flush=True)
-    if damage and id(run) not in _checked:
+    if damage and id(run.path) not in _checked:
         print(line(_describe(run, damage)), file=sys.stderr)
-    _checked[id(run)] = run
+    _checked[id(run.path)] = run.path
 
 
 def warn_of_damage(run: Run) -> None:
     """For a command that may have had no need of the steps. It reads them, unless that was done."""
-    if id(run) not in _checked:
+    if id(run.path) not in _checked:
         try:
             for _ in entries_of(run):
                 pass

@@ -11,6 +11,8 @@ from rankwatch.detectors.window import Floats
 MIN_SECONDS = 4.0  # With fast steps, a neighbour's hiccup can last for many of them.
 WELL_SECONDS, WELL_PERIODS = 3.0, 3  # Mostly on time for both, a rank has recovered. A period is between late steps.
 MAX_PERIOD_ROWS = 20  # Rarer than this, it is a pause, such as an evaluation or a save that no hook could see.
+BRIEF_ROWS = 128  # `MIN_SECONDS` of the shortest rows that a live job has, which are some 30 ms.
+JITTER_MEDIANS = 2.4  # With normal noise, nine in ten changes between steps are under so many times their median.
 SHORT_HISTORY_ROWS, MANY_RANKS = 24, 8  # With fewer of both, one rank can lead in all of them by chance.
 
 
@@ -112,11 +114,12 @@ def _test(pace: Pace, own: Floats, windows: list[int], named: NDArray[np.bool_])
         error = noise * np.sqrt(2 / rows) * (1 + 4 / rows)  # A short window is far from normal.
         if named[rank] and len(pace) < 2 * SHORT_HISTORY_ROWS:  # One spike would pass for the noise, and clear it.
             error = 0.0
-        if (
-            excess > max(bar.share * usual[index], bar.sigmas * error)
-            and evenness >= bar.evenness
-            and _recurs(series, well_rows)
-        ):
+        least = bar.share * usual[index]
+        if pace.tolerance.min_brief_excess and not named[rank] and rows < BRIEF_ROWS:
+            # A rank that is late every few steps makes the job's steps jitter, but not its peers' own work.
+            jitter = JITTER_MEDIANS * np.median(np.abs(np.diff(typical[index])))
+            least = max(least, min(pace.tolerance.min_brief_excess * usual[index], jitter))
+        if excess > max(least, bar.sigmas * error) and evenness >= bar.evenness and _recurs(series, well_rows):
             result[index, rank] = evenness
     return result
 

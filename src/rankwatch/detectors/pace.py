@@ -1,5 +1,6 @@
 """The window's steps as arrays of rank by row, and the measures that the detectors of slowness share."""
 
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -32,10 +33,23 @@ def severity_of(ratio: float) -> Severity:
     return Severity.WARNING if ratio >= WARNING_RATIO else Severity.INFO
 
 
+@dataclass(frozen=True)
+class Tolerance:
+    """How a step table's detectors differ from a live job's in what they put down to noise."""
+
+    time_scale: float = 1.0  # How much a second of training counts towards the time that a fault must last.
+    min_rise: float = 0.0  # A share of the step. A smaller rise in step time is no finding.
+    min_brief_excess: float = 0.0  # A share of its peers' work. A rank that is late by less must be so for long.
+
+
+LIVE = Tolerance()
+
+
 class Pace:
     """Leaves out ranks that are mostly unknown, and then rows in which any other is."""
 
-    def __init__(self, window: Window, peers: dict[str, Indices]) -> None:
+    def __init__(self, window: Window, peers: dict[str, Indices], tolerance: Tolerance = LIVE) -> None:
+        self.tolerance = tolerance
         step, steps, values = window.view()
         self.ranks = np.arange(values.shape[1] if len(step) else 0)  # The rank of each index on the first axis.
         usable = ~np.isnan(values[OWN].sum(axis=0))
@@ -81,8 +95,14 @@ class Pace:
         return result
 
     @cached_property
+    def counted_seconds(self) -> Floats:
+        """How much each row counts towards the time that a fault must last."""
+        result: Floats = self.seconds * self.steps * self.tolerance.time_scale
+        return result
+
+    @cached_property
     def _covered(self) -> Floats:
-        result: Floats = (self.seconds * self.steps)[::-1].cumsum()
+        result: Floats = self.counted_seconds[::-1].cumsum()
         return result
 
     def rows_covering(self, seconds: float, least: int) -> int:

@@ -53,7 +53,7 @@ def find_shift(pace: Pace) -> Shift | None:
     at = _change_point(seconds)
     before, after = slice(max(at - max(len(pace) - at, 2 * least), 0), at), slice(at, len(pace))
     earlier, later = seconds[before], seconds[after]
-    if len(later) < least or len(earlier) < MIN_ROWS or (seconds * pace.steps)[:at].sum() < MIN_SECONDS / 2:
+    if len(later) < least or len(earlier) < MIN_ROWS or pace.counted_seconds[:at].sum() < MIN_SECONDS / 2:
         return None
     usual = float(max(np.median(earlier), np.median(seconds[:at])))
     rise = float(np.median(later)) - usual
@@ -61,6 +61,7 @@ def find_shift(pace: Pace) -> Shift | None:
     if (
         usual <= 0
         or rise < usual * ((SMALL_RATIO if lasting else LARGE_RATIO) - 1)
+        or rise < usual * pace.tolerance.min_rise
         or rise < SIGMAS * _noise(seconds) * np.sqrt(1 / len(earlier) + 1 / len(later))
         or np.quantile(later, 0.25) <= np.quantile(earlier, 0.75)
         or min(np.median(block) for block in [*blocks(later), later[-MIN_ROWS:]]) < usual + rise / 2

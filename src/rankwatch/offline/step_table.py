@@ -7,19 +7,15 @@ from pathlib import Path
 
 import numpy as np
 
-from rankwatch.detectors.book import Book
-from rankwatch.detectors.job import Job
 from rankwatch.detectors.window import COLUMNS, Floats, Row, column
+from rankwatch.offline.replay import RecordedJob, replay
 from rankwatch.offline.sheet import Sheet, read_sheet
 from rankwatch.schema.errors import InputError
 from rankwatch.schema.finding import Finding
 from rankwatch.schema.phases import STEP_PHASES, Phase
 from rankwatch.schema.rank import MAX_RANKS, BlindSpot
-from rankwatch.schema.rows import stride_of
 from rankwatch.schema.slot import Column
 
-JUDGE_EVERY_SECONDS = 0.5  # Of the table's time, as often as the hub would at most,
-MAX_JUDGMENTS = 5000  # unless the table is so long that this takes more than some seconds.
 OVERRUN = 1.5  # Phases may overlap or be rounded. So far past the step's time, they are in another unit.
 
 
@@ -31,36 +27,22 @@ def analyze_table(path: Path) -> list[Finding]:
         raise sheet.error(ranks.index(max(ranks)), f"rank must be below {MAX_RANKS:,}")
     stages = sheet.columns.get("stage") or [""] * len(ranks)
     blind_spots = () if any(phase.value in sheet.columns for phase in STEP_PHASES) else (BlindSpot.NO_PHASES,)
-    job = Job.of_recording({r: f"stage {stage.lower()}" for r, stage in zip(ranks, stages, strict=True)}, blind_spots)
-    rows = list(_groups(sheet, ranks))
+    roles = {rank: f"stage {stage.lower()}" for rank, stage in zip(ranks, stages, strict=True)}
+    job = RecordedJob.of_recording(roles, blind_spots)
+    assert isinstance(job, RecordedJob)
+    groups = list(_groups(sheet, ranks))
     spans = sheet.whole_numbers("steps") if "steps" in sheet.columns else [1] * len(ranks)
-    seconds = [float(np.nan_to_num(values[own, Column.SECONDS]).max()) * spans[own[0]] for _, own in rows]
-    every = max(JUDGE_EVERY_SECONDS, sum(seconds) / MAX_JUDGMENTS)
-    book, elapsed, judged_at, run_began = Book(), 0.0, 0.0, 0.0
-    table = np.full((job.world_size, Column.SIZE), np.nan, np.float32)
-    run: list[Row] = []
-    for index, ((step, own), taken) in enumerate(zip(rows, seconds, strict=True)):
-        known = [row for row in own if not math.isnan(values[row, Column.SECONDS])]
-        table[[ranks[row] for row in known]] = values[known]  # A rank that a step lacks keeps its last figures.
-        run.append(Row(step, max(spans[own[0]], 1), table.copy()))
-        elapsed += taken
-        is_last = index == len(rows) - 1
-        # Short steps are judged in runs, as an agent would forward them.
-        if len(run) < stride_of((elapsed - run_began) / len(run), job.world_size) and step > 1 and not is_last:
-            continue
-        job.take(_merged(run))
-        run, run_began = [], elapsed
-        if elapsed - judged_at >= every or is_last:
-            judged_at = elapsed
-            book.judge(job, round(elapsed, 3))
-    return book.findings
+    steps = [max(spans[own[0]], 1) for _, own in groups]
+    step_seconds = [np.nan_to_num(values[own, Column.SECONDS]).max() for _, own in groups]
 
+    def rows() -> Iterator[Row]:
+        table = np.full((job.world_size, Column.SIZE), np.nan, np.float32)
+        for (step, own), span in zip(groups, steps, strict=True):
+            known = [row for row in own if not math.isnan(values[row, Column.SECONDS])]
+            table[[ranks[row] for row in known]] = values[known]  # A rank that a step lacks keeps its last figures.
+            yield Row(step, span, table.copy())
 
-def _merged(run: list[Row]) -> Row:
-    if len(run) == 1:
-        return run[0]
-    steps = [row.steps for row in run]
-    return Row(run[-1].step, sum(steps), np.average([row.values for row in run], axis=0, weights=steps))
+    return replay(job, rows(), np.array(step_seconds), np.array(steps, float))
 
 
 def write_table(
