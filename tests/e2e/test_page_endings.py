@@ -1,6 +1,7 @@
 """How a hang and the job's end show in a real browser, live and in the saved report."""
 
 import re
+import signal
 import time
 
 import pytest
@@ -11,7 +12,7 @@ from support.watched import WatchedJob
 
 from rankwatch.cli.main import main
 from rankwatch.hub.run_folder import open_run
-from rankwatch.views.console import ending_text
+from rankwatch.schema.ending import Ending
 
 
 @pytest.fixture
@@ -37,9 +38,9 @@ def test_a_hung_job_that_is_killed_live_and_saved(tab, tmp_path, open_report):
         tab.shows("#figures", re.compile(r"pauses\s[23]\d%"))
         killed_at = job.status().updated_at
         job.kill()
-        tab.shows("#end", how := f"The job {ending_text(job.status())} on ")
+        tab.shows("#end", how := "The job hung and was then killed by SIGKILL on ")
     lead = open_report(job.path)
-    assert lead.startswith(how) and any(clock(killed_at + late) in lead for late in range(3))
+    assert lead.startswith(how) and clock(killed_at) in lead
     tab.shows("#verdict", f"HANG on rank {CULPRIT}")
     tab.shows("#figures", re.compile(r"\b42\.\d\s+samples/s, with the pause"))  # 64 a second, for two thirds of it.
     tab.shows("#ranks", "last in")
@@ -47,6 +48,14 @@ def test_a_hung_job_that_is_killed_live_and_saved(tab, tmp_path, open_report):
     tab.shows("#profile", "model.norm")
     tab.shows("#profile code", str(next(job.path.glob("trace-*"))))
     assert tab.page.locator("#take-profile, #get-trace, #take-stacks").locator("visible=true").count() == 0
+
+
+def test_a_healthy_job_that_is_stopped_is_not_shown_as_a_fault(tab, tmp_path, open_report):
+    job = WatchedJob(tmp_path).run(15)
+    job.end(lambda _rank: Ending(signal=signal.SIGTERM.value))
+    assert open_report(job.path).startswith("The job was stopped by SIGTERM on ")
+    tab.shows("#end", "No fault was open.")
+    assert tab.column("#ranks", 3) == ["backward"] * GPUS
 
 
 def test_a_job_that_was_killed_with_its_monitor_was_last_seen_running(tab, tmp_path, open_report):
