@@ -177,3 +177,11 @@ def test_ranks_that_nccl_aborted_for_a_dead_node_are_not_blamed_after_the_restar
     cluster.run(2, training=False)
     survivor.start((0, 1), 2)
     assert [finding for finding in cluster.run(3, training=False).findings() if finding[0] == "rank_lost"] == []
+
+
+def test_a_node_that_ends_after_the_summary_leaves_no_running_folder(tmp_path):
+    cluster = Cluster(tmp_path, nodes=2).run(3)
+    cluster.nodes[0].end(HANDLED, HANDLED, ends_job=True)
+    cluster.run(6, training=False).nodes[1].end(HANDLED, HANDLED)
+    status = cluster.run(1).saved().status
+    assert (status.state, status.ending.outcome) == ("finished", "cancelled")

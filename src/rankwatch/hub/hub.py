@@ -70,6 +70,7 @@ class Hub:
         self._saver: Saver | None = None
         self._end_watch = conclusion.EndWatch(self.job)
         self._summed_up = self._is_summing_up = False
+        self._final_phase: JobPhase | None = None  # As last saved for a job that has been summed up.
         self._abort = Abort(settings.abort_after)
         self._facts: HubFacts | None = None
         self.profiles = Profiles(self.job, self.say)
@@ -173,6 +174,8 @@ class Hub:
         if self._tensorboard is not None:
             self._tensorboard.tick(job, self.book.findings, lambda: self.status(recent=True), final=final)
         yield
+        if final or (self._summed_up and job.phase is not self._final_phase):  # A node may end after the summary.
+            self._final_phase, final = job.phase, True
         if self._saver is not None and (final or not self._summed_up):
             self._saver.tick(now, job.world_size, final=final)
         self._announcer.save_notes()
