@@ -14,9 +14,9 @@ from support.fleet import Fleet
 from support.simulator import Simulation
 from verdict import conclude
 
-from rankwatch.detectors.window import COLUMNS
-from rankwatch.hub import run_folder, step_log
-from rankwatch.offline.step_table import write_table
+from rankwatch.readers.step_table import write_table
+from rankwatch.runs import run_folder, step_log
+from rankwatch.state.window import COLUMNS
 
 TABLE_STEPS = 40
 MONTH_RANKS, MONTH_DAYS = 48, 30

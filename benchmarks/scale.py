@@ -23,8 +23,8 @@ from support.agents import CULPRIT_LINE, GPUS, Agent, Training
 from support.jobs import LOCAL, free_port
 from verdict import conclude
 
-from rankwatch.detectors.patience import MIN_PATIENCE_SECONDS
-from rankwatch.hub.access import allow_many_connections
+from rankwatch.detectors.liveness.patience import MIN_PATIENCE_SECONDS
+from rankwatch.hub.http.access import allow_many_connections
 
 TOKEN = "the-simulated-jobs-token"
 JOIN_SECONDS, WARM_SECONDS, STEADY_SECONDS = 4, 15, 64  # The last holds one round of checks of 16,384 ranks.

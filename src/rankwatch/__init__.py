@@ -1,9 +1,9 @@
 """Watches a multi-GPU PyTorch job, and says which rank is slow or stuck."""
 
 from rankwatch.api import count, init, section, step
+from rankwatch.base.errors import SettingError
 from rankwatch.planning.api import benchmark, plan_recompute
 from rankwatch.planning.errors import PlanError
-from rankwatch.schema.errors import SettingError
 from rankwatch.schema.version import __version__
 
 __all__ = [

@@ -6,8 +6,8 @@ import os
 from contextlib import ContextDecorator
 from typing import TYPE_CHECKING
 
+from rankwatch.base.text import say
 from rankwatch.schema.settings import read_settings, unknown_variables
-from rankwatch.schema.text import say
 
 if TYPE_CHECKING:
     from rankwatch.probe.probe import Probe

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from rankwatch.api import init
-from rankwatch.schema.text import say
+from rankwatch.base.text import say
 
 USAGE = "usage: torchrun [OPTIONS] -m rankwatch.run (SCRIPT | -m MODULE) [ARGS]"
 

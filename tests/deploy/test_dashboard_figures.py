@@ -9,10 +9,10 @@ from support.dashboards import BOARDS, View, targets
 from support.jobs import need
 from support.reports import node, rank, record
 
-from rankwatch.detectors.job import Job
 from rankwatch.schema.finding import Finding, Kind, Severity
 from rankwatch.schema.report import GpuReading, NodeMemory, Usage
 from rankwatch.schema.settings import Settings
+from rankwatch.state.job import Job
 from rankwatch.views.metrics import render
 
 CULPRITS = {8: 5, 4096: 2501}  # By world size. The run is named after its size.

@@ -5,7 +5,7 @@ import socket
 import pytest
 from support.jobs import wait_for
 
-from rankwatch.hub.discovery import Listing
+from rankwatch.hub.http.discovery import Listing
 from rankwatch.schema.settings import Address
 
 

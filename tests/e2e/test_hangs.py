@@ -10,7 +10,7 @@ import pytest
 from support.jobs import line_of, need, rankwatch, script_path, torchrun
 from support.versions import GLOO_HAS_A_RECORDER, RECORDER_ON
 
-from rankwatch.agent.stacks import py_spy
+from rankwatch.agent.collectors.stacks import py_spy
 
 
 def pipe(job, name):

@@ -12,12 +12,13 @@ from support.jobs import rankwatch
 from support.receiver import SECRET, receiving
 from support.serving import serving
 
+from rankwatch.base.frames import Frame
 from rankwatch.cli.main import main
 from rankwatch.detectors.book import Book
-from rankwatch.hub.page_routes import add_page
-from rankwatch.hub.profile_files import NEWEST
-from rankwatch.hub.run_folder import FINDINGS, as_json
-from rankwatch.schema.finding import Finding, Frame, Severity
+from rankwatch.hub.http.page_routes import add_page
+from rankwatch.runs.profile_files import NEWEST
+from rankwatch.runs.run_folder import FINDINGS, as_json
+from rankwatch.schema.finding import Finding, Severity
 from rankwatch.schema.profile import SavedProfile
 
 MARKUP = "</script><img src=x><!--&amp;"

@@ -11,7 +11,7 @@ from support.scenarios import CULPRIT
 from support.watched import WatchedJob
 
 from rankwatch.cli.main import main
-from rankwatch.hub.run_folder import open_run
+from rankwatch.runs.run_folder import open_run
 from rankwatch.schema.ending import Ending
 
 

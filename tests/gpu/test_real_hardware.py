@@ -4,7 +4,7 @@ import pytest
 import torch
 from support.jobs import wait_for
 
-from rankwatch.agent.gpus import GpuWatch
+from rankwatch.agent.collectors.gpus import GpuWatch
 from rankwatch.probe import cuda
 
 

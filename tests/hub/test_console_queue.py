@@ -10,8 +10,8 @@ from support.jobs import wait_for
 from support.nodes import Cluster, Node
 from support.receiver import receiving
 
-from rankwatch.detectors.sampling import Sampling
-from rankwatch.hub import webhook
+from rankwatch.detectors.speed.sampling import Sampling
+from rankwatch.hub.sinks import webhook
 from rankwatch.schema.ending import Ending
 from rankwatch.schema.report import Nonfinite
 

@@ -9,7 +9,8 @@ import pytest
 from support.jobs import free_port, python_path, wait_for
 from support.nodes import Cluster
 
-from rankwatch.hub import lifetime, run_folder
+from rankwatch.hub import lifetime
+from rankwatch.runs import run_folder
 from rankwatch.schema.ending import Ending, ReceivedSignal
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 from support.cluster import STARTUP_SECONDS, Cluster
 
-from rankwatch.hub import run_folder, step_log
+from rankwatch.runs import run_folder, step_log
 from rankwatch.schema.checks import Topic
 from rankwatch.schema.hardware import Growth, Holder, RankMemory
 from rankwatch.schema.report import Check, GpuReading, NodeMemory, Nonfinite

@@ -3,8 +3,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from rankwatch import benchmark
+from rankwatch.base.errors import InputError
 from rankwatch.planning import timing
-from rankwatch.schema.errors import InputError
 
 
 class Clock:

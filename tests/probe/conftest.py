@@ -10,9 +10,9 @@ import torch
 from support.sim_device import Device, VirtualTime
 
 from rankwatch import api
-from rankwatch.probe import clock, device_clock
 from rankwatch.probe.guard import Hook
 from rankwatch.probe.probe import Probe
+from rankwatch.probe.timing import clock, device_clock
 from rankwatch.schema import slot
 from rankwatch.schema.phases import STEP_PHASES
 from rankwatch.schema.settings import Settings

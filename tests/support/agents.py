@@ -11,9 +11,8 @@ import time
 import msgspec
 import numpy as np
 
-from rankwatch.detectors.window import column
+from rankwatch.base.frames import Frame
 from rankwatch.schema.checks import Topic
-from rankwatch.schema.finding import Frame
 from rankwatch.schema.flight import Call, Flight
 from rankwatch.schema.hardware import GpuRoom, RankMemory
 from rankwatch.schema.inquiry import Account, Answer, Sighting, StackGroup
@@ -32,6 +31,7 @@ from rankwatch.schema.report import (
     Usage,
 )
 from rankwatch.schema.slot import Column
+from rankwatch.state.window import column
 
 GIB, GPUS = 2**30, 8
 SECONDS = {Phase.DATA: 0.02, Phase.FORWARD: 0.28, Phase.BACKWARD: 0.55, Phase.OPTIMIZER: 0.05}

@@ -11,9 +11,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from rankwatch.detectors.window import column
-from rankwatch.hub import run_folder
 from rankwatch.hub.hub import Hub
+from rankwatch.runs import run_folder
 from rankwatch.schema.ending import Ending, Failure
 from rankwatch.schema.inquiry import Answer, Sighting
 from rankwatch.schema.phases import Phase
@@ -21,6 +20,7 @@ from rankwatch.schema.rank import Group, RankInfo, RankState
 from rankwatch.schema.report import NodeReport, RankReport, StepRecord
 from rankwatch.schema.settings import Settings
 from rankwatch.schema.slot import Column
+from rankwatch.state.window import column
 
 STEP_SECONDS, RANKS_PER_NODE, SAMPLES = 1.0, 2, 8
 STARTUP_SECONDS = 3  # From a process's start to its first step's.

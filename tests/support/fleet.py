@@ -9,14 +9,15 @@ from unittest import mock
 
 import numpy as np
 
-from rankwatch.detectors.window import column
-from rankwatch.hub import routes, run_folder
+from rankwatch.hub.http import routes
 from rankwatch.hub.hub import Hub
+from rankwatch.runs import run_folder
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.rank import RankState
 from rankwatch.schema.report import GpuReading, NodeMemory, StepRecord, Usage
 from rankwatch.schema.settings import Settings
 from rankwatch.schema.slot import Column
+from rankwatch.state.window import column
 from support.reports import node, rank
 from support.serving import serving
 

@@ -5,15 +5,17 @@ from unittest import mock
 
 from msgspec.structs import replace
 
-from rankwatch.agent.gpus import CardHistory
-from rankwatch.agent.processes import Held
-from rankwatch.agent.rank_memory import MemoryWatch
-from rankwatch.detectors import book, gpu_fault, gpu_shared, gpu_throttled, memory_leak, memory_pressure, setup_mismatch
-from rankwatch.detectors.job import Job
+from rankwatch.agent.collectors.gpus import CardHistory
+from rankwatch.agent.collectors.processes import Held
+from rankwatch.agent.collectors.rank_memory import MemoryWatch
+from rankwatch.detectors import book
+from rankwatch.detectors.consistency import setup_mismatch
+from rankwatch.detectors.hardware import gpu_fault, gpu_shared, gpu_throttled, memory_leak, memory_pressure
 from rankwatch.schema.finding import Severity
 from rankwatch.schema.report import GpuReading, NodeMemory, Usage
 from rankwatch.schema.settings import Settings
 from rankwatch.schema.slot import Live
+from rankwatch.state.job import Job
 from support.reports import node, rank, record
 
 MIB, GIB = 2**20, 2**30

@@ -4,10 +4,10 @@ import asyncio
 import dataclasses
 from unittest import mock
 
-from rankwatch.agent.hub_lines import HubLines
-from rankwatch.hub import run_folder
+from rankwatch.agent.uplink.hub_lines import HubLines
+from rankwatch.base.node_folder import NodeFolder
 from rankwatch.hub.hub import Hub
-from rankwatch.schema.node_folder import NodeFolder
+from rankwatch.runs import run_folder
 from rankwatch.schema.rank import RankState
 from rankwatch.schema.settings import Settings
 from support.reports import node, rank, record

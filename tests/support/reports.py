@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from rankwatch.detectors.job import Job
-from rankwatch.detectors.window import column
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.rank import Group, RankInfo
 from rankwatch.schema.report import NodeReport, RankReport, StepRecord
 from rankwatch.schema.settings import Settings
 from rankwatch.schema.slot import Column
+from rankwatch.state.job import Job
+from rankwatch.state.window import column
 
 
 def record(step, rates=(0.1,), samples=8, **seconds):

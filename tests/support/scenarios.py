@@ -12,8 +12,8 @@ from unittest import mock
 import msgspec
 from msgspec.structs import replace
 
+from rankwatch.hub.http.routes import agents_app, public_app
 from rankwatch.hub.hub import Hub
-from rankwatch.hub.routes import agents_app, public_app
 from rankwatch.schema.ending import Ending, Failure
 from rankwatch.schema.hardware import Growth, Holder
 from rankwatch.schema.phases import Phase

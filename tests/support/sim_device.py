@@ -16,7 +16,8 @@ from types import SimpleNamespace
 import torch
 import torch._dynamo  # It checks the classes of torch.cuda as it is imported, so that must come before `install`.
 
-from rankwatch.probe import cuda, witness
+from rankwatch.probe import cuda
+from rankwatch.probe.background import witness
 
 MAX_QUEUED = 256
 MAX_COLLECTIVES = 100_000

@@ -8,11 +8,11 @@ so is a lone spike of up to twice the time.
 import numpy as np
 
 from rankwatch.detectors.book import Book
-from rankwatch.detectors.job import Job
-from rankwatch.detectors.window import Row, column
 from rankwatch.schema.finding import Severity
 from rankwatch.schema.phases import OWN_PHASES, Phase
 from rankwatch.schema.slot import Column
+from rankwatch.state.job import Job
+from rankwatch.state.window import Row, column
 
 SHARES = dict(zip(OWN_PHASES, (0.03, 0.30, 0.58, 0.07, 0.02), strict=True))
 TICK_SECONDS = 0.5

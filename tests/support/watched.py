@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import msgspec
 
-from rankwatch.hub import run_folder
-from rankwatch.hub.routes import public_app
+from rankwatch.hub.http.routes import public_app
+from rankwatch.runs import run_folder
 from rankwatch.schema.ending import Ending
 from rankwatch.schema.slot import Column
 from support.agents import GPUS

@@ -1,10 +1,10 @@
 from support.metrics import Metrics
 from support.reports import node, rank, record
 
-from rankwatch.detectors.job import Job
 from rankwatch.schema.finding import Finding, Kind, Place, Severity
 from rankwatch.schema.report import GpuReading
 from rankwatch.schema.settings import Settings
+from rankwatch.state.job import Job
 from rankwatch.views.metrics import render
 
 

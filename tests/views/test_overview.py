@@ -9,15 +9,15 @@ from support.fleet import GIB, Fleet, served
 from support.jobs import LOCAL
 from support.reports import node, rank, record
 
-from rankwatch.detectors.window import Row, column
 from rankwatch.hub.hub import Hub
 from rankwatch.schema.overview import Span
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.settings import Settings
 from rankwatch.schema.slot import Column
-from rankwatch.views.buckets import MAX_BUCKETS, Buckets
-from rankwatch.views.gauges import GaugeKeeper
-from rankwatch.views.trend import Trend
+from rankwatch.state.buckets import MAX_BUCKETS, Buckets
+from rankwatch.state.gauges import GaugeKeeper
+from rankwatch.state.trend import Trend
+from rankwatch.state.window import Row, column
 
 
 def fetch(fleet, route="/page/overview"):

@@ -4,13 +4,13 @@ import pytest
 from msgspec.structs import replace
 from support.reports import node, rank, record
 
+from rankwatch.base.errors import SettingError
 from rankwatch.detectors.book import Book
-from rankwatch.detectors.job import Job
 from rankwatch.hub.resume import Resume
-from rankwatch.schema.errors import SettingError
 from rankwatch.schema.report import GpuReading, StepRecord
 from rankwatch.schema.settings import Settings, read_settings
 from rankwatch.schema.slot import Column
+from rankwatch.state.job import Job
 from rankwatch.views.console import shares
 from rankwatch.views.status import status_of
 from rankwatch.views.throughput import peak_flops_of

@@ -5,9 +5,9 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from rankwatch.schema.node_folder import NodeFolder
+from rankwatch.base.node_folder import NodeFolder
+from rankwatch.base.text import say
 from rankwatch.schema.signals import SignalWatch
-from rankwatch.schema.text import say
 
 
 def main() -> None:

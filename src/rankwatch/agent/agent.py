@@ -9,20 +9,20 @@ import time
 
 from msgspec.structs import replace
 
-from rankwatch.agent import gpus
-from rankwatch.agent.alone import Alone
-from rankwatch.agent.captures import Captures
+from rankwatch.agent.collectors import gpus
+from rankwatch.agent.collectors.links import LinkWatch
+from rankwatch.agent.collectors.node_memory import read_node_memory
 from rankwatch.agent.console import Console
-from rankwatch.agent.hub_choice import choose_hub
-from rankwatch.agent.hub_lines import HubLines
-from rankwatch.agent.hub_link import HubLink
-from rankwatch.agent.inquiry import Inquirer
 from rankwatch.agent.leftovers import sweep
-from rankwatch.agent.links import LinkWatch
-from rankwatch.agent.local_hub import LocalHub
-from rankwatch.agent.node_memory import read_node_memory
-from rankwatch.agent.ranks import POLL_SECONDS, Ranks
-from rankwatch.schema.node_folder import NodeFolder
+from rankwatch.agent.ranks.ranks import POLL_SECONDS, Ranks
+from rankwatch.agent.requests.captures import Captures
+from rankwatch.agent.requests.inquiry import Inquirer
+from rankwatch.agent.uplink.alone import Alone
+from rankwatch.agent.uplink.hub_choice import choose_hub
+from rankwatch.agent.uplink.hub_lines import HubLines
+from rankwatch.agent.uplink.hub_link import HubLink
+from rankwatch.agent.uplink.local_hub import LocalHub
+from rankwatch.base.node_folder import NodeFolder
 from rankwatch.schema.report import LAST_REPORT_SECONDS, REPORT_SECONDS, NodeReport, Reply
 from rankwatch.schema.signals import SignalWatch
 

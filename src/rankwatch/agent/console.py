@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-from rankwatch.schema.text import line, write_stderr
+from rankwatch.base.text import line, write_stderr
 
 MAX_QUEUED = 1000
 FLUSH_SECONDS = 2.0

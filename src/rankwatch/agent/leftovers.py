@@ -3,7 +3,7 @@
 import time
 from contextlib import suppress
 
-from rankwatch.schema.node_folder import NodeFolder, name_prefix
+from rankwatch.base.node_folder import NodeFolder, name_prefix
 
 MIN_AGE_SECONDS = 60.0  # A younger folder may be one whose first rank is just making its slot.
 

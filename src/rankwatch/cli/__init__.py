@@ -1,1 +1,1 @@
-"""The `rankwatch` command, one file for each subcommand."""
+"""The `rankwatch` command: its entry point, and helpers that the subcommands share."""

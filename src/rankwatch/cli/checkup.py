@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 
-from rankwatch.agent import stacks
-from rankwatch.agent.gpus import GpuWatch
-from rankwatch.schema.errors import SettingError
+from rankwatch.agent.collectors import stacks
+from rankwatch.agent.collectors.gpus import GpuWatch
+from rankwatch.base.errors import SettingError
+from rankwatch.base.text import plural
 from rankwatch.schema.settings import Address, read_settings, unknown_variables
-from rankwatch.schema.text import plural
 from rankwatch.views.terminal import size
 
 OLDEST_TORCH = (2, 6)

@@ -7,18 +7,18 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
-from rankwatch.cli.saved import entries_of, gauges_of
-from rankwatch.detectors.window import COLUMNS, Row
-from rankwatch.hub.profile_files import NEWEST, open_saved
-from rankwatch.hub.run_folder import Run
-from rankwatch.hub.step_log import Entry
-from rankwatch.schema.errors import InputError
+from rankwatch.base.errors import InputError
+from rankwatch.base.text import name_ranks
+from rankwatch.runs.profile_files import NEWEST, open_saved
+from rankwatch.runs.run_folder import Run
+from rankwatch.runs.saved import entries_of, gauges_of
+from rankwatch.runs.step_log import Entry
 from rankwatch.schema.slot import Column
-from rankwatch.schema.text import name_ranks
+from rankwatch.state.trend import Trend
+from rankwatch.state.window import COLUMNS, Row
 from rankwatch.views.overview import overview_of, peers_of
 from rankwatch.views.page import saved_page
 from rankwatch.views.profile import Table, table_of
-from rankwatch.views.trend import Trend
 
 CHARTED_RANKS = 64  # The worst ones. Each adds some kilobytes to a file that is meant for a ticket.
 PROFILE_ROWS = 4000  # About 2 MB. Past them, whole ranks are left out of the profile.

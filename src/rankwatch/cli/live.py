@@ -10,9 +10,9 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from rankwatch.schema.errors import InputError
+from rankwatch.base.errors import InputError
+from rankwatch.base.node_folder import NodeFolder, bases, name_prefix
 from rankwatch.schema.hub_files import HUB_PLAN, HUB_SEAT, HubPlan, HubSeat
-from rankwatch.schema.node_folder import NodeFolder, bases, name_prefix
 from rankwatch.schema.settings import read_settings
 
 T = TypeVar("T")

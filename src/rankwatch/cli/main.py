@@ -7,9 +7,9 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from rankwatch.cli import analyze, compare, demo, doctor, exec, hub, page, profile, report, stacks, top
-from rankwatch.schema.errors import InputError
-from rankwatch.schema.text import printable
+from rankwatch.base.errors import InputError
+from rankwatch.base.text import printable
+from rankwatch.cli.commands import analyze, compare, demo, doctor, exec, hub, page, profile, report, stacks, top
 from rankwatch.schema.version import __version__
 
 COMMANDS = (demo, top, page, stacks, profile, report, compare, analyze, doctor, hub, exec)

@@ -9,16 +9,16 @@ from pathlib import Path
 
 import numpy as np
 
+from rankwatch.base.errors import InputError
+from rankwatch.base.text import PREFIX as SAID
 from rankwatch.cli.checkup import Grade, Result
-from rankwatch.cli.saved import entries_of
 from rankwatch.cli.torchrun import launch
-from rankwatch.detectors.window import COLUMNS
-from rankwatch.hub.run_folder import open_run
-from rankwatch.schema.errors import InputError
+from rankwatch.runs.run_folder import open_run
+from rankwatch.runs.saved import entries_of
 from rankwatch.schema.settings import PREFIX
-from rankwatch.schema.text import PREFIX as SAID
+from rankwatch.state.trend import usual_of
+from rankwatch.state.window import COLUMNS
 from rankwatch.views.terminal import milliseconds
-from rankwatch.views.trend import usual_of
 
 TIMEOUT_SECONDS = 180.0  # Torch can take a minute to load from a cold network file system.
 TOLERANCE_SECONDS, TOLERANCE_RATIO = 0.003, 0.1  # The greater holds. The least planted cost is 10 ms.

@@ -1,1 +1,1 @@
-"""The job's state, and pure functions from it to findings. No I/O and no clock."""
+"""Functions from the job's state to findings. No I/O and no clock."""

@@ -5,32 +5,22 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from rankwatch.detectors import (
+from rankwatch.detectors.consistency import (
     duplicate_data,
-    gpu_fault,
-    gpu_shared,
-    gpu_throttled,
-    hang,
-    imbalance,
-    input_bound,
     lr_mismatch,
-    memory_leak,
-    memory_pressure,
-    node_lost,
     nonfinite,
-    not_measuring,
-    rank_lost,
     repeated_epoch,
     setup_mismatch,
-    slowdown,
     step_mismatch,
-    straggler,
     throughput_mismatch,
     weight_divergence,
 )
-from rankwatch.detectors.job import Job
-from rankwatch.detectors.sampling import Sampling
+from rankwatch.detectors.hardware import gpu_fault, gpu_shared, gpu_throttled, memory_leak, memory_pressure
+from rankwatch.detectors.liveness import hang, node_lost, not_measuring, rank_lost
+from rankwatch.detectors.speed import imbalance, input_bound, slowdown, straggler
+from rankwatch.detectors.speed.sampling import Sampling
 from rankwatch.schema.finding import Finding, Kind, Place, State
+from rankwatch.state.job import Job
 
 # A detector is given the open findings, and returns those that hold now.
 Detector = Callable[[Job, Sequence[Finding]], list[Finding]]

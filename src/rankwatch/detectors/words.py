@@ -1,7 +1,7 @@
 """Phrases that several detectors use."""
 
-from rankwatch.detectors.job import Job
-from rankwatch.schema.text import duration, name_ranks, plural
+from rankwatch.base.text import duration, name_ranks, plural
+from rankwatch.state.job import Job
 
 LISTED_NODES = 3
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import msgspec
 
+from rankwatch.base.node_folder import NodeFolder
 from rankwatch.hub.serve import serve
 from rankwatch.schema.hub_files import HUB_PLAN, HubPlan
-from rankwatch.schema.node_folder import NodeFolder
 from rankwatch.schema.signals import SignalWatch
 
 signals = SignalWatch()

@@ -5,14 +5,15 @@ from dataclasses import dataclass, field, replace
 
 import msgspec
 
+from rankwatch.base.errors import InputError
+from rankwatch.base.frames import Frame
 from rankwatch.detectors.book import MAX_FINDINGS, Book, Change
-from rankwatch.detectors.job import Job
-from rankwatch.hub import run_folder
 from rankwatch.hub.console_queue import ConsoleQueue
-from rankwatch.hub.recorder import Recorder
-from rankwatch.hub.webhook import Webhook
-from rankwatch.schema.errors import InputError
-from rankwatch.schema.finding import Finding, Frame, Kind, Severity, State
+from rankwatch.hub.sinks.webhook import Webhook
+from rankwatch.runs import run_folder
+from rankwatch.runs.recorder import Recorder
+from rankwatch.schema.finding import Finding, Kind, Severity, State
+from rankwatch.state.job import Job
 from rankwatch.views import console
 
 LINE_SECONDS = 6.0  # A new finding waits this long for its source line, so that it is printed once and whole.

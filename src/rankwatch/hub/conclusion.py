@@ -4,14 +4,14 @@ import signal
 
 from msgspec import structs
 
-from rankwatch.detectors import outside_stop, rank_lost
-from rankwatch.detectors.departure import Part
-from rankwatch.detectors.job import Job
+from rankwatch.detectors.liveness import outside_stop, rank_lost
 from rankwatch.schema.ending import signal_name
 from rankwatch.schema.finding import Finding, Kind
 from rankwatch.schema.rank import RankState
 from rankwatch.schema.report import LAST_REPORT_SECONDS, NodeReport
 from rankwatch.schema.status import JobEnding, JobPhase, Outcome
+from rankwatch.state.departure import Part
+from rankwatch.state.job import Job
 
 OTHER_NODES_SECONDS = 3.0  # After rank 0's node has ended, how long the summary waits for the others.
 CONSOLE_GONE_SECONDS = 2.0  # The agent of a node that has ended reports many times a second until it exits.

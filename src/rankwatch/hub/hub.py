@@ -10,35 +10,36 @@ from pathlib import Path
 
 import msgspec
 
-from rankwatch.detectors import hang
+from rankwatch.base.errors import InputError
+from rankwatch.base.text import line
 from rankwatch.detectors.book import Book
-from rankwatch.detectors.job import Job
-from rankwatch.detectors.patience import patience
-from rankwatch.hub import conclusion, run_folder
-from rankwatch.hub.abort import HANG_IGNORED, Abort
+from rankwatch.detectors.liveness import hang
+from rankwatch.detectors.liveness.patience import patience
+from rankwatch.hub import conclusion
 from rankwatch.hub.announcer import Announcer
 from rankwatch.hub.console_queue import ConsoleQueue
-from rankwatch.hub.profile_files import ProfileFiles
-from rankwatch.hub.profiles import Profiles
-from rankwatch.hub.recorder import Recorder
+from rankwatch.hub.requests.abort import HANG_IGNORED, Abort
+from rankwatch.hub.requests.profiles import Profiles
 from rankwatch.hub.resume import Resume
 from rankwatch.hub.saver import Saver
-from rankwatch.hub.step_log import Entry
-from rankwatch.hub.tensorboard import TensorBoard
-from rankwatch.hub.webhook import Webhook
-from rankwatch.schema.errors import InputError
+from rankwatch.hub.sinks.tensorboard import TensorBoard
+from rankwatch.hub.sinks.webhook import Webhook
+from rankwatch.runs import run_folder
+from rankwatch.runs.profile_files import ProfileFiles
+from rankwatch.runs.recorder import Recorder
+from rankwatch.runs.step_log import Entry
 from rankwatch.schema.finding import Kind, State, first_of
 from rankwatch.schema.inquiry import Stacks
 from rankwatch.schema.overview import Gauges
 from rankwatch.schema.report import REPORT_SECONDS, HubFacts, NodeReport, Reply, report_seconds
 from rankwatch.schema.settings import Settings
 from rankwatch.schema.status import JobEnding, JobPhase, Status
-from rankwatch.schema.text import line
+from rankwatch.state.gauges import GaugeKeeper
+from rankwatch.state.job import Job
+from rankwatch.state.trend import Trend
 from rankwatch.views import console, metrics
-from rankwatch.views.gauges import GaugeKeeper
 from rankwatch.views.node_series import NodeSeries
 from rankwatch.views.status import status_of
-from rankwatch.views.trend import Trend
 
 GREET_SECONDS = 15.0  # The first line waits this long for each rank's device, which its first step shows.
 FLUSH_SECONDS = 2.0  # Less than an agent waits for a reply.

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rankwatch.detectors.attempt import Attempt
-from rankwatch.detectors.job import Job
-from rankwatch.detectors.tally import Tally
-from rankwatch.detectors.track import Process, Track
 from rankwatch.schema.finding import Kind
 from rankwatch.schema.rank import RankInfo
 from rankwatch.schema.report import RankReport
+from rankwatch.state.attempt import Attempt
+from rankwatch.state.job import Job
+from rankwatch.state.tally import Tally
+from rankwatch.state.track import Process, Track
 
 
 @dataclass(frozen=True)

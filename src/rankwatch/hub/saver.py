@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Mapping
 
-from rankwatch.hub.recorder import Recorder
+from rankwatch.runs.recorder import Recorder
 
 SAVE_SECONDS = 2.0  # With the wait for a report, what a kill can cost the run folder. A finding is saved at once.
 SAVE_SECONDS_PER_RANK = 0.002  # So that saving takes the same share of a core in a job of any size.

@@ -10,11 +10,13 @@ from pathlib import Path
 import msgspec
 from aiohttp import web
 
-from rankwatch.hub import access, lifetime, page_routes, ports, routes, run_folder
-from rankwatch.hub.discovery import Listing
+from rankwatch.base.node_folder import NodeFolder
+from rankwatch.hub import lifetime
+from rankwatch.hub.http import access, page_routes, ports, routes
+from rankwatch.hub.http.discovery import Listing
 from rankwatch.hub.hub import Hub
+from rankwatch.runs import run_folder
 from rankwatch.schema.hub_files import HUB_SEAT, HubPlan, HubSeat
-from rankwatch.schema.node_folder import NodeFolder
 from rankwatch.schema.report import CALM_SECONDS
 from rankwatch.schema.settings import Address
 from rankwatch.schema.signals import SignalWatch

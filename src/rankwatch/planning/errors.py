@@ -1,6 +1,6 @@
 """The planner's error. It has a file of its own so that `import rankwatch` needs no torch."""
 
-from rankwatch.schema.errors import InputError
+from rankwatch.base.errors import InputError
 
 
 class PlanError(InputError):

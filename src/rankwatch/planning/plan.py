@@ -5,9 +5,9 @@ from typing import TypeVar
 
 from torch import nn
 
+from rankwatch.base.text import plural, printable, size
 from rankwatch.planning import blocks
 from rankwatch.planning.blocks import Block, Segment
-from rankwatch.schema.text import plural, printable, size
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _LISTED_SEGMENTS = 12  # With the rest of the plan, they fit one screen.

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from rankwatch.base.text import size
 from rankwatch.planning.blocks import Segment, unwrap
 from rankwatch.planning.chain import Usage, chains
 from rankwatch.planning.errors import PlanError
@@ -14,7 +15,6 @@ from rankwatch.planning.fakes import make_fakes
 from rankwatch.planning.plan import Plan
 from rankwatch.planning.search import Choice, best_choices
 from rankwatch.planning.trace import peak_bytes, record
-from rankwatch.schema.text import size
 
 _WORTHWHILE = 0.98  # A smaller gain is within the prediction's error, and isn't worth more or smaller blocks.
 _AS_LOW = 0.998  # So that no block is recomputed for the sake of a few indices.

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from rankwatch.base.errors import InputError
+from rankwatch.base.text import duration, plural, size
 from rankwatch.planning import peak
 from rankwatch.planning.nested import replace_tensors
-from rankwatch.probe.batch_size import batch_size
-from rankwatch.schema.errors import InputError
-from rankwatch.schema.text import duration, plural, size
+from rankwatch.probe.timing.batch_size import batch_size
 
 _NOISE = 0.05  # Two timings of the same thing differ by a few percent.
 _PREFETCH_SHARE = 0.25  # A queue that holds more of the timed batches than this can flatter the loader by a third.

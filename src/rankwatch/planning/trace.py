@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._python_dispatch import _disable_current_modes
 
+from rankwatch.base.text import printable
 from rankwatch.planning import blocks
 from rankwatch.planning.conditions import version
 from rankwatch.planning.errors import PlanError
@@ -23,7 +24,6 @@ from rankwatch.planning.meter import NEEDS_VALUES, NEVER, Meter, Storage
 from rankwatch.planning.nested import tensors_in
 from rankwatch.planning.replay import call_plainly
 from rankwatch.planning.words import layer
-from rankwatch.schema.text import printable
 
 _LISTED_SHAPES = 4  # More no longer fit a line.
 

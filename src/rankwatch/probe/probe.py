@@ -12,10 +12,12 @@ from typing import Any
 
 import torch
 
-from rankwatch.probe import cuda, launch
+from rankwatch.base.node_folder import SHARED_MEMORY, NodeFolder
+from rankwatch.base.text import say
+from rankwatch.probe import cuda
+from rankwatch.probe.background.keeper import Keeper
+from rankwatch.probe.background.witness import Witness
 from rankwatch.probe.checks.checks import Checks
-from rankwatch.probe.device_clock import DeviceClock
-from rankwatch.probe.groups import Groups
 from rankwatch.probe.guard import Hook, hide_from_dynamo
 from rankwatch.probe.hooks import (
     backward,
@@ -30,17 +32,16 @@ from rankwatch.probe.hooks import (
     profiler,
     wrappers,
 )
-from rankwatch.probe.keeper import Keeper
-from rankwatch.probe.setup import Survey
+from rankwatch.probe.identity import launch
+from rankwatch.probe.identity.groups import Groups
+from rankwatch.probe.identity.setup import Survey
+from rankwatch.probe.identity.topology import Topology
 from rankwatch.probe.slot import SlotWriter
-from rankwatch.probe.timeline import Timeline
-from rankwatch.probe.topology import Topology
-from rankwatch.probe.witness import Witness
-from rankwatch.schema.node_folder import SHARED_MEMORY, NodeFolder
+from rankwatch.probe.timing.device_clock import DeviceClock
+from rankwatch.probe.timing.timeline import Timeline
 from rankwatch.schema.rank import MAX_RANKS, BlindSpot, RankInfo
 from rankwatch.schema.settings import Settings
 from rankwatch.schema.slot import FAILED, FINISHED, Launch, Live, SlotInfo
-from rankwatch.schema.text import say
 
 
 class Probe:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity
 
+from rankwatch.base.text import encodable
 from rankwatch.profiling.events import read_events
 from rankwatch.profiling.modules import Guard, ModuleWatch
 from rankwatch.profiling.names import name_modules
@@ -18,7 +19,6 @@ from rankwatch.profiling.table import add_up
 from rankwatch.profiling.trace import write_trace
 from rankwatch.schema.profile import MAX_RANK_TRACE_EVENTS, TRACE_EVENTS, Capture, Layer, ProfileOrder, RowKind
 from rankwatch.schema.settings import MAX_NAME_LENGTH
-from rankwatch.schema.text import encodable
 
 MAX_ROWS = 8000  # Both passes of a dense model of 200 blocks. A mixture of experts can have more.
 _LOG_LEVEL = "KINETO_LOG_LEVEL"

@@ -1,1 +1,1 @@
-"""What crosses a boundary between processes or releases. What the probe imports needs only the standard library."""
+"""The records that processes exchange or save. Those that the probe imports need only the standard library."""

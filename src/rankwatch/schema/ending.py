@@ -3,7 +3,7 @@
 import signal
 from dataclasses import dataclass
 
-from rankwatch.schema.finding import Frame
+from rankwatch.base.frames import Frame
 
 # What people and schedulers send to end a job, or to warn that it is about to be ended.
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)

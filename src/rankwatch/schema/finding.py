@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
+from rankwatch.base.frames import Frame
 from rankwatch.schema.phases import Phase
 
 
@@ -42,16 +43,6 @@ class Kind(str, Enum):
 class State(str, Enum):
     OPEN = "open"
     RESOLVED = "resolved"
-
-
-@dataclass(frozen=True)
-class Frame:
-    file: str
-    line: int
-    function: str
-
-    def __str__(self) -> str:
-        return f"{self.function}, {self.file.rpartition('/')[2]}:{self.line}"
 
 
 @dataclass(frozen=True)

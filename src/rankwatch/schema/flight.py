@@ -5,8 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rankwatch.schema.finding import Frame
-from rankwatch.schema.frames import users_frame
+from rankwatch.base.frames import Frame, users_frame
 
 _NAMES = {
     "_all_gather_base": "all_gather",

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
+from rankwatch.base.frames import Frame
 from rankwatch.schema.ending import Failure
-from rankwatch.schema.finding import Frame
 from rankwatch.schema.flight import Flight
 
 INQUIRY_FILE = "inquiry.json"  # In the node's folder. Each rank answers in a file of its own.

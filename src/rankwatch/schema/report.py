@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from rankwatch.base.frames import Frame
 from rankwatch.schema.checks import Topic
 from rankwatch.schema.ending import Ending, ReceivedSignal
-from rankwatch.schema.finding import Frame
 from rankwatch.schema.hardware import RankMemory
 from rankwatch.schema.inquiry import Answer, Inquiry
 from rankwatch.schema.message import Message

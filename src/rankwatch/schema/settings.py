@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from rankwatch.schema.errors import SettingError
+from rankwatch.base.errors import SettingError
 from rankwatch.schema.finding import Kind
 from rankwatch.schema.profile import MIN_EVERY
 

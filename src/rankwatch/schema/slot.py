@@ -7,10 +7,10 @@ process group, the seconds of each section, and a ring of step records. Times ar
 from dataclasses import dataclass
 from typing import Final
 
+from rankwatch.base.process import ProcessId
 from rankwatch.schema.checks import RING_DOUBLES
 from rankwatch.schema.ending import Failure
 from rankwatch.schema.phases import STEP_PHASES
-from rankwatch.schema.process import ProcessId
 from rankwatch.schema.rank import RankInfo
 from rankwatch.schema.settings import Settings
 

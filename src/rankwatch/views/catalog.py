@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Generic, Literal, TypeVar
 
-from rankwatch.detectors.job import Job
-from rankwatch.detectors.track import Track
 from rankwatch.schema.hardware import CLOCK_EVENTS
 from rankwatch.schema.phases import STEP_PHASES
 from rankwatch.schema.report import GpuReading, Link, NodeMemory, Usage
 from rankwatch.schema.slot import Column
 from rankwatch.schema.status import JobPhase
+from rankwatch.state.job import Job
+from rankwatch.state.track import Track
 
 T = TypeVar("T")
 Samples = Iterable[tuple[tuple[str, ...], float | None]]  # Further labels, and a value. None gives no series.

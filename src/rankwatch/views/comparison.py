@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rankwatch.detectors.window import PAUSE_SHARE, Floats
 from rankwatch.schema.overview import Gauges
 from rankwatch.schema.phases import STEP_PHASES, Phase
 from rankwatch.schema.status import Status
+from rankwatch.state.window import PAUSE_SHARE, Floats
 from rankwatch.views.status import counted_ratio
 
 WARM_UP_SHARE, WARM_UP_STEPS = 0.1, 20  # The lesser is left out, and always the first step.

@@ -6,8 +6,8 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from rankwatch.base.text import amount, plural, printable
 from rankwatch.schema.phases import Phase
-from rankwatch.schema.text import amount, plural, printable
 from rankwatch.views.comparison import PAUSES, Comparison, Difference, Measured
 from rankwatch.views.terminal import milliseconds, size
 

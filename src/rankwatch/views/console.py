@@ -4,12 +4,12 @@ import shlex
 import time
 from collections.abc import Sequence
 
+from rankwatch.base.text import PREFIX, amount, block, duration, line, name_ranks, plural, printable
 from rankwatch.detectors.book import Change
-from rankwatch.detectors.job import Job
 from rankwatch.schema.finding import Finding, Severity, State
 from rankwatch.schema.phases import STEP_PHASES
 from rankwatch.schema.status import JobPhase, Outcome, Status, Use
-from rankwatch.schema.text import PREFIX, amount, block, duration, line, name_ranks, plural, printable
+from rankwatch.state.job import Job
 from rankwatch.views import throughput
 
 LISTED_DEVICES = 16  # Ranks. Past this, the first line gives counts.

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import TypeVar
 
-from rankwatch.detectors.job import Job
-from rankwatch.detectors.tally import STEP_BOUNDS_SECONDS
-from rankwatch.detectors.track import Track
 from rankwatch.schema.finding import Finding, State
 from rankwatch.schema.report import GpuReading, Link, NodeMemory
+from rankwatch.state.job import Job
+from rankwatch.state.tally import STEP_BOUNDS_SECONDS
+from rankwatch.state.track import Track
 from rankwatch.views import catalog
 from rankwatch.views.catalog import Metric
 from rankwatch.views.exposition import family, heading, labels, sample, series

@@ -6,9 +6,9 @@ Writing them all takes a second at 16,384 ranks, so they are written in turns, a
 import math
 from collections.abc import Iterable, Iterator
 
-from rankwatch.detectors.job import Job
-from rankwatch.detectors.track import Track
 from rankwatch.schema.report import NodeReport
+from rankwatch.state.job import Job
+from rankwatch.state.track import Track
 from rankwatch.views import catalog
 from rankwatch.views.exposition import labels, series
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import msgspec
 
+from rankwatch.base.text import PREFIX, line, plural
 from rankwatch.schema.finding import Finding, Severity, State
-from rankwatch.schema.text import PREFIX, line, plural
 from rankwatch.views.console import finding_block
 
 LISTED_FINDINGS = 10

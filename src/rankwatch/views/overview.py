@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean, median_low
 
+from rankwatch.base.text import name_ranks, plural
 from rankwatch.schema.finding import Finding, Kind, Severity, State
 from rankwatch.schema.overview import End, Gauges, Overview, RankRow, Verdict
 from rankwatch.schema.phases import OWN_PHASES, STEP_PHASES, Phase
 from rankwatch.schema.rank import RankState
 from rankwatch.schema.status import JobPhase, Outcome, RankStatus, Status
-from rankwatch.schema.text import name_ranks, plural
+from rankwatch.state.trend import Trend
 from rankwatch.views.console import ending_text
 from rankwatch.views.pause import open_pause_finding, show_waiting, victims_of
 from rankwatch.views.status import counted_ratio
-from rankwatch.views.trend import Trend
 
 PAUSE_SECONDS, PAUSE_STEPS = 5.0, 3  # With no step for longer than both, the last rates no longer hold.
 LEVEL_RATIO = 0.02  # Ranks that are less far behind stay in order, or noise would shuffle them every second.

@@ -9,13 +9,13 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 from statistics import fmean
 
-from rankwatch.detectors.job import Job
-from rankwatch.detectors.tally import holds_pause
 from rankwatch.schema.finding import Finding, Kind, State
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.rank import RankState
 from rankwatch.schema.status import JobPhase, Status, Use
 from rankwatch.schema.throughput import Rate
+from rankwatch.state.job import Job
+from rankwatch.state.tally import holds_pause
 
 MIN_PAUSE_SECONDS = 5.0  # A shorter one is counted soon enough by the step that ends it.
 

@@ -6,8 +6,8 @@ from typing import Literal
 
 import msgspec
 
+from rankwatch.base.text import duration
 from rankwatch.schema.profile import Capture, Difference, Layer, RowKind, SavedProfile
-from rankwatch.schema.text import duration
 
 
 class Row(msgspec.Struct, frozen=True, kw_only=True, rename={"pass_": "pass"}):

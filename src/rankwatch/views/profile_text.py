@@ -8,7 +8,7 @@ from itertools import groupby
 import msgspec
 from rich.cells import cell_len
 
-from rankwatch.schema.text import name_ranks, plural, printable
+from rankwatch.base.text import name_ranks, plural, printable
 from rankwatch.views.profile import Row, Table
 
 LISTED_VERDICTS = 8

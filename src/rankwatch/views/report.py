@@ -6,10 +6,10 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from rankwatch.base.text import PREFIX, amount, plural, printable
 from rankwatch.schema.finding import Finding, Severity, State
 from rankwatch.schema.phases import STEP_PHASES
 from rankwatch.schema.status import RankStatus, Status
-from rankwatch.schema.text import PREFIX, amount, plural, printable
 from rankwatch.views.console import finding_block, headline, shares
 from rankwatch.views.terminal import HEADINGS, milliseconds
 

@@ -2,9 +2,9 @@
 
 from itertools import groupby
 
-from rankwatch.schema.frames import is_users
+from rankwatch.base.frames import is_users
+from rankwatch.base.text import name_ranks, plural, printable
 from rankwatch.schema.inquiry import StackGroup, Stacks
-from rankwatch.schema.text import name_ranks, plural, printable
 
 
 def render(stacks: Stacks, *, every_frame: bool) -> str:

@@ -3,12 +3,12 @@
 import sys
 from dataclasses import replace
 
-from rankwatch.detectors.job import Job
-from rankwatch.detectors.track import Track
-from rankwatch.detectors.window import column
 from rankwatch.schema.phases import STEP_PHASES
 from rankwatch.schema.slot import Column
 from rankwatch.schema.status import LearningRate, RankStatus, Status
+from rankwatch.state.job import Job
+from rankwatch.state.track import Track
+from rankwatch.state.window import column
 from rankwatch.views.pause import with_open_pause
 from rankwatch.views.throughput import throughput_of, with_totals
 

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 
-from rankwatch.detectors.job import Job
 from rankwatch.schema.finding import Finding, Severity, State
 from rankwatch.schema.phases import STEP_PHASES
 from rankwatch.schema.status import Status
+from rankwatch.state.job import Job
 from rankwatch.views.console import finding_block
 
 MAX_RATES = 16  # Each is a chart.

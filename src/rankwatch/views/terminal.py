@@ -5,8 +5,8 @@ import sys
 
 from rich.console import Console, RenderableType
 
+from rankwatch.base.text import size as known_size
 from rankwatch.schema.phases import Phase
-from rankwatch.schema.text import size as known_size
 
 HEADINGS = {Phase.FORWARD: "fwd", Phase.BACKWARD: "bwd", Phase.OPTIMIZER: "optim", Phase.CHECKPOINT: "ckpt"}
 

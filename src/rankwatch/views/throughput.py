@@ -3,11 +3,11 @@
 import re
 from dataclasses import replace
 
-from rankwatch.detectors.job import Job
-from rankwatch.detectors.meter import Amount
+from rankwatch.base.text import amount
 from rankwatch.schema.status import Status
-from rankwatch.schema.text import amount
 from rankwatch.schema.throughput import Rate, Throughput
+from rankwatch.state.job import Job
+from rankwatch.state.meter import Amount
 
 # Dense bf16 TFLOPS from NVIDIA's datasheets, by the words in NVML's name. The first that fits is taken, and 0 is
 # a card that shares a name with another and whose figure isn't listed.

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from rich.console import Console, Group, RenderableType
 from rich.text import Text
 
+from rankwatch.base.text import amount, duration, plural, printable
 from rankwatch.schema.finding import Finding, State
 from rankwatch.schema.overview import GpuRow, Overview, RankRow, Span
 from rankwatch.schema.phases import STEP_PHASES, Phase
 from rankwatch.schema.rank import RankState
 from rankwatch.schema.status import Use
-from rankwatch.schema.text import amount, duration, plural, printable
 from rankwatch.views.terminal import HEADINGS, milliseconds, size
 
 FINDINGS_SHARE = 0.45  # Of the screen's lines, at most, so that the worst ranks always show.

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from rankwatch.probe.batch_size import batch_size
-from rankwatch.probe.batches import MODEL_INPUT
 from rankwatch.probe.checks.contents import digest_fields, sample_fields
 from rankwatch.probe.checks.outbox import Outbox, digest
-from rankwatch.probe.timeline import Timeline
+from rankwatch.probe.timing.batch_size import batch_size
+from rankwatch.probe.timing.batches import MODEL_INPUT
+from rankwatch.probe.timing.timeline import Timeline
 from rankwatch.schema.checks import Topic
 
 EPOCH_BATCHES = 4  # So many don't come again by chance, and a look at one batch before training is no epoch.

@@ -4,7 +4,7 @@ from typing import Any
 
 from rankwatch.probe import cuda
 from rankwatch.probe.checks.outbox import Outbox, is_readable
-from rankwatch.probe.timeline import Timeline
+from rankwatch.probe.timing.timeline import Timeline
 from rankwatch.schema.checks import CheckLive
 
 LASTING_STEPS = 3  # Weights that hold a NaN never give a finite loss again, so one that passes sooner did no harm.

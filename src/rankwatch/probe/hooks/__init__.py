@@ -1,1 +1,1 @@
-"""One file for each thing that is hooked."""
+"""Wrappers around torch, one file for each thing that is hooked."""

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from rankwatch.probe.buckets import BACKWARD
 from rankwatch.probe.guard import Hook
+from rankwatch.probe.timing.buckets import BACKWARD
 from rankwatch.schema.phases import OPERATIONS
 from rankwatch.schema.rank import BlindSpot
 
 if TYPE_CHECKING:
     from rankwatch.probe.probe import Probe
-    from rankwatch.probe.timeline import Resume
+    from rankwatch.probe.timing.timeline import Resume
 
 _REDUCTION = OPERATIONS.index("gradient reduction")
 _PASSES_WITH_NO_STEP = 32  # Trial passes before the optimizer is built are far fewer.

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from rankwatch.probe.buckets import CHECKPOINT
 from rankwatch.probe.guard import Hook
+from rankwatch.probe.timing.buckets import CHECKPOINT
 
 if TYPE_CHECKING:
     from rankwatch.probe.probe import Probe
-    from rankwatch.probe.timeline import Resume
+    from rankwatch.probe.timing.timeline import Resume
 
 
 def install(probe: Probe, hook: Hook) -> None:

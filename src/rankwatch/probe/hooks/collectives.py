@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
-from rankwatch.probe.disguises import NativeOnly, SameOperator
 from rankwatch.probe.guard import Hook
+from rankwatch.probe.hooks.disguises import NativeOnly, SameOperator
 from rankwatch.schema.phases import OPERATIONS
 from rankwatch.schema.rank import BlindSpot
 
 if TYPE_CHECKING:
     from rankwatch.probe.probe import Probe
-    from rankwatch.probe.timeline import Resume
+    from rankwatch.probe.timing.timeline import Resume
 
 # The methods of ProcessGroup for each operation. They vary between releases of torch.
 _METHODS = {

@@ -5,8 +5,8 @@ from __future__ import annotations
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from rankwatch.probe.clock import COMPILE_SECONDS
 from rankwatch.probe.guard import Hook
+from rankwatch.probe.timing.clock import COMPILE_SECONDS
 
 if TYPE_CHECKING:
     from rankwatch.probe.probe import Probe

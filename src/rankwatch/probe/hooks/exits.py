@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
-from rankwatch.probe import failures
-from rankwatch.probe.disguises import NativeOnly
+from rankwatch.probe.background import failures
 from rankwatch.probe.guard import Hook, is_in_handler
+from rankwatch.probe.hooks.disguises import NativeOnly
 from rankwatch.schema.ending import STOP_SIGNALS
 from rankwatch.schema.slot import FAILED, FINISHED, Farewell, Live
 

@@ -6,8 +6,8 @@ import gc
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from rankwatch.probe.clock import GC_SECONDS
 from rankwatch.probe.guard import Hook
+from rankwatch.probe.timing.clock import GC_SECONDS
 
 if TYPE_CHECKING:
     from rankwatch.probe.probe import Probe

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import dataloader
 
-from rankwatch.probe.batch_size import batch_size
 from rankwatch.probe.guard import RAISED, Hook
+from rankwatch.probe.timing.batch_size import batch_size
 
 if TYPE_CHECKING:
     from rankwatch.probe.probe import Probe

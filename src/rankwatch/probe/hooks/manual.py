@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from rankwatch.base.text import encodable
 from rankwatch.probe import cuda
-from rankwatch.probe.buckets import CHECKPOINT, EVAL
+from rankwatch.probe.timing.buckets import CHECKPOINT, EVAL
 from rankwatch.schema.profile import RowKind
 from rankwatch.schema.settings import MAX_NAME_LENGTH
 from rankwatch.schema.slot import MAX_SECTIONS
-from rankwatch.schema.text import encodable
 
 if TYPE_CHECKING:
     from rankwatch.probe.probe import Probe
-    from rankwatch.probe.timeline import Resume
+    from rankwatch.probe.timing.timeline import Resume
 
 _PHASES = {"eval": EVAL, "checkpoint": CHECKPOINT}
 

@@ -16,14 +16,14 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from rankwatch.probe import cuda
-from rankwatch.probe.buckets import EVAL, GAP, OPTIMIZER, OTHER
 from rankwatch.probe.guard import Hook, run_uncompiled
-from rankwatch.probe.timeline import STEP_WRAPPER, optimizer_depth
+from rankwatch.probe.timing.buckets import EVAL, GAP, OPTIMIZER, OTHER
+from rankwatch.probe.timing.timeline import STEP_WRAPPER, optimizer_depth
 from rankwatch.schema.slot import MAX_RATES
 
 if TYPE_CHECKING:
     from rankwatch.probe.probe import Probe
-    from rankwatch.probe.timeline import Resume, Timeline
+    from rankwatch.probe.timing.timeline import Resume, Timeline
 
 _FIRST = [0]  # The positions of the usual optimizer, which is the only one and has one group.
 

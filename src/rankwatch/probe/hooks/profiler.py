@@ -20,7 +20,7 @@ import torch
 from torch.autograd import profiler as torch_profiler
 
 from rankwatch.probe import cuda
-from rankwatch.probe.timeline import NEVER
+from rankwatch.probe.timing.timeline import NEVER
 from rankwatch.profiling.window import Window
 from rankwatch.schema.phases import OPERATIONS
 from rankwatch.schema.profile import (
@@ -38,9 +38,9 @@ from rankwatch.schema.profile import (
 from rankwatch.schema.slot import Live
 
 if TYPE_CHECKING:
+    from rankwatch.base.node_folder import NodeFolder
     from rankwatch.probe.probe import Probe
-    from rankwatch.probe.timeline import Resume
-    from rankwatch.schema.node_folder import NodeFolder
+    from rankwatch.probe.timing.timeline import Resume
 
 MAX_RANGES = 25_000  # With their operators, about a million events, which take half a minute to read.
 MAX_BUSY_SECONDS = 120.0  # For so long, starting the profiler or reading its events is progress, and no hang.

@@ -10,9 +10,9 @@ import torch
 from torch.nn.modules import module as modules
 from torch.nn.parallel import DistributedDataParallel
 
-from rankwatch.probe.batch_size import batch_size
 from rankwatch.probe.checks.census import group_of, group_of_process_group
 from rankwatch.probe.guard import Hook
+from rankwatch.probe.timing.batch_size import batch_size
 
 if TYPE_CHECKING:
     from rankwatch.probe.probe import Probe

@@ -1,0 +1,1 @@
+"""Readers of GPUs, the network, processes, memory and stacks."""

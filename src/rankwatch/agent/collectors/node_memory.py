@@ -1,0 +1,44 @@
+"""The node's memory, against the tightest cgroup limit that the job is under, and its /dev/shm."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from rankwatch.agent.collectors.cgroups import memory_cgroups
+from rankwatch.schema.report import NodeMemory
+
+# The limit's file, the usage's file, and the lines of memory.stat for caches that are dropped on demand.
+# A data set that is read twice is `active`, and fills any limit harmlessly. Shared memory is in none of these.
+_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file"))
+_V2 = ("memory.max", "memory.current", ("inactive_file", "active_file", "slab_reclaimable"))
+
+
+def read_node_memory(root: Path = Path("/")) -> NodeMemory:
+    memory = psutil.virtual_memory()
+    available, limit = memory.available, memory.total
+    for folder, (limit_file, usage_file, reclaimable) in _cgroups(root):
+        with suppress(OSError, ValueError):  # No such level, or a limit of "max".
+            cap = int((folder / limit_file).read_text())
+            if cap < memory.total:
+                limit = min(limit, cap)
+                stat = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
+                used = int((folder / usage_file).read_text()) - sum(int(stat.get(name, 0)) for name in reclaimable)
+                available = min(available, max(cap - used, 0))
+    return NodeMemory(min(available, limit), limit, *_shm(root))
+
+
+def _shm(root: Path) -> tuple[int | None, int | None]:
+    with suppress(OSError):
+        if (space := shutil.disk_usage(root / "dev/shm")).total:  # A tmpfs with no limit has a size of 0.
+            return space.free, space.total
+    return None, None
+
+
+def _cgroups(root: Path) -> Iterator[tuple[Path, tuple[str, str, tuple[str, ...]]]]:
+    """This process's cgroup and those above it."""
+    for cgroup in memory_cgroups(root):
+        for level in (cgroup.own, *cgroup.own.parents):
+            yield cgroup.mount / level, _V1 if cgroup.is_v1 else _V2

@@ -1,0 +1,39 @@
+"""Notices the kernel's out-of-memory kills, which to everything else look like any SIGKILL."""
+
+import re
+import time
+from pathlib import Path
+
+from rankwatch.agent.collectors.cgroups import memory_cgroups
+
+RECENT_SECONDS = 15.0  # A large process takes seconds to die, and a loader notices a dead worker within five.
+
+
+class OomWatch:
+    def __init__(self, root: Path = Path("/")) -> None:
+        self._counter = next((path for path in _counters(root) if _kills(path) is not None), None)
+        self._kills = _kills(self._counter) if self._counter else None
+        self._killed_at = -RECENT_SECONDS
+
+    def has_just_killed(self) -> bool:
+        """Call it regularly, since the counter doesn't say when it rose."""
+        if self._counter is not None and (kills := _kills(self._counter)) not in (None, self._kills):
+            self._kills, self._killed_at = kills, time.monotonic()
+        return time.monotonic() - self._killed_at < RECENT_SECONDS
+
+
+def _counters(root: Path) -> list[Path]:
+    """The job's own cgroup, which counts its victims whichever limit was hit. Failing that, the whole node."""
+    found = []
+    for cgroup in memory_cgroups(root):
+        name = "memory.oom_control" if cgroup.is_v1 else "memory.events"
+        found += [cgroup.mount / cgroup.own / name, cgroup.mount / name]
+    return [*found, root / "proc/vmstat"]
+
+
+def _kills(path: Path) -> int | None:
+    try:
+        match = re.search(r"^oom_kill (\d+)", path.read_text(), re.M)
+    except OSError:
+        return None
+    return int(match[1]) if match else None

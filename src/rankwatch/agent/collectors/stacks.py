@@ -1,0 +1,86 @@
+"""Reads a process's Python stacks from outside, with py-spy. It never pauses the process."""
+
+import functools
+import shutil
+import subprocess
+import sysconfig
+from dataclasses import dataclass
+
+import msgspec
+
+from rankwatch.base.frames import Frame, users_frame
+from rankwatch.schema.inquiry import Stack
+
+DUMP_WITHIN_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class _SpyFrame:
+    name: str
+    filename: str
+    line: int
+
+
+@dataclass(frozen=True)
+class _SpyThread:
+    thread_name: str | None
+    os_thread_id: int | None
+    frames: list[_SpyFrame]
+
+
+@functools.cache
+def py_spy() -> str | None:
+    """A virtual environment's programs need not be on the PATH."""
+    return shutil.which("py-spy", path=sysconfig.get_path("scripts")) or shutil.which("py-spy")
+
+
+def dump(pid: int) -> list[Stack]:
+    """Every thread's stack, or none if py-spy is missing or denied."""
+    if (program := py_spy()) is None:
+        return []
+    try:
+        command = [program, "dump", "--nonblocking", "--json", "--pid", str(pid)]
+        output = subprocess.run(command, capture_output=True, timeout=DUMP_WITHIN_SECONDS, check=True).stdout
+        threads = msgspec.json.decode(output, type=list[_SpyThread])
+    except (OSError, subprocess.SubprocessError, msgspec.DecodeError):
+        return []
+    return [
+        Stack(
+            thread.thread_name,
+            thread.os_thread_id == pid or thread.thread_name == "MainThread",
+            tuple(frame_of(frame.filename, frame.line, frame.name) for frame in thread.frames),
+        )
+        for thread in threads
+    ]
+
+
+def frame_of(file: str, line: int, name: str) -> Frame:
+    """py-spy qualifies a function's name on some versions of Python and not on others."""
+    return Frame(file, line, name.rpartition(".")[2])
+
+
+def main_frames(stacks: list[Stack]) -> tuple[Frame, ...]:
+    return next((stack.frames for stack in stacks if stack.is_main), ())
+
+
+def telling(stacks: list[Stack]) -> Stack | None:
+    """The main thread's stack, unless that only waits for another thread, which is in the user's code."""
+    main = next((stack for stack in stacks if stack.is_main), None)
+    frames = main.frames[:4] if main else ()
+    if not frames or any(f.function in ("join", "_shutdown") and f.file.endswith("/threading.py") for f in frames):
+        return next((stack for stack in stacks if not stack.is_main and users_frame(stack.frames)), main)
+    return main
+
+
+def waits_for_loader(frames: tuple[Frame, ...]) -> bool:
+    return any(frame.file.endswith("/torch/utils/data/dataloader.py") for frame in frames)
+
+
+def is_in_worker_loop(frames: tuple[Frame, ...]) -> bool:
+    return any(frame.function == "_worker_loop" for frame in frames)
+
+
+def in_worker(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
+    """Without what a forked loader worker inherited from its rank."""
+    names = [frame.function for frame in frames]
+    return frames[: names.index("_worker_loop") + 1] if "_worker_loop" in names else frames

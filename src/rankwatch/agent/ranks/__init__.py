@@ -1,0 +1,1 @@
+"""Follows the ranks on this node through their slots and processes."""

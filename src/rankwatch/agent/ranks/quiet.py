@@ -1,0 +1,103 @@
+"""Looks closer at a rank whose hooks have gone quiet: where is it, and is it working?
+
+Its own CPU use proves nothing, since a rank that is blocked on CUDA spins. It counts only where py-spy is
+missing or denied, since a late verdict costs less than a false one.
+"""
+
+import threading
+import time
+from dataclasses import dataclass
+
+from rankwatch.agent.collectors import stacks
+from rankwatch.agent.collectors.processes import READ_EVERY_SECONDS, ProcessWatch
+from rankwatch.agent.collectors.traffic import moved_bytes
+from rankwatch.base.frames import Frame, users_frame
+
+QUIET_AFTER_SECONDS = 2.0
+LOOK_EVERY_SECONDS = 2.0
+SIGN_LASTS_SECONDS = 12.0  # Work comes in bursts, as when a large write is flushed.
+MIN_BYTES_PER_SECOND = 100e3  # Heartbeats and logs are far below this, and any real transfer is far above.
+MIN_CHILD_CPU_SHARE = 0.3
+MIN_STACKS_SEEN = 3  # A loop that polls is caught in two places now and then, and seldom in three.
+
+_one_at_a_time = threading.Lock()  # A node's ranks all go quiet together.
+
+
+@dataclass(frozen=True)
+class Signs:
+    where: Frame | None = None
+    working: str | None = None
+
+
+@dataclass(frozen=True)
+class _Look:
+    at: float
+    frames: tuple[Frame, ...]
+    moved: dict[str, int]
+    child_cpu_seconds: float
+    own_cpu_seconds: float
+
+
+class QuietWatch:
+    def __init__(self, processes: ProcessWatch) -> None:
+        self._processes = processes
+        self._looks: list[_Look] = []
+        self._thread: threading.Thread | None = None
+        self._look_at = 0.0
+
+    def observe(self, quiet_seconds: float) -> Signs:
+        now = time.monotonic()
+        if quiet_seconds < QUIET_AFTER_SECONDS:
+            return Signs()
+        if now >= self._look_at and not (self._thread and self._thread.is_alive()):
+            self._look_at = now + LOOK_EVERY_SECONDS
+            self._thread = threading.Thread(target=self._look, daemon=True)
+            self._thread.start()
+        looks = [look for look in self._looks if now - look.at <= quiet_seconds]
+        return Signs(users_frame(looks[-1].frames), _sign_of_work(looks)) if looks else Signs()
+
+    def _look(self) -> None:
+        look = _look_at(self._processes)
+        self._looks = [earlier for earlier in self._looks if look.at - earlier.at <= SIGN_LASTS_SECONDS] + [look]
+
+
+def at_work(pids: list[int]) -> set[int]:
+    """Which of these processes work over the next moments. It is for ranks that have no slot."""
+    looks: dict[int, list[_Look]] = {pid: [] for pid in pids}
+    watches = [ProcessWatch(pid) for pid in pids]
+    for number in range(MIN_STACKS_SEEN if pids else 0):
+        time.sleep(READ_EVERY_SECONDS if number else 0)
+        for watch in watches:
+            watch.usage()
+            looks[watch.pid].append(_look_at(watch))
+    return {pid for pid, own in looks.items() if _sign_of_work(own)}
+
+
+def _look_at(processes: ProcessWatch) -> _Look:
+    own, workers = processes.latest
+    with _one_at_a_time:
+        stack = stacks.telling(stacks.dump(processes.pid))
+        return _Look(
+            time.monotonic(),
+            stack.frames if stack else (),
+            moved_bytes([processes.pid, *processes.worker_pids()]),
+            workers.cpu_seconds if workers else 0.0,
+            own.cpu_seconds if own else 0.0,
+        )
+
+
+def _sign_of_work(looks: list[_Look]) -> str | None:
+    first, last = looks[0], looks[-1]
+    if (seconds := last.at - first.at) <= 0:
+        return None
+    moved = sum(max(count - first.moved.get(source, 0), 0) for source, count in last.moved.items())
+    if moved / seconds >= MIN_BYTES_PER_SECOND:
+        return f"moving {moved / seconds / 1e6:.1f} MB/s"
+    if (last.child_cpu_seconds - first.child_cpu_seconds) / seconds >= MIN_CHILD_CPU_SHARE:
+        return "a child process is busy"
+    if len({look.frames for look in looks if look.frames}) >= MIN_STACKS_SEEN:
+        return "its stack is moving"
+    unread = not any(look.frames for look in looks)
+    if unread and (last.own_cpu_seconds - first.own_cpu_seconds) / seconds >= MIN_CHILD_CPU_SHARE:
+        return "it is busy, and its stack can't be read"
+    return None

@@ -1,0 +1,135 @@
+"""One rank on this node: its slot and its process, and the report that is made of them."""
+
+import os
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+
+from rankwatch.agent.collectors.processes import ProcessWatch
+from rankwatch.agent.collectors.rank_memory import MemoryWatch
+from rankwatch.agent.ranks.checks import CheckReader
+from rankwatch.agent.ranks.exit_watch import ExitWatch
+from rankwatch.agent.ranks.quiet import QuietWatch, Signs
+from rankwatch.agent.ranks.slot import SlotReader
+from rankwatch.agent.requests.sampler import Sampler
+from rankwatch.schema.ending import Ending
+from rankwatch.schema.phases import OPERATIONS, PHASES, Phase
+from rankwatch.schema.rank import AllocatorMemory, RankState
+from rankwatch.schema.report import RankReport
+from rankwatch.schema.slot import FAILED, FINISHED, SECTIONS_AT, SEQUENCES_AT, Live, SlotInfo
+
+STOPPED_SECONDS = 2.0  # A tracer or a blocking profiler stops a process again and again, for moments.
+
+
+class RankView:
+    def __init__(self, slot: SlotReader, info: SlotInfo, on_exit: Callable[[], object]) -> None:
+        self.slot = slot
+        self.checks = CheckReader(slot.live)
+        self.info = info
+        self.process_state = info.launch.process.state()
+        self.stopped_at: float | None = None
+        self.info_delivered = False
+        self.end_delivered = False
+        self.processes = ProcessWatch(info.launch.process.pid)
+        self.memory = MemoryWatch(self.processes, slot.live)
+        self.quiet = QuietWatch(self.processes)
+        self.sampler = Sampler(self.processes)
+        self.exit = ExitWatch(info.launch.process, on_exit)
+        self._signs = Signs()
+        self._oom_killed: bool | None = None
+
+    @property
+    def alive(self) -> bool:
+        return self.process_state is not None
+
+    @property
+    def state(self) -> RankState:
+        ending = self.slot.live[Live.ENDING]
+        status, farewell = self.exit.wait_status, self.info.farewell
+        if status is not None and os.WIFEXITED(status):  # `raise SystemExit(1)` passes every hook.
+            return RankState.FAILED if os.WEXITSTATUS(status) else RankState.FINISHED
+        if ending == FINISHED:
+            return RankState.FINISHED
+        if ending == FAILED or not self.alive or (farewell and farewell.fatal):
+            return RankState.FAILED
+        if self.stopped_at is not None and time.monotonic() - self.stopped_at >= STOPPED_SECONDS:
+            return RankState.STOPPED
+        return RankState.RUNNING if self.slot.live[Live.STEPS] else RankState.STARTING
+
+    @property
+    def is_training(self) -> bool:
+        """With no sign of stopping or leaving."""
+        live = self.slot.live
+        return self.state is RankState.RUNNING and self.stopped_at is None and live[Live.LEFT_AT] < live[Live.MARK_AT]
+
+    def refresh_info(self) -> None:
+        if info := self.slot.changed_info():
+            self.info, self.info_delivered = info, False
+
+    def kill(self) -> None:
+        """With its children, since a stuck loader worker wouldn't notice that its rank is gone."""
+        if self.info.launch.process.state() is not None:
+            for pid in (self.processes.pid, *self.processes.worker_pids()):
+                with suppress(OSError):
+                    os.kill(pid, signal.SIGKILL)
+
+    def _ending(self, state: RankState, now: float, oom_killed: bool) -> Ending | None:
+        live, farewell = self.slot.live, self.info.farewell
+        if farewell and farewell.at < live[Live.STEP_AT]:  # The rank got over it.
+            farewell = None
+        # With no launcher, the summary comes before the process is gone.
+        is_stopping = state is RankState.FINISHED and farewell is not None and farewell.asked_to_stop
+        if self.alive and state is not RankState.FAILED and not is_stopping:
+            return None
+        if self._oom_killed is None:
+            self._oom_killed = oom_killed
+        at = farewell.at if farewell else live[Live.MARK_AT] if live[Live.ENDING] else self.exit.ended_at or now
+        return replace(
+            self.exit.ending(now),
+            age_seconds=max(now - at, 0.0),
+            failure=farewell.failure if farewell else None,
+            oom_killed=self._oom_killed,
+            asked_to_stop=bool(farewell and farewell.asked_to_stop),
+            handled_signal=farewell.handled_signal if farewell else None,
+        )
+
+    def report(self, *, oom_killed: bool = False) -> RankReport:
+        state = self.state
+        newest = self.slot.newest()
+        self.refresh_info()  # After the records, so that it labels all of their rates.
+        live, rank, now = self.slot.live, self.info.rank, time.monotonic()
+        trainer, workers = self.processes.usage() if self.alive else (None, None)
+        mark_age = max(now - max(live[Live.MARK_AT], live[Live.LEFT_AT]), 0.0)
+        leaving = bool(live[Live.ENDING]) or live[Live.LEFT_AT] >= live[Live.MARK_AT]
+        signs = self._signs = self.quiet.observe(mark_age) if self.alive else Signs(self._signs.where)
+        allocator = map(int, live[Live.ALLOCATED_BYTES : Live.ALLOCATOR_RETRIES + 1])
+        return RankReport(
+            rank=rank.rank,
+            pid=self.info.launch.process.pid,
+            started_ticks=self.info.launch.process.started_ticks,
+            info=None if self.info_delivered else rank,
+            state=state,
+            alive=self.alive,
+            phase=Phase.EXIT if leaving else PHASES[int(live[Live.PHASE])],
+            leaving=leaving,
+            ending=self._ending(state, now, oom_killed),
+            waiting_in=OPERATIONS[int(live[Live.OPERATION])] or None,
+            steps=int(live[Live.STEPS]),
+            step_age_seconds=max(now - live[Live.STEP_AT], 0.0),
+            mark_age_seconds=mark_age,
+            process_age_seconds=self.info.launch.process.age_seconds(),
+            sequences=tuple(map(int, live[SEQUENCES_AT : SEQUENCES_AT + len(rank.groups)])),
+            section_seconds=tuple(live[SECTIONS_AT : SECTIONS_AT + len(rank.sections)]),
+            records=tuple(self.slot.backlog),
+            newest=None if self.slot.backlog and newest == self.slot.backlog[-1] else newest,
+            checks=self.checks.undelivered(),
+            nonfinite=self.checks.nonfinite(),
+            allocator=AllocatorMemory(*allocator) if live[Live.RESERVED_BYTES] else None,
+            trainer=trainer,
+            workers=workers,
+            where=signs.where,
+            working=signs.working,
+            profile=self.sampler.profile,
+        )

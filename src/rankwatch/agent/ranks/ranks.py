@@ -1,0 +1,137 @@
+"""The ranks on this node: finds their slots, and forgets those that a restart has replaced."""
+
+import threading
+import time
+
+from rankwatch.agent.collectors.oom import OomWatch
+from rankwatch.agent.ranks.exit_watch import ExitWatch
+from rankwatch.agent.ranks.rank_view import RankView
+from rankwatch.agent.ranks.slot import SlotReader
+from rankwatch.base.node_folder import NodeFolder
+from rankwatch.base.process import ProcessId
+from rankwatch.schema.ending import Ending
+from rankwatch.schema.rank import RankState
+from rankwatch.schema.report import RankReport, Reply
+from rankwatch.schema.slot import Launch, Live
+
+POLL_SECONDS = 0.05  # Short, so that the summary comes before the shell's prompt.
+LOOK_SECONDS = 0.25  # Between looks at the folder and at /proc, until a rank begins to exit.
+
+
+class Ranks:
+    def __init__(self, folder: NodeFolder) -> None:
+        self._folder = folder
+        self.views: dict[ProcessId, RankView] = {}
+        self._look_at = self._changed_at = 0.0
+        self._exited = threading.Event()
+        self._oom = OomWatch()
+        self._launcher_alive = True
+        self._launcher_exit: ExitWatch | None = None
+        self._states: list[tuple[RankState, bool]] = []
+
+    @property
+    def launch(self) -> Launch:
+        """That of the lowest rank, from among the live ones if there are any."""
+        return min(self.views.values(), key=lambda view: (not view.alive, view.info.rank.rank)).info.launch
+
+    def has_first(self, *, alive: bool = False) -> bool:
+        return any(view.info.rank.rank == 0 and (view.alive or not alive) for view in self.views.values())
+
+    def local_rank(self, view: RankView) -> int:
+        stated = view.info.launch.local_rank
+        below = {other.info.rank.rank for other in self.views.values() if other.info.rank.rank < view.info.rank.rank}
+        return len(below) if stated is None else stated
+
+    def poll(self) -> bool:
+        """Read the slots. Returns whether a rank's state has changed."""
+        now = time.monotonic()
+        exiting = any(view.slot.live[Live.ENDING] or not view.alive for view in self.views.values())
+        if self._exited.is_set():
+            self._exited.clear()
+            exiting = True
+        if exiting or now >= self._look_at:
+            self._look_at = now + LOOK_SECONDS
+            self._look()
+        for view in self.views.values():
+            view.slot.collect()
+        before, self._states = self._states, [(view.state, view.alive) for view in self.views.values()]
+        if before != self._states:
+            self._changed_at = now
+        return before != self._states
+
+    def rest(self, seconds: float) -> None:
+        """Sleep until the next poll. While every rank trains, that is up to so long, or until one of them exits."""
+        views = self.views.values()
+        # With no launcher the prompt comes with the rank's exit, so the summary has to come during its teardown.
+        if not all(view.is_training and view.exit.will_tell and view.info.launch.launcher for view in views):
+            seconds = 0.0
+        # Soon after a start, the pace of the steps is not yet known.
+        seconds = min(seconds, time.monotonic() - self._changed_at, *(view.slot.ring_seconds / 2 for view in views))
+        self._exited.wait(max(seconds, POLL_SECONDS))
+
+    def job_ended(self) -> bool:
+        """Workers outlive a killed launcher, and a launcher restarts its workers, so both must be gone."""
+        if self.views and self.launch.launcher is None:
+            return all(view.state in (RankState.FINISHED, RankState.FAILED) for view in self.views.values())
+        return not any(view.alive for view in self.views.values()) and not (self.views and self._launcher_alive)
+
+    def launcher_ending(self) -> Ending | None:
+        return (
+            self._launcher_exit.ending(time.monotonic()) if self._launcher_exit and not self._launcher_alive else None
+        )
+
+    def gone_seconds(self) -> float:
+        """For how long no rank has been alive."""
+        if not self.views or any(view.alive for view in self.views.values()):
+            return 0.0
+        return time.monotonic() - self._changed_at
+
+    def reports(self) -> list[tuple[RankView, RankReport]]:
+        """Oldest process first, so that the hub sees a restarted rank's two lives in order."""
+        views = sorted(self.views.values(), key=lambda view: view.info.launch.process.started_ticks)
+        oom_killed = self._oom.has_just_killed()
+        return [(view, view.report(oom_killed=oom_killed)) for view in views]
+
+    def delivered(self, reply: Reply) -> None:
+        requests = {request.rank: request for request in reply.sample}
+        for view in self.views.values():
+            view.sampler.serve(requests.get(view.info.rank.rank) if view.alive else None)
+            view.info_delivered = not reply.needs_info
+            if view.processes.pid in reply.abort:
+                view.kill()
+            if reply.needs_info:
+                view.slot.resend_after(reply.resend_after_step)
+            else:
+                view.slot.mark_delivered()
+                view.checks.delivered()
+                view.end_delivered = not view.alive
+
+    def _look(self) -> None:
+        known = {view.slot.inode for view in self.views.values()}  # Not by name, since a pid can be used again.
+        for path in self._folder.slots():
+            if path.stat().st_ino not in known:
+                slot = SlotReader(path)
+                if info := slot.changed_info():
+                    self.views[info.launch.process] = RankView(slot, info, self._exited.set)
+        for view in self.views.values():
+            view.process_state = view.info.launch.process.state()
+            view.stopped_at = (view.stopped_at or time.monotonic()) if view.process_state in ("T", "t") else None
+            view.refresh_info()
+            if not view.alive:
+                view.exit.settle()
+        if self.views and (launcher := self.launch.launcher):
+            self._launcher_exit = self._launcher_exit or ExitWatch(launcher, self._exited.set)
+            self._launcher_alive = launcher.state() is not None
+            if not self._launcher_alive:
+                self._launcher_exit.settle()
+        self._forget_replaced()
+
+    def _forget_replaced(self) -> None:
+        """After a restart, drop the last attempt's ranks."""
+        local_ranks = {view.info.launch.local_rank for view in self.views.values() if view.alive} - {None}
+        for process, view in list(self.views.items()):
+            if view.end_delivered and view.info.launch.local_rank in local_ranks:
+                del self.views[process]
+                if ProcessId.of(process.pid) in (None, process):  # Otherwise the files may be a new rank's.
+                    for path in self._folder.path.glob(f"{process.pid}.*"):
+                        path.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""Carries out the hub's requests for stacks, stack samples and profiles."""

@@ -1,0 +1,135 @@
+"""Samples a rank's stacks, and a loader worker's, when the hub asks. py-spy never pauses them."""
+
+import linecache
+import re
+import subprocess
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from rankwatch.agent.collectors import stacks
+from rankwatch.agent.collectors.processes import ProcessWatch
+from rankwatch.base.frames import Frame, users_frame
+from rankwatch.schema.phases import Phase
+from rankwatch.schema.report import Line, Profile, SampleRequest
+
+MAX_HERTZ, MAX_SAMPLES = 100, 1000
+MAX_LINES, MAX_SOURCE_CHARACTERS = 200, 160
+_FRAME = re.compile(r"(.*?) \((.*):(\d+)\)")
+_GUARD = str(Path(__file__).parents[2] / "probe" / "guard.py")
+
+Frames = tuple[Frame, ...]  # Innermost first.
+
+
+class _Recording:
+    def __init__(self, program: str, pid: int, seconds: int) -> None:
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the child.
+        rate = max(min(MAX_HERTZ, MAX_SAMPLES // seconds), 1)
+        options = ["--nonblocking", "--idle", "--threads", "--full-filenames", "--format", "raw", "--rate", str(rate)]
+        target = ["--pid", str(pid), "--duration", str(seconds), "--output", f"/proc/self/fd/{self._output.fileno()}"]
+        self.child = subprocess.Popen(
+            [program, "record", *options, *target],
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            pass_fds=[self._output.fileno()],
+        )
+
+    def finish(self) -> str:
+        self.child.kill()
+        self.child.wait()
+        with self._output as output:
+            return output.read().decode(errors="replace")
+
+
+class Sampler:
+    def __init__(self, processes: ProcessWatch) -> None:
+        self._processes = processes
+        self._id: int | None = None
+        self._recordings: list[_Recording] = []
+        self.profile: Profile | None = None
+
+    def serve(self, request: SampleRequest | None) -> None:
+        """The hub repeats a request until it has the profile."""
+        if request is None or request.id != self._id:
+            self._finish()
+            self._id, self.profile = request.id if request else None, None
+            if request is not None:
+                self._start(request.seconds)
+        if request is not None and self.profile is None and all(r.child.poll() is not None for r in self._recordings):
+            self.profile = summarise(request.id, *self._finish())
+
+    def _start(self, seconds: int) -> None:
+        if program := stacks.py_spy():
+            try:
+                for pid in (self._processes.pid, *self._processes.worker_pids()[:1]):
+                    self._recordings.append(_Recording(program, pid, seconds))
+            except OSError:
+                self._finish()
+
+    def _finish(self) -> list[str]:
+        recordings, self._recordings = self._recordings, []
+        return [recording.finish() for recording in recordings]
+
+
+def summarise(request_id: int, rank: str = "", worker: str = "") -> Profile:
+    """From py-spy's collapsed stacks of a rank and of one of its workers."""
+    threads = _parse(rank)
+    main = next((own for name, own in threads.items() if name.endswith("MainThread")), Counter())
+    if not (samples := main.total()):
+        return Profile(request_id)
+    shares: dict[Line, float] = {}
+    for line, share in (*_rank_lines(threads, main), *_worker_lines(_parse(worker))):
+        shares[line] = shares.get(line, 0.0) + share
+    return Profile(request_id, samples, tuple(sorted(shares.items(), key=lambda pair: -pair[1])[:MAX_LINES]))
+
+
+def _rank_lines(threads: dict[str, Counter[Frames]], main: Counter[Frames]) -> Iterator[tuple[Line, float]]:
+    for own in threads.values():
+        for frames, count in own.items():
+            # Autograd's threads are the ones that Python didn't start. A call that the guard makes straight into
+            # native code is a wait for other ranks.
+            foreign = own is not main and not frames[-1].file.endswith("/threading.py")
+            if (own is main or foreign) and frames[0].file != _GUARD and (frame := users_frame(frames)):
+                yield (
+                    _line(frame, Phase.BACKWARD if foreign else _phase(frames), foreign),
+                    count / main.total(),
+                )
+
+
+def _worker_lines(threads: dict[str, Counter[Frames]]) -> Iterator[tuple[Line, float]]:
+    for own in threads.values():
+        for frames, count in own.items():
+            # Outside its loop, a forked worker's stack is the rank's as it was at the fork.
+            if stacks.is_in_worker_loop(frames) and (frame := users_frame(stacks.in_worker(frames))):
+                yield _line(frame, Phase.DATA, inner=True), count / own.total()
+
+
+def _line(frame: Frame, phase: Phase, inner: bool) -> Line:
+    return Line(frame, phase, inner, linecache.getline(frame.file, frame.line).strip()[:MAX_SOURCE_CHARACTERS])
+
+
+def _phase(frames: Frames) -> Phase:
+    for frame in frames:
+        if stacks.waits_for_loader((frame,)):
+            return Phase.DATA
+        if frame.function == "_engine_run_backward":
+            return Phase.BACKWARD
+        if frame.file.endswith("rankwatch/probe/hooks/optimizer.py"):  # In a closure.
+            break
+        if frame.function == "wrapper" and frame.file.endswith("torch/optim/optimizer.py"):
+            return Phase.OPTIMIZER
+    return Phase.OTHER
+
+
+def _parse(text: str) -> dict[str, Counter[Frames]]:
+    threads: dict[str, Counter[Frames]] = {}
+    for row in text.splitlines():
+        stack, _, count = row.rpartition(" ")
+        thread, *parts = stack.split(";")
+        frames = tuple(
+            stacks.frame_of(m[2], int(m[3]), m[1]) for part in reversed(parts) if (m := _FRAME.fullmatch(part))
+        )
+        if frames and count.isdecimal():
+            threads.setdefault(thread, Counter())[frames] += int(count)
+    return threads

@@ -1,0 +1,1 @@
+"""Starts or finds the hub, and sends it reports."""

@@ -1,0 +1,78 @@
+"""Posts reports to the hub."""
+
+import http.client
+import time
+
+import msgspec
+
+from rankwatch.agent.console import Console
+from rankwatch.agent.uplink.hub_source import HubSource
+from rankwatch.schema.report import REPORT_ROUTE, HubFacts, NodeReport, Reply
+from rankwatch.schema.settings import Address
+
+TIMEOUT_SECONDS = 3.0
+SAY_AFTER_SECONDS = 30.0  # Finding the hub takes two imports of torch, one after the other.
+
+_decode_reply = msgspec.msgpack.Decoder(Reply).decode
+
+
+class HubLink:
+    def __init__(self, source: HubSource, console: Console) -> None:
+        self.source = source
+        self._console = console
+        self._connection: http.client.HTTPConnection | None = None
+        self._address: Address | None = None
+        self._reached_at = time.monotonic()
+        self._said = False
+        self.ever_reached = False
+        self.facts: HubFacts | None = None  # From the last reply.
+
+    def send(self, report: NodeReport) -> Reply | None:
+        problem = "its address is not in the job's store"
+        if contact := self.source.contact():
+            try:
+                reply = self._post(*contact, msgspec.msgpack.encode(report))
+            except (OSError, http.client.HTTPException, msgspec.DecodeError) as error:
+                problem = f"{contact[0]}: {error}"
+                self._disconnect()
+                self.source.failed()
+            else:
+                self._reached_at, self.ever_reached, self.facts = time.monotonic(), True, reply.hub
+                self.source.answered()
+                return reply
+        if not self._said and not self.ever_reached and self.silent_seconds() > SAY_AFTER_SECONDS:
+            self._said = True
+            if not self.source.is_local:
+                self._console.say(f"{report.node} can't reach the hub ({problem}). Training goes on.")
+        return None
+
+    def silent_seconds(self) -> float:
+        return time.monotonic() - self._reached_at
+
+    def move(self, source: HubSource) -> None:
+        self.close()
+        self.source = source
+
+    def may_yet_answer(self) -> bool:
+        return self.source.is_starting()
+
+    def close(self) -> None:
+        self._disconnect()
+        self.source.close()
+
+    def _post(self, address: Address, token: str, body: bytes) -> Reply:
+        if self._connection is None or address != self._address:
+            self._disconnect()
+            self._connection = http.client.HTTPConnection(address.host, address.port, timeout=TIMEOUT_SECONDS)
+            self._address = address
+        self._connection.request("POST", REPORT_ROUTE, body, {"Authorization": f"Bearer {token}"})
+        response = self._connection.getresponse()
+        content = response.read()
+        if response.status != http.HTTPStatus.OK:
+            raise http.client.HTTPException(content[:200].decode(errors="replace").strip())
+        return _decode_reply(content)
+
+    def _disconnect(self) -> None:
+        if self._connection is not None:
+            self._connection.close()
+            self._connection = None

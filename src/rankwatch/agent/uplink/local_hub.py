@@ -1,0 +1,127 @@
+"""Starts the hub on this node, keeps it running, and announces it in the job's store."""
+
+import ipaddress
+import os
+import re
+import secrets
+import socket
+import subprocess
+import time
+from contextlib import suppress
+
+import msgspec
+
+from rankwatch.agent.console import Console
+from rankwatch.agent.ranks.ranks import Ranks
+from rankwatch.agent.uplink.hub_source import Contact, HubSource, Notice
+from rankwatch.agent.uplink.store import StoreCall
+from rankwatch.base.helpers import helper_environment, module_command
+from rankwatch.base.node_folder import NodeFolder
+from rankwatch.base.text import encodable
+from rankwatch.schema.hub_files import HUB_PLAN, HUB_SEAT, HubPlan, HubSeat
+from rankwatch.schema.report import HubFacts
+from rankwatch.schema.settings import MAX_NAME_LENGTH
+from rankwatch.schema.slot import Launch, Store
+
+MAX_CRASHES = 3  # A hub that keeps raising won't mend. One that was killed is always restarted.
+_JOB_IDS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "TORCHELASTIC_RUN_ID")
+
+
+class LocalHub(HubSource):
+    """The hub of rank 0's node, started here and restarted in the same seat."""
+
+    is_local = True
+
+    def __init__(
+        self, folder: NodeFolder, ranks: Ranks, console: Console, *, many_nodes: bool, heir_to: HubFacts | None = None
+    ) -> None:
+        super().__init__()
+        self._folder, self._ranks, self._console = folder, ranks, console
+        launch = ranks.launch
+        if folder.read(HUB_PLAN) is None:
+            settings = launch.settings
+            token = settings.token or secrets.token_urlsafe(24)
+            run, run_folder = (
+                (heir_to.run, heir_to.run_folder) if heir_to else (settings.run or _run_name(launch), None)
+            )
+            plan = HubPlan(settings=settings, run=run, token=token, many_nodes=many_nodes, run_folder=run_folder)
+            folder.write(HUB_PLAN, msgspec.json.encode(plan))
+        self._plan = msgspec.json.decode(folder.read(HUB_PLAN) or b"", type=HubPlan)
+        self._process: subprocess.Popen[bytes] | None = None
+        self._crashes = 0
+        self._announcing: StoreCall | None = None
+        self._announced_in: Store | None = None
+
+    def contact(self) -> Contact | None:
+        if self._contact is None:
+            self._keep_running()
+            if saved := self._folder.read(HUB_SEAT):
+                address = msgspec.json.decode(saved, type=HubSeat).agents
+                self._contact = address.reached_at("127.0.0.1"), self._plan.token
+                self._address = address
+        if self._contact is not None and self._plan.many_nodes:
+            self._announce()
+        return self._contact
+
+    def failed(self) -> None:
+        self._contact = None
+
+    def is_starting(self) -> bool:
+        return self._crashes < MAX_CRASHES
+
+    def close(self) -> None:
+        if self._announcing is not None:
+            self._announcing.cancel()
+
+    def _keep_running(self) -> None:
+        if self._process is not None:
+            if self._process.poll() is None:
+                return
+            if self._process.returncode > 0:
+                self._crashes += 1
+                if self._crashes == 1:
+                    reason = (self._folder.read("hub.log") or b"").decode(errors="replace").strip().rpartition("\n")[2]
+                    self._console.say(f"the hub failed ({reason}). Training goes on.")
+            self._process = None
+        if self._crashes >= MAX_CRASHES or self._folder.is_locked("hub"):
+            return
+        if self._folder.read(HUB_SEAT) and not self._crashes:
+            self._console.say("the hub had died, and was restarted.")
+        with (self._folder.path / "hub.log").open("wb") as log:
+            command = module_command("rankwatch.hub", str(self._folder.path))
+            self._process = subprocess.Popen(command, stderr=log, env=helper_environment(), start_new_session=True)
+
+    def _announce(self) -> None:
+        if self._announcing is not None:
+            if (result := self._announcing.result()) is None:
+                return
+            self._announcing = None
+            self._announced_in = self._announced_in if result else None
+        store = self._ranks.launch.store  # A restart may bring a new one.
+        if store is not None and store != self._announced_in:
+            host = None if self._address.is_every_interface else self._address.host
+            token = None if self._plan.settings.token else self._plan.token
+            notice = Notice(
+                host, socket.gethostname(), self._address.port, token, () if host else _address_towards(store)
+            )
+            self._announcing = StoreCall(store, msgspec.json.encode(notice).decode())
+            self._announced_in = store
+
+
+def _address_towards(store: Store) -> tuple[str, ...]:
+    """To connect a datagram socket sends nothing, and shows which of this node's addresses the route uses."""
+    with suppress(OSError):
+        family, kind, _, _, target = socket.getaddrinfo(store.host, store.port, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as route:
+            route.connect(target)
+            address = route.getsockname()[0]
+            return () if ipaddress.ip_address(address).is_loopback else (address,)
+    return ()
+
+
+def _run_name(launch: Launch) -> str:
+    """torchrun's own ids, `none` and a random UUID, say nothing."""
+    for variable in _JOB_IDS:
+        if (name := os.environ.get(variable)) and not re.fullmatch(r"none|[0-9a-f-]{36}", name):
+            return encodable(name[:MAX_NAME_LENGTH])
+    return f"{launch.script[:100] or 'python'}-{time.strftime('%Y%m%d-%H%M%S')}"

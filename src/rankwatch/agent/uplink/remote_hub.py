@@ -1,0 +1,71 @@
+"""Finds another node's hub through the job's store."""
+
+import time
+
+import msgspec
+
+from rankwatch.agent.ranks.ranks import Ranks
+from rankwatch.agent.uplink.hub_source import Contact, HubSource, Notice
+from rankwatch.agent.uplink.store import StoreCall
+from rankwatch.base.process import ProcessId
+from rankwatch.schema.settings import Address
+
+FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 2.0, 120.0  # Each look in the store imports torch, so they thin out.
+STORE_SECONDS = 60.0  # How long a look in the store waits for the hub's entry.
+SENIOR_SECONDS = 4.0  # The same on rank 0's node, where an earlier hub's agent has had as long to start as this one.
+
+
+class RemoteHub(HubSource):
+    """The hub of another node. Its entry in the store may be an earlier attempt's, so a failure means asking again.
+
+    An elastic job can put rank 0 on this node. The hub stays where it is, and the place is vacant only if none answers.
+    """
+
+    def __init__(self, ranks: Ranks) -> None:
+        super().__init__()
+        self._ranks = ranks
+        self._call: StoreCall | None = None
+        self._contacts: list[Contact] = []
+        self._ask_at = 0.0
+        self._retry_seconds = FIRST_RETRY_SECONDS
+        self._attempt: ProcessId | None = None
+        self._asked_as_first = False
+        self._untried: int | None = None  # How many contacts are yet to fail, of those found since rank 0 came here.
+
+    def contact(self) -> Contact | None:
+        launch = self._ranks.launch
+        if launch.process != self._attempt and launch.process.state():  # A restart may bring a new store and hub.
+            self.close()
+            self._attempt, self._call, self._untried = launch.process, None, None
+            self._ask_at, self._retry_seconds = 0.0, FIRST_RETRY_SECONDS
+        if self._call is not None and (result := self._call.result()) is not None:
+            self._call = None
+            self._ask_at = time.monotonic() + self._retry_seconds
+            self._retry_seconds = min(2 * self._retry_seconds, LAST_RETRY_SECONDS)
+            if result and launch.store:
+                notice = msgspec.json.decode(result, type=Notice)
+                hosts = [notice.host] if notice.host else [launch.store.host, notice.host_name]
+                token = launch.settings.token or notice.token or ""
+                self._contacts = [(Address(host, notice.port), token) for host in (*hosts, *notice.addresses) if host]
+            self._untried = len(self._contacts) if self._asked_as_first else None
+        if not self._contacts:
+            self.failed()
+        return self._contacts[0] if self._contacts else None
+
+    def answered(self) -> None:
+        self._untried = None
+
+    def failed(self) -> None:
+        self._contacts = self._contacts[1:] + self._contacts[:1]
+        self._untried = self._untried and self._untried - 1
+        store = self._ranks.launch.store
+        if self._call is None and store is not None and time.monotonic() >= self._ask_at:
+            self._asked_as_first = self._ranks.has_first(alive=True)
+            self._call = StoreCall(store, wait_seconds=SENIOR_SECONDS if self._asked_as_first else STORE_SECONDS)
+
+    def is_vacant(self) -> bool:
+        return self._untried == 0 and self._ranks.has_first(alive=True)
+
+    def close(self) -> None:
+        if self._call is not None:
+            self._call.cancel()

@@ -1,0 +1,1 @@
+"""Utilities that every process uses. They import only the standard library."""

@@ -1,0 +1,79 @@
+"""Train a small model under torchrun, plant a fault, and show the verdict."""
+
+import argparse
+import os
+import re
+import signal
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from rankwatch.base.text import PREFIX
+
+
+@dataclass(frozen=True)
+class Fault:
+    story: str
+    kind: str | None
+
+
+FAULTS = {
+    "straggler": Fault("One of them will turn slow.", "straggler"),
+    "hang": Fault("One of them will get stuck, which takes 20 s to be sure of.", "hang"),
+    "crash": Fault("One of them will crash. The verdict comes below torchrun's own output.", "rank_lost"),
+    "lr-mismatch": Fault("One of them will change its learning rate alone.", "lr_mismatch"),
+    "leak": Fault("One of them will leak memory, 2 GiB at most.", "memory_leak"),
+    "healthy": Fault("Nothing will go wrong, so rankwatch will have little to say.", None),
+}
+_OTHER_NAMES = {"lr": "lr-mismatch", "memory-leak": "leak", "rank-lost": "crash"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "fault", metavar="FAULT", nargs="?", default="straggler", type=_name, choices=FAULTS, help="%(choices)s"
+    )
+    parser.add_argument("--keep", action="store_true", help="run until Ctrl-C, for a look at the page or `top`")
+
+
+def execute(options: argparse.Namespace) -> int:
+    from rankwatch.cli.torchrun import launch
+    from rankwatch.schema.settings import read_settings
+
+    read_settings({}, os.environ)  # A bad one is a line here, and a traceback from each rank there.
+    fault = FAULTS[options.fault]
+    print(f"Training a small language model on two ranks. {fault.story}", flush=True)
+    with tempfile.TemporaryDirectory(prefix="rankwatch-demo-") as name:
+        # The job watches this folder for the files "verdict" and "stop", and this process for its end.
+        folder = Path(name)
+        arguments = [options.fault, "keep" if options.keep else "end", str(os.getpid())]
+        with launch("demo_job.py", folder, 2, arguments, os.environ) as job:
+
+            def stop(*_: object) -> None:
+                if (folder / "stop").exists():
+                    job.terminate()
+                (folder / "stop").touch()
+
+            before = signal.signal(signal.SIGINT, stop)
+            try:
+                for text in job.stdout or ():
+                    _relay(text.decode(errors="replace"), fault, folder, keep=options.keep)
+            finally:
+                signal.signal(signal.SIGINT, before)
+                (folder / "stop").touch()
+        return 0 if (folder / "crashed").exists() else job.returncode
+
+
+def _name(text: str) -> str:
+    name = text.lower().replace("_", "-")
+    return _OTHER_NAMES.get(name, name)
+
+
+def _relay(text: str, fault: Fault, folder: Path, *, keep: bool) -> None:
+    sys.stdout.write(text)
+    if fault.kind and text.startswith(f"{PREFIX}{fault.kind.upper()}:"):
+        (folder / "verdict").touch()
+    if text.startswith(f"{PREFIX}watching") and (url := re.search(r" at (http://[^/\s]+)", text)):
+        ending = "Ctrl-C ends the job." if keep else "--keep leaves it running."
+        print(f"See it live at {url[1]}/ or with `rankwatch top`. {ending}")
+    sys.stdout.flush()

@@ -1,0 +1,53 @@
+"""Print the summary of a run, whether it is live, finished or killed."""
+
+import argparse
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from rankwatch.base.text import printable
+from rankwatch.schema.settings import Settings
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "run",
+        metavar="RUN",
+        type=Path,
+        nargs="?",
+        default=Path(Settings.dir),
+        help="a run folder, or the folder above it for its newest run (default: %(default)s)",
+    )
+    parser.add_argument("--json", action="store_true", help="print the status object and the findings as JSON")
+    parser.add_argument("--html", metavar="FILE", type=Path, help="write the page's views as one self-contained file")
+    parser.add_argument("--csv", metavar="FILE", type=Path, help="write the step table, which `analyze` reads")
+
+
+def execute(options: argparse.Namespace) -> int:
+    import msgspec
+
+    from rankwatch.cli.html_report import write_html
+    from rankwatch.readers.step_table import write_table
+    from rankwatch.runs.run_folder import as_json, open_run
+    from rankwatch.runs.saved import entries_of, warn_of_damage
+    from rankwatch.state.window import COLUMNS
+    from rankwatch.views.pause import with_saved_pause
+    from rankwatch.views.report import render
+    from rankwatch.views.terminal import show
+
+    run = open_run(options.run)
+    shown = replace(run, status=with_saved_pause(run.status, run.findings))  # --json gives what was saved.
+    if options.html:
+        write_html(options.html, shown)
+    if options.csv:
+        entries = ((entry.step, entry.steps, entry.table()) for entry in entries_of(run))
+        write_table(options.csv, list(COLUMNS), entries, {rank.rank: rank.role for rank in run.status.ranks})
+    if options.json:
+        print(as_json(msgspec.to_builtins(run.status) | {"findings": run.findings}).decode(), end="")
+    else:
+        show(render(shown.status, run.findings))
+    if options.html:
+        wrote = f"Wrote {printable(str(options.html))}. Open it in a browser."
+        print(wrote, file=sys.stderr if options.json else sys.stdout)  # JSON stays alone on its stream.
+    warn_of_damage(run)
+    return 0

@@ -1,0 +1,1 @@
+"""Detectors of ranks that disagree, and of bad losses and repeated data."""

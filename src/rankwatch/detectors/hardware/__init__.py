@@ -1,0 +1,1 @@
+"""Detectors of GPU and memory faults."""

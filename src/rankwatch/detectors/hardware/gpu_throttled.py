@@ -1,0 +1,97 @@
+"""`gpu_throttled`: heat or the hardware holds down the clock of a GPU that the job uses."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from rankwatch.base.text import plural
+from rankwatch.detectors.hardware.cards import COOLING_ADVICE, UsedCard, ranks_on, throttling, used_cards
+from rankwatch.detectors.words import LISTED_NODES, locate
+from rankwatch.schema.finding import Finding, Kind, Severity, first_of
+from rankwatch.schema.hardware import SLOWED_BY
+from rankwatch.schema.slot import Column
+from rankwatch.state.job import Job
+
+# A straggler is named within these, and is the better finding, since it has the cost.
+MIN_SECONDS, MIN_STEPS = 12.0, 12
+MAX_SECONDS = 120.0  # However slow the steps are.
+CLEAR_SECONDS = 10.0  # A card that cools during an evaluation hasn't recovered.
+
+
+def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
+    before = first_of(Kind.GPU_THROTTLED, open_findings)
+    named = set(before.ranks if before else ())
+    slowed = used_cards(job, lambda card: card.slowed_seconds)
+    cards = [card for card in slowed if card.tracks[0].rank in named or _has_lasted(card)]
+    if not cards:
+        return []
+    cards.sort(key=lambda card: card.reading.sm_clock_hertz or 0.0)
+    ranks, worst = ranks_on(cards), cards[0]
+    others = f"; likewise {plural(len(cards) - 1, 'more GPU')}" if len(cards) > 1 else ""
+    return [
+        Finding(
+            kind=Kind.GPU_THROTTLED,
+            severity=Severity.WARNING,
+            ranks=ranks,
+            step=before.step if before else _first_step(worst),
+            summary=f"{worst} is {throttling(worst.reading)}{others}",
+            advice=COOLING_ADVICE,
+            details=(("culprit", locate(job, ranks)), *(("gpu", _state(card)) for card in cards[:LISTED_NODES])),
+            evidence={
+                "gpus": [
+                    {
+                        "node": card.node,
+                        "gpu": card.reading.index,
+                        "uuid": card.reading.uuid,
+                        "slowed_by": card.reading.slowed_by,
+                        "sm_clock_hertz": card.reading.sm_clock_hertz,
+                        "temperature_celsius": card.reading.temperature_celsius,
+                    }
+                    for card in cards
+                ],
+            },
+        )
+    ]
+
+
+def fold(verdicts: list[Finding]) -> list[Finding]:
+    """Leave the verdict out where a warning about speed has the same GPUs as its cause."""
+    told = [v for v in verdicts if v.cause == "gpu_throttled" and v.severity is not Severity.INFO]
+    ranks = {rank for verdict in told for rank in verdict.ranks}
+    everyone = any(not verdict.ranks for verdict in told)
+    return [v for v in verdicts if v.kind is not Kind.GPU_THROTTLED or not (everyone or ranks.issuperset(v.ranks))]
+
+
+def supersede(finding: Finding) -> Finding:
+    """Mark one that ends only because another now tells of it, so that nobody is told that the GPU has recovered."""
+    if finding.kind is not Kind.GPU_THROTTLED:
+        return finding
+    return replace(finding, evidence=finding.evidence | {"superseded": True})
+
+
+def _step_seconds(card: UsedCard) -> float | None:
+    recent = card.tracks[0].recent()
+    return float(recent[Column.SECONDS] / recent[Column.STEP]) if recent[Column.STEP] else None
+
+
+def _has_lasted(card: UsedCard) -> bool:
+    """It must be slowed now too, or a straggler's recovery would open this."""
+    reading, step_seconds = card.reading, _step_seconds(card) or 0.0
+    in_training = min(reading.slowed_seconds, card.tracks[0].report.steps * step_seconds)
+    lasted = in_training >= max(MIN_SECONDS, MIN_STEPS * step_seconds) or reading.slowed_seconds >= MAX_SECONDS
+    return lasted and not SLOWED_BY.keys().isdisjoint(reading.clock_events or ())
+
+
+def _first_step(card: UsedCard) -> int | None:
+    seconds = _step_seconds(card)
+    return max(card.tracks[0].report.steps - round(card.reading.slowed_seconds / seconds), 1) if seconds else None
+
+
+def _state(card: UsedCard) -> str:
+    reading, parts = card.reading, []
+    if reading.sm_clock_hertz and reading.max_sm_clock_hertz:
+        parts.append(f"{reading.sm_clock_hertz / reading.max_sm_clock_hertz:.0%} of its full clock")
+    if reading.temperature_celsius is not None:
+        parts.append(f"{reading.temperature_celsius:.0f} °C")
+    if reading.power_watts is not None:
+        parts.append(f"{reading.power_watts:.0f} W")
+    return f"{card}: {', '.join([*parts, reading.uuid])}"

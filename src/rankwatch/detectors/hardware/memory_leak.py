@@ -1,0 +1,163 @@
+"""`memory_leak`: steady growth that will reach the limit within a day. There is one finding for each holder."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from rankwatch.base.text import duration, name_ranks, size
+from rankwatch.detectors.words import locate, verb
+from rankwatch.schema.finding import Finding, Kind, Severity
+from rankwatch.schema.hardware import Growth, Holder
+from rankwatch.schema.rank import RankState
+from rankwatch.state.job import Job
+from rankwatch.state.track import Track
+
+DAY_SECONDS, HOUR_SECONDS = 86_400.0, 3600.0
+# A filling cache looks like a leak until it stops, so growth is watched for as long as there is time to:
+MIN_SECONDS, MIN_READINGS = 40.0, 32
+MIN_WATCHED_SHARE = 0.01  # Of the time left, which makes a quarter of an hour for a limit that is a day away.
+URGENT_WATCHED_SHARE = 0.5  # Whatever the above say. Two thirds of the time are then still left.
+MIN_RATE_SHARE = 0.2  # Of the fastest growth under the same limit. Slower ranks are bystanders.
+MIN_SPAN_SHARE = 0.5  # Of a growth's length, for another to add to it. A burst says nothing of the long run.
+MIN_LATER_SHARE = 1 / 3  # Of the growth, after the first epoch. A cache that stopped with it can't pass for that long.
+STILL_OPEN_FACTOR = 2.0  # So that a forecast near a day doesn't flap.
+
+_WHOSE = {
+    Holder.TRAINER: "the memory of",
+    Holder.WORKERS: "the memory in the loader workers of",
+    Holder.GPU: "the GPU memory of",
+}
+_ADVICE = {
+    Holder.TRAINER: "Look for a list or a running sum that keeps each step's tensors, and use .item() or .detach().",
+    Holder.WORKERS: "Look for what the data set keeps from each sample. Forked workers also copy each Python object "
+    "that they read, so hold a large index in a numpy array or a tensor.",
+    Holder.GPU: "Look for tensors that are kept from step to step, such as a loss that is summed without .detach(). "
+    "If torch's own figure is level, look for another library or process on that GPU.",
+}
+
+
+@dataclass(frozen=True)
+class _Leak:
+    track: Track
+    holder: Holder
+    growth: Growth
+    available_bytes: int
+    limit_bytes: int
+    total_rate: float  # Of all that grows under this limit.
+    bystander: bool = False
+
+    @property
+    def seconds_left(self) -> float:
+        return self.available_bytes / self.total_rate
+
+    @property
+    def is_proven(self) -> bool:
+        growth, left = self.growth, self.seconds_left
+        watched = growth.seconds >= max(MIN_SECONDS, MIN_WATCHED_SHARE * left) and growth.readings >= MIN_READINGS
+        urgent = growth.seconds >= URGENT_WATCHED_SHARE * left
+        return left <= DAY_SECONDS and (watched or urgent) and not self.bystander
+
+    @property
+    def is_warning(self) -> bool:
+        later = self.growth.later_seconds >= max(MIN_SECONDS, MIN_LATER_SHARE * self.growth.seconds)
+        return later or self.seconds_left < HOUR_SECONDS
+
+
+def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
+    earlier = {finding.cause: finding for finding in open_findings if finding.kind is Kind.MEMORY_LEAK}
+    leaks = list(_leaks(job))
+    findings = []
+    for holder in Holder:
+        before = earlier.get(holder.value)
+        named = set(before.ranks if before else ())
+        own = [
+            leak
+            for leak in leaks
+            if leak.holder is holder
+            and (leak.is_proven or (leak.track.rank in named and leak.seconds_left <= STILL_OPEN_FACTOR * DAY_SECONDS))
+        ]
+        if before is not None and any(_has_ended(job.ranks[rank]) for rank in named if rank in job.ranks):
+            findings.append(before)  # It may be what they died of.
+        elif before is not None and _being_learned(job, before) - {leak.track.rank for leak in own}:
+            findings.append(before)
+        elif own:
+            findings.append(_finding(job, own, before))
+    return findings
+
+
+def _being_learned(job: Job, finding: Finding) -> set[int]:
+    """Its ranks whose agent was restarted, and has yet to take the readings in which the last one saw the growth."""
+    return {
+        leak["rank"]
+        for leak in finding.evidence.get("ranks", ())
+        if (track := job.ranks.get(leak["rank"]))
+        and track.report.pid == leak.get("pid")
+        and (track.report.memory is None or track.report.memory.readings < leak["readings"])
+    }
+
+
+def _has_ended(track: Track) -> bool:
+    return track.report.state in (RankState.FINISHED, RankState.FAILED)
+
+
+def _leaks(job: Job) -> Iterator[_Leak]:
+    on_hosts: dict[str, list[tuple[Track, Holder, Growth]]] = {}
+    for track in job.tracks:
+        memory = track.report.memory
+        if memory is None or not memory.growth or _has_ended(track):
+            continue
+        for holder, growth in memory.growth:
+            if not (growth.bytes_per_second > 0 and growth.seconds > 0):
+                continue
+            if holder is not Holder.GPU:
+                on_hosts.setdefault(track.agent, []).append((track, holder, growth))
+            elif room := memory.gpu:
+                yield _Leak(track, holder, growth, room.available_bytes, room.limit_bytes, growth.bytes_per_second)
+    for agent, rising in on_hosts.items():
+        if agent in job.nodes and (host := job.nodes[agent].report.memory):
+            for track, holder, growth in rising:
+                rates = [g.bytes_per_second for *_, g in rising if g.seconds >= MIN_SPAN_SHARE * growth.seconds]
+                bystander = growth.bytes_per_second < MIN_RATE_SHARE * max(rates)
+                yield _Leak(track, holder, growth, host.available_bytes, host.limit_bytes, sum(rates), bystander)
+
+
+def _finding(job: Job, leaks: list[_Leak], before: Finding | None) -> Finding:
+    warned = set(before.ranks if before and before.severity is Severity.WARNING else ())
+    grave = [leak for leak in leaks if leak.is_warning or leak.track.rank in warned]
+    leaks = grave or leaks
+    worst = min(leaks, key=lambda leak: (leak.seconds_left, -leak.growth.bytes_per_second))
+    holder, growth = worst.holder, worst.growth
+    ranks = tuple(sorted(leak.track.rank for leak in leaks))
+    place = "the GPU" if holder is Holder.GPU else worst.track.node
+    rate = f"{size(max(leak.growth.bytes_per_second for leak in leaks))}/s"
+    rate = verb(ranks, rate, f"up to {rate} each")
+    return Finding(
+        kind=Kind.MEMORY_LEAK,
+        severity=Severity.WARNING if grave else Severity.INFO,
+        ranks=ranks,
+        cause=holder.value,
+        step=before.step if before else min(leak.growth.first_step for leak in leaks),
+        summary=f"{_WHOSE[holder]} {name_ranks(ranks)} grows by {rate}, and {place} will be full in "
+        f"{duration(worst.seconds_left)}{'' if grave else ', unless this is a cache that the first epoch fills'}",
+        advice=_ADVICE[holder],
+        details=(
+            ("culprit", locate(job, ranks)),
+            ("growth", f"{size(growth.bytes_per_second * growth.seconds)} in the last {duration(growth.seconds)}"),
+            ("left", f"{size(worst.available_bytes)} of {size(worst.limit_bytes)}"),
+        ),
+        evidence={
+            "bytes_per_second": worst.total_rate,
+            "seconds_left": worst.seconds_left,
+            "limit_bytes": worst.limit_bytes,
+            "available_bytes": worst.available_bytes,
+            "node": worst.track.node,
+            "ranks": [
+                {
+                    "rank": leak.track.rank,
+                    "pid": leak.track.report.pid,
+                    "bytes_per_second": leak.growth.bytes_per_second,
+                    "readings": leak.growth.readings,
+                }
+                for leak in leaks
+            ],
+        },
+    )

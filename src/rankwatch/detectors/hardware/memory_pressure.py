@@ -1,0 +1,120 @@
+"""`memory_pressure`: almost out of memory. There is one finding for each cause."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from rankwatch.base.text import plural, size
+from rankwatch.detectors.words import locate
+from rankwatch.schema.finding import Finding, Kind, Severity
+from rankwatch.state.job import Job
+from rankwatch.state.track import Track
+
+# The share of the limit that is left. Batches pass through /dev/shm in bursts, and GPUs are filled on purpose.
+LOW_SHARE = {"host": 0.05, "shm": 0.10, "gpu": 0.03}
+PLENTY_BYTES = 16 * 2**30  # On a node of terabytes, a few percent are still a lot.
+STILL_LOW_FACTOR = 1.5  # So that a level near the line doesn't flap,
+CLEAR_SECONDS = 20.0  # nor one that swings with the steps.
+MIN_RETRIES = 3  # One or two come with any change of shapes, such as an evaluation.
+
+_ADVICE = {
+    "host": "Use fewer loader workers or a smaller prefetch_factor, or raise the job's memory limit.",
+    "shm": "Enlarge it (Docker's --shm-size, or a memory-backed emptyDir), or use fewer loader workers.",
+    "gpu": "Use a smaller batch or recompute activations, and look for other processes on that GPU.",
+    "fragmentation": "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad the batches to fewer shapes.",
+}
+
+
+class _Shortage(NamedTuple):
+    cause: str
+    node: str
+    rank: int | None  # None for what all of a node's ranks draw on.
+    badness: float
+    words: str
+    evidence: dict[str, int]
+
+
+def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
+    earlier = {finding.cause: finding for finding in open_findings if finding.kind is Kind.MEMORY_PRESSURE}
+    found = [*_on_nodes(job, earlier), *_on_gpus(job, earlier)]
+    findings = []
+    for cause in _ADVICE:
+        if own := [shortage for shortage in found if shortage.cause == cause]:
+            findings.append(_finding(job, own, earlier.get(cause)))
+    return findings
+
+
+def _is_low(cause: str, available: int, limit: int, earlier: dict[str | None, Finding]) -> bool:
+    return available < min(LOW_SHARE[cause] * limit, PLENTY_BYTES) * (STILL_LOW_FACTOR if cause in earlier else 1)
+
+
+def _low(cause: str, node: str, rank: int | None, what: str, available: int, limit: int) -> _Shortage:
+    words = f"{what} has {size(available)} of {size(limit)} left"
+    return _Shortage(cause, node, rank, -available / limit, words, {"available_bytes": available, "limit_bytes": limit})
+
+
+def _on_nodes(job: Job, earlier: dict[str | None, Finding]) -> Iterator[_Shortage]:
+    for node in job.nodes.values():
+        name, memory = node.report.node, node.report.memory
+        if memory is None or not node.is_fresh(job.now):
+            continue
+        for cause, what, available, limit in (
+            ("host", name, memory.available_bytes, memory.limit_bytes),
+            ("shm", f"/dev/shm on {name}", memory.shm_available_bytes, memory.shm_limit_bytes),
+        ):
+            if available is not None and limit and _is_low(cause, available, limit, earlier):
+                yield _low(cause, name, None, what, available, limit)
+
+
+def _on_gpus(job: Job, earlier: dict[str | None, Finding]) -> Iterator[_Shortage]:
+    retries_needed = 1 if "fragmentation" in earlier else MIN_RETRIES
+    for track in job.tracks:
+        if (memory := track.report.memory) is None:
+            continue
+        if (
+            (room := memory.gpu)
+            and room.limit_bytes
+            and _is_low("gpu", room.available_bytes, room.limit_bytes, earlier)
+        ):
+            what = f"the GPU of rank {track.rank}"
+            yield _low("gpu", track.node, track.rank, what, room.available_bytes, room.limit_bytes)
+        elif memory.recent_retries >= retries_needed and (allocator := track.report.allocator):
+            words = f"the allocator of rank {track.rank} keeps emptying its cache to find room"
+            figures = {
+                "retries": allocator.retries,
+                "reserved_bytes": allocator.reserved_bytes,
+                "peak_bytes": allocator.peak_bytes,
+            }
+            yield _Shortage("fragmentation", track.node, track.rank, memory.recent_retries, words, figures)
+
+
+def _finding(job: Job, shortages: list[_Shortage], before: Finding | None) -> Finding:
+    worst = max(shortages, key=lambda shortage: shortage.badness)
+    ranks = tuple(shortage.rank for shortage in shortages if shortage.rank is not None)
+    nodes = tuple(sorted({shortage.node for shortage in shortages}))
+    others = len(ranks or nodes) - 1
+    there = [track for track in job.tracks if track.node == worst.node]
+    details = (("culprit", locate(job, ranks)),) if ranks else _held(there) if worst.cause == "host" else ()
+    return Finding(
+        kind=Kind.MEMORY_PRESSURE,
+        severity=Severity.CRITICAL,
+        ranks=ranks,
+        nodes=nodes,
+        cause=worst.cause,
+        step=before.step if before else max((track.report.steps for track in there), default=None),
+        summary=worst.words + (f"; likewise {plural(others, 'more rank' if ranks else 'more node')}" if others else ""),
+        advice=_ADVICE[worst.cause],
+        details=details,
+        evidence=worst.evidence,
+    )
+
+
+def _held(tracks: list[Track]) -> tuple[tuple[str, str], ...]:
+    own = {track.rank: track.report.trainer.memory_bytes for track in tracks if track.report.trainer}
+    workers = {track.rank: track.report.workers.memory_bytes for track in tracks if track.report.workers}
+    if not own:
+        return ()
+    most = max(own, key=lambda rank: own[rank] + workers.get(rank, 0))
+    return (
+        ("held", f"{size(sum(own.values()))} by its ranks, and {size(sum(workers.values()))} by their workers"),
+        ("most", f"{size(own[most] + workers.get(most, 0))} by rank {most} and its workers"),
+    )

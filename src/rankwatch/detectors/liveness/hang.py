@@ -1,0 +1,249 @@
+"""`hang` and `stall`: no rank ends a step. It is a stall for as long as the late ranks visibly work."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+from rankwatch.base.text import duration, name_ranks
+from rankwatch.detectors.liveness import outside_stop, rank_lost
+from rankwatch.detectors.liveness.hang_words import Culprit, hang_finding, in_call, stuck_device
+from rankwatch.detectors.liveness.patience import MIN_PATIENCE_SECONDS, patience, usual_seconds
+from rankwatch.detectors.liveness.positions import who_waits
+from rankwatch.detectors.liveness.waits import Blame, Cause
+from rankwatch.detectors.words import locate, verb
+from rankwatch.schema.finding import Finding, Kind, Severity
+from rankwatch.schema.inquiry import Account, Sighting
+from rankwatch.schema.phases import Phase
+from rankwatch.schema.rank import RankState
+from rankwatch.state.departure import Part
+from rankwatch.state.inquiries import Suspicion
+from rankwatch.state.job import Job
+from rankwatch.state.track import Track
+
+STOPPED_SECONDS = 3.0  # A profiler or a debugger stops a process for less.
+TIMEOUT_SHARE = 0.8  # A stall becomes a hang this far into the collective's timeout, while there is time to look.
+UNSEEN_PATIENCES = 5  # For a rank on a node with no agent yet, which may be downloading for all that is known.
+_MAKING_A_GROUP = "init_process_group"
+
+
+def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
+    known = [finding for finding in open_findings if finding.kind in (Kind.HANG, Kind.STALL)]
+    if not known and not job.departures and _has_just_stepped(job):
+        return []
+    hangs = [finding for finding in known if finding.kind is Kind.HANG]
+    if any(track.report.state is RankState.FAILED for track in job.tracks):  # Being killed is no recovery.
+        return hangs or _after_timeout(job)
+    if hangs and outside_stop.present_ends(job):  # Nor is a clean exit from a handler for SIGTERM.
+        return hangs
+    if not _is_seen(job):  # A silent agent is no news, good or bad.
+        return known
+    pending = job.inquiries.is_hang_pending
+    found = None if pending and not _has_stopped_rank(job) else _judge(job, job.inquiries.sightings)
+    if pending and not (found and found.cause == Cause.STOPPED):
+        return known  # The slots alone could name a victim.
+    if hangs and not (found and found.kind is Kind.HANG) and _is_shutting_down(job, hangs[0]):
+        return hangs
+    if found and not known and 2 * found.evidence.get("idle_seconds", 0) > found.evidence["seconds"]:
+        return []  # Its last work was early in the step, so this is about to be a hang, and is no stall.
+    return [found] if found else []
+
+
+def suspicion(job: Job) -> Suspicion | None:
+    """Whether the slots alone make the job look hung, so that its ranks should be asked."""
+    if _has_just_stepped(job):
+        return None
+    failed = any(track.report.state is RankState.FAILED for track in job.tracks)
+    found = _judge(job, None) if _is_seen(job) and not failed else None
+    if found is None or found.kind is not Kind.HANG:
+        return None
+    reached = tuple((t.report.pid, t.report.state, t.report.steps, t.report.sequences) for t in job.tracks)
+    # Only an inquiry sees what a rank with no slot is doing, so that is repeated.
+    again = job.now // MIN_PATIENCE_SECONDS if len(job.tracks) < job.world_size else None
+    return Suspicion(hash((reached, again)), ask_devices=found.cause != Cause.STOPPED)
+
+
+def _has_just_stepped(job: Job) -> bool:
+    """Goes by the nodes, which spares a healthy job a visit to every rank."""
+    age = job.now - max([node.stepped_at for node in job.nodes.values()], default=-math.inf)
+    return age < _least_seconds(job, stopped=_has_stopped_rank(job))
+
+
+def _is_shutting_down(job: Job, hang: Finding) -> bool:
+    """Whether a rank is on its way out with no step since the hang. How it exits shows if the job recovered."""
+    stepped = hang.step is not None and min(track.report.steps for track in job.tracks) > hang.step
+    return not stepped and any(track.report.alive and track.report.leaving for track in job.tracks)
+
+
+def _has_stopped_rank(job: Job) -> bool:
+    return any(node.has_stopped_rank for node in job.nodes.values())
+
+
+def _least_seconds(job: Job, *, stopped: bool) -> float:
+    return STOPPED_SECONDS if stopped else job.settings.hang_after or MIN_PATIENCE_SECONDS
+
+
+def _is_seen(job: Job) -> bool:
+    return bool(job.nodes) and all(track.is_fresh(job.now) for track in job.tracks)
+
+
+def _judge(job: Job, asked: Mapping[int, Sighting] | None) -> Finding | None:
+    tracks, sightings = job.tracks, asked or {}
+    alive = [track for track in tracks if track.report.alive]
+    if not alive:
+        return None
+    age = min(track.step_age(job.now) for track in alive)
+    stopped = tuple(track.rank for track in alive if track.report.state is RankState.STOPPED)
+    limit = patience(job)
+    if age < _least_seconds(job, stopped=bool(stopped)):
+        return None
+    blame = who_waits(job, sightings)
+    if stopped and len(stopped) < len(alive):
+        waiting = tuple(rank for rank in blame.waiting if rank not in stopped)
+        missed = blame.missed if blame.late == stopped else frozenset()
+        return _hang(job, Blame(Cause.STOPPED, stopped, waiting, blame.calls, missed), sightings, age)
+    waiting_tracks = [job.ranks[rank] for rank in blame.waiting]
+    near_timeout = _near_timeout(blame, waiting_tracks)
+    if age < limit:
+        if not near_timeout or job.settings.hang_after:
+            return None
+        limit = age / 2  # Patience that outlasts the timeout is no use.
+    idle = {track.rank for track in tracks if job.now - track.worked_at >= limit}
+    if all(track.report.leaving for track in alive):
+        stuck = tuple(track.rank for track in alive if track.rank in idle and not track.info.interactive)
+        return _hang(job, Blame(Cause.BLOCKED, stuck, ()), sightings, age) if stuck else None
+    done = len(alive) < len(tracks) or any(t.info.interactive or t.report.phase is Phase.EXIT for t in alive)
+    if done and not blame.waiting:  # After training, a rank may take as long as it likes.
+        return None
+    suspects = [job.ranks[rank] for rank in blame.late if rank in job.ranks]
+    if blame.late and not suspects:
+        # Of a rank that has never reported, only a wait to make the group shows that it is late and not just unseen.
+        if all(t.report.waiting_in == _MAKING_A_GROUP for t in waiting_tracks) and idle >= set(blame.waiting):
+            seen = [sightings.get(rank) for rank in blame.late]
+            may_work = any(own.is_working if own else age < UNSEEN_PATIENCES * limit for own in seen)
+            return _late_start(job, blame, age) if asked is not None and may_work else _hang(job, blame, sightings, age)
+        if not near_timeout:
+            return None
+        blame = Blame(Cause.TRANSPORT, (), blame.waiting, blame.calls)
+    working = [track for track in suspects if track.rank not in idle]
+    if blame.cause is Cause.BLOCKED and blame.waiting:
+        # A rank that sleeps beside one that works is likely waiting for its download or its build, on a file lock.
+        busy_nodes = {track.agent for track in working}
+        stuck = tuple(track.rank for track in suspects if track.agent not in busy_nodes)
+        if late := stuck or tuple(track.rank for track in working if near_timeout):
+            return _hang(job, replace(blame, late=late), sightings, age)
+        suspects = working
+    elif near_timeout or idle >= {track.rank for track in suspects or alive}:
+        return _hang(job, replace(blame, cause=Cause.STOPPED) if stopped else blame, sightings, age)
+    return _stall(job, suspects or alive, waiting_tracks, age)
+
+
+def _after_timeout(job: Job) -> list[Finding]:
+    """A short timeout ends the job before our patience does. The slots still show whom the others waited for."""
+    ends = rank_lost.abnormal_ends(job)
+    settled = ends and (job.is_over or job.now - ends[0].heard_at >= rank_lost.SETTLE_SECONDS)
+    if not settled or ends[0].part is not Part.TIMED_OUT or rank_lost.detect(job, ()):
+        return []
+    blame = who_waits(job, {}, [end.rank for end in ends if end.part in (Part.TIMED_OUT, Part.CUT_OFF)])
+    finding = _hang(job, blame, {}, max(ends[0].report.step_age_seconds - ends[0].ending.age_seconds, 0.0))
+    return [replace(finding, summary=f"{finding.summary}, and then a collective timed out")]
+
+
+def _near_timeout(blame: Blame, waiting: list[Track]) -> bool:
+    """A wait that is in no group's call, as for the store, has no timeout that is known."""
+    awaited = {call.group for call in blame.calls.values()}
+    groups = [
+        group
+        for track in waiting
+        for group in track.info.groups
+        if group.key in awaited or (not awaited and track.report.waiting_in in ("send", "recv"))
+    ]
+    timeouts = [group.timeout_seconds for group in groups if group.timeout_seconds]
+    return bool(timeouts) and max(track.report.mark_age_seconds for track in waiting) >= TIMEOUT_SHARE * min(timeouts)
+
+
+def _no_step(job: Job, age: float) -> tuple[str, int]:
+    step = min(track.report.steps for track in job.tracks)
+    usual = usual_seconds(job)
+    usually = f" (usually {duration(usual)})" if usual else ""
+    return f"no step for {duration(age)}{usually}, " + (f"after step {step}" if step else "since the start"), step
+
+
+def _hang(job: Job, blame: Blame, sightings: Mapping[int, Sighting], age: float) -> Finding:
+    summary, step = _no_step(job, age)
+    return hang_finding(
+        blame,
+        {rank: _culprit(job.ranks.get(rank), sightings.get(rank), blame, rank) for rank in blame.late},
+        summary=summary,
+        locate=partial(locate, job),
+        waiting_in={track.rank: track.report.waiting_in for track in job.tracks},
+        step=step,
+        seconds=age,
+    )
+
+
+def _culprit(track: Track | None, seen: Sighting | None, blame: Blame, rank: int) -> Culprit:
+    where = (seen.where if seen else None) or (track.report.where if track else None)
+    if track is None:
+        doing = "not yet at rankwatch.init()" + (f", but in {where}" if where else "")
+        return Culprit(doing=doing, where=where, phase=Phase.STARTUP, advice="Check that it started, and read its log.")
+    report, call = track.report, blame.calls.get(rank)
+    account = (seen.account if seen else None) or Account()
+    notes, advice = [], None
+    if account.handling is not None:
+        notes.append(("raised", account.handling.error.partition("\n")[0] + f", at {account.handling.where}"))
+        advice = "Mend that error. The rank is stuck in cleaning up after it."
+    elif account.out_of_data and blame.waiting:
+        notes.append(("data", f"its loader ran out after step {report.steps}, and its peers' didn't"))
+        advice = "Give every rank the same number of batches, or train inside DDP's join()."
+    place = str(where) if where else report.phase.value
+    if blame.cause is Cause.DEVICE:
+        return stuck_device(call)
+    if blame.cause is Cause.MISMATCH and call is not None:
+        where = call.where or where
+        doing = in_call(replace(call, where=where))
+    elif report.state is RankState.FINISHED and not report.alive:
+        doing = f"gone: it finished after step {report.steps}, and left the others behind"
+    elif report.state is RankState.STOPPED:
+        doing = f"stopped by a signal in {place}"
+    else:
+        doing = f"{'unable to exit, and ' if report.leaving else ''}blocked in {place}"
+        doing += f", in {seen.within}" if seen and seen.within else ""
+        doing += ", holding the GIL" if seen and seen.account is None and not report.leaving else ""
+        if report.leaving and not blame.waiting:
+            advice = advice or "End that thread or handler before the script does, or make the thread a daemon."
+    return Culprit(doing=doing, where=where, phase=report.phase, notes=tuple(notes), advice=advice)
+
+
+def _stall(job: Job, late: list[Track], waiting: list[Track], age: float) -> Finding:
+    latest = max(late, key=lambda track: track.worked_at)
+    worker, idle_seconds = latest.report, job.now - latest.worked_at
+    ranks = tuple(track.rank for track in late) if waiting and len(late) < job.world_size else ()
+    who = f"{name_ranks(ranks)} {verb(ranks, 'is', 'are')}" if ranks else "the job is"
+    summary, step = _no_step(job, age)
+    return Finding(
+        kind=Kind.STALL,
+        severity=Severity.INFO,
+        ranks=ranks,
+        phase=worker.phase,
+        step=step,
+        where=worker.where,
+        summary=f"{summary}, but {who} at work in {worker.where or worker.phase.value}"
+        + (f" ({worker.working})" if worker.working else ""),
+        advice="Nothing, if that work is meant to take this long.",
+        evidence={"seconds": age, "idle_seconds": idle_seconds, "waiting_ranks": [track.rank for track in waiting]},
+    )
+
+
+def _late_start(job: Job, blame: Blame, age: float) -> Finding:
+    return Finding(
+        kind=Kind.STALL,
+        severity=Severity.INFO,
+        ranks=blame.late,
+        phase=Phase.STARTUP,
+        step=0,
+        summary=f"{_no_step(job, age)[0]}, as {name_ranks(blame.late)} {verb(blame.late, 'has', 'have')} yet to reach "
+        "rankwatch.init()",
+        advice="Nothing, if its start is meant to take this long.",
+        evidence={"seconds": age, "waiting_ranks": list(blame.waiting)},
+    )

@@ -1,0 +1,179 @@
+"""`rank_lost`: the rank that failed first. The first to exit is often a bystander, so class counts before time."""
+
+import re
+import signal
+from collections.abc import Sequence
+
+from rankwatch.base.text import name_ranks, plural
+from rankwatch.detectors.liveness import cuda_errors, outside_stop
+from rankwatch.detectors.words import verb
+from rankwatch.schema.ending import signal_name
+from rankwatch.schema.finding import Finding, Kind, Severity
+from rankwatch.schema.phases import Phase
+from rankwatch.state.departure import Departure, Part
+from rankwatch.state.job import Job
+
+SETTLE_SECONDS = 1.0  # So that every node has told of its ranks, which agents do at once.
+AFTERMATH_SECONDS = 2.0  # Later than this after a first end, a SIGKILL is the launcher's clean-up.
+TIE_SECONDS = 0.05  # Ends this close together can't be put in order.
+MAX_ERROR_SHOWN = 300
+
+_SIGNAL_ADVICE: dict[int | None, str] = {
+    signal.SIGKILL: "Something outside the process killed it: look at dmesg, and at the scheduler's limits and log.",
+    signal.SIGTERM: "Something ended this rank alone, such as earlyoom or a person. Look at the node's log.",
+    signal.SIGBUS: "Check that /dev/shm isn't full, and that no mapped file was cut short.",
+    signal.SIGABRT: "Native code gave up. Its reason is in that rank's output above.",
+}
+_NATIVE_ADVICE = "Native code crashed. Rerun with PYTHONFAULTHANDLER=1 to see the line."
+
+
+def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
+    known = [finding for finding in open_findings if finding.kind is Kind.RANK_LOST]
+    if not job.departures:  # A restarted hub has yet to hear from the ranks.
+        unheard = (not track.is_fresh(job.now) or not track.report.steps for track in job.tracks)
+        return known if known and any(unheard) else []
+    ends = abnormal_ends(job)
+    if not ends or any(end.in_hang for end in ends):
+        return []
+    if job.now - ends[0].heard_at < SETTLE_SECONDS and not job.is_over:
+        return known
+    return judge_ends(job, ends, known)
+
+
+def judge_ends(job: Job, ends: list[Departure], known: list[Finding]) -> list[Finding]:
+    """The finding that these ends call for. It is `known` while it is too early to say."""
+    # After a restart the ends are the last attempt's, whose ranks are absent. A dead node's were never heard to end.
+    peers = job.tracks if job.attempt.departures else [*job.tracks, *(t for t in job.absent.values() if t.report.alive)]
+    all_heard = all(track.seen_at >= ends[0].at or track.rank in job.departures for track in peers)
+    culprits = _own_failures(ends, all_heard=all_heard)
+    if (sent := outside_stop.job_signal(job, ends)) and (sent == signal.SIGKILL or not culprits):
+        return []
+    if culprits := culprits or _left_without_a_word(job, ends):
+        others = [end for end in outside_stop.killed_with(job, culprits[0], ends) if end not in culprits]
+        return [_finding(job, culprits + others)]
+    all_known = all_heard and (len(job.tracks) == job.world_size or job.is_over)
+    return [_connection_lost(ends)] if ends[0].part is Part.CUT_OFF and all_known else known
+
+
+def abnormal_ends(job: Job) -> list[Departure]:
+    return sorted((end for end in job.departures.values() if end.part is not Part.FINISHED), key=lambda end: end.at)
+
+
+def _own_failures(ends: list[Departure], *, all_heard: bool) -> list[Departure]:
+    first = ends[0]
+
+    def counts(end: Departure) -> bool:
+        if end.ending.signal == signal.SIGABRT and not end.ending.failure and not all_heard:
+            return False  # NCCL aborts a rank whose peer's node has died.
+        in_aftermath = end.at - first.at > AFTERMATH_SECONDS
+        killed = end.ending.signal == signal.SIGKILL and not end.ending.failure and not end.ending.oom_killed
+        return not (in_aftermath and (killed or first.part in (Part.STOPPED, Part.TIMED_OUT)))
+
+    failed = [end for end in ends if end.part is Part.FAILED and counts(end)]
+    return [end for end in failed if _manner(end) == _manner(failed[0])]
+
+
+def _manner(end: Departure) -> object:
+    failure = end.ending.failure
+    return (failure.error.partition(":")[0], failure.where) if failure else (end.ending.signal, end.ending.status)
+
+
+def _left_without_a_word(job: Job, ends: list[Departure]) -> list[Departure]:
+    """With no error of a rank's own to go by, the peers' broken connections show that one left early."""
+    cut_off = [end for end in ends if end.part is Part.CUT_OFF]
+    killed = [end for end in ends if end.part in (Part.VANISHED, Part.STOPPED) and not end.ending.failure]
+    first = killed[0] if killed and killed[0].at <= ends[0].at + TIE_SECONDS else None
+    if first is not None and not first.ending.asked_to_stop:
+        # A launcher or a scheduler stops all of a node's ranks together, so none is left to notice.
+        noticed = any(end.agent == first.agent for end in cut_off)
+        alone = all(end.at - first.at > TIE_SECONDS for end in killed[1:])
+        if noticed or (alone and first.part is Part.VANISHED):
+            return [first]
+    if ends[0].part is not Part.CUT_OFF:
+        return []
+    gone = [end for end in job.departures.values() if end.part in (Part.FINISHED, Part.STOPPED)]
+    early = [end for end in gone if end.report.phase is Phase.EXIT and not end.ending.asked_to_stop]
+    # A peer may catch its broken connection and leave cleanly.
+    return [end for end in early if not end.ending.failure] or early[:1]
+
+
+def _finding(job: Job, culprits: list[Departure]) -> Finding:
+    first, ranks = culprits[0], tuple(sorted(end.rank for end in culprits))
+    report, failure = first.report, first.ending.failure
+    cause, what, advice = _explain(first)
+    place = [first.node, *[f"GPU {report.gpu}"] * (report.gpu is not None), f"pid {report.pid}"]
+    who = f"rank {first.rank} ({', '.join(place)})"
+    details = [("culprit", who + (f", the first of {name_ranks(ranks)}" if len(ranks) > 1 else ""))]
+    where = failure.where if failure else report.where
+    if failure is not None:
+        details.append(("error", failure.error.partition("\n")[0][:MAX_ERROR_SHOWN]))
+        if failure.origin:
+            details.append(("after", failure.origin.partition("\n")[0][:MAX_ERROR_SHOWN]))
+    if where is not None:
+        details.append(("line", f"{where.file}:{where.line}, in {where.function}"))
+    if failure is not None and (explained := cuda_errors.explain(failure.error)):
+        advice = explained
+        details += [("gpu", cuda_errors.readings(first.gpu))] if first.gpu else []
+    if victims := [end for end in abnormal_ends(job) if end.rank not in ranks]:
+        details.append(("victims", f"{plural(len(victims), 'other rank')} ended because of it"))
+    when = f"after step {report.steps}" if report.steps else "before the first step"
+    during = "" if failure or cause == "exit" else f" in {report.waiting_in or report.phase.value},"
+    return Finding(
+        kind=Kind.RANK_LOST,
+        severity=Severity.CRITICAL,
+        ranks=ranks,
+        nodes=tuple(sorted({end.node for end in culprits})),
+        phase=None if failure else report.phase,
+        cause=cause,
+        step=report.steps,
+        where=where,
+        summary=f"{name_ranks(ranks)} {what.replace('was ', verb(ranks, 'was ', 'were '))}{during} {when}",
+        advice=advice,
+        details=tuple(details),
+        evidence={
+            "error": failure.error if failure else None,
+            "frames": failure.frames if failure else (),
+            "signal": first.ending.signal,
+            "status": first.ending.status,
+            "gpu": first.gpu and first.gpu.whole(),
+        },
+    )
+
+
+def _explain(end: Departure) -> tuple[str, str, str]:
+    """The cause, what happened, and the advice."""
+    ending = end.ending
+    worker_killed = ending.failure and re.search(
+        r"DataLoader worker .*(Killed|exited unexpectedly)", ending.failure.error
+    )
+    if ending.oom_killed and (worker_killed or (not ending.failure and ending.signal in (signal.SIGKILL, None))):
+        what = "lost a loader worker to" if worker_killed else "was killed by"
+        advice = "The host ran out of memory. Use fewer loader workers or less prefetching, or ask for more memory."
+        return "oom", f"{what} the kernel's out-of-memory killer", advice
+    if end.part is Part.FINISHED or (end.part is Part.STOPPED and end.report.phase is Phase.EXIT):
+        advice = "Give every rank the same number of batches, and make them agree before any stops early."
+        return "exit", "left while its peers were still training,", advice
+    if ending.failure is not None:
+        name = re.split(r"[:\s]", ending.failure.error)[0].rpartition(".")[2]
+        return "exception", f"raised {name}", "Mend that error. Any that other ranks printed follow from it."
+    if ending.signal is not None:
+        name = signal_name(ending.signal)
+        return "signal", f"was killed by {name}", _SIGNAL_ADVICE.get(ending.signal, _NATIVE_ADVICE)
+    if end.part is Part.VANISHED:
+        return "signal", "was killed", "The launcher's output above names the signal."
+    status = f"status {ending.status}" if ending.status else "a failing status"
+    return "exit", f"exited with {status}", "The script or a library ended the process. Read that rank's last output."
+
+
+def _connection_lost(ends: list[Departure]) -> Finding:
+    first = ends[0]
+    assert first.ending.failure is not None
+    return Finding(
+        kind=Kind.RANK_LOST,
+        severity=Severity.CRITICAL,
+        cause="exception",
+        step=first.report.steps,
+        summary="ranks lost their connections, and none is seen to have failed first",
+        advice="Suspect the network, a node that has left the job, or a rank that never reached rankwatch.init().",
+        details=(("error", f"rank {first.rank}: {first.ending.failure.error[:MAX_ERROR_SHOWN]}"),),
+    )

@@ -1,0 +1,1 @@
+"""Detectors of slow ranks and slow jobs."""

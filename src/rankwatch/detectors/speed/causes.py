@@ -1,0 +1,108 @@
+"""Explains why some ranks are slower than others, or than they were."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from rankwatch.base.text import duration
+from rankwatch.detectors.hardware.cards import COOLING_ADVICE, throttling
+from rankwatch.detectors.speed.sampling import ON_DEVICE, lead
+from rankwatch.schema.phases import OWN_PHASES, Phase
+from rankwatch.schema.slot import Column
+from rankwatch.state.job import Job
+from rankwatch.state.pace import lower_median
+from rankwatch.state.window import Floats, column
+
+NEARLY_ALL = 0.8
+EXPLAINS = 0.5  # A cause must account for this much of the excess.
+
+_BY_CAUSE = {
+    "gc": "Call gc.freeze() after set-up, or turn the collector off and run it on all ranks in the same step.",
+    "compiling": "Run with TORCH_LOGS=recompiles to see which guard fails, and mark that dimension dynamic.",
+    "cpu_starved": "Give it more cores: look for other processes, too many workers or threads, and a CPU quota.",
+    "gpu_throttled": COOLING_ADVICE,
+    "more_work": "Even out the batches, by packing them or by bucketing samples by length across the ranks.",
+}
+_BY_PHASE = {
+    Phase.DATA: "Look at the storage and the loader's workers, and at whether these samples are costlier to decode.",
+    Phase.OTHER: "Look at what runs between steps, such as logging, and do it less often or on another thread.",
+}
+_ON_DEVICE = "Compare that GPU's clock and power with another's, and look for other processes on it."
+_OTHERWISE = "Look for a slow path that this code has started to take, and at the load on that node."
+
+Excess = Callable[[Floats], float]  # How much more of a quantity the slow ranks have in a step than the reference.
+
+
+@dataclass(frozen=True)
+class Explanation:
+    phase: Phase
+    excess_seconds: float  # In that phase,
+    total_seconds: float  # and in all.
+    cause: str | None
+    advice: str
+    details: tuple[tuple[str, str], ...]
+    evidence: dict[str, Any] = field(default_factory=dict)
+
+    def amount(self, than: str = "") -> str:
+        if self.excess_seconds >= NEARLY_ALL * self.total_seconds:
+            return f"{duration(self.excess_seconds)} more in {self.phase.value}{than}"
+        return f"{duration(self.total_seconds)} more{than}, {duration(self.excess_seconds)} of it in {self.phase.value}"
+
+
+def explain(job: Job, slow: tuple[int, ...], peer: int | None, excess: Excess) -> Explanation:
+    pace = job.pace
+    by_phase = {phase: excess(pace.phase(phase)) for phase in OWN_PHASES}
+    phase = max(by_phase, key=by_phase.__getitem__)
+    on_device = job.ranks[slow[0]].info.gpu_uuid is not None and (
+        excess(pace.column(column(phase) - Column.PHASES + Column.HOST_BOUND)) < EXPLAINS * by_phase[phase]
+    )
+    cause, reason = _cause(job, slow, peer, phase, excess, on_device=on_device) or (None, None)
+    evidence: dict[str, Any] = {"excess_seconds": {phase.value: seconds for phase, seconds in by_phase.items()}}
+    # A rank that lacks CPU, or whose GPU is slow, is slow at every line.
+    if not on_device and cause not in ("cpu_starved", "gpu_throttled"):
+        evidence |= lead(slow[0], peer, by_phase[phase])
+    return Explanation(
+        phase,
+        by_phase[phase],
+        sum(by_phase.values()),
+        cause,
+        _BY_CAUSE.get(cause or "") or (_ON_DEVICE if on_device else _BY_PHASE.get(phase, _OTHERWISE)),
+        ((("cause", reason),) if reason else ()) + ((ON_DEVICE,) if on_device else ()),
+        evidence | {"on_device": on_device},
+    )
+
+
+def _cause(
+    job: Job, slow: tuple[int, ...], peer: int | None, phase: Phase, excess: Excess, *, on_device: bool
+) -> tuple[str, str] | None:
+    pace = job.pace
+    needed = EXPLAINS * excess(pace.own)
+    for cause, index, what in (
+        ("compiling", Column.COMPILE_SECONDS, "compiling"),
+        ("gc", Column.GC_SECONDS, "garbage collection"),
+    ):
+        if (seconds := excess(pace.column(index))) >= needed:
+            return cause, f"{what}, for {duration(seconds)} more in a step"
+    if usual := float(lower_median(pace.work.mean(axis=1))):
+        more = excess(pace.work) / usual
+        # Attention's cost grows with the square of the length.
+        if ((1 + more) ** 2 - 1) * float(np.median(pace.own)) >= needed:
+            return "more_work", f"its batches are {more:.0%} larger"
+    if on_device or not job.ranks[slow[0]].info.gpu_uuid:
+        throttled = [card for rank in slow if (card := job.card_of(job.ranks[rank])) and card.slowed_by]
+        if len(throttled) > EXPLAINS * len(slow):
+            return "gpu_throttled", f"GPU {throttled[0].index} is {throttling(throttled[0])}"
+    starved = _starved(job, slow[0], phase)
+    if not on_device and (starved - _starved(job, peer, phase)) * float(pace.seconds[-8:].mean()) >= needed:
+        return "cpu_starved", f"it is ready to run and gets no CPU for {starved:.0%} of the time"
+    return None
+
+
+def _starved(job: Job, rank: int | None, phase: Phase) -> float:
+    if rank is None:
+        return 0.0
+    report = job.ranks[rank].report
+    usages = (report.trainer, report.workers if phase is Phase.DATA else None)
+    return max(usage.starved_ratio or 0.0 if usage else 0.0 for usage in usages)

@@ -1,0 +1,1 @@
+"""The hub's HTTP servers: routes, access control, ports and service discovery."""

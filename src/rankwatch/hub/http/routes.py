@@ -1,0 +1,86 @@
+"""The hub's HTTP routes."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+import msgspec
+from aiohttp import web
+
+from rankwatch.base.errors import InputError
+from rankwatch.hub.http import access
+from rankwatch.hub.http.page_routes import add_page
+from rankwatch.hub.http.profile_routes import get_profile, get_trace, start_profile
+from rankwatch.hub.hub import Hub
+from rankwatch.schema.overview import TOKEN_ROUTE
+from rankwatch.schema.profile import PROFILE_ROUTE, TRACE_ROUTE
+from rankwatch.schema.rank import MAX_RANKS
+from rankwatch.schema.report import MAX_REPORT_BYTES, REPORT_ROUTE, NodeReport
+from rankwatch.views.exposition import CONTENT_TYPE
+
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+_decode_report = msgspec.msgpack.Decoder(NodeReport).decode
+
+
+def public_app(hub: Hub, token: str) -> web.Application:
+    async def get_metrics(_request: web.Request) -> web.Response:
+        return web.Response(body=hub.scrape(), headers={"Content-Type": CONTENT_TYPE})
+
+    async def get_health(_request: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    def private(content: Callable[[], object]) -> Handler:
+        async def handler(request: web.Request) -> web.Response:
+            access.admit_reader(request, token)
+            return web.Response(body=msgspec.json.encode(content()), content_type="application/json")
+
+        return handler
+
+    async def get_stacks(request: web.Request) -> web.Response:
+        access.admit_reader(request, token)
+        return web.Response(body=msgspec.json.encode(await hub.stacks()), content_type="application/json")
+
+    async def profile(request: web.Request) -> web.Response:
+        (access.require_token if request.method == "POST" else access.admit_reader)(request, token)
+        return await (start_profile if request.method == "POST" else get_profile)(hub, request)
+
+    async def trace(request: web.Request) -> web.StreamResponse:
+        access.admit_reader(request, token)
+        return await get_trace(hub, request)
+
+    async def check_token(request: web.Request) -> web.Response:
+        """For the page's form. Reading from this machine needs no token, so no other GET would refuse a wrong one."""
+        access.require_token(request, token)
+        return web.Response(status=204, headers={"Cache-Control": "no-store"})
+
+    app = web.Application(client_max_size=access.MAX_BODY_BYTES, middlewares=[access.limits(access.MAX_READERS)])
+    app.router.add_get(PROFILE_ROUTE, profile)
+    app.router.add_post(PROFILE_ROUTE, profile)
+    app.router.add_get(TRACE_ROUTE, trace)
+    app.router.add_get(TOKEN_ROUTE, check_token)
+    app.router.add_get("/metrics", get_metrics)
+    app.router.add_get("/healthz", get_health)
+    add_page(app, hub, lambda request: access.admit_reader(request, token))
+    app.router.add_get("/api/v1/status", private(hub.status))
+    app.router.add_get("/api/v1/findings", private(lambda: {"findings": hub.book.findings}))
+    app.router.add_get("/api/v1/stacks", get_stacks)
+    return app
+
+
+def agents_app(hub: Hub, token: str) -> web.Application:
+    queue = asyncio.Lock()
+
+    async def post_report(request: web.Request) -> web.Response:
+        access.require_token(request, token)
+        body = await access.read_body(request)
+        async with queue:  # One report in each turn of the loop, or a scrape would wait behind thousands.
+            await asyncio.sleep(0)
+        try:
+            reply = await hub.receive(_decode_report(body))
+        except (msgspec.DecodeError, InputError) as error:
+            raise web.HTTPBadRequest(text=f"bad report: {error}\n") from None
+        return web.Response(body=msgspec.msgpack.encode(reply), content_type="application/msgpack")
+
+    app = web.Application(client_max_size=MAX_REPORT_BYTES, middlewares=[access.limits(MAX_RANKS)])
+    app.router.add_post(REPORT_ROUTE, post_report)
+    return app

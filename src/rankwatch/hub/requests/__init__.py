@@ -1,0 +1,1 @@
+"""Decides when the hub asks agents to profile or abort the job."""

@@ -1,0 +1,56 @@
+"""`RANKWATCH_ABORT_AFTER`: ends the ranks of a job that stays hung, so that its launcher can start them again."""
+
+from rankwatch.base.text import duration
+from rankwatch.schema.finding import Finding
+from rankwatch.schema.rank import RankState
+from rankwatch.schema.report import NodeReport
+from rankwatch.state.job import Job
+from rankwatch.state.track import FRESH_SECONDS
+
+HANG_IGNORED = "RANKWATCH_ABORT_AFTER won't end a hung job, since RANKWATCH_IGNORE includes hang."
+EVIDENCE_SECONDS = 10.0  # The longest that an abort waits for stacks, and for a slow disk.
+
+
+class Abort:
+    def __init__(self, after_seconds: float | None) -> None:
+        self._after_seconds = after_seconds
+        self._since: float | None = None
+        self._doomed: set[tuple[str, int, int]] = set()  # By process, so that no rank of the next attempt is.
+
+    def consider(self, job: Job, hang: Finding | None, *, evidence_is_saved: bool) -> str | None:
+        """Returns a line for the console when it decides to abort."""
+        if hang is None or self._after_seconds is None:
+            self._since = None
+            return None
+        ranks = {track.process for track in job.tracks if track.report.alive}
+        if not ranks or ranks & self._doomed or _may_move(job, hang):
+            self._since = None
+            return None
+        if self._since is None:
+            self._since = job.now
+            return None
+        if job.now - self._since < self._after_seconds + (0.0 if evidence_is_saved else EVIDENCE_SECONDS):
+            return None
+        self._doomed = ranks
+        exclude = f" If it recurs there, exclude {', '.join(hang.nodes)}." if hang.nodes else ""
+        return (
+            f"ABORT: {hang.id} has been open for {duration(job.now - self._since)}, so all ranks are killed.{exclude}"
+        )
+
+    def pids_of(self, report: NodeReport) -> tuple[int, ...]:
+        if not self._doomed:
+            return ()
+        alive = [rank for rank in report.ranks if rank.alive]
+        return tuple(rank.pid for rank in alive if (report.agent, rank.pid, rank.started_ticks) in self._doomed)
+
+
+def _may_move(job: Job, hang: Finding) -> bool:
+    """The finding may be out of date, its culprit may be at work, or the launcher may be ending the job already."""
+    culprits = [job.ranks[rank].report for rank in hang.ranks if rank in job.ranks]
+    return any(
+        not track.is_fresh(job.now) or (track.report.state is RankState.FAILED and not track.report.alive)
+        for track in job.tracks
+    ) or any(
+        own.alive and own.state is not RankState.STOPPED and (own.working or own.mark_age_seconds < FRESH_SECONDS)
+        for own in culprits
+    )

@@ -1,0 +1,1 @@
+"""Outputs that the hub sends findings and figures to."""

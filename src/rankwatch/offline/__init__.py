@@ -1,1 +1,0 @@
-"""Readers of recordings, which feed the same detectors as a live job."""

@@ -1,0 +1,1 @@
+"""Work that the probe does off the training thread."""

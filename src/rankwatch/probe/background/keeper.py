@@ -1,0 +1,108 @@
+"""The rank's one thread. It starts the node's agent, and again if it dies. Any rank may; a lock picks one."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import threading
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from rankwatch.base.helpers import helper_environment, module_command
+from rankwatch.base.node_folder import NodeFolder
+from rankwatch.base.text import say
+from rankwatch.probe.guard import Hook, is_in_handler
+from rankwatch.schema.signals import stop_signals_blocked
+
+CHECK_EVERY_SECONDS = 0.5
+START_WITHIN_SECONDS = 30.0  # Python can start this slowly from a cold network file system.
+RETRY_SECONDS = 2.0  # After a start that failed, as when the node is short of memory or of processes.
+MAX_CRASHES = 3  # An agent that keeps raising won't mend. One that was killed is always restarted.
+
+_PR_SET_PTRACER = 0x59616D61
+
+
+class Keeper:
+    def __init__(self, folder: NodeFolder, hook: Hook, chores: Sequence[Callable[[], object]]) -> None:
+        self._folder = folder
+        self._chores = chores
+        self._stopping = threading.Event()
+        self._started_at = self._retry_at = 0.0
+        self._start_lock: int | None = None
+        self._agent_pid = 0
+        self._prctl = ctypes.PyDLL(None).prctl
+        self._check()  # Here and not on the thread, so that even a job that ends at once has an agent.
+        threading.Thread(target=hook.guarded(self._keep), name="rankwatch-keeper", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    def admit_agent(self) -> None:
+        """Where Yama lets only ancestors read a process, let the agent's py-spy read this one too."""
+        if self._agent_pid:
+            self._prctl(_PR_SET_PTRACER, ctypes.c_ulong(self._agent_pid), 0, 0, 0)
+
+    def _keep(self) -> None:
+        try:
+            while not self._stopping.wait(CHECK_EVERY_SECONDS):
+                for chore in self._chores:
+                    chore()
+                self._check()
+                if (pid := int(self._folder.read("agent-pid") or 0)) != self._agent_pid:
+                    self._agent_pid = pid
+                    self.admit_agent()
+        finally:
+            self._release()  # Or no other rank could start an agent.
+
+    def _check(self) -> None:
+        folder = self._folder
+        running = folder.is_locked("agent")
+        if self._start_lock is not None:
+            # The agent removes the mark once it holds its lock.
+            if folder.read("starting") is not None and time.monotonic() - self._started_at < START_WITHIN_SECONDS:
+                return
+            self._release()
+        if running or time.monotonic() < self._retry_at or len(folder.read("crashes") or b"") >= MAX_CRASHES:
+            return
+        self._start_lock = folder.lock("start")
+        if self._start_lock is not None:
+            self._started_at = time.monotonic()
+            try:
+                if not folder.is_locked("agent"):
+                    self._start()
+            except Exception as error:
+                self._give_up_start(error)
+
+    def _give_up_start(self, error: Exception) -> None:
+        with suppress(OSError):
+            (self._folder.path / "starting").unlink()
+        self._release()
+        if is_in_handler(traceback.walk_tb(error.__traceback__), signal.valid_signals()):
+            raise error  # The script's own signal handler raised it.
+        if not self._retry_at and self._folder.is_first("start-failed"):
+            say(f"can't start the agent ({type(error).__name__}: {error}). Training goes on, and it is tried again.")
+        self._retry_at = time.monotonic() + RETRY_SECONDS
+
+    def _release(self) -> None:
+        if self._start_lock is not None:
+            os.close(self._start_lock)
+            self._start_lock = None
+
+    def _start(self) -> None:
+        self._folder.write("starting", b"")
+        # The shell exits at once, so the agent is no child of the rank. Its own session keeps it out of the
+        # process group that torchrun ends. Some shells unblock signals, so this one ignores them as well.
+        script = 'trap "" TERM INT HUP USR1 USR2; "$@" &'
+        with stop_signals_blocked():
+            shell = subprocess.Popen(
+                ["/bin/sh", "-c", script, "sh", *module_command("rankwatch.agent", str(self._folder.path))],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                cwd="/",
+                env=helper_environment(),
+                start_new_session=True,
+            )
+        if shell.wait():
+            raise OSError(f"the shell ended with status {shell.returncode}")

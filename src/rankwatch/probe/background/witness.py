@@ -1,0 +1,106 @@
+"""Answers the agent's inquiries from a thread of the rank, while the training thread is stuck."""
+
+from __future__ import annotations
+
+import faulthandler
+import json
+import os
+import pickle
+import signal
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from rankwatch.base.node_folder import NodeFolder
+from rankwatch.base.text import encodable
+from rankwatch.probe.background import failures
+from rankwatch.probe.guard import Hook
+from rankwatch.schema.flight import Flight, read_flight
+from rankwatch.schema.inquiry import INQUIRY_FILE, MAX_FRAMES, MAX_THREADS, STACK_SIGNAL, Account, Inquiry, Stack
+
+if TYPE_CHECKING:
+    from rankwatch.probe.probe import Probe
+
+THREAD = "rankwatch-witness"
+_RECORDERS = ("_dump_nccl_trace", "_dump_fr_trace")  # NCCL's, and the one that gloo shares with other backends.
+
+
+class Witness:
+    def __init__(self, probe: Probe, folder: NodeFolder, hook: Hook) -> None:
+        self._probe, self._folder, self._hook = probe, folder, hook
+        self._asked = folder.read(INQUIRY_FILE)
+        self._thread: threading.Thread | None = None
+        hook.guarded(self._offer_stack)()
+
+    def listen(self) -> None:
+        if (asked := self._folder.read(INQUIRY_FILE)) in (None, self._asked):
+            return
+        assert asked is not None
+        self._asked, inquiry = asked, Inquiry(**json.loads(asked))
+        timeline = self._probe.timeline
+        error = _exception_of(timeline.thread)
+        account = Account(
+            id=inquiry.id,
+            is_whole=not inquiry.hung,
+            stacks=_stacks(),
+            out_of_data=timeline.exhausted_after == timeline.steps,
+            handling=failures.describe(error) if isinstance(error, Exception) else None,
+        )
+        self._give(account)
+        # Asking the device can block for good, so that has a thread of its own.
+        if inquiry.hung and not (self._thread and self._thread.is_alive()):
+            self._thread = threading.Thread(target=self._hook.guarded(self._add_device), args=(account,), name=THREAD)
+            self._thread.daemon = True
+            self._thread.start()
+
+    def _offer_stack(self) -> None:
+        """For where py-spy is denied and the GIL is held. The file's presence tells the agent that it may signal."""
+        if signal.getsignal(STACK_SIGNAL) == signal.SIG_DFL:
+            file = os.open(self._folder.path / f"{os.getpid()}.stack", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+            faulthandler.register(STACK_SIGNAL, file, all_threads=False)  # Reading other threads can segfault.
+
+    def _add_device(self, account: Account) -> None:
+        device = self._probe.timeline.clock.device
+        flight = device_waits = None
+        with suppress(RuntimeError):  # A device that has faulted refuses every call.
+            flight = self._flight()
+            device_waits = device.is_waiting(self._probe.timeline.clock.bucket) if device else None
+        self._give(replace(account, is_whole=True, flight=flight, device_waits=device_waits))
+
+    def _flight(self) -> Flight | None:
+        c10d = getattr(torch._C, "_distributed_c10d", None)
+        entries: list[dict[str, Any]] = []
+        for name in _RECORDERS:
+            if dump := getattr(c10d, name, None):
+                entries += pickle.loads(dump()).get("entries", ())
+        entries.sort(key=lambda entry: entry["time_created_ns"])
+        keys = {group.key.rpartition("@")[0]: group.key for group in self._probe.info.groups}
+        entries = [entry for entry in entries if entry["process_group"][0] in keys]
+        return read_flight(entries, keys.__getitem__) if entries else None  # With none, the recorder is off.
+
+    def _give(self, account: Account) -> None:
+        with suppress(OSError):  # The folder is full, or the job has just ended.
+            self._folder.write(f"{os.getpid()}.account", json.dumps(asdict(account)).encode())
+
+
+def _stacks() -> tuple[Stack, ...]:
+    frames = sys._current_frames()
+    return tuple(
+        Stack(
+            encodable(thread.name),
+            thread is threading.main_thread(),
+            tuple(failures.frames_of(traceback.walk_stack(frames[thread.ident]))[:MAX_FRAMES]),
+        )
+        for thread in threading.enumerate()[:MAX_THREADS]
+        if thread.ident in frames
+    )
+
+
+def _exception_of(thread: int) -> object:
+    found: object = sys._current_exceptions().get(thread)
+    return found[1] if isinstance(found, tuple) else found  # A triple before Python 3.12.

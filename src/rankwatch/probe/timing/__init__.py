@@ -1,0 +1,1 @@
+"""Splits each training step into phases, and counts its samples and tokens."""

@@ -1,0 +1,212 @@
+"""Decides which batches trained the model, and which were evaluation.
+
+A batch that a backward pass follows is training. One that another fetch follows is parked until the step ends,
+since it may be evaluation, but may as well have been fetched ahead or be one of two inputs.
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+from rankwatch.probe.timing.batch_size import Size
+from rankwatch.probe.timing.buckets import DATA, EVAL, FETCH, FORWARD, MAX_PARKED, PARKED, WORK
+from rankwatch.probe.timing.clock import Clock
+from rankwatch.schema.slot import Live
+
+MODEL_INPUT = 0  # The source of a batch that was first seen as a model's input. Any other source is a loader's id.
+_MAX_TRAINING_SOURCES = 64  # Some loops build a new loader for each epoch.
+_NOTHING: Size = (0, 0, 0)
+
+_graph_nodes = torch._C._autograd._get_sequence_nr
+
+
+@dataclass(slots=True)
+class _Parked:
+    bucket: int
+    batches: int = 0
+    samples: int = 0
+    tokens: int = 0
+    elements: int = 0
+    graph_nodes: int = 0
+    exhausted: bool = False
+    restarted: bool = False
+
+
+class Batches:
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self.source: int | None = None  # Of the batch in hand.
+        self._step_size = _NOTHING  # Of what trained the model in this step.
+        self._size: Size | None = None
+        self._grad_enabled = True
+        self._nodes_at_fetch: int | None = None
+        self._nodes_of_claimed = 0
+        self._backward_passes = self._empty_passes = 0  # The latter had no loader's batch in hand.
+        self._ahead = _NOTHING  # Of a batch that was fetched ahead of its step, and isn't counted yet.
+        self.last_claimed = MODEL_INPUT  # The last loader whose batch trained, once there is one.
+        self._parked: dict[tuple[int, bool], _Parked] = {}
+        self._training_sources: set[int] = set()
+        self.will_sync = False  # The model has been called in a way that makes the next backward pass a collective.
+        self.synced_passes = 0  # In this step.
+        self.first_synced_step = 0
+        self._steps = self._last_passes = 0
+        self._usual_passes = self._usual_unused = 0  # The last step's synced passes and unused batches.
+        self._changes = self._changed_at = self._last_change = 0
+        self._passes_before = self._unused_before = 0  # Their totals, up to the last change.
+
+    def take(self, source: int, size: Size | None) -> bool:
+        """A batch is now in hand. Returns whether it looks like evaluation so far."""
+        self.source = source
+        self._size = size
+        self._grad_enabled = torch.is_grad_enabled()
+        self._nodes_at_fetch = _graph_nodes() if self._parked else None  # A plain loop is spared the call.
+        if not self._grad_enabled:
+            return True
+        if not self._parked or source in self._training_sources:
+            return False
+        return (parked := self._parked.get((source, True))) is not None and parked.batches > 1
+
+    def park(self) -> None:
+        """The batch in hand was followed by something other than a backward pass."""
+        if self.source is None:
+            return
+        parked = self._park_time(self.source, self._grad_enabled)
+        parked.batches += 1
+        if self._nodes_at_fetch is not None:
+            parked.graph_nodes += _graph_nodes() - self._nodes_at_fetch
+        if self._size is not None and self.source != MODEL_INPUT:
+            parked.samples += self._size[0]
+            parked.tokens += self._size[1]
+            parked.elements += self._size[2]
+        self.source = None
+
+    def park_overhead(self, source: int, *, exhausted: bool) -> None:
+        """A loader started or ran out, which took time and gave no batch."""
+        if source in self._training_sources:
+            self._clock.slot.live[Live.PAST_FIRST_EPOCH] = 1
+        parked = self._park_time(source, torch.is_grad_enabled())
+        parked.exhausted |= exhausted
+        parked.restarted = True
+
+    def claim(self) -> None:
+        """A backward pass follows the batch in hand, if there is one."""
+        self._backward_passes += 1
+        source = self.source
+        if not source:  # None, or a model's input.
+            self._empty_passes += 1
+        if source is None:
+            return
+        if self._nodes_at_fetch is not None:
+            self._nodes_of_claimed = _graph_nodes() - self._nodes_at_fetch
+        if self._clock.device is None:  # The two moves, written out.
+            seconds = self._clock.seconds
+            seconds[DATA] += seconds[FETCH]
+            seconds[FORWARD] += seconds[WORK]
+            seconds[FETCH] = seconds[WORK] = 0.0
+        else:
+            self._clock.move(FETCH, DATA)
+            self._clock.move(WORK, FORWARD)
+        self.source = None
+        if source != self.last_claimed and source != MODEL_INPUT:
+            self.last_claimed = source
+            if len(self._training_sources) == _MAX_TRAINING_SOURCES:
+                self._training_sources.clear()
+            self._training_sources.add(source)
+        # Where a loader feeds the loop, a model's input is a batch that was counted when it was fetched.
+        if self._size is not None and (source != MODEL_INPUT or not self._training_sources):
+            if self._step_size is _NOTHING:
+                self._step_size = self._size
+            else:
+                self._add(self._size)
+
+    def settle(self, *, stepped: bool) -> Size:
+        """Give all parked time to its phase, and return the step's size."""
+        if self.source is not None:
+            if stepped and not self._backward_passes:
+                self.claim()
+            self.park()
+        unused = 0
+        if self._parked:
+            unused = self._count_unused()
+            for (source, grad_enabled), parked in self._parked.items():
+                if stepped:
+                    trained = grad_enabled and self._trained(source, parked)
+                else:  # A training loader that has run out was no evaluation.
+                    trained = source in self._training_sources and not parked.batches
+                self._clock.move(parked.bucket, DATA if trained else EVAL)
+                self._clock.move(parked.bucket + 1, FORWARD if trained else EVAL)
+                if trained:
+                    self._add((parked.samples, parked.tokens, parked.elements))
+                    if source == self.last_claimed != MODEL_INPUT:
+                        self._allow_for_prefetch(parked)
+            self._parked.clear()
+        self._steps += 1
+        if self.synced_passes != self._usual_passes or unused != self._usual_unused:
+            self._note_change(unused)
+        size, self._step_size = self._step_size, _NOTHING
+        self._last_passes = self._backward_passes
+        self._backward_passes = self._empty_passes = self.synced_passes = 0
+        return size
+
+    def counts(self) -> tuple[int, int, int, int, int]:
+        """As of the last step, in the order of `Count`."""
+        return *self._totals(self._steps), self._changes, self._changed_at, self._last_passes
+
+    def _add(self, size: Size) -> None:
+        samples, tokens, elements = self._step_size
+        self._step_size = samples + size[0], tokens + size[1], elements + size[2]
+
+    def _allow_for_prefetch(self, parked: _Parked) -> None:
+        """A loop that fetches one batch ahead, as Accelerate's does, trains on it only if the loader runs out."""
+        extra = parked.batches - self._empty_passes
+        if parked.exhausted or (extra > 0 and not parked.restarted):
+            self._add(self._ahead)
+            self._ahead = _NOTHING
+        if parked.restarted and extra == 1 and not parked.graph_nodes:
+            count = parked.batches
+            self._ahead = parked.samples // count, parked.tokens // count, parked.elements // count
+            self._add((-self._ahead[0], -self._ahead[1], -self._ahead[2]))
+
+    def _totals(self, step: int) -> tuple[int, int]:
+        steps = step - self._last_change + 1
+        return self._passes_before + steps * self._usual_passes, self._unused_before + steps * self._usual_unused
+
+    def _note_change(self, unused: int) -> None:
+        """A plain loop's steps are all alike, so totals are brought up to date only when one differs."""
+        step = self._steps
+        self._passes_before, self._unused_before = self._totals(step - 1)
+        self._usual_passes, self._usual_unused = self.synced_passes, unused
+        if self.synced_passes and not self.first_synced_step:
+            self.first_synced_step = step
+        if step > 2:  # The first step has a loop's preparations in it, and the second shows the rule.
+            self._changed_at = self._changed_at if self._changes and self._last_change == step - 1 else step
+            self._changes += 1
+        self._last_change = step
+
+    def _count_unused(self) -> int:
+        own = [parked for (source, grad), parked in self._parked.items() if grad and source in self._training_sources]
+        # Where a loader starts again, a loop may rightly fetch ahead, look at a batch, or evaluate on the training set.
+        if not self._steps or any(parked.restarted for parked in own):
+            return self._usual_unused if self._last_change < self._steps else 0
+        return sum(parked.batches for parked in own)
+
+    def _trained(self, source: int, parked: _Parked) -> bool:
+        if source == MODEL_INPUT:
+            return True
+        if source in self._training_sources:
+            # Batches whose losses were summed each built a graph like the claimed one's. Without gradients, only
+            # custom functions make nodes.
+            built_graphs = 2 * parked.graph_nodes > (parked.batches - 1) * self._nodes_of_claimed
+            return parked.batches <= self._backward_passes or built_graphs
+        return parked.batches <= self._backward_passes and not parked.exhausted
+
+    def _park_time(self, source: int, grad_enabled: bool) -> _Parked:
+        parked = self._parked.get((source, grad_enabled))
+        if parked is None:
+            if len(self._parked) == MAX_PARKED:
+                parked = next(reversed(self._parked.values()))
+            else:
+                parked = self._parked[source, grad_enabled] = _Parked(PARKED + 2 * len(self._parked))
+        self._clock.move(FETCH, parked.bucket)
+        self._clock.move(WORK, parked.bucket + 1)
+        return parked

@@ -1,0 +1,1 @@
+"""Reads step tables and Flight Recorder dumps, and feeds them to the detectors."""

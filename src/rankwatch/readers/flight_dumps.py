@@ -1,0 +1,87 @@
+"""Names the culprits of a hang from saved Flight Recorder dumps, with the detector that judges a live one."""
+
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+from rankwatch.base.errors import InputError
+from rankwatch.base.text import name_ranks, plural
+from rankwatch.detectors.liveness.hang_words import Culprit, hang_finding, in_call, stuck_device
+from rankwatch.detectors.liveness.waits import Blame, Cause, Position, follow
+from rankwatch.readers.flight_files import DEFAULT_GROUP, Dump, read_folder
+from rankwatch.schema.finding import Finding, Kind, Place, Severity
+
+LISTED_PROBLEMS = 3
+
+
+def analyze_dumps(folder: Path) -> list[Finding]:
+    dumps, problems = read_folder(folder)
+    if not any(dump.has_entries for dump in dumps.values()):
+        raise InputError(f"the dumps in {folder} have no entries. Run the job with TORCH_NCCL_TRACE_BUFFER_SIZE=2000")
+    members = {key: ranks for dump in dumps.values() for key, ranks in dump.members.items()}
+    world_size = 1 + max(*dumps, *problems, *(max(ranks) for ranks in members.values()), 0)
+    missing = [rank for rank in range(world_size) if rank not in dumps]
+    # Gloo lists no members, so a group's are the ranks that have used it.
+    users = Counter(key for dump in dumps.values() for key in dump.flight.enqueued)
+    sizes = {key: max(count, 2) for key, count in users.items()} | {DEFAULT_GROUP: world_size}
+    sizes |= {key: len(ranks) for key, ranks in members.items()}
+    blame = follow(_positions(dumps), sizes, missing)
+    if len(missing) > len(dumps) and blame.late == tuple(missing):  # Too few were collected to read silence.
+        blame = replace(blame, late=())
+    notes = [("missing", f"no dump from {name_ranks(missing)}")] if missing else []
+    notes += [("unread", problem) for problem in list(problems.values())[:LISTED_PROBLEMS]]
+    if not blame.waiting and blame.cause is Cause.BLOCKED:
+        return [_incomplete(notes, missing)] if missing else []
+    finding = hang_finding(
+        blame,
+        {rank: _culprit(rank, blame, dumps) for rank in blame.late},
+        summary=f"{plural(len(blame.calls), 'rank')} of {world_size:,} have unfinished calls",
+    )
+    if blame.cause is Cause.BLOCKED and not blame.late:
+        finding = replace(finding, cause=None, advice="Collect the other ranks' dumps: the culprit is among them.")
+    return [
+        replace(
+            finding,
+            id="hang-1",
+            places=tuple(Place(rank, None, None) for rank in blame.late),
+            details=(*finding.details, *notes),
+            evidence=finding.evidence | {"missing_ranks": missing},
+        )
+    ]
+
+
+def _positions(dumps: dict[int, Dump]) -> list[Position]:
+    """Once a gloo collective has timed out it is retired, and then only the counts show who was behind."""
+    any_pending = any(dump.flight.pending for dump in dumps.values())
+    return [
+        Position(
+            rank=rank,
+            enqueued=(dict.fromkeys(dump.members, 0) if any_pending else {}) | dump.flight.enqueued,
+            flight=dump.flight if any_pending else None,
+        )
+        for rank, dump in sorted(dumps.items())
+    ]
+
+
+def _culprit(rank: int, blame: Blame, dumps: dict[int, Dump]) -> Culprit:
+    call = blame.calls.get(rank)
+    if rank not in dumps:
+        advice = "A rank that has died or is frozen writes no dump. Read its log, and check its node."
+        return Culprit(doing="silent, and every rank that left a dump is waiting", advice=advice)
+    if blame.cause is Cause.DEVICE:
+        return stuck_device(call)
+    if call is not None:
+        return Culprit(doing=in_call(call), where=call.where)
+    return Culprit(doing="outside any collective, with nothing pending")
+
+
+def _incomplete(notes: list[tuple[str, str]], missing: list[int]) -> Finding:
+    return Finding(
+        id="not_measuring-1",
+        kind=Kind.NOT_MEASURING,
+        severity=Severity.WARNING,
+        summary="no rank that left a dump is waiting, but some left none",
+        advice="Collect the missing dumps, and read those ranks' logs.",
+        details=tuple(notes),
+        evidence={"missing_ranks": missing},
+    )

@@ -1,0 +1,110 @@
+"""The run folder's files, and how to find and read one.
+
+Each file is either replaced whole or only appended to, so the folder opens after a kill at any moment.
+"""
+
+import re
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from rankwatch.base.errors import InputError
+from rankwatch.schema.finding import Finding
+from rankwatch.schema.status import JobPhase, Status
+
+T = TypeVar("T")
+FORMAT = 1
+MANIFEST, STATUS, FINDINGS, STEPS, RESUME = "run.json", "status.json", "findings.json", "steps.msgpack", "resume.json"
+GAUGES = "gauges.json"
+MAX_NAME_BYTES = 200
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    format: int
+    run: str = ""
+    started_at: float = 0.0
+    rankwatch: str = ""  # The release that wrote it.
+
+
+@dataclass(frozen=True)
+class SavedFindings:
+    findings: tuple[Finding, ...] = ()
+
+
+@dataclass(frozen=True)
+class Run:
+    path: Path
+    status: Status
+    findings: tuple[Finding, ...]
+
+
+def create(parent: Path, manifest: Manifest) -> Path:
+    name = re.sub(r"[^\w.-]+", "_", manifest.run).encode()[:MAX_NAME_BYTES].decode(errors="ignore").strip(".-") or "run"
+    parent.mkdir(parents=True, exist_ok=True)
+    for number in count(1):
+        path = parent / (name if number == 1 else f"{name}-{number}")
+        try:
+            path.mkdir()
+            break
+        except FileExistsError:
+            continue
+    replace_file(path / MANIFEST, as_json(manifest))
+    return path
+
+
+def as_json(content: object) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(content), indent=1) + b"\n"
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    draft = path.with_name(f".{path.name}.draft")
+    try:
+        draft.write_bytes(content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read_json(path: Path, kind: type[T]) -> T | None:
+    """None if there is no such file."""
+    try:
+        return msgspec.json.decode(path.read_bytes().removeprefix(b"\xef\xbb\xbf"), type=kind)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise InputError(f"can't read {path}: {error.strerror}") from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"{path} is damaged: {error}. Copy the run folder again, or give another") from None
+
+
+def open_run(path: Path) -> Run:
+    """Read a run folder, or the newest run in a folder of them."""
+    if not path.is_dir():
+        raise InputError(f"{path} is not a folder. Give a run folder, or the folder above it, such as rankwatch-runs")
+    if not (path / MANIFEST).exists():
+        runs = [manifest.parent for manifest in path.glob(f"*/{MANIFEST}")]
+        if not runs:
+            raise InputError(f"there is no run in {path}. A job writes to ./rankwatch-runs, or to RANKWATCH_DIR")
+        path = max(runs, key=_started_at)
+    manifest = read_json(path / MANIFEST, Manifest)
+    assert manifest is not None
+    if manifest.format > FORMAT:
+        raise InputError(
+            f"{path} has format {manifest.format}, and this release reads up to {FORMAT}. Upgrade rankwatch"
+        )
+    status = read_json(path / STATUS, Status) or Status(
+        run=manifest.run, state=JobPhase.STARTING, started_at=manifest.started_at, updated_at=manifest.started_at
+    )
+    return Run(path, status, (read_json(path / FINDINGS, SavedFindings) or SavedFindings()).findings)
+
+
+def _started_at(path: Path) -> float:
+    try:
+        manifest = read_json(path / MANIFEST, Manifest)
+    except InputError:
+        manifest = None
+    return manifest.started_at if manifest and manifest.started_at else (path / MANIFEST).stat().st_mtime

@@ -1,0 +1,114 @@
+"""One attempt of a job: the processes that a launcher started together, and all that is known of their steps.
+
+A restart or a resize makes a new `Attempt`, so nothing of the last one can affect it. Launchers don't number their
+attempts alike on all nodes, so processes are assigned to attempts by when they were started.
+"""
+
+import math
+from dataclasses import replace
+from enum import Enum, auto
+
+from rankwatch.schema.ending import Ending
+from rankwatch.schema.rank import RankInfo
+from rankwatch.schema.report import GpuReading, RankReport, StepRecord
+from rankwatch.schema.slot import Column
+from rankwatch.state.departure import Departure, Part
+from rankwatch.state.history import History
+from rankwatch.state.inquiries import Inquiries
+from rankwatch.state.ledger import Ledger
+from rankwatch.state.track import Process, Track
+from rankwatch.state.window import Window
+
+START_SKEW_SECONDS = 30.0  # Launchers start their ranks within this of each other, once the rendezvous has ended.
+
+
+class Belongs(Enum):
+    EARLIER = auto()
+    HERE = auto()
+    LATER = auto()
+
+
+class Attempt:
+    def __init__(self, world_size: int, started_at: float = 0.0) -> None:
+        self.world_size = world_size
+        self.started_at = started_at  # Of the first of its processes that the hub saw.
+        self.earliest_start = -math.inf  # A process that was started before this is of an earlier attempt.
+        self.ranks: dict[int, Track] = {}
+        self.ignored: set[Process] = set()  # Processes of earlier attempts, which agents may still report.
+        self.history = History(world_size)
+        self.window = Window(world_size)
+        self.ledger = Ledger(world_size)
+        self.inquiries = Inquiries()
+        self.departures: dict[int, Departure] = {}  # By rank.
+        self.is_hung = False  # A hang is open.
+        # By rank. They are lists so that a tick can add them up without visiting every rank's record.
+        self.samples, self.tokens = [0.0] * world_size, [0.0] * world_size
+        self.earlier_steps, self.earlier_samples, self.earlier_tokens = 0, 0.0, 0.0  # Of all attempts before it.
+
+    def add_steps(self, track: Track, report: RankReport, newest: StepRecord | None, now: float) -> None:
+        rank = report.rank
+        if report.checks:
+            self.ledger.add(rank, track.info.role, report.checks, now)
+        for record in report.records:
+            track.take_first(record)
+            self.history.add(rank, record, now)
+        if newest is not None:
+            before = track.latest
+            track.take_newest(newest)
+            self.samples[rank] += track.latest.item(Column.SAMPLES) - before.item(Column.SAMPLES)
+            self.tokens[rank] += track.latest.item(Column.TOKENS) - before.item(Column.TOKENS)
+
+    def record_exit(self, track: Track, ending: Ending, now: float, gpu: GpuReading | None) -> None:
+        """`gpu` is the last reading before the end, which still shows the rank's memory."""
+        if (known := self.departures.get(track.rank)) is None:
+            self.departures[track.rank] = Departure(
+                report=track.report,
+                ending=ending,
+                node=track.node,
+                agent=track.agent,
+                at=now - ending.age_seconds,
+                heard_at=now,
+                in_hang=self.is_hung,
+                gpu=gpu,
+            )
+        elif (known.report.state, known.ending.failure, known.ending.signal, known.ending.status) != (
+            track.report.state,
+            ending.failure,
+            ending.signal,
+            ending.status,
+        ):
+            self.departures[track.rank] = replace(known, report=track.report, ending=ending)
+
+    def place(self, report: RankReport, info: RankInfo, now: float) -> Belongs:
+        """Which attempt a process that the hub hasn't seen before is part of."""
+        started_at = now - report.process_age_seconds
+        if not self.world_size:
+            return Belongs.LATER
+        if (holder := self.ranks.get(report.rank)) is not None:
+            # A restarted hub knows only that the holder is at least so old, until the holder's agent reports.
+            is_older = started_at < holder.started_at and (holder.is_described or not report.alive)
+            return Belongs.EARLIER if is_older else Belongs.LATER
+        if info.world_size != self.world_size:
+            return Belongs.EARLIER if started_at < self.started_at else Belongs.LATER
+        ended_before = report.ending is not None and now - report.ending.age_seconds < self.started_at
+        if started_at < self.earliest_start or (ended_before and any(own.report.alive for own in self.ranks.values())):
+            return Belongs.EARLIER
+        follows_failure = any(end.at < started_at and end.part is not Part.FINISHED for end in self.departures.values())
+        return Belongs.LATER if follows_failure and report.alive else Belongs.HERE
+
+    def successor(self, info: RankInfo, started_at: float) -> "Attempt":
+        """The attempt of a process that belongs later. It takes over ranks that were started along with that one."""
+        holder = self.ranks.get(info.rank)
+        before = holder.started_at if holder else self.started_at
+        new = Attempt(info.world_size, started_at)
+        if self.world_size:
+            new.earliest_start = (before + started_at) / 2 if before <= started_at else started_at - START_SKEW_SECONDS
+        new.ranks = {rank: track for rank, track in self.ranks.items() if track is not holder and new.includes(track)}
+        ended = [track.report.steps for rank, track in self.ranks.items() if rank not in new.ranks]
+        new.earlier_steps = self.earlier_steps + max([self.history.step, *ended])
+        return new
+
+    def includes(self, track: Track) -> bool:
+        """Whether a known process was started with this attempt."""
+        fits = track.is_described and track.info.world_size == self.world_size
+        return fits and track.report.alive and track.started_at > self.earliest_start

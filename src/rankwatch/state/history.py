@@ -1,0 +1,87 @@
+"""Lines up the ranks' step records, so that each row holds the same steps of every rank."""
+
+import struct
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rankwatch.schema.report import StepRecord
+from rankwatch.schema.rows import MAX_STRIDE
+from rankwatch.schema.slot import Column
+from rankwatch.state.window import Floats, Row
+
+LATE_SECONDS = 10.0  # A row waits this long for a rank, and then goes without it.
+MAX_PENDING = 2048
+MAX_PENDING_CELLS = 1 << 19  # Ranks times rows, which take some 150 MB. A backlog past them is judged in less detail.
+_TOTALS = struct.Struct(f"{Column.SIZE}d")
+
+
+@dataclass
+class _Pending:
+    first_seen_at: float
+    totals: Floats
+    bytes: memoryview  # Of the totals, into which a record is packed in a third of the time that numpy takes.
+    rates: list[tuple[float, ...]]
+
+
+class History:
+    def __init__(self, world_size: int) -> None:
+        self._world_size = world_size
+        self._most_pending = min(MAX_PENDING, MAX_PENDING_CELLS // max(world_size, 1))
+        self._pending: dict[int, _Pending] = {}
+        self._reached = [0] * world_size
+        self._totals: Floats = np.zeros((world_size, Column.SIZE))
+        self._step = 0
+
+    def resume_after(self, step: int, totals: Floats) -> None:
+        """Go on from the last row that an earlier hub completed."""
+        self._step, self._totals = step, totals
+
+    @property
+    def totals(self) -> Floats:
+        """Of each rank, as of the last completed row."""
+        return self._totals
+
+    @property
+    def step(self) -> int:
+        return self._step
+
+    def add(self, rank: int, record: StepRecord, now: float) -> None:
+        step = int(record.totals[Column.STEP])
+        self._reached[rank] = max(self._reached[rank], step)
+        if step <= self._step:
+            return
+        if (pending := self._pending.get(step)) is None:
+            if len(self._pending) >= self._most_pending:
+                return
+            totals = np.full((self._world_size, Column.SIZE), np.nan)
+            pending = self._pending[step] = _Pending(now, totals, totals.data.cast("B"), [()] * self._world_size)
+        _TOTALS.pack_into(pending.bytes, rank * _TOTALS.size, *record.totals)
+        pending.rates[rank] = record.rates
+
+    def advance(self, now: float, *, final: bool = False) -> list[Row]:
+        """Complete the rows that every rank has passed, or that have waited long enough."""
+        rows = []
+        reached = np.array(self._reached if self._pending else ())
+        for step in sorted(self._pending):
+            pending = self._pending[step]
+            passed = reached >= step
+            if not (passed.all() or final or now - pending.first_seen_at > LATE_SECONDS):
+                break
+            del self._pending[step]
+            present = ~np.isnan(pending.totals[:, Column.STEP])
+            # Agents thin out short steps, not all alike, and a step that only some forwarded is left to the next
+            # row. After a long gap, a rank that lacks the step has lost it.
+            if (present == passed).all() or step - self._step > MAX_STRIDE:
+                rows.append(self._complete(step, pending, present))
+        return rows
+
+    def _complete(self, step: int, pending: _Pending, present: NDArray[np.bool_]) -> Row:
+        change = pending.totals - self._totals
+        values = change / change[:, [Column.STEP]]
+        untimed = change[:, Column.TIMED_STEPS] != change[:, Column.STEP]
+        values[untimed, Column.PHASES :] = np.nan
+        self._totals[present] = pending.totals[present]
+        steps, self._step = step - self._step, step
+        return Row(step, steps, values.astype(np.float32), tuple(pending.rates))

@@ -1,0 +1,81 @@
+"""The job's own running totals."""
+
+from bisect import bisect_left
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from rankwatch.schema.phases import Phase
+from rankwatch.schema.slot import Column
+from rankwatch.schema.status import Use
+from rankwatch.state.meter import Meter
+from rankwatch.state.window import Row, column
+
+# From 1 ms to 800 s, with a step of about a quarter, so that a quantile shows a change of that size.
+STEP_BOUNDS_SECONDS = tuple(
+    float(f"{digits}e{power}") for power in range(-3, 3) for digits in (1, 1.25, 1.6, 2, 2.5, 3.2, 4, 5, 6.3, 8)
+)
+STALLED_STEPS = 10  # A step that takes this many usual ones holds a pause, whatever its phase.
+HUNG_STEPS, HUNG_SECONDS = 5, 20.0  # So does one that is over both of these, where a hang may be reported.
+USUAL_WEIGHT = 0.2  # So a lasting change is the new usual within a few dozen steps.
+_WAIT = column(Phase.WAIT)
+
+
+def holds_pause(seconds: float, usual_seconds: float) -> bool:
+    """Whether a step of this length is too long to be an ordinary slow one."""
+    return seconds > STALLED_STEPS * usual_seconds or seconds > max(HUNG_STEPS * usual_seconds, HUNG_SECONDS)
+
+
+@dataclass
+class Tally:
+    samples: float = 0.0
+    tokens: float = 0.0
+    step_counts: list[int] = field(default_factory=lambda: [0] * (len(STEP_BOUNDS_SECONDS) + 1))
+    step_seconds: float = 0.0
+    longest_step_seconds: float = 0.0  # Leaving out the first.
+    usual_step_seconds: float = 0.0
+    meter: Meter = field(default_factory=Meter)
+    rank_seconds: dict[str, float] = field(default_factory=lambda: {use.value: 0.0 for use in Use})
+
+    def add(self, row: Row) -> None:
+        values = row.values[~np.isnan(row.values[:, Column.SECONDS])]
+        if not values.size:
+            return
+        seconds = float(values[:, Column.SECONDS].sum()) / len(values)
+        self.step_counts[bisect_left(STEP_BOUNDS_SECONDS, seconds)] += row.steps
+        self.step_seconds += seconds * row.steps
+        if row.step == 1:
+            self.charge(Use.STARTUP, float(values[:, Column.SECONDS].sum()))
+            return
+        if row.profiled:
+            useful = min(self.usual_step_seconds, seconds)
+            self.charge(Use.USEFUL, useful * row.steps * len(values))
+            self.charge(Use.PAUSES, (seconds - useful) * row.steps * len(values))
+            return
+        self.longest_step_seconds = max(self.longest_step_seconds, float(values[:, Column.SECONDS].max()) * row.steps)
+        self._split(row, seconds)
+
+    def charge(self, use: Use, rank_seconds: float) -> None:
+        self.rank_seconds[use.value] += max(rank_seconds, 0.0)
+
+    def _split(self, row: Row, seconds: float) -> None:
+        """The least that any rank waits is the communication itself. More than that is spent on a slower rank."""
+        values = row.values[~np.isnan(row.values[:, Column.SECONDS] + row.values[:, _WAIT])] * row.steps
+        if not values.size:
+            return
+        total = values.sum(axis=0).tolist()
+        pause = total[column(Phase.EVAL)] + total[column(Phase.CHECKPOINT)]
+        communication = float(values[:, _WAIT].min()) * len(values)
+        behind = total[_WAIT] - communication
+        usual = self.usual_step_seconds or seconds
+        self.usual_step_seconds = usual + USUAL_WEIGHT * (min(seconds, 2 * usual) - usual)
+        if row.has_pause:
+            pause, behind = pause + behind, 0.0
+        elif holds_pause(seconds, usual):
+            self.charge(Use.PAUSES, total[Column.SECONDS] * (1 - usual / seconds))
+            self.charge(Use.USEFUL, total[Column.SECONDS] * usual / seconds)
+            return
+        lost = {Use.DATA: total[column(Phase.DATA)], Use.STRAGGLERS: behind, Use.COMMUNICATION: communication}
+        for use, spent in (lost | {Use.PAUSES: pause}).items():
+            self.charge(use, spent)
+        self.charge(Use.USEFUL, total[Column.SECONDS] - pause - sum(lost.values()))
