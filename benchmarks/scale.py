@@ -23,7 +23,7 @@ from support.agents import CULPRIT_LINE, GPUS, Agent, Training
 from support.jobs import LOCAL, free_port
 from verdict import conclude
 
-from rankwatch.detectors.liveness.patience import MIN_PATIENCE_SECONDS
+from rankwatch.detectors.liveness.hang_timeout import MIN_HANG_TIMEOUT_SECONDS
 from rankwatch.hub.http.access import allow_many_connections
 
 TOKEN = "the-simulated-jobs-token"
@@ -111,7 +111,7 @@ async def drive(tasks, prometheus, ranks, hub, http_port, agents_port):
 
         training.stuck = 2 * ranks // 3
         found_at = await until_found(session, kind="hang", ranks=[training.stuck])
-        result.hang_seconds = found_at - training.step_at - MIN_PATIENCE_SECONDS
+        result.hang_seconds = found_at - training.step_at - MIN_HANG_TIMEOUT_SECONDS
         await until_said(agents[0], "HANG")
         await asyncio.sleep(5)
         result.findings = [finding["id"] for finding in await findings(session)]
@@ -156,7 +156,7 @@ def main():
             f"{nodes * GPUS:6,} ranks: {last.cores:.0%} of a core, {last.peak_bytes / 1e6:.0f} MB, "
             f"at most {last.steps_behind} steps behind, {last.series:,} series in at most "
             f"{max(last.scrape_seconds):.2f} s; straggler in {last.straggler_seconds:.1f} s, "
-            f"hang {last.hang_seconds:.1f} s after its patience",
+            f"hang {last.hang_seconds:.1f} s after the hang timeout",
             flush=True,
         )
     first = results[0]
@@ -164,7 +164,7 @@ def main():
         "keeps up on one core": last.cores < 1 and last.steps_behind <= 5,
         "stays within 1 GB": last.peak_bytes < 1e9,
         "names the straggler within 10 s": last.straggler_seconds < 10,
-        "names the hang's culprit within 10 s of its patience": last.hang_seconds < 10,
+        "names the hang's culprit within 10 s of the hang timeout": last.hang_seconds < 10,
         "answers /metrics in under a second": max(last.scrape_seconds) < 1,
         f"finds nothing else: {last.findings}": last.findings == ["straggler-1", "hang-1"],
         f"CPU grows at most 12-fold: {last.cores / first.cores:.1f}": last.cores <= 12 * first.cores,

@@ -1,4 +1,4 @@
-"""The collective's timeout ends the job before patience does, and torchrun names a victim."""
+"""The collective's timeout ends the job before a hang is reported, and torchrun names a victim."""
 
 import time
 from datetime import timedelta

@@ -39,8 +39,8 @@ def test_a_healthy_job_is_silent_and_counted_right(jobs, path):
 @pytest.mark.parametrize("path", cases("slow", "unseen", "hang"))
 def test_a_fault_gives_one_right_finding(jobs, path):
     case, culprits = read_case(path)
-    patience = {"RANKWATCH_HANG_AFTER": 10} if case["expect"]["kind"] == "hang" else {}
-    job = jobs.torchrun(path, ranks=case["ranks"], **patience)
+    settings = {"RANKWATCH_HANG_AFTER": 10} if case["expect"]["kind"] == "hang" else {}
+    job = jobs.torchrun(path, ranks=case["ranks"], **settings)
     finding = job.until_finding(**case["expect"])
     if culprits:
         where = job.until(lambda: job.findings(id=finding["id"])[0]["where"], "the line")

@@ -33,7 +33,7 @@ def test_a_remote_straggler_a_remote_hang_and_a_cut_link_with_clocks_an_hour_apa
     assert [sample.labels["node"] for sample in first.metrics().all("steps_total")] == ["node-0", "node-1"]
     assert first.metrics().get("progress_age_seconds", rank=1) < 60
     assert not second.pids("rankwatch.hub") and not second.said("")
-    before = len(critical(first.findings()))  # A busy machine can take longer than that patience to start.
+    before = len(critical(first.findings()))  # A busy machine can take longer than that hang timeout to start.
 
     hosts[1].set_wire("down")
     second.tell("hang")

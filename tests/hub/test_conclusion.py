@@ -164,7 +164,7 @@ def test_a_job_that_cannot_outlive_rank_0s_node_is_summed_up_without_the_others(
 @pytest.mark.parametrize("ignore", [(), (Kind.HANG,)])
 def test_an_ignored_hang_asks_for_no_stacks_and_says_that_it_will_not_abort(tmp_path, ignore):
     cluster = hung(tmp_path, ignore=ignore, abort_after=600.0)
-    asked = [cluster.run(0.5, training=False).nodes[0].reply.inquiry for _ in range(30)]
+    asked = [cluster.run(0.5, training=False).nodes[0].reply.stack_request for _ in range(30)]
     assert any(asked) == (not ignore)
     assert len(cluster.nodes[0].said("RANKWATCH_ABORT_AFTER won't end a hung job")) == len(ignore)
 

@@ -139,7 +139,7 @@ def test_a_restarted_hub_saves_every_step_once(cluster, seconds):
     cluster.launch("a", "b").run(seconds).cut_off("b", 5).run(3).replace_hub().run(10).replace_hub().run(10)
     assert saved_steps(cluster) == list(range(1, cluster.total_steps + 1))
     assert not any(math.isnan(entry.table().sum()) for entry in step_log.read(cluster.path / run_folder.STEPS))
-    assert sum(cluster.hub.job.tally.step_counts) == cluster.total_steps
+    assert sum(cluster.hub.job.totals.step_counts) == cluster.total_steps
 
 
 def test_steps_that_waited_for_a_silent_node_are_saved_at_a_restart(cluster):
@@ -149,7 +149,7 @@ def test_steps_that_waited_for_a_silent_node_are_saved_at_a_restart(cluster):
 
 def test_samples_go_on_counting_after_a_shrink(cluster):
     cluster.launch("a", "b").run(50).crash().run(1).launch("a").run(10)
-    assert cluster.hub.job.tally.samples == cluster.total_samples
+    assert cluster.hub.job.totals.samples == cluster.total_samples
 
 
 def test_ranks_that_outlive_the_restart_of_one_stay_watched(cluster):

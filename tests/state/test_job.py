@@ -21,7 +21,7 @@ def test_rows_cover_each_step_once_however_agents_thin_and_batch_them(agents):
                 records = [record(step, forward=0.001 * (number + 1)) for step in steps]
                 job.apply(node(rank(number, len(agents), records), name=f"node-{number}"), now / 100)
         rows += job.advance(now / 100)
-    assert sum(row.steps for row in rows) == sum(job.tally.step_counts) == 64
+    assert sum(row.steps for row in rows) == sum(job.totals.step_counts) == 64
     for row in rows:
         assert list(row.values[:, Column.SECONDS]) == pytest.approx([0.001 * (n + 1) for n in range(len(agents))])
 
@@ -37,7 +37,7 @@ def test_counters_carry_over_a_restart_and_ignore_the_old_process():
     job.apply(node(old, rank(0, 1, [record(1)], pid=555)), job.now)
     job.apply(node(old), job.now)
     assert [row.step for row in job.advance(job.now)] == [1]
-    assert (job.ranks[0].steps, job.tally.samples, job.ranks[0].report.pid) == (4, 32, 555)
+    assert (job.ranks[0].steps, job.totals.samples, job.ranks[0].report.pid) == (4, 32, 555)
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_counters_carry_over_a_restart_and_ignore_the_old_process():
 )
 def test_a_sample_counts_once(infos, batches):
     job = job_of(*(rank(number, 4, [record(1, samples=8)], info=info) for number, info in enumerate(infos)))
-    assert job.tally.samples == 8 * batches
+    assert job.totals.samples == 8 * batches
 
 
 @pytest.mark.parametrize(

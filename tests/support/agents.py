@@ -15,7 +15,6 @@ from rankwatch.base.frames import Frame
 from rankwatch.schema.checks import Topic
 from rankwatch.schema.flight import Call, Flight
 from rankwatch.schema.hardware import GpuRoom, RankMemory
-from rankwatch.schema.inquiry import Account, Answer, Sighting, StackGroup
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.rank import AllocatorMemory, Group, RankInfo, Setup
 from rankwatch.schema.report import (
@@ -25,19 +24,20 @@ from rankwatch.schema.report import (
     Link,
     NodeMemory,
     NodeReport,
-    Profile,
     RankReport,
     Reply,
+    StackSamples,
     Usage,
 )
 from rankwatch.schema.slot import Column
+from rankwatch.schema.stack_request import Account, RankSnapshot, StackAnswer, StackGroup
 from rankwatch.state.window import column
 
 GIB, GPUS = 2**30, 8
 SECONDS = {Phase.DATA: 0.02, Phase.FORWARD: 0.28, Phase.BACKWARD: 0.55, Phase.OPTIMIZER: 0.05}
 NETWORK_SECONDS = 0.1  # With the phases, a step is one second.
 ROUND_RANKS_PER_SECOND, WEIGHTS_IN_A_ROUND = 256, 16  # As in the probe.
-INQUIRY_SECONDS = 1.0  # Eight dumps by py-spy, and the ranks' own accounts.
+STACK_REQUEST_SECONDS = 1.0  # Eight dumps by py-spy, and the ranks' own accounts.
 CULPRIT_LINE, VICTIM_LINE = Frame("/src/loader.py", 88, "read_shard"), Frame("/src/train.py", 140, "main")
 TORCH_FRAMES = tuple(Frame("/lib/site-packages/torch/nn/modules/module.py", line, "_call_impl") for line in range(30))
 BRIEF = {"gpus": (), "links": (), "is_brief": True}
@@ -86,7 +86,7 @@ class Agent:
         self.training, self.first = training, number * GPUS
         self.console = []
         self._sent_step, self._hardware_at, self._is_brief = 0, 0.0, False
-        self._inquiry = None  # Its id, and when the answer is ready.
+        self._stack_request = None  # Its id, and when the answer is ready.
         self._samples = {}  # By rank: a request's id, and when its profile is ready.
         numbers = range(self.first, self.first + GPUS)
         report = NodeReport(
@@ -117,7 +117,7 @@ class Agent:
             rank["checks"] = [check for step in rounds for check in _round(step, rank["rank"])]
             request, ready_at = self._samples.get(rank["rank"], (0, math.inf))
             rank["profile"] = _profile(request, rank["rank"] == job.slow) if now >= ready_at else None
-        self._report["answer"] = self._answer() if self._inquiry and now >= self._inquiry[1] else None
+        self._report["answer"] = self._answer() if self._stack_request and now >= self._stack_request[1] else None
         self._is_brief = now < self._hardware_at
         return msgspec.msgpack.encode(self._report | (BRIEF if self._is_brief else {}))
 
@@ -127,8 +127,12 @@ class Agent:
         self._hardware_at = min(self._hardware_at if self._is_brief else math.inf, now + reply.hardware_seconds)
         for rank, info in zip(self._report["ranks"], self._infos, strict=True):
             rank["info"] = info if reply.needs_info else None
-        if reply.inquiry is None or self._inquiry is None or self._inquiry[0] != reply.inquiry.id:
-            self._inquiry = reply.inquiry and (reply.inquiry.id, now + INQUIRY_SECONDS)
+        if (
+            reply.stack_request is None
+            or self._stack_request is None
+            or self._stack_request[0] != reply.stack_request.id
+        ):
+            self._stack_request = reply.stack_request and (reply.stack_request.id, now + STACK_REQUEST_SECONDS)
         known = dict(self._samples.values())
         self._samples = {each.rank: (each.id, known.get(each.id, now + each.seconds)) for each in reply.sample}
 
@@ -146,26 +150,28 @@ class Agent:
                 content = await reader.readexactly(int(answer.split(b"Content-Length: ")[1].split()[0]))
                 assert answer.startswith(b"HTTP/1.1 200"), content
                 self.take(reply := _decode_reply(content), now := time.monotonic())
-                answer_at = self._inquiry[1] if self._inquiry and self._inquiry[1] > sent_at else math.inf
+                answer_at = (
+                    self._stack_request[1] if self._stack_request and self._stack_request[1] > sent_at else math.inf
+                )
                 await asyncio.sleep(min(sent_at + reply.report_seconds, answer_at) - now)
         finally:
             writer.close()
 
     def _answer(self):
-        job, alike, sightings = self.training, {}, {}
+        job, alike, snapshots = self.training, {}, {}
         for rank in range(self.first, self.first + GPUS):
             done, waits = 10 * job.step, rank != job.stuck
             where = VICTIM_LINE if waits else CULPRIT_LINE
             pending = (Call(group="0@0", sequence=done + 1, name="all_reduce", where=where, is_routine=True),) * waits
             flight = Flight(pending=pending, enqueued={"0@0": done + waits}, completed={"0@0": done})
-            account = Account(id=self._inquiry[0], is_whole=True, flight=flight, device_waits=waits or None)
-            sightings[rank] = Sighting(where=where, account=account)
+            account = Account(id=self._stack_request[0], is_whole=True, flight=flight, device_waits=waits or None)
+            snapshots[rank] = RankSnapshot(where=where, account=account)
             alike.setdefault(where, []).append(rank)
         stacks = tuple(
             StackGroup(ranks=ranks, process="trainer", thread="MainThread", where=where, frames=(*TORCH_FRAMES, where))
             for where, ranks in alike.items()
         )
-        return Answer(id=self._inquiry[0], stacks=stacks, sightings=sightings)
+        return StackAnswer(id=self._stack_request[0], stacks=stacks, sightings=snapshots)
 
 
 def _rank(number, world_size):
@@ -249,4 +255,4 @@ def _round(step, rank):
 
 def _profile(request, is_slow):
     shares = ((Line(CULPRIT_LINE, Phase.DATA), 0.25 if is_slow else 0.02), (Line(VICTIM_LINE, Phase.OTHER), 0.2))
-    return Profile(request, 200, shares)
+    return StackSamples(request, 200, shares)

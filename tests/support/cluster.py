@@ -14,12 +14,12 @@ import numpy as np
 from rankwatch.hub.hub import Hub
 from rankwatch.runs import run_folder
 from rankwatch.schema.ending import Ending, Failure
-from rankwatch.schema.inquiry import Answer, Sighting
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.rank import Group, RankInfo, RankState
 from rankwatch.schema.report import NodeReport, RankReport, StepRecord
 from rankwatch.schema.settings import Settings
 from rankwatch.schema.slot import Column
+from rankwatch.schema.stack_request import RankSnapshot, StackAnswer
 from rankwatch.state.window import column
 
 STEP_SECONDS, RANKS_PER_NODE, SAMPLES = 1.0, 2, 8
@@ -73,7 +73,7 @@ class Node:
     name: str
     processes: list = field(default_factory=list)
     silent_until: float = 0.0
-    inquiry: str | None = None
+    stack_request: str | None = None
     fields: dict = field(default_factory=dict)  # More of its reports.
 
 
@@ -168,17 +168,17 @@ class Cluster:
             process.stepped_at = self.now
 
     async def _report(self, node):
-        sightings = {process.info.rank: Sighting() for process in node.processes if self.now < process.ended_at}
+        snapshots = {process.info.rank: RankSnapshot() for process in node.processes if self.now < process.ended_at}
         reply = await self.hub.receive(
             NodeReport(
                 node=node.name,
                 agent=node.name,
                 ranks=tuple(process.report(self.now) for process in node.processes),
-                answer=Answer(id=node.inquiry, sightings=sightings) if node.inquiry else None,
+                answer=StackAnswer(id=node.stack_request, sightings=snapshots) if node.stack_request else None,
                 **node.fields,
             )
         )
-        node.inquiry = reply.inquiry.id if reply.inquiry else None
+        node.stack_request = reply.stack_request.id if reply.stack_request else None
         for process in node.processes:
             process.is_described = not reply.needs_info
             process.delivered = min(process.delivered, reply.resend_after_step) if reply.needs_info else process.steps

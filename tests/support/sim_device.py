@@ -17,7 +17,7 @@ import torch
 import torch._dynamo  # It checks the classes of torch.cuda as it is imported, so that must come before `install`.
 
 from rankwatch.probe import cuda
-from rankwatch.probe.background import witness
+from rankwatch.probe.background import stack_responder
 
 MAX_QUEUED = 256
 MAX_COLLECTIVES = 100_000
@@ -189,7 +189,7 @@ class Device:
             self.pump()
 
     def _check(self, action):
-        foreign = threading.get_ident() != self._host and threading.current_thread().name != witness.THREAD
+        foreign = threading.get_ident() != self._host and threading.current_thread().name != stack_responder.THREAD
         if self.capturing or (action == "query" and foreign):
             self.misuses.append(action)
             raise RuntimeError(f"{action} is not permitted here")

@@ -15,7 +15,7 @@ from rankwatch.schema.phases import Phase
 from rankwatch.schema.settings import Settings
 from rankwatch.schema.slot import Column
 from rankwatch.state.buckets import MAX_BUCKETS, Buckets
-from rankwatch.state.gauges import GaugeKeeper
+from rankwatch.state.gauges import GaugeHistory
 from rankwatch.state.trend import Trend
 from rankwatch.state.window import Row, column
 
@@ -78,8 +78,8 @@ def test_memory_outlasts_the_job_and_a_restart_of_the_hub():
     fleet.rank_bytes[1] = 9 * GIB
     fleet.train(5).rank_bytes[:] = 1
     before = fleet.finish().hub.gauges.gauges(fleet.hub.job)
-    (keeper := GaugeKeeper()).resume(before)
-    after = keeper.gauges(fleet.hub.job)
+    (resumed := GaugeHistory()).resume(before)
+    after = resumed.gauges(fleet.hub.job)
     assert (before.rank_bytes, after.peak_rank_bytes) == ({0: 6 * GIB, 1: 9 * GIB}, 9 * GIB)
     assert after.history == before.history
 

@@ -89,7 +89,7 @@ def test_one_ranks_profiled_steps_count_for_no_rank(declared):
     for found in (status(job), status(job, recent=True)):
         clean = (found.samples_per_second, found.ranks[0].step_seconds) == pytest.approx((160, 0.1), rel=1e-4)
         assert clean == declared
-    assert (job.tally.rank_seconds["stragglers"] == 0) == declared
+    assert (job.totals.rank_seconds["stragglers"] == 0) == declared
 
 
 def test_a_run_that_is_all_warm_up_has_no_figure_but_keeps_its_rate():

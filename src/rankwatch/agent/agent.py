@@ -16,11 +16,11 @@ from rankwatch.agent.console import Console
 from rankwatch.agent.leftovers import sweep
 from rankwatch.agent.ranks.ranks import POLL_SECONDS, Ranks
 from rankwatch.agent.requests.captures import Captures
-from rankwatch.agent.requests.inquiry import Inquirer
-from rankwatch.agent.uplink.alone import Alone
+from rankwatch.agent.requests.stack_request import StackRequestHandler
 from rankwatch.agent.uplink.hub_choice import choose_hub
 from rankwatch.agent.uplink.hub_lines import HubLines
 from rankwatch.agent.uplink.hub_link import HubLink
+from rankwatch.agent.uplink.hub_outage import HubOutageReporter
 from rankwatch.agent.uplink.local_hub import LocalHub
 from rankwatch.base.node_folder import NodeFolder
 from rankwatch.schema.report import LAST_REPORT_SECONDS, REPORT_SECONDS, NodeReport, Reply
@@ -40,8 +40,8 @@ class Agent:
         self._gpus = gpus.GpuWatch()
         self._links = LinkWatch()
         self._hardware_at = 0.0
-        self._inquirer = Inquirer(folder, self._ranks)
-        self._alone = Alone(self._console)
+        self._stack_handler = StackRequestHandler(folder, self._ranks)
+        self._outage_reporter = HubOutageReporter(self._console)
         self._captures = Captures(folder)
         if (name := folder.read("agent-name")) is not None:
             self._console.say("the agent had died, and was restarted.")
@@ -57,7 +57,7 @@ class Agent:
         started_at = time.monotonic()
         report_at, ended_at, answered = 0.0, None, None
         while self._folder.path.exists():
-            urgent = self._ranks.poll() or self._inquirer.answer is not answered
+            urgent = self._ranks.poll() or self._stack_handler.answer is not answered
             now = time.monotonic()
             ended_at = (ended_at or now) if self._has_job_ended() else None
             if ended_at is not None and now - ended_at > LAST_REPORT_SECONDS:
@@ -68,15 +68,15 @@ class Agent:
                 link = HubLink(source, self._console) if source else None
             if link is not None and link.source.is_vacant():
                 link.move(LocalHub(self._folder, self._ranks, self._console, many_nodes=True, heir_to=link.facts))
-                self._alone.inherit(link.facts)
+                self._outage_reporter.inherit(link.facts)
             if link is not None and (urgent or ended_at is not None or now >= report_at):
-                answered = self._inquirer.answer
+                answered = self._stack_handler.answer
                 reply = self._report(link, ended=ended_at is not None)
                 retry_seconds = REPORT_SECONDS if link.ever_reached else POLL_SECONDS
                 report_at = now + (reply.report_seconds if reply else retry_seconds)
                 if ended_at is not None and self._is_last(link, reply):
                     break
-            self._ranks.rest(0.0 if self._inquirer.is_asked else report_at - time.monotonic())
+            self._ranks.rest(0.0 if self._stack_handler.is_asked else report_at - time.monotonic())
         if link is not None:
             link.close()
         for view in self._ranks.views.values():
@@ -117,7 +117,7 @@ class Agent:
                 memory=read_node_memory(),
                 links=() if is_brief else self._links.latest(now),
                 is_brief=is_brief,
-                answer=self._inquirer.answer,
+                answer=self._stack_handler.answer,
                 captures=self._captures.waiting(),
                 has_console=self._ranks.has_first(),
                 ended=ended,
@@ -130,10 +130,10 @@ class Agent:
         if reply is not None:
             self._hardware_at = min(self._hardware_at if is_brief else math.inf, now + reply.hardware_seconds)
             self._ranks.delivered(reply)
-            self._inquirer.serve(reply.inquiry)
-            self._alone.reunite()
+            self._stack_handler.serve(reply.stack_request)
+            self._outage_reporter.reunite()
             self._captures.delivered(reply.profile_order)
             self._hub_lines.take(reply)
         elif not link.may_yet_answer():
-            self._alone.watch(node, link.facts, link.silent_seconds(), ranks, settings, ended=ended)
+            self._outage_reporter.watch(node, link.facts, link.silent_seconds(), ranks, settings, ended=ended)
         return reply

@@ -12,7 +12,7 @@ import msgspec
 
 from rankwatch.base.errors import InputError
 from rankwatch.base.node_folder import NodeFolder, bases, name_prefix
-from rankwatch.schema.hub_files import HUB_PLAN, HUB_SEAT, HubPlan, HubSeat
+from rankwatch.schema.hub_files import HUB_ADDRESSES, HUB_PLAN, HubAddresses, HubPlan
 from rankwatch.schema.settings import read_settings
 
 T = TypeVar("T")
@@ -94,8 +94,12 @@ def _local_hubs() -> list[LiveHub]:
         for path in base.glob(name_prefix() + "*"):
             folder = NodeFolder(path)
             with suppress(OSError, msgspec.DecodeError):
-                if path.lstat().st_uid == os.getuid() and (saved := folder.read(HUB_SEAT)) and folder.is_locked("hub"):
-                    address = msgspec.json.decode(saved, type=HubSeat).http
+                if (
+                    path.lstat().st_uid == os.getuid()
+                    and (saved := folder.read(HUB_ADDRESSES))
+                    and folder.is_locked("hub")
+                ):
+                    address = msgspec.json.decode(saved, type=HubAddresses).http
                     plan = msgspec.json.decode(folder.read(HUB_PLAN) or b"", type=HubPlan)
                     hubs.append(LiveHub(f"http://{address.reached_at('127.0.0.1')}", plan.token, plan.run))
     return sorted(hubs, key=lambda hub: hub.url)

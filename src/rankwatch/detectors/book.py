@@ -88,7 +88,7 @@ class Book:
         unmatched = self.open
         self.sampling.take(job)
         found = [verdict for verdict in self._detect(job, unmatched) if verdict.kind not in job.settings.ignore]
-        job.ledger.note(verdict for verdict in found if not verdict.id)  # One with an id was only kept open.
+        job.check_results.note(verdict for verdict in found if not verdict.id)  # One with an id was only kept open.
         verdicts = gpu_throttled.fold(found)
         earlier, unmatched = _match(verdicts, unmatched)
         if job.unheard:  # Until a restarted hub has heard from everyone, no news is not good news.

@@ -8,11 +8,11 @@ LISTED_NODES = 3
 
 def locate(job: Job, ranks: tuple[int, ...]) -> str:
     """As `rank 137 (node-17, GPU 1, pid 4121)` or `ranks 8-15 (node-1)`."""
-    tracks = [job.ranks[rank] for rank in ranks if rank in job.ranks and job.ranks[rank].node]
-    nodes = sorted({track.node for track in tracks})
+    records = [job.ranks[rank] for rank in ranks if rank in job.ranks and job.ranks[rank].node]
+    nodes = sorted({record.node for record in records})
     parts = nodes if len(nodes) <= LISTED_NODES else [plural(len(nodes), "node")]
-    if len(tracks) == 1:
-        report = tracks[0].report
+    if len(records) == 1:
+        report = records[0].report
         parts += [f"GPU {report.gpu}"] * (report.gpu is not None) + [f"pid {report.pid}"]
     return f"{name_ranks(ranks)} ({', '.join(parts)})" if parts else name_ranks(ranks)
 

@@ -112,9 +112,9 @@ class Announcer:
             self._recorder.save(ANNOUNCED_FILE, msgspec.json.encode(notes))
 
     def add_stacks(self, hang: Finding, job: Job) -> None:
-        if job.inquiries.sightings and self._stacks_saved.get(hang.id) is not job.inquiries.stacks:
-            self._stacks_saved = {hang.id: job.inquiries.stacks}
-            stacks = job.inquiries.last_stacks(job.world_size)
+        if job.stack_requests.snapshots and self._stacks_saved.get(hang.id) is not job.stack_requests.stacks:
+            self._stacks_saved = {hang.id: job.stack_requests.stacks}
+            stacks = job.stack_requests.last_stacks(job.world_size)
             self._save(replace(hang, evidence=hang.evidence | {"stacks": stacks.stacks, "missing": stacks.missing}))
 
     def forget(self, book: Book) -> None:

@@ -10,8 +10,8 @@ from rankwatch.schema.finding import Finding, Kind
 from rankwatch.schema.rank import RankState
 from rankwatch.schema.report import LAST_REPORT_SECONDS, NodeReport
 from rankwatch.schema.status import JobEnding, JobPhase, Outcome
-from rankwatch.state.departure import Part
 from rankwatch.state.job import Job
+from rankwatch.state.rank_exit import Part
 
 OTHER_NODES_SECONDS = 3.0  # After rank 0's node has ended, how long the summary waits for the others.
 CONSOLE_GONE_SECONDS = 2.0  # The agent of a node that has ended reports many times a second until it exits.
@@ -41,7 +41,7 @@ class EndWatch:
     def is_over(self, now: float) -> bool:
         """Whether no rank is left, and none will be restarted."""
         job = self._job
-        all_heard = len(job.tracks) + len(job.absent) >= job.world_size
+        all_heard = len(job.rank_records) + len(job.absent) >= job.world_size
         if all_heard and job.nodes and all(node.report.ended for node in job.nodes.values()):
             return True
         if self._first_ended_at is None or now - self._first_ended_at <= OTHER_NODES_SECONDS:
@@ -51,16 +51,16 @@ class EndWatch:
     def has_finished(self) -> bool:
         """Whether every rank has exited cleanly. Their launchers may still be running."""
         job = self._job
-        gone = len(job.tracks) == job.world_size and not any(track.report.alive for track in job.tracks)
+        gone = len(job.rank_records) == job.world_size and not any(record.report.alive for record in job.rank_records)
         return gone and job.phase is JobPhase.FINISHED
 
 
 def mark_ranks_gone(job: Job) -> None:
     """For ranks that died together with their agent, so that nobody reported their end."""
-    for track in job.tracks:
-        if track.report.alive:
-            state = RankState.FINISHED if track.report.state is RankState.FINISHED else RankState.FAILED
-            track.report = structs.replace(track.report, alive=False, state=state)
+    for record in job.rank_records:
+        if record.report.alive:
+            state = RankState.FINISHED if record.report.state is RankState.FINISHED else RankState.FAILED
+            record.report = structs.replace(record.report, alive=False, state=state)
 
 
 def ending_of(job: Job, open_findings: list[Finding], wall_time: float, received: int | None) -> JobEnding | None:

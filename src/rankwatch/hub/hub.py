@@ -14,14 +14,14 @@ from rankwatch.base.errors import InputError
 from rankwatch.base.text import line
 from rankwatch.detectors.book import Book
 from rankwatch.detectors.liveness import hang
-from rankwatch.detectors.liveness.patience import patience
+from rankwatch.detectors.liveness.hang_timeout import hang_timeout
 from rankwatch.hub import conclusion
 from rankwatch.hub.announcer import Announcer
 from rankwatch.hub.console_queue import ConsoleQueue
 from rankwatch.hub.requests.abort import HANG_IGNORED, Abort
 from rankwatch.hub.requests.profiles import Profiles
 from rankwatch.hub.resume import Resume
-from rankwatch.hub.saver import Saver
+from rankwatch.hub.saver import StateSaver
 from rankwatch.hub.sinks.tensorboard import TensorBoard
 from rankwatch.hub.sinks.webhook import Webhook
 from rankwatch.runs import run_folder
@@ -29,12 +29,12 @@ from rankwatch.runs.profile_files import ProfileFiles
 from rankwatch.runs.recorder import Recorder
 from rankwatch.runs.step_log import Entry
 from rankwatch.schema.finding import Kind, State, first_of
-from rankwatch.schema.inquiry import Stacks
 from rankwatch.schema.overview import Gauges
 from rankwatch.schema.report import REPORT_SECONDS, HubFacts, NodeReport, Reply, report_seconds
 from rankwatch.schema.settings import Settings
+from rankwatch.schema.stack_request import Stacks
 from rankwatch.schema.status import JobEnding, JobPhase, Status
-from rankwatch.state.gauges import GaugeKeeper
+from rankwatch.state.gauges import GaugeHistory
 from rankwatch.state.job import Job
 from rankwatch.state.trend import Trend
 from rankwatch.views import console, metrics
@@ -56,7 +56,7 @@ class Hub:
         self.scraped = self.end_scraped = False
         self.lines = ConsoleQueue()
         self.watched_at: float | None = None  # When the page or `top` last asked.
-        self.trend, self.gauges = Trend(), GaugeKeeper()
+        self.trend, self.gauges = Trend(), GaugeHistory()
         self.webhook = Webhook(settings.webhook, run, self.say) if settings.webhook else None
         self.ended_at: float | None = None  # When the summary was queued and every launcher had gone.
         self.received_signal: int | None = None  # A stop signal that the hub's process has just had.
@@ -68,7 +68,7 @@ class Hub:
         self.recorder: Recorder | None = None
         self._announcer = Announcer(self.lines, self.webhook)
         self._greet_at: float | None = clock() + GREET_SECONDS
-        self._saver: Saver | None = None
+        self._saver: StateSaver | None = None
         self._end_watch = conclusion.EndWatch(self.job)
         self._summed_up = self._is_summing_up = False
         self._final_phase: JobPhase | None = None  # As last saved for a job that has been summed up.
@@ -90,7 +90,7 @@ class Hub:
             run_folder.GAUGES: lambda: msgspec.json.encode(self.gauges.gauges(self.job)),
             run_folder.RESUME: lambda: msgspec.json.encode(Resume.of(self.job, greeted=self._greet_at is None)),
         }
-        self._saver = Saver(self.recorder, files)
+        self._saver = StateSaver(self.recorder, files)
         with suppress(InputError):
             saved = run_folder.open_run(path)
             self.book, self.started_at = Book(saved.findings), saved.status.started_at
@@ -119,12 +119,12 @@ class Hub:
         sample = self.book.sampling.requests(rank.rank for rank in report.ranks)
         reply = Reply(
             needs_info=needs_info,
-            resend_after_step=self.job.history.step if needs_info else 0,
+            resend_after_step=self.job.aligner.step if needs_info else 0,
             report_seconds=REPORT_SECONDS if needs_info else report_seconds(self.job.world_size, calm=self.is_calm),
             hardware_seconds=0 if needs_info or report.agent in self.job.unheard else self.job.unhurried_seconds,
             sample=sample,
             profile_order=self.profiles.order,
-            inquiry=self.job.inquiries.wanted_of(report.agent),
+            stack_request=self.job.stack_requests.wanted_of(report.agent),
             abort=self._abort.pids_of(report),
             hub=self._facts,
         )
@@ -141,12 +141,12 @@ class Hub:
         )
 
     async def stacks(self) -> Stacks:
-        """Every rank's stacks now. Requests that overlap share one inquiry."""
+        """Every rank's stacks now. Requests that overlap share one stack request."""
         job = self.job
-        job.inquiries.ask(job.heard_agents(), self._clock())
-        while job.inquiries.current is not None:
+        job.stack_requests.ask(job.heard_agents(), self._clock())
+        while job.stack_requests.current is not None:
             await asyncio.sleep(STACKS_POLL_SECONDS)
-        return job.inquiries.last_stacks(job.world_size)
+        return job.stack_requests.last_stacks(job.world_size)
 
     def tick(self, *, final: bool = False) -> None:
         for _ in self.tick_in_stages(final=final):
@@ -166,7 +166,9 @@ class Hub:
         if final:
             self.ending = conclusion.ending_of(job, self.book.open, wall_time, self.received_signal)
         node = job.settings.node or socket.gethostname()
-        self._facts = HubFacts(node=node, run=self.run, run_folder=self._shown_folder, patience_seconds=patience(job))
+        self._facts = HubFacts(
+            node=node, run=self.run, run_folder=self._shown_folder, hang_timeout_seconds=hang_timeout(job)
+        )
         self._announcer.forget(self.book)
         yield
         self._node_series.refresh(job)
@@ -195,7 +197,7 @@ class Hub:
             self._summed_up = self._is_summing_up = True
             try:
                 self.tick(final=True)
-                processes = sorted(track.process for track in self.job.tracks)
+                processes = sorted(record.process for record in self.job.rank_records)
                 text = console.summary(self.status(recent=False), self.book.findings, self._shown_folder)
                 await self.flush()
                 self.lines.add(text, (self.started_at, processes))
@@ -225,13 +227,13 @@ class Hub:
     def _is_calm(self) -> bool:
         """Whether the job trains, and the hub awaits nothing of its agents."""
         job = self.job
-        awaits = self.book.sampling.is_asking or job.inquiries.current or self.profiles.order
-        return bool(len(job.pace)) and not (awaits or job.departures or self.book.open or self._greet_at)
+        awaits = self.book.sampling.is_asking or job.stack_requests.current or self.profiles.order
+        return bool(len(job.step_times)) and not (awaits or job.rank_exits or self.book.open or self._greet_at)
 
     def _judge(self) -> None:
         if self.ended_at is None:
             suspicion = None if Kind.HANG in self.job.settings.ignore else hang.suspicion(self.job)
-            self.job.inquiries.track_hang(suspicion, self.job.heard_agents, self.job.now)
+            self.job.stack_requests.track_hang(suspicion, self.job.heard_agents, self.job.now)
             for change in self.book.judge(self.job, time.time()):
                 told = self._announcer.announce(self.book, change.after, time.time(), summed_up=self._summed_up)
                 if self._saver is not None and (told or change.before is None or change.after.state is State.RESOLVED):
@@ -242,7 +244,7 @@ class Hub:
         job = self.job
         if self._greet_at is None or not job.world_size:
             return
-        ready = len(job.tracks) == job.world_size and all(track.info.device for track in job.tracks)
+        ready = len(job.rank_records) == job.world_size and all(record.info.device for record in job.rank_records)
         if ready or final or job.now >= self._greet_at:
             self._greet_at = None
             self.lines.add(console.banner(job, self.run, self.url), (self.started_at, "banner"))
@@ -256,10 +258,10 @@ class Hub:
         job.is_hung = finding is not None
         if finding is not None:
             self._announcer.add_stacks(finding, job)
-        if finding is None and job.departures:  # A rank that has raised and can't exit keeps the launcher waiting.
-            limit = patience(job)
-            quiet = {t.rank for t in job.tracks if t.report.alive and t.report.mark_age_seconds >= limit}
+        if finding is None and job.rank_exits:  # A rank that has raised and can't exit keeps the launcher waiting.
+            limit = hang_timeout(job)
+            quiet = {t.rank for t in job.rank_records if t.report.alive and t.report.mark_age_seconds >= limit}
             finding = next((f for f in self.book.open if f.kind is Kind.RANK_LOST and quiet & {*f.ranks}), None)
-        is_saved = not job.inquiries.is_hang_pending and (self.recorder is None or self.recorder.is_idle())
+        is_saved = not job.stack_requests.is_hang_pending and (self.recorder is None or self.recorder.is_idle())
         if text := self._abort.consider(job, finding, evidence_is_saved=is_saved):
             self.say(text)

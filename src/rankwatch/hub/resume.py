@@ -12,8 +12,8 @@ from rankwatch.schema.rank import RankInfo
 from rankwatch.schema.report import RankReport
 from rankwatch.state.attempt import Attempt
 from rankwatch.state.job import Job
-from rankwatch.state.tally import Tally
-from rankwatch.state.track import Process, Track
+from rankwatch.state.job_totals import JobTotals
+from rankwatch.state.rank_record import Process, RankRecord
 
 
 @dataclass(frozen=True)
@@ -25,13 +25,13 @@ class _Rank:
     totals: bytes  # Latest, carried and warm-up, as float64.
 
     @classmethod
-    def of(cls, track: Track) -> "_Rank":
-        totals = track.latest.tobytes() + track.carried.tobytes() + track.warm_up.tobytes()
-        return cls(track.info, track.report, track.node, track.agent, totals)
+    def of(cls, record: RankRecord) -> "_Rank":
+        totals = record.latest.tobytes() + record.carried.tobytes() + record.warm_up.tobytes()
+        return cls(record.info, record.report, record.node, record.agent, totals)
 
-    def track(self, now: float) -> Track:
+    def rank_record(self, now: float) -> RankRecord:
         latest, carried, warm_up = np.frombuffer(self.totals).reshape(3, -1)
-        return Track(
+        return RankRecord(
             info=self.info,
             report=self.report,
             node=self.node,
@@ -48,7 +48,7 @@ class _Rank:
 @dataclass(frozen=True, kw_only=True)
 class Resume:
     world_size: int
-    tally: Tally
+    tally: JobTotals
     ranks: list[_Rank]
     absent: list[_Rank]
     ignored: set[Process]
@@ -65,25 +65,25 @@ class Resume:
         attempt = job.attempt
         return cls(
             world_size=attempt.world_size,
-            tally=job.tally,
-            ranks=[_Rank.of(track) for track in attempt.ranks.values()],
-            absent=[_Rank.of(track) for track in job.absent.values()],
+            tally=job.totals,
+            ranks=[_Rank.of(record) for record in attempt.ranks.values()],
+            absent=[_Rank.of(record) for record in job.absent.values()],
             ignored=attempt.ignored,
-            step=attempt.history.step,
-            step_totals=attempt.history.totals.tobytes(),
+            step=attempt.aligner.step,
+            step_totals=attempt.aligner.totals.tobytes(),
             samples=attempt.samples,
             tokens=attempt.tokens,
             earlier=(attempt.earlier_steps, attempt.earlier_samples, attempt.earlier_tokens),
-            kinds_found=attempt.ledger.kinds_found,
+            kinds_found=attempt.check_results.kinds_found,
             greeted=greeted,
         )
 
     def restore(self, job: Job, now: float) -> None:
-        ranks = {rank.info.rank: rank.track(now) for rank in self.ranks}
-        attempt = Attempt(self.world_size, min((track.started_at for track in ranks.values()), default=now))
-        attempt.ranks, attempt.ignored, attempt.ledger.kinds_found = ranks, self.ignored, self.kinds_found
+        ranks = {rank.info.rank: rank.rank_record(now) for rank in self.ranks}
+        attempt = Attempt(self.world_size, min((record.started_at for record in ranks.values()), default=now))
+        attempt.ranks, attempt.ignored, attempt.check_results.kinds_found = ranks, self.ignored, self.kinds_found
         attempt.samples, attempt.tokens = self.samples, self.tokens
         attempt.earlier_steps, attempt.earlier_samples, attempt.earlier_tokens = self.earlier
-        totals = np.frombuffer(self.step_totals).reshape(attempt.history.totals.shape)
-        attempt.history.resume_after(self.step, totals.copy())
-        job.resume(attempt, {rank.info.rank: rank.track(now) for rank in self.absent}, self.tally)
+        totals = np.frombuffer(self.step_totals).reshape(attempt.aligner.totals.shape)
+        attempt.aligner.resume_after(self.step, totals.copy())
+        job.resume(attempt, {rank.info.rank: rank.rank_record(now) for rank in self.absent}, self.tally)

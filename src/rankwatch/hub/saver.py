@@ -11,7 +11,7 @@ SAVE_SECONDS_PER_RANK = 0.002  # So that saving takes the same share of a core i
 TURN_SECONDS = 0.1  # Of CPU. Files that would hold the hub up for longer are left to the next tick.
 
 
-class Saver:
+class StateSaver:
     def __init__(self, recorder: Recorder, files: Mapping[str, Callable[[], bytes]]) -> None:
         """`files` gives the content of each, the most urgent first."""
         self._recorder, self._files = recorder, files

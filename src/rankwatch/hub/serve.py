@@ -16,7 +16,7 @@ from rankwatch.hub.http import access, page_routes, ports, routes
 from rankwatch.hub.http.discovery import Listing
 from rankwatch.hub.hub import Hub
 from rankwatch.runs import run_folder
-from rankwatch.schema.hub_files import HUB_SEAT, HubPlan, HubSeat
+from rankwatch.schema.hub_files import HUB_ADDRESSES, HubAddresses, HubPlan
 from rankwatch.schema.report import CALM_SECONDS
 from rankwatch.schema.settings import Address
 from rankwatch.schema.signals import SignalWatch
@@ -32,12 +32,12 @@ ABANDONED_SECONDS = 5.0  # With no report and no live rank, nobody is left to re
 async def serve(
     plan: HubPlan,
     folder: NodeFolder | None,
-    on_ready: Callable[[HubSeat], None] | None = None,
+    on_ready: Callable[[HubAddresses], None] | None = None,
     signals: SignalWatch | None = None,
 ) -> None:
     """Without a node folder, this is a hub that was started by hand."""
-    saved = folder.read(HUB_SEAT) if folder else None
-    before = msgspec.json.decode(saved, type=HubSeat) if saved else None
+    saved = folder.read(HUB_ADDRESSES) if folder else None
+    before = msgspec.json.decode(saved, type=HubAddresses) if saved else None
     settings = plan.settings
     hub = Hub(settings, plan.run)
     facing = Address(ports.every_interface() if plan.many_nodes else "127.0.0.1", 0)
@@ -55,12 +55,12 @@ async def serve(
         runners.append(access.runner(app))
         await runners[-1].setup()
         await web.SockSite(runners[-1], server, backlog=ports.BACKLOG).start()
-    seat = HubSeat(http=ports.address_of(public), agents=ports.address_of(private), run_folder=path)
+    addresses = HubAddresses(http=ports.address_of(public), agents=ports.address_of(private), run_folder=path)
     if folder is not None:
-        folder.write(HUB_SEAT, msgspec.json.encode(seat))
+        folder.write(HUB_ADDRESSES, msgspec.json.encode(addresses))
     if on_ready is not None:
-        on_ready(seat)
-    listing = Listing(Path(settings.discovery_dir), seat.http, hub.say) if settings.discovery_dir else None
+        on_ready(addresses)
+    listing = Listing(Path(settings.discovery_dir), addresses.http, hub.say) if settings.discovery_dir else None
     hub.scraped |= listing is not None  # So that a job which dies before it is discovered is still scraped.
     await _run(hub, folder, signals)
     if listing is not None:

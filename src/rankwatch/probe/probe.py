@@ -15,8 +15,8 @@ import torch
 from rankwatch.base.node_folder import SHARED_MEMORY, NodeFolder
 from rankwatch.base.text import say
 from rankwatch.probe import cuda
-from rankwatch.probe.background.keeper import Keeper
-from rankwatch.probe.background.witness import Witness
+from rankwatch.probe.background.agent_supervisor import AgentSupervisor
+from rankwatch.probe.background.stack_responder import StackResponder
 from rankwatch.probe.checks.checks import Checks
 from rankwatch.probe.guard import Hook, hide_from_dynamo
 from rankwatch.probe.hooks import (
@@ -78,7 +78,7 @@ class Probe:
         self.groups = Groups(self.slot, lambda groups: self.describe(groups=groups))
         self._launch: Launch | None = None
         self._folder: NodeFolder | None = None
-        self._keeper: Keeper | None = None
+        self._supervisor: AgentSupervisor | None = None
         self._gpu: int | None = None
         self._said: set[str] = set()
 
@@ -134,11 +134,11 @@ class Probe:
             self.describe(rank=membership.rank, world_size=membership.world_size)
             self._folder = launch.open_folder(membership.key)
             self.slot.share(self._folder.slot(os.getpid()))
-            inquiries = self.hook("inquiries")
-            listen = inquiries.guarded(Witness(self, self._folder, inquiries).listen)
+            stack_requests = self.hook("inquiries")
+            listen = stack_requests.guarded(StackResponder(self, self._folder, stack_requests).listen)
             chores = self.timeline.clock.catch_up_if_paused, self._exits.notice_script_end, self.profiler.keep, listen
             self.profiler.start(self._folder, self._settings.profile_every)
-            self._keeper = Keeper(self._folder, self.hook("keeper"), chores)
+            self._supervisor = AgentSupervisor(self._folder, self.hook("keeper"), chores)
         except OSError as error:
             where = f" in {self._folder.path.parent}" if self._folder else ""
             self.say_once("unwatched", f"can't set up{where} ({error}). Training goes on unwatched.")
@@ -155,8 +155,8 @@ class Probe:
     def join_world(self) -> None:
         """A process that took some trial steps alone, and has now made a process group, becomes a rank of that."""
         alone = self._launch is not None and self._launch.launcher is None and self.info.world_size == 1
-        if alone and self._keeper is not None and torch.distributed.get_world_size() > 1:
-            self._keeper.stop()
+        if alone and self._supervisor is not None and torch.distributed.get_world_size() > 1:
+            self._supervisor.stop()
             left = self.slot.live
             self.slot.withdraw()  # So that its old agent never sees the new rank.
             self.joined = False
@@ -167,7 +167,7 @@ class Probe:
     def describe(self, **changes: Any) -> None:
         self.info = replace(self.info, **changes)
         if self._launch is not None:
-            self.slot.write_info(SlotInfo(self._launch, self.info, self._exits.farewell))
+            self.slot.write_info(SlotInfo(self._launch, self.info, self._exits.exit_notice))
 
     def admit(self, blind_spot: BlindSpot) -> None:
         if blind_spot not in self.info.blind_spots:
@@ -215,9 +215,9 @@ class Probe:
             self._housekeeping.guarded(lambda: self.describe(broken_hooks=(*self.info.broken_hooks, name)))()
 
     def _close(self) -> None:
-        if self._keeper is None or self.slot.live[Live.ENDING]:
+        if self._supervisor is None or self.slot.live[Live.ENDING]:
             return
-        self._keeper.stop()
+        self._supervisor.stop()
         failed = self._exits.has_failed()
         try:
             self.timeline.close()
@@ -233,8 +233,8 @@ class Probe:
 
     def _after_fork(self) -> None:
         if self.joined:
-            if self._keeper is not None:
-                self._housekeeping.guarded(self._keeper.admit_agent)()  # A loader worker doesn't inherit that.
+            if self._supervisor is not None:
+                self._housekeeping.guarded(self._supervisor.admit_agent)()  # A loader worker doesn't inherit that.
             self._turn_off()
             self.armed = False
             self._parents_timeline = self.timeline  # Freeing its CUDA events in a forked child would be an error.

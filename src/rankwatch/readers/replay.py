@@ -14,7 +14,7 @@ from rankwatch.detectors.speed import imbalance
 from rankwatch.schema.finding import Finding, Kind, Severity
 from rankwatch.schema.rows import stride_of
 from rankwatch.state.job import Job
-from rankwatch.state.pace import LIVE, Pace, Tolerance
+from rankwatch.state.step_times import LIVE, StepTimes, Tolerance
 from rankwatch.state.window import Floats, Row
 
 # All of these seconds are on the nominal clock.
@@ -37,17 +37,17 @@ class RecordedJob(Job):
     """A job whose detectors judge with the tolerance that suits its table."""
 
     tolerance = LIVE
-    _scaled_pace: Pace | None = None
+    _scaled_step_times: StepTimes | None = None
 
     def take(self, row: Row) -> None:
         super().take(row)
-        self._scaled_pace = None
+        self._scaled_step_times = None
 
     @property
-    def pace(self) -> Pace:
-        if self._scaled_pace is None:
-            self._scaled_pace = Pace(self.window, self.roster.indices, self.tolerance)
-        return self._scaled_pace
+    def step_times(self) -> StepTimes:
+        if self._scaled_step_times is None:
+            self._scaled_step_times = StepTimes(self.window, self.peer_groups.indices, self.tolerance)
+        return self._scaled_step_times
 
 
 def replay(job: RecordedJob, rows: Iterable[Row], step_seconds: Floats, steps: Floats) -> list[Finding]:
@@ -71,8 +71,8 @@ def replay(job: RecordedJob, rows: Iterable[Row], step_seconds: Floats, steps: F
         if elapsed - judged_at >= every or is_last:
             judged_at = elapsed
             book.judge(job, round(elapsed, 3))
-            usable_rows = len(job.pace)
-            was_enough |= usable_rows >= job.pace.rows_covering(imbalance.MIN_SECONDS, imbalance.MIN_ROWS)
+            usable_rows = len(job.step_times)
+            was_enough |= usable_rows >= job.step_times.rows_covering(imbalance.MIN_SECONDS, imbalance.MIN_ROWS)
     findings = book.findings
     if was_enough or any(f.kind is not Kind.NOT_MEASURING and f.severity is not Severity.INFO for f in findings):
         return findings

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from rankwatch.schema.settings import Address, Settings
 
 HUB_PLAN = "hub-plan.json"
-HUB_SEAT = "hub-seat.json"
+HUB_ADDRESSES = "hub-seat.json"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,7 +20,7 @@ class HubPlan:
 
 
 @dataclass(frozen=True, kw_only=True)
-class HubSeat:
+class HubAddresses:
     """What the hub chose, so that agents find it and a restarted hub takes the same place."""
 
     http: Address

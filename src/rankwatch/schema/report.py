@@ -2,15 +2,17 @@
 
 from dataclasses import dataclass
 
+from msgspec import field
+
 from rankwatch.base.frames import Frame
 from rankwatch.schema.checks import Topic
 from rankwatch.schema.ending import Ending, ReceivedSignal
 from rankwatch.schema.hardware import RankMemory
-from rankwatch.schema.inquiry import Answer, Inquiry
 from rankwatch.schema.message import Message
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.profile import Capture, ProfileOrder
 from rankwatch.schema.rank import AllocatorMemory, RankInfo, RankState
+from rankwatch.schema.stack_request import StackAnswer, StackRequest
 
 REPORT_ROUTE = "/agent/v1/report"
 MAX_REPORT_BYTES = 16 * 1024 * 1024  # A full backlog of 16 ranks with 128 rates each is about half of this.
@@ -70,7 +72,7 @@ class Line:
 
 
 @dataclass(frozen=True)
-class Profile:
+class StackSamples:
     id: int
     samples: int = 0  # 0 if py-spy is missing or denied.
     shares: tuple[tuple[Line, float], ...] = ()  # Of the time. Waiting for other ranks is left out.
@@ -104,7 +106,7 @@ class RankReport(Message, frozen=True, kw_only=True):
     gpu: int | None = None  # NVML's index.
     where: Frame | None = None  # The user's line, once the rank has been quiet for a while.
     working: str | None = None  # What shows that a quiet rank is at work.
-    profile: Profile | None = None
+    profile: StackSamples | None = None
 
 
 class GpuReading(Message, frozen=True, kw_only=True):
@@ -172,7 +174,7 @@ class NodeReport(Message, frozen=True, kw_only=True):
     memory: NodeMemory | None = None
     links: tuple[Link, ...] = ()
     is_brief: bool = False  # It leaves out the GPUs and the links, whose last readings stand.
-    answer: Answer | None = None
+    answer: StackAnswer | None = None
     captures: tuple[Capture, ...] = ()
     has_console: bool = False  # This agent prints the hub's lines.
     ended: bool = False  # No rank is left, and none will be restarted.
@@ -188,7 +190,7 @@ class HubFacts(Message, frozen=True, kw_only=True):
     node: str
     run: str
     run_folder: str | None
-    patience_seconds: float
+    hang_timeout_seconds: float = field(name="patience_seconds")
 
 
 class Reply(Message, frozen=True, kw_only=True):
@@ -198,7 +200,7 @@ class Reply(Message, frozen=True, kw_only=True):
     resend_after_step: int = 0  # With `needs_info`: a restarted hub lacks the records of later steps.
     report_seconds: float = REPORT_SECONDS  # Until the next report, unless the agent has news.
     hardware_seconds: float = 0.0  # Until the next one that isn't brief.
-    inquiry: Inquiry | None = None
+    stack_request: StackRequest | None = field(default=None, name="inquiry")
     abort: tuple[int, ...] = ()  # The pids of ranks to kill.
     hub: HubFacts | None = None
     sample: tuple[SampleRequest, ...] = ()

@@ -104,7 +104,7 @@ class Launch:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Farewell:
+class ExitNotice:
     """Why a rank seems to be leaving. Unless it is fatal, the rank may yet carry on."""
 
     at: float
@@ -118,4 +118,4 @@ class Farewell:
 class SlotInfo:
     launch: Launch
     rank: RankInfo
-    farewell: Farewell | None = None
+    exit_notice: ExitNotice | None = None

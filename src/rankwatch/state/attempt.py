@@ -12,11 +12,11 @@ from rankwatch.schema.ending import Ending
 from rankwatch.schema.rank import RankInfo
 from rankwatch.schema.report import GpuReading, RankReport, StepRecord
 from rankwatch.schema.slot import Column
-from rankwatch.state.departure import Departure, Part
-from rankwatch.state.history import History
-from rankwatch.state.inquiries import Inquiries
-from rankwatch.state.ledger import Ledger
-from rankwatch.state.track import Process, Track
+from rankwatch.state.check_results import CheckResults
+from rankwatch.state.rank_exit import Part, RankExit
+from rankwatch.state.rank_record import Process, RankRecord
+from rankwatch.state.stack_requests import StackRequests
+from rankwatch.state.step_aligner import StepAligner
 from rankwatch.state.window import Window
 
 START_SKEW_SECONDS = 30.0  # Launchers start their ranks within this of each other, once the rendezvous has ended.
@@ -33,51 +33,51 @@ class Attempt:
         self.world_size = world_size
         self.started_at = started_at  # Of the first of its processes that the hub saw.
         self.earliest_start = -math.inf  # A process that was started before this is of an earlier attempt.
-        self.ranks: dict[int, Track] = {}
+        self.ranks: dict[int, RankRecord] = {}
         self.ignored: set[Process] = set()  # Processes of earlier attempts, which agents may still report.
-        self.history = History(world_size)
+        self.aligner = StepAligner(world_size)
         self.window = Window(world_size)
-        self.ledger = Ledger(world_size)
-        self.inquiries = Inquiries()
-        self.departures: dict[int, Departure] = {}  # By rank.
+        self.check_results = CheckResults(world_size)
+        self.stack_requests = StackRequests()
+        self.rank_exits: dict[int, RankExit] = {}  # By rank.
         self.is_hung = False  # A hang is open.
         # By rank. They are lists so that a tick can add them up without visiting every rank's record.
         self.samples, self.tokens = [0.0] * world_size, [0.0] * world_size
         self.earlier_steps, self.earlier_samples, self.earlier_tokens = 0, 0.0, 0.0  # Of all attempts before it.
 
-    def add_steps(self, track: Track, report: RankReport, newest: StepRecord | None, now: float) -> None:
+    def add_steps(self, rank_record: RankRecord, report: RankReport, newest: StepRecord | None, now: float) -> None:
         rank = report.rank
         if report.checks:
-            self.ledger.add(rank, track.info.role, report.checks, now)
+            self.check_results.add(rank, rank_record.info.role, report.checks, now)
         for record in report.records:
-            track.take_first(record)
-            self.history.add(rank, record, now)
+            rank_record.take_first(record)
+            self.aligner.add(rank, record, now)
         if newest is not None:
-            before = track.latest
-            track.take_newest(newest)
-            self.samples[rank] += track.latest.item(Column.SAMPLES) - before.item(Column.SAMPLES)
-            self.tokens[rank] += track.latest.item(Column.TOKENS) - before.item(Column.TOKENS)
+            before = rank_record.latest
+            rank_record.take_newest(newest)
+            self.samples[rank] += rank_record.latest.item(Column.SAMPLES) - before.item(Column.SAMPLES)
+            self.tokens[rank] += rank_record.latest.item(Column.TOKENS) - before.item(Column.TOKENS)
 
-    def record_exit(self, track: Track, ending: Ending, now: float, gpu: GpuReading | None) -> None:
+    def record_exit(self, rank_record: RankRecord, ending: Ending, now: float, gpu: GpuReading | None) -> None:
         """`gpu` is the last reading before the end, which still shows the rank's memory."""
-        if (known := self.departures.get(track.rank)) is None:
-            self.departures[track.rank] = Departure(
-                report=track.report,
+        if (known := self.rank_exits.get(rank_record.rank)) is None:
+            self.rank_exits[rank_record.rank] = RankExit(
+                report=rank_record.report,
                 ending=ending,
-                node=track.node,
-                agent=track.agent,
+                node=rank_record.node,
+                agent=rank_record.agent,
                 at=now - ending.age_seconds,
                 heard_at=now,
                 in_hang=self.is_hung,
                 gpu=gpu,
             )
         elif (known.report.state, known.ending.failure, known.ending.signal, known.ending.status) != (
-            track.report.state,
+            rank_record.report.state,
             ending.failure,
             ending.signal,
             ending.status,
         ):
-            self.departures[track.rank] = replace(known, report=track.report, ending=ending)
+            self.rank_exits[rank_record.rank] = replace(known, report=rank_record.report, ending=ending)
 
     def place(self, report: RankReport, info: RankInfo, now: float) -> Belongs:
         """Which attempt a process that the hub hasn't seen before is part of."""
@@ -93,7 +93,7 @@ class Attempt:
         ended_before = report.ending is not None and now - report.ending.age_seconds < self.started_at
         if started_at < self.earliest_start or (ended_before and any(own.report.alive for own in self.ranks.values())):
             return Belongs.EARLIER
-        follows_failure = any(end.at < started_at and end.part is not Part.FINISHED for end in self.departures.values())
+        follows_failure = any(end.at < started_at and end.part is not Part.FINISHED for end in self.rank_exits.values())
         return Belongs.LATER if follows_failure and report.alive else Belongs.HERE
 
     def successor(self, info: RankInfo, started_at: float) -> "Attempt":
@@ -103,12 +103,14 @@ class Attempt:
         new = Attempt(info.world_size, started_at)
         if self.world_size:
             new.earliest_start = (before + started_at) / 2 if before <= started_at else started_at - START_SKEW_SECONDS
-        new.ranks = {rank: track for rank, track in self.ranks.items() if track is not holder and new.includes(track)}
-        ended = [track.report.steps for rank, track in self.ranks.items() if rank not in new.ranks]
-        new.earlier_steps = self.earlier_steps + max([self.history.step, *ended])
+        new.ranks = {
+            rank: record for rank, record in self.ranks.items() if record is not holder and new.includes(record)
+        }
+        ended = [record.report.steps for rank, record in self.ranks.items() if rank not in new.ranks]
+        new.earlier_steps = self.earlier_steps + max([self.aligner.step, *ended])
         return new
 
-    def includes(self, track: Track) -> bool:
+    def includes(self, record: RankRecord) -> bool:
         """Whether a known process was started with this attempt."""
-        fits = track.is_described and track.info.world_size == self.world_size
-        return fits and track.report.alive and track.started_at > self.earliest_start
+        fits = record.is_described and record.info.world_size == self.world_size
+        return fits and record.report.alive and record.started_at > self.earliest_start

@@ -18,7 +18,7 @@ LISTED_VALUES = 4  # Of one group's rate.
 _LINES = ("node_bytes", "rank_bytes", "usual_rank_bytes", "gpu_bytes", "lowest_rate", "highest_rate")
 
 
-class GaugeKeeper:
+class GaugeHistory:
     def __init__(self) -> None:
         self._spans = Spans(len(_LINES))
         self._read_at: float | None = None
@@ -40,13 +40,13 @@ class GaugeKeeper:
         if 0 < wall_time - since < READ_SECONDS_PER_RANK * job.world_size:
             return
         self._read_at = wall_time
-        if not job.tracks or job.phase in (JobPhase.FINISHED, JobPhase.FAILED):
+        if not job.rank_records or job.phase in (JobPhase.FINISHED, JobPhase.FAILED):
             return
         self._nodes = [node.report for node in job.nodes.values()]
-        for track in job.tracks:
-            if (trainer := track.report.trainer) is not None:
-                workers = track.report.workers
-                self._rank_bytes[track.rank] = trainer.memory_bytes + (workers.memory_bytes if workers else 0)
+        for record in job.rank_records:
+            if (trainer := record.report.trainer) is not None:
+                workers = record.report.workers
+                self._rank_bytes[record.rank] = trainer.memory_bytes + (workers.memory_bytes if workers else 0)
         sizes = sorted(self._rank_bytes.values()) or [0]
         memories = [node.memory for node in self._nodes if node.memory]
         node_bytes, self._node_limit_bytes = _fullest(
@@ -79,7 +79,7 @@ class GaugeKeeper:
         )
 
     def _gpus(self, job: Job) -> Iterator[tuple[str, GpuReading, int | None]]:
-        users = {(track.agent, track.report.gpu): track.rank for track in job.tracks}
+        users = {(record.agent, record.report.gpu): record.rank for record in job.rank_records}
         return ((node.node, gpu, users.get((node.agent, gpu.index))) for node in self._nodes for gpu in node.gpus)
 
 

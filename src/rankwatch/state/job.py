@@ -9,23 +9,23 @@ from msgspec import structs
 
 from rankwatch.base.errors import InputError
 from rankwatch.schema.rank import MAX_RANKS, BlindSpot, RankInfo, RankState
-from rankwatch.schema.report import NODE_LOST_SECONDS, GpuReading, NodeReport, Profile, RankReport
+from rankwatch.schema.report import NODE_LOST_SECONDS, GpuReading, NodeReport, RankReport, StackSamples
 from rankwatch.schema.settings import Settings
 from rankwatch.schema.slot import Column
 from rankwatch.schema.status import JobPhase, Use
 from rankwatch.state.attempt import Attempt, Belongs
-from rankwatch.state.departure import Departure
-from rankwatch.state.history import History
-from rankwatch.state.inquiries import Inquiries
-from rankwatch.state.ledger import Ledger
-from rankwatch.state.pace import Pace
-from rankwatch.state.roster import Roster
-from rankwatch.state.tally import Tally
-from rankwatch.state.track import FRESH_SECONDS, Track
+from rankwatch.state.check_results import CheckResults
+from rankwatch.state.job_totals import JobTotals
+from rankwatch.state.peer_groups import PeerGroups
+from rankwatch.state.rank_exit import RankExit
+from rankwatch.state.rank_record import FRESH_SECONDS, RankRecord
+from rankwatch.state.stack_requests import StackRequests
+from rankwatch.state.step_aligner import StepAligner
+from rankwatch.state.step_times import StepTimes
 from rankwatch.state.window import Row, Window
 
 DEAF_SECONDS = 2.0  # A gap this long between ticks means that the hub itself was held up.
-DEPARTURE_SECONDS = 2.0  # However soon the job is back, its departures are kept long enough to be judged.
+KEEP_EXITS_SECONDS = 2.0  # However soon the job is back, its rank exits are kept long enough to be judged.
 SURVIVOR_SECONDS = 10.0  # A rank that still runs this long into the next attempt was not restarted with the others.
 BACKLOG_PART_SECONDS, MAX_BACKLOG_PARTS = 2.0, 16  # Of training. The second bounds the time of one tick.
 UNHURRIED_RANKS_PER_SECOND = 2048  # So such work takes the same tenth of a core in a job of any size.
@@ -52,25 +52,25 @@ class Job:
         job.attempt = Attempt(max(roles) + 1)
         for rank, role in roles.items():
             info = RankInfo(rank=rank, world_size=job.world_size, role=role, blind_spots=blind_spots)
-            job.ranks[rank] = Track(info=info, report=RankReport(rank=rank, pid=0), node="", agent="", seen_at=0.0)
+            job.ranks[rank] = RankRecord(info=info, report=RankReport(rank=rank, pid=0), node="", agent="", seen_at=0.0)
         return job
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.now = 0.0  # On the caller's monotonic clock.
         self.attempt = Attempt(0)
-        self.absent: dict[int, Track] = {}  # Ranks of earlier attempts that this one doesn't have, or not yet.
+        self.absent: dict[int, RankRecord] = {}  # Ranks of earlier attempts that this one doesn't have, or not yet.
         self.nodes: dict[str, Node] = {}  # By agent.
-        self.tally = Tally()
-        self.profiles: dict[int, Profile] = {}  # By rank, until the sampler takes them.
+        self.totals = JobTotals()
+        self.stack_samples: dict[int, StackSamples] = {}  # By rank, until the sampler takes them.
         self.moves = 0  # Counts the reports in which a rank had got further, or changed in any way.
         self.unheard: set[str] = set()  # The agents that an earlier hub knew, and that have yet to report to this one.
         self.is_over = False  # No more reports are to come.
         self._previous: Attempt | None = None  # Until the job trains again, so that its end can be explained.
         self._last_rows: list[Row] = []  # The steps that were still incomplete when their attempt ended.
         self._listening_since = self._advanced_at = -math.inf
-        self._pace: Pace | None = None
-        self._roster: Roster | None = None
+        self._step_times: StepTimes | None = None
+        self._peer_groups: PeerGroups | None = None
 
     def apply(self, report: NodeReport, now: float) -> bool:
         """Take a report. Returns whether the agent has to send it again, with its ranks' descriptions."""
@@ -91,7 +91,7 @@ class Job:
         if all(known) and not report.is_brief:
             self.unheard.discard(report.agent)
         if report.answer is not None:
-            self.inquiries.take(report.agent, report.answer)
+            self.stack_requests.take(report.agent, report.answer)
         return not all(known)
 
     def advance(self, now: float, *, final: bool = False, judge: Callable[[], object] = lambda: None) -> list[Row]:
@@ -104,14 +104,14 @@ class Job:
         self.now = self._advanced_at = now
         if final or now - self._listening_since > NODE_LOST_SECONDS:
             self.unheard.clear()
-        self.is_over = final or (self.is_over and not any(track.report.alive for track in self.tracks))
-        self.inquiries.advance(now)
+        self.is_over = final or (self.is_over and not any(record.report.alive for record in self.rank_records))
+        self.stack_requests.advance(now)
         if self._previous is not None and self._is_back(self._previous):
             self._previous = None
         if final:  # The summary covers the ranks that the last restart didn't bring back.
             for rank in [rank for rank, own in self.absent.items() if rank < self.world_size and not own.report.alive]:
                 self._admit(self.absent[rank])
-        agents = self.roster.agents
+        agents = self.peer_groups.agents
         self.nodes = {agent: node for agent, node in self.nodes.items() if agent in agents or node.is_fresh(now)}
         rows = self._complete_rows(final=final)
         seconds = [float(np.fmax.reduce(row.values[:, Column.SECONDS], initial=0)) * row.steps for row in rows]
@@ -127,39 +127,39 @@ class Job:
         rows, self._last_rows = self._last_rows + rows, []
         return rows
 
-    def resume(self, attempt: Attempt, absent: dict[int, Track], tally: Tally) -> None:
+    def resume(self, attempt: Attempt, absent: dict[int, RankRecord], job_totals: JobTotals) -> None:
         """Go on from what an earlier hub saved."""
-        self.attempt, self.absent, self.tally = attempt, absent, tally
-        self.unheard = {track.agent for track in attempt.ranks.values() if track.report.alive}
-        self._pace = self._roster = None
+        self.attempt, self.absent, self.totals = attempt, absent, job_totals
+        self.unheard = {record.agent for record in attempt.ranks.values() if record.report.alive}
+        self._step_times = self._peer_groups = None
 
     def take(self, row: Row) -> None:
         self.window.append(row)
-        self._pace = None
+        self._step_times = None
 
     @property
     def world_size(self) -> int:
         return self.attempt.world_size
 
     @property
-    def ranks(self) -> dict[int, Track]:
+    def ranks(self) -> dict[int, RankRecord]:
         return self.attempt.ranks
 
     @property
-    def history(self) -> History:
-        return self.attempt.history
+    def aligner(self) -> StepAligner:
+        return self.attempt.aligner
 
     @property
     def window(self) -> Window:
         return self.attempt.window
 
     @property
-    def ledger(self) -> Ledger:
-        return self.attempt.ledger
+    def check_results(self) -> CheckResults:
+        return self.attempt.check_results
 
     @property
-    def inquiries(self) -> Inquiries:
-        return self.attempt.inquiries
+    def stack_requests(self) -> StackRequests:
+        return self.attempt.stack_requests
 
     @property
     def is_hung(self) -> bool:
@@ -170,74 +170,76 @@ class Job:
         self.attempt.is_hung = value
 
     @property
-    def departures(self) -> dict[int, Departure]:
+    def rank_exits(self) -> dict[int, RankExit]:
         """The ranks that have ended, by rank. After a restart they are the last attempt's, until the job trains."""
-        return self.attempt.departures or (self._previous or self.attempt).departures
+        return self.attempt.rank_exits or (self._previous or self.attempt).rank_exits
 
     @property
-    def pace(self) -> Pace:
-        if self._pace is None:
-            self._pace = Pace(self.window, self.roster.indices)
-        return self._pace
+    def step_times(self) -> StepTimes:
+        if self._step_times is None:
+            self._step_times = StepTimes(self.window, self.peer_groups.indices)
+        return self._step_times
 
     @property
-    def roster(self) -> Roster:
-        if self._roster is None:
+    def peer_groups(self) -> PeerGroups:
+        if self._peer_groups is None:
             ranks = self.ranks
-            self._roster = Roster([ranks[rank] for rank in sorted(ranks)], self.world_size, dict(self.settings.layout))
-        return self._roster
+            self._peer_groups = PeerGroups(
+                [ranks[rank] for rank in sorted(ranks)], self.world_size, dict(self.settings.layout)
+            )
+        return self._peer_groups
 
     @property
-    def tracks(self) -> list[Track]:
-        return self.roster.tracks
+    def rank_records(self) -> list[RankRecord]:
+        return self.peer_groups.rank_records
 
     @property
     def phase(self) -> JobPhase:
-        states = {track.report.state for track in self.tracks}
+        states = {record.report.state for record in self.rank_records}
         if states == {RankState.FINISHED}:
             return JobPhase.FINISHED
         if RankState.FAILED in states:
             return JobPhase.FAILED
-        return JobPhase.RUNNING if any(track.steps for track in self.tracks) else JobPhase.STARTING
+        return JobPhase.RUNNING if any(record.steps for record in self.rank_records) else JobPhase.STARTING
 
     @property
     def unhurried_seconds(self) -> int:
         """How often to do what visits every rank and can wait. In all but a large job it is 0, for every time."""
         return self.world_size // UNHURRIED_RANKS_PER_SECOND
 
-    def silent_seconds(self, track: Track) -> float:
+    def silent_seconds(self, record: RankRecord) -> float:
         """For how long its agent has said nothing while the hub was there to hear."""
-        return self.now - max(track.seen_at, self._listening_since)
+        return self.now - max(record.seen_at, self._listening_since)
 
-    def card_of(self, track: Track) -> GpuReading | None:
+    def card_of(self, record: RankRecord) -> GpuReading | None:
         """The last reading of a rank's GPU."""
-        cards = self.nodes[track.agent].report.gpus if track.agent in self.nodes else ()
-        return next((card for card in cards if card.index == track.report.gpu), None)
+        cards = self.nodes[record.agent].report.gpus if record.agent in self.nodes else ()
+        return next((card for card in cards if card.index == record.report.gpu), None)
 
     def heard_agents(self) -> list[str]:
-        return list({track.agent for track in self.tracks if track.report.alive and track.is_fresh(self.now)})
+        return list({record.agent for record in self.rank_records if record.report.alive and record.is_fresh(self.now)})
 
     def _apply_rank(self, report: RankReport, node: NodeReport) -> bool:
         """Returns False if the rank's description is needed first."""
-        track = self.attempt.ranks.get(report.rank)
-        if track is None or not track.is_process(node.agent, report):
+        rank_record = self.attempt.ranks.get(report.rank)
+        if rank_record is None or not rank_record.is_process(node.agent, report):
             return self._apply_outsider(report, node)
-        if not self._update(track, report):
+        if not self._update(rank_record, report):
             return False
         if report.ending is not None:
-            self.attempt.record_exit(track, report.ending, self.now, self.card_of(track))
+            self.attempt.record_exit(rank_record, report.ending, self.now, self.card_of(rank_record))
         if report.profile is not None:
-            self.profiles[report.rank] = report.profile
+            self.stack_samples[report.rank] = report.profile
         newest = report.newest or (report.records[-1] if report.records else None)
-        if newest is not None and not track.has_totals:
-            self._charge_startup(track, report, newest.totals[Column.SECONDS])
-        self.attempt.add_steps(track, report, newest, self.now)
+        if newest is not None and not rank_record.has_totals:
+            self._charge_startup(rank_record, report, newest.totals[Column.SECONDS])
+        self.attempt.add_steps(rank_record, report, newest, self.now)
         return True
 
     def _apply_outsider(self, report: RankReport, node: NodeReport) -> bool:
         """A process that isn't in the present attempt: an absent rank, an earlier one, or a new one."""
-        if (track := self.absent.get(report.rank)) is not None and track.is_process(node.agent, report):
-            return self._apply_absent(track, report, node)
+        if (record := self.absent.get(report.rank)) is not None and record.is_process(node.agent, report):
+            return self._apply_absent(record, report, node)
         process = node.agent, report.pid, report.started_ticks
         if process in self.attempt.ignored:
             return True
@@ -249,46 +251,46 @@ class Job:
             return True
         if belongs is Belongs.LATER:
             self._begin(self.attempt.successor(report.info, started_at))
-        track = Track(
+        record = RankRecord(
             info=report.info, report=report, node=node.node, agent=node.agent, seen_at=self.now, started_at=started_at
         )
         if (earlier := self.absent.get(report.rank)) is not None:
-            track.follow(earlier)
+            record.follow(earlier)
             if earlier.is_described:  # Otherwise it may yet turn out to be the newer of the two.
                 self.attempt.ignored.add(earlier.process)
-        self._admit(track)
+        self._admit(record)
         return self._apply_rank(report, node)
 
-    def _apply_absent(self, track: Track, report: RankReport, node: NodeReport) -> bool:
+    def _apply_absent(self, rank_record: RankRecord, report: RankReport, node: NodeReport) -> bool:
         """Its steps are no part of the present attempt, but how it ended may explain the restart."""
-        if not self._update(track, report):
+        if not self._update(rank_record, report):
             return False
         attempt = self.attempt
         survives = report.alive and self.now - attempt.started_at > SURVIVOR_SECONDS
-        if attempt.includes(track) or (survives and track.info.world_size == attempt.world_size):
-            self._admit(track)
+        if attempt.includes(rank_record) or (survives and rank_record.info.world_size == attempt.world_size):
+            self._admit(rank_record)
         elif report.ending is not None and self._previous is not None and report.rank in self._previous.ranks:
-            self._previous.record_exit(track, report.ending, self.now, self.card_of(track))
+            self._previous.record_exit(rank_record, report.ending, self.now, self.card_of(rank_record))
         return True
 
-    def _update(self, track: Track, report: RankReport) -> bool:
+    def _update(self, record: RankRecord, report: RankReport) -> bool:
         if report.info is not None:
-            if not track.is_described:
-                track.started_at, track.is_described = self.now - report.process_age_seconds, True
-                if self.ranks.get(report.rank) is track:
-                    self.attempt.started_at = min(self.attempt.started_at, track.started_at)
-            track.info = report.info
-            self._pace = self._roster = None
-        elif not track.is_described:
+            if not record.is_described:
+                record.started_at, record.is_described = self.now - report.process_age_seconds, True
+                if self.ranks.get(report.rank) is record:
+                    self.attempt.started_at = min(self.attempt.started_at, record.started_at)
+            record.info = report.info
+            self._step_times = self._peer_groups = None
+        elif not record.is_described:
             return False
-        self.moves += track.take_report(report, self.now) or report.info is not None
+        self.moves += record.take_report(report, self.now) or report.info is not None
         return True
 
-    def _admit(self, track: Track) -> None:
-        self.absent.pop(track.rank, None)
-        self.ranks[track.rank] = track
+    def _admit(self, record: RankRecord) -> None:
+        self.absent.pop(record.rank, None)
+        self.ranks[record.rank] = record
         self.moves += 1
-        self._pace = self._roster = None
+        self._step_times = self._peer_groups = None
 
     def _begin(self, attempt: Attempt) -> None:
         """End the present attempt. Its ranks are absent until the new one has replaced them."""
@@ -296,47 +298,47 @@ class Job:
             self._count_row(row)
             self._last_rows.append(row)
         self._count_work()
-        attempt.earlier_samples, attempt.earlier_tokens = self.tally.samples, self.tally.tokens
-        for rank, track in self.ranks.items():
+        attempt.earlier_samples, attempt.earlier_tokens = self.totals.samples, self.totals.tokens
+        for rank, record in self.ranks.items():
             if rank not in attempt.ranks:
-                track.note_last_step(self.now)
-                self.absent[rank] = track
-        for rank, track in self.absent.items():
+                record.note_last_step(self.now)
+                self.absent[rank] = record
+        for rank, record in self.absent.items():
             if rank >= attempt.world_size:  # Time without a rank that the job doesn't have is not lost to restarts.
-                track.lost_at = None
+                record.lost_at = None
         self._previous, self.attempt = self.attempt, attempt
         self.unheard.clear()
-        self._pace = self._roster = None
+        self._step_times = self._peer_groups = None
 
     def _complete_rows(self, *, final: bool) -> list[Row]:
-        is_profiled, earlier_steps = self.roster.is_profiled, self.attempt.earlier_steps
+        is_profiled, earlier_steps = self.peer_groups.is_profiled, self.attempt.earlier_steps
         return [
             replace(row, earlier_steps=earlier_steps, profiled=is_profiled(row.step - row.steps + 1, row.step))
-            for row in self.history.advance(self.now, final=final)
+            for row in self.aligner.advance(self.now, final=final)
         ]
 
     def _count_row(self, row: Row) -> None:
-        self.tally.add(row)
-        self.tally.meter.add(row, self.roster)
-        for track in self.tracks if row.profiled else ():
-            track.leave_out(row.values[track.rank] * row.steps)
+        self.totals.add(row)
+        self.totals.meter.add(row, self.peer_groups)
+        for record in self.rank_records if row.profiled else ():
+            record.leave_out(row.values[record.rank] * row.steps)
 
     def _count_work(self) -> None:
-        attempt, tally = self.attempt, self.tally
-        samples, tokens = (self.roster.count_by_rank(np.array(own)) for own in (attempt.samples, attempt.tokens))
-        tally.samples = max(tally.samples, attempt.earlier_samples + samples)
-        tally.tokens = max(tally.tokens, attempt.earlier_tokens + tokens)
+        attempt, job_totals = self.attempt, self.totals
+        samples, tokens = (self.peer_groups.count_by_rank(np.array(own)) for own in (attempt.samples, attempt.tokens))
+        job_totals.samples = max(job_totals.samples, attempt.earlier_samples + samples)
+        job_totals.tokens = max(job_totals.tokens, attempt.earlier_tokens + tokens)
 
     def _is_back(self, previous: Attempt) -> bool:
         """Whether the job trains again, and the detectors have had time to explain why it was restarted."""
-        judged = (self.now - end.heard_at > DEPARTURE_SECONDS for end in previous.departures.values())
-        return all(track.report.steps for track in self.tracks) and all(judged)
+        judged = (self.now - end.heard_at > KEEP_EXITS_SECONDS for end in previous.rank_exits.values())
+        return all(record.report.steps for record in self.rank_records) and all(judged)
 
-    def _charge_startup(self, track: Track, report: RankReport, step_seconds: float) -> None:
+    def _charge_startup(self, record: RankRecord, report: RankReport, step_seconds: float) -> None:
         """All up to the first step: since the process began, or since the last step of the one that it replaces."""
-        since = report.process_age_seconds if track.lost_at is None else self.now - track.lost_at
-        use = Use.STARTUP if track.lost_at is None else Use.RESTARTS
-        self.tally.charge(use, since - report.step_age_seconds - step_seconds)
+        since = report.process_age_seconds if record.lost_at is None else self.now - record.lost_at
+        use = Use.STARTUP if record.lost_at is None else Use.RESTARTS
+        self.totals.charge(use, since - report.step_age_seconds - step_seconds)
 
 
 def _check(report: RankReport) -> None:

@@ -11,7 +11,7 @@ from rankwatch.schema.overview import HeatMap, Series, Span
 from rankwatch.schema.phases import OWN_PHASES
 from rankwatch.schema.slot import Column
 from rankwatch.state.buckets import Buckets, Spans
-from rankwatch.state.history import LATE_SECONDS
+from rankwatch.state.step_aligner import LATE_SECONDS
 from rankwatch.state.window import Floats, Row, column
 
 MAX_BANDS = 64  # So that a band is a few pixels high, and one slow rank of thousands still shows.

@@ -11,7 +11,7 @@ from rankwatch.schema.report import GpuReading, Link, NodeMemory, Usage
 from rankwatch.schema.slot import Column
 from rankwatch.schema.status import JobPhase
 from rankwatch.state.job import Job
-from rankwatch.state.track import Track
+from rankwatch.state.rank_record import RankRecord
 
 T = TypeVar("T")
 Samples = Iterable[tuple[tuple[str, ...], float | None]]  # Further labels, and a value. None gives no series.
@@ -31,22 +31,22 @@ def _states(phase: JobPhase) -> Samples:
     return [((state.value,), state is phase) for state in JobPhase]
 
 
-def _by_role(track: Track, read: Callable[[Usage], float]) -> Samples:
-    usages = {"trainer": track.report.trainer, "workers": track.report.workers}
+def _by_role(record: RankRecord, read: Callable[[Usage], float]) -> Samples:
+    usages = {"trainer": record.report.trainer, "workers": record.report.workers}
     return [((role,), read(usage)) for role, usage in usages.items() if usage]
 
 
-def _phases(track: Track) -> Samples:
-    totals = track.totals.tolist()
+def _phases(record: RankRecord) -> Samples:
+    totals = record.totals.tolist()
     return zip(_PHASES, totals[Column.PHASES :], strict=False) if totals[Column.TIMED_STEPS] else []
 
 
-def _rates(track: Track) -> Samples:
-    return [((optimizer, str(group)), rate) for (optimizer, group), rate in track.labelled_rates()]
+def _rates(record: RankRecord) -> Samples:
+    return [((optimizer, str(group)), rate) for (optimizer, group), rate in record.labelled_rates()]
 
 
-def _allocator(track: Track) -> Samples:
-    if (memory := track.report.allocator) is None:
+def _allocator(record: RankRecord) -> Samples:
+    if (memory := record.report.allocator) is None:
         return []
     return [
         (("allocated",), memory.allocated_bytes),
@@ -74,7 +74,7 @@ JOB_METRICS: tuple[Metric[Job], ...] = (
     Metric(
         "ranks_reporting",
         "Ranks that are alive, and whose agent has reported in the last 5 seconds.",
-        lambda job: sum(track.report.alive and track.is_fresh(job.now) for track in job.tracks),
+        lambda job: sum(record.report.alive and record.is_fresh(job.now) for record in job.rank_records),
     ),
     Metric(
         "job_state",
@@ -85,42 +85,42 @@ JOB_METRICS: tuple[Metric[Job], ...] = (
     Metric(
         "job_samples_total",
         "Samples trained on, each counted once however many ranks share it.",
-        lambda job: job.tally.samples or None,
+        lambda job: job.totals.samples or None,
     ),
-    Metric("job_tokens_total", "Tokens trained on, counted like samples.", lambda job: job.tally.tokens or None),
+    Metric("job_tokens_total", "Tokens trained on, counted like samples.", lambda job: job.totals.tokens or None),
     Metric(
         "job_rank_seconds_total",
         "All ranks' time, split into useful work and what it was lost to.",
-        lambda job: [((use,), seconds) for use, seconds in job.tally.rank_seconds.items()],
+        lambda job: [((use,), seconds) for use, seconds in job.totals.rank_seconds.items()],
         ("use",),
     ),
 )
 
-RANK_METRICS: tuple[Metric[Track], ...] = (
-    Metric("steps_total", "Steps that the rank has completed.", lambda track: track.total(Column.STEP)),
+RANK_METRICS: tuple[Metric[RankRecord], ...] = (
+    Metric("steps_total", "Steps that the rank has completed.", lambda record: record.total(Column.STEP)),
     Metric(
         "samples_total",
         "Samples that the rank has trained on.",
-        lambda track: track.total(Column.SAMPLES) or None,
+        lambda record: record.total(Column.SAMPLES) or None,
         combine="sum",
     ),
     Metric(
         "tokens_total",
         "Tokens that the rank has trained on.",
-        lambda track: track.total(Column.TOKENS) or None,
+        lambda record: record.total(Column.TOKENS) or None,
         combine="sum",
     ),
     Metric(
         "progress_age_seconds",
         "Time since the rank ended a step, as of its agent's last report.",
-        lambda track: track.report.step_age_seconds if track.report.alive else None,
+        lambda record: record.report.step_age_seconds if record.report.alive else None,
         combine="max",
     ),
     Metric("phase_seconds_total", "Time in each phase of a step.", _phases, ("phase",)),
     Metric(
         "section_seconds_total",
         "Time in each named section.",
-        lambda track: zip(((name,) for name in track.info.sections), track.report.section_seconds, strict=False),
+        lambda record: zip(((name,) for name in record.info.sections), record.report.section_seconds, strict=False),
         ("section",),
     ),
     Metric(
@@ -132,14 +132,14 @@ RANK_METRICS: tuple[Metric[Track], ...] = (
     Metric(
         "process_memory_bytes",
         "Resident memory of the rank's process, and what its child processes add to that.",
-        lambda track: _by_role(track, lambda usage: usage.memory_bytes),
+        lambda record: _by_role(record, lambda usage: usage.memory_bytes),
         ("role",),
         "sum",
     ),
     Metric(
         "process_cpu_seconds_total",
         "CPU time of the rank's process, and of its child processes.",
-        lambda track: _by_role(track, lambda usage: usage.cpu_seconds),
+        lambda record: _by_role(record, lambda usage: usage.cpu_seconds),
         ("role",),
         "sum",
     ),

@@ -18,16 +18,16 @@ RECALLED_FINDINGS = 10
 
 def banner(job: Job, run: str, url: str | None) -> str:
     size = plural(job.world_size, "rank")
-    if len(nodes := {track.agent for track in job.tracks}) > 1:
+    if len(nodes := {record.agent for record in job.rank_records}) > 1:
         size += f" on {len(nodes)} nodes"
     devices: dict[str, list[int]] = {}
-    for track in job.tracks:
-        device = f"GPU {track.report.gpu}" if track.report.gpu is not None else track.info.device
+    for record in job.rank_records:
+        device = f"GPU {record.report.gpu}" if record.report.gpu is not None else record.info.device
         if device and device != "cpu" and job.world_size > LISTED_DEVICES:
             device = "GPUs"
         elif device and device != "cpu" and len(nodes) > 1:
-            device = f"{track.node} {device}"
-        devices.setdefault(device or "a device not known yet", []).append(track.rank)
+            device = f"{record.node} {device}"
+        devices.setdefault(device or "a device not known yet", []).append(record.rank)
     text = f"watching {run} ({size})" + (f" at {url}" if url else "")
     text += ": " + "; ".join(f"{name_ranks(ranks)} on {device}" for device, ranks in devices.items()) + "."
     if problems := sorted({node.report.no_gpus for node in job.nodes.values() if node.report.no_gpus}):

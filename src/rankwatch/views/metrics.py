@@ -7,8 +7,8 @@ from typing import TypeVar
 from rankwatch.schema.finding import Finding, State
 from rankwatch.schema.report import GpuReading, Link, NodeMemory
 from rankwatch.state.job import Job
-from rankwatch.state.tally import STEP_BOUNDS_SECONDS
-from rankwatch.state.track import Track
+from rankwatch.state.job_totals import STEP_BOUNDS_SECONDS
+from rankwatch.state.rank_record import RankRecord
 from rankwatch.views import catalog
 from rankwatch.views.catalog import Metric
 from rankwatch.views.exposition import family, heading, labels, sample, series
@@ -27,24 +27,24 @@ def render(
     opened = [finding for finding in findings if finding.state is State.OPEN]
     shown = [f for f in findings if wall_time - (f.resolved_at or wall_time) < RESOLVED_SHOWN_SECONDS]
     by_node = list((nodes or NodeSeries(run)).current(job))
-    tracks = _detailed(job, opened)
+    records = _detailed(job, opened)
     memories, links = _hosts(job, run)
     parts = [
         *_families(catalog.JOB_METRICS, {labels(run=run): [job]}),
         _histogram(job, run),
-        *_families(catalog.RANK_METRICS, {labels(run=run, node=t.node, rank=t.rank): [t] for t in tracks}, by_node),
+        *_families(catalog.RANK_METRICS, {labels(run=run, node=t.node, rank=t.rank): [t] for t in records}, by_node),
         *_families(catalog.NODE_METRICS, memories, by_node),
         *_families(catalog.LINK_METRICS, links, by_node),
-        *_families(catalog.GPU_METRICS, _gpus(job, tracks, run), by_node),
+        *_families(catalog.GPU_METRICS, _gpus(job, records, run), by_node),
         *_finding_families(shown, opened, run),
     ]
     return "".join(parts).encode()
 
 
-def _detailed(job: Job, opened: list[Finding]) -> list[Track]:
+def _detailed(job: Job, opened: list[Finding]) -> list[RankRecord]:
     """The ranks that have series of their own."""
     if not is_by_node(job):
-        return job.tracks
+        return job.rank_records
     blamed = sorted({rank for finding in opened for rank in finding.ranks if rank < job.world_size})
     return [job.ranks[rank] for rank in blamed[: max(job.settings.series_ranks, MIN_BLAMED_RANKS)] if rank in job.ranks]
 
@@ -57,11 +57,11 @@ def _hosts(job: Job, run: str) -> tuple[Subjects[NodeMemory], Subjects[Link]]:
     )
 
 
-def _gpus(job: Job, tracks: list[Track], run: str) -> Subjects[GpuReading]:
+def _gpus(job: Job, records: list[RankRecord], run: str) -> Subjects[GpuReading]:
     users: dict[tuple[str, int | None], list[dict[str, int]]] = {}
-    for track in tracks:
-        users.setdefault((track.node, track.report.gpu), []).append({"rank": track.rank})
-    agents = sorted({track.agent for track in tracks}) if is_by_node(job) else job.nodes
+    for record in records:
+        users.setdefault((record.node, record.report.gpu), []).append({"rank": record.rank})
+    agents = sorted({record.agent for record in records}) if is_by_node(job) else job.nodes
     unused: list[dict[str, int]] = [] if is_by_node(job) else [{}]
     return {
         labels(run=run, node=report.node, gpu=gpu.index, uuid=gpu.uuid, **user): [gpu]
@@ -79,12 +79,12 @@ def _families(metrics: Iterable[Metric[T]], subjects: Subjects[T], by_node: Sequ
 
 def _histogram(job: Job, run: str) -> str:
     name, meaning = catalog.STEP_DURATION
-    counts = list(accumulate(job.tally.step_counts))
+    counts = list(accumulate(job.totals.step_counts))
     buckets = zip([*STEP_BOUNDS_SECONDS, "+Inf"], counts, strict=True)
     lines = [sample(f"{name}_bucket", labels(run=run, le=bound), count) for bound, count in buckets]
     lines += (
         sample(f"{name}_count", labels(run=run), counts[-1]),
-        sample(f"{name}_sum", labels(run=run), job.tally.step_seconds),
+        sample(f"{name}_sum", labels(run=run), job.totals.step_seconds),
     )
     return heading(name, meaning, "histogram") + "".join(lines)
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 
 from rankwatch.schema.report import NodeReport
 from rankwatch.state.job import Job
-from rankwatch.state.track import Track
+from rankwatch.state.rank_record import RankRecord
 from rankwatch.views import catalog
 from rankwatch.views.exposition import labels, series
 
@@ -38,7 +38,7 @@ class NodeSeries:
         since, self._refreshed_at = self._refreshed_at, job.now
         if not (is_by_node(job) and job.unhurried_seconds):
             return
-        nodes = job.roster.by_node
+        nodes = job.peer_groups.by_node
         share = min(job.now - since, MAX_TURN_SECONDS) / job.unhurried_seconds
         oldest = [
             *(node for node in nodes if node not in self._written),
@@ -49,19 +49,19 @@ class NodeSeries:
 
     def current(self, job: Job) -> Iterator[Lines]:
         stale_at = job.now - STALE_TURNS * job.unhurried_seconds
-        for node, tracks in job.roster.by_node.items() if is_by_node(job) else ():
+        for node, records in job.peer_groups.by_node.items() if is_by_node(job) else ():
             written_at, lines = self._written.get(node, (-math.inf, {}))
-            yield lines if written_at > stale_at else self._write(job, node, tracks)
+            yield lines if written_at > stale_at else self._write(job, node, records)
 
-    def _write(self, job: Job, node: str, tracks: list[Track]) -> Lines:
-        reports = heard_reports(job, dict.fromkeys(track.agent for track in tracks))
-        used = {track.report.gpu for track in tracks}
+    def _write(self, job: Job, node: str, records: list[RankRecord]) -> Lines:
+        reports = heard_reports(job, dict.fromkeys(record.agent for record in records))
+        used = {record.report.gpu for record in records}
         # Two agents on a node report the same cards and links.
         gpus = list({gpu.index: gpu for report in reports for gpu in report.gpus if gpu.index in used}.values())
         links = list({link.name: link for report in reports for link in report.links}.values())
         memories = [report.memory for report in reports if report.memory]
         labelled = labels(run=self._run, node=node)
-        lines = {metric.name: series(metric, labelled, tracks) for metric in catalog.RANK_METRICS}
+        lines = {metric.name: series(metric, labelled, records) for metric in catalog.RANK_METRICS}
         lines |= {metric.name: series(metric, labelled, memories) for metric in catalog.NODE_METRICS}
         lines |= {metric.name: series(metric, labelled, links) for metric in catalog.LINK_METRICS}
         lines |= {metric.name: series(metric, labelled, gpus) for metric in catalog.GPU_METRICS}

@@ -15,23 +15,23 @@ from rankwatch.schema.rank import RankState
 from rankwatch.schema.status import JobPhase, Status, Use
 from rankwatch.schema.throughput import Rate
 from rankwatch.state.job import Job
-from rankwatch.state.tally import holds_pause
+from rankwatch.state.job_totals import holds_pause
 
 MIN_PAUSE_SECONDS = 5.0  # A shorter one is counted soon enough by the step that ends it.
 
 
 def with_open_pause(status: Status, job: Job, *, recent: bool) -> Status:
     """`recent`: the status has the rates of the last seconds, which are zero in a pause."""
-    seconds, usual = seconds_without_a_step(job), job.tally.usual_step_seconds
+    seconds, usual = seconds_without_a_step(job), job.totals.usual_step_seconds
     if status.state is JobPhase.FINISHED:  # Ranks that handle SIGTERM exit with status 0, also from a hang.
-        is_pause = any(end.in_hang and end.ending.asked_to_stop for end in job.departures.values())
+        is_pause = any(end.in_hang and end.ending.asked_to_stop for end in job.rank_exits.values())
     else:
         is_long = bool(usual) and seconds > MIN_PAUSE_SECONDS and holds_pause(seconds, usual)
         is_pause = job.is_hung or (is_long and _is_training(job))
     if not is_pause or seconds <= usual:
         return replace(status, paused_seconds=0.0)
     status = _counted(status, seconds, usual)
-    status = show_waiting(status, {track.rank for track in job.tracks if track.report.waiting_in})
+    status = show_waiting(status, {record.rank for record in job.rank_records if record.report.waiting_in})
     if not recent:
         return status
     samples, tokens = (rate and 0.0 for rate in (status.samples_per_second, status.tokens_per_second))
@@ -52,8 +52,11 @@ def with_saved_pause(status: Status, findings: Iterable[Finding]) -> Status:
 
 def seconds_without_a_step(job: Job) -> float:
     """From the last step until the ranks were last seen alive. It stops growing when they end or their agents do."""
-    heard = [track for track in job.tracks if math.isfinite(track.seen_at)]  # A restarted hub has heard none yet.
-    reports = [(track.seen_at, track.report) for track in heard] or [(0.0, track.report) for track in job.tracks]
+    # A restarted hub has heard none yet.
+    heard = [record for record in job.rank_records if math.isfinite(record.seen_at)]
+    reports = [(record.seen_at, record.report) for record in heard] or [
+        (0.0, record.report) for record in job.rank_records
+    ]
     stepped_at = max((at - report.step_age_seconds for at, report in reports), default=0.0)
     alive_at = max((at - (report.ending.age_seconds if report.ending else 0) for at, report in reports), default=0.0)
     return max(alive_at - stepped_at, 0.0)
@@ -77,7 +80,7 @@ def show_waiting(status: Status, waiting: Collection[int]) -> Status:
 
 def _is_training(job: Job) -> bool:
     """Not starting or restarting, and not past the end of the script."""
-    reports = [track.report for track in job.tracks]
+    reports = [record.report for record in job.rank_records]
     leaving = all(report.leaving for report in reports) and job.phase is not JobPhase.FAILED
     done = leaving or any(report.state is RankState.FINISHED for report in reports)
     return any(report.steps for report in reports) and not done

@@ -4,7 +4,7 @@ from itertools import groupby
 
 from rankwatch.base.frames import is_users
 from rankwatch.base.text import name_ranks, plural, printable
-from rankwatch.schema.inquiry import StackGroup, Stacks
+from rankwatch.schema.stack_request import StackGroup, Stacks
 
 
 def render(stacks: Stacks, *, every_frame: bool) -> str:

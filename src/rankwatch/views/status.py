@@ -7,7 +7,7 @@ from rankwatch.schema.phases import STEP_PHASES
 from rankwatch.schema.slot import Column
 from rankwatch.schema.status import LearningRate, RankStatus, Status
 from rankwatch.state.job import Job
-from rankwatch.state.track import Track
+from rankwatch.state.rank_record import RankRecord
 from rankwatch.state.window import column
 from rankwatch.views.pause import with_open_pause
 from rankwatch.views.throughput import throughput_of, with_totals
@@ -17,10 +17,12 @@ _PHASE_COLUMNS = tuple((phase.value, column(phase)) for phase in STEP_PHASES)
 
 def status_of(job: Job, *, run: str, started_at: float, now: float, recent: bool) -> Status:
     """With means and rates over the last 10 to 20 seconds, or over the whole run."""
-    recent = recent and not job.roster.is_profiled(job.history.step + 1, sys.maxsize)
+    recent = recent and not job.peer_groups.is_profiled(job.aligner.step + 1, sys.maxsize)
     throughput = throughput_of(job)
-    roles = {rank: role for role, members in job.roster.peers.items() for rank in members}
-    ranks = {t.rank: _rank(t, (t.recent() if recent else t.whole_run()).tolist(), roles[t.rank]) for t in job.tracks}
+    roles = {rank: role for role, members in job.peer_groups.peers.items() for rank in members}
+    ranks = {
+        t.rank: _rank(t, (t.recent() if recent else t.whole_run()).tolist(), roles[t.rank]) for t in job.rank_records
+    }
     status = Status(
         run=run,
         state=job.phase,
@@ -28,10 +30,10 @@ def status_of(job: Job, *, run: str, started_at: float, now: float, recent: bool
         updated_at=now,
         world_size=job.world_size,
         steps=max((rank.steps for rank in ranks.values()), default=0),
-        samples_per_second=job.roster.count_once(lambda track: ranks[track.rank].samples_per_second),
-        tokens_per_second=job.roster.count_once(lambda track: ranks[track.rank].tokens_per_second),
+        samples_per_second=job.peer_groups.count_once(lambda record: ranks[record.rank].samples_per_second),
+        tokens_per_second=job.peer_groups.count_once(lambda record: ranks[record.rank].tokens_per_second),
         throughput=throughput,
-        rank_seconds=dict(job.tally.rank_seconds),
+        rank_seconds=dict(job.totals.rank_seconds),
         ranks=tuple(ranks.values()),
     )
     # Taken now, since the whole run's rates leave out more steps than the ranks' do.
@@ -48,31 +50,31 @@ def counted_ratio(status: Status, rate: str = "samples_per_second") -> float:
     return float((getattr(status, rate) or total) / total) if total else 1.0
 
 
-def learning_rates(track: Track) -> tuple[LearningRate, ...]:
-    return tuple(LearningRate(*label, rate) for label, rate in track.labelled_rates())
+def learning_rates(record: RankRecord) -> tuple[LearningRate, ...]:
+    return tuple(LearningRate(*label, rate) for label, rate in record.labelled_rates())
 
 
-def _rank(track: Track, span: list[float], role: str) -> RankStatus:
+def _rank(record: RankRecord, span: list[float], role: str) -> RankStatus:
     def per(amount: int, unit: int) -> float | None:
         return span[amount] / span[unit] if span[unit] else None
 
-    report, totals = track.report, track.totals
+    report, totals = record.report, record.totals
     return RankStatus(
-        rank=track.rank,
-        node=track.node,
+        rank=record.rank,
+        node=record.node,
         pid=report.pid,
         state=report.state,
         phase=report.phase,
-        device=track.info.device,
+        device=record.info.device,
         gpu=report.gpu,
-        steps=track.steps,
+        steps=record.steps,
         samples=int(totals[Column.SAMPLES]) or None,
         tokens=int(totals[Column.TOKENS]) or None,
         step_seconds=per(Column.SECONDS, Column.STEP),
         phase_seconds={phase: per(index, Column.TIMED_STEPS) for phase, index in _PHASE_COLUMNS},
         samples_per_second=per(Column.SAMPLES, Column.SECONDS) or None,
         tokens_per_second=per(Column.TOKENS, Column.SECONDS) or None,
-        learning_rates=learning_rates(track),
+        learning_rates=learning_rates(record),
         memory_bytes=report.trainer.memory_bytes if report.trainer else None,
         role=role,
     )

@@ -29,7 +29,7 @@ def scalars(job: Job, status: Status, findings: Sequence[Finding]) -> dict[str, 
         found[f"phase_seconds/{phase.value}"] = _mean(rank.phase_seconds[phase.value] for rank in ranks)
     for group in ranks[0].learning_rates[:MAX_RATES] if ranks else ():
         found[f"learning_rate/{group.optimizer}/{group.group}"] = group.value
-    reports = [track.report for track in job.tracks]
+    reports = [record.report for record in job.rank_records]
     memory = {
         "trainer": [report.trainer.memory_bytes for report in reports if report.trainer],
         "workers": [report.workers.memory_bytes for report in reports if report.workers],

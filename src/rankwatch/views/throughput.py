@@ -7,7 +7,7 @@ from rankwatch.base.text import amount
 from rankwatch.schema.status import Status
 from rankwatch.schema.throughput import Rate, Throughput
 from rankwatch.state.job import Job
-from rankwatch.state.meter import Amount
+from rankwatch.state.throughput_meter import Amount
 
 # Dense bf16 TFLOPS from NVIDIA's datasheets, by the words in NVML's name. The first that fits is taken, and 0 is
 # a card that shares a name with another and whose figure isn't listed.
@@ -34,12 +34,14 @@ def peak_flops_of(card: str) -> float | None:
 
 
 def throughput_of(job: Job) -> Throughput | None:
-    meter, settings = job.tally.meter, job.settings
+    meter, settings = job.totals.meter, job.settings
     training = meter.training
     if not training.seconds:
         return None
     gpus = {
-        t.info.gpu_uuid or (t.agent, t.report.gpu) for t in job.tracks if t.info.gpu_uuid or t.report.gpu is not None
+        t.info.gpu_uuid or (t.agent, t.report.gpu)
+        for t in job.rank_records
+        if t.info.gpu_uuid or t.report.gpu is not None
     }
     devices = len(gpus) or job.world_size
 
@@ -80,7 +82,7 @@ def with_totals(status: Status) -> Status:
 
 def _known_peak(job: Job) -> float | None:
     """If all ranks have whole cards of one speed."""
-    names = {card.name if card and not card.mig else None for card in map(job.card_of, job.tracks)}
+    names = {card.name if card and not card.mig else None for card in map(job.card_of, job.rank_records)}
     peaks = {peak_flops_of(name or "") for name in names}
     return peaks.pop() if len(peaks) == 1 else None
 

@@ -3,13 +3,13 @@ import pytest
 from support.reports import job_of, node, rank, record
 
 from rankwatch.detectors.liveness import hang
-from rankwatch.detectors.liveness.patience import patience
+from rankwatch.detectors.liveness.hang_timeout import hang_timeout
 from rankwatch.hub.resume import Resume
 from rankwatch.schema.ending import Ending
 from rankwatch.schema.finding import Kind
-from rankwatch.schema.inquiry import Sighting
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.rank import RankState
+from rankwatch.schema.stack_request import RankSnapshot
 from rankwatch.state.job import Job
 
 
@@ -62,7 +62,7 @@ def test_all_in_one_collective_blames_no_rank():
     ("job", "seconds"),
     [({}, 20), ({"steps": 0}, 60), ({"step_seconds": 30.0}, 150), ({"step_seconds": 30.0, "hang_after": 7.0}, 7)],
 )
-def test_patience(job, seconds):
+def test_hang_timeout(job, seconds):
     assert verdict(stuck(VICTIM, CULPRIT, age=seconds - 0.5, **job)) == []
     assert verdict(stuck(VICTIM, CULPRIT, age=seconds + 0.5, **job)) == [(Kind.HANG, (1,), "blocked")]
 
@@ -114,22 +114,22 @@ def test_a_wait_on_the_store_has_no_groups_timeout():
     assert verdict(stuck(*ranks, age=5000.0)) == [(Kind.STALL, (1,), None)]
 
 
-def test_patience_ends_before_the_timeout():
+def test_hang_timeout_ends_before_the_timeout():
     assert verdict(stuck(VICTIM, CULPRIT, step_seconds=200.0, age=470.0)) == []
     assert verdict(stuck(VICTIM, CULPRIT, step_seconds=200.0, age=490.0)) == [(Kind.HANG, (1,), "blocked")]
 
 
-def test_a_restarted_hub_has_the_same_patience():
+def test_a_restarted_hub_has_the_same_hang_timeout():
     job, resumed = stuck(VICTIM, CULPRIT, step_seconds=10.0, steps=100), job_of()
     Resume.of(job, greeted=True).restore(resumed, job.now)
-    assert patience(resumed) == pytest.approx(patience(job)) == 50
+    assert hang_timeout(resumed) == pytest.approx(hang_timeout(job)) == 50
 
 
 @pytest.mark.parametrize(
     ("seen", "age", "kind"),
     [
-        ({1: Sighting()}, 70.0, Kind.HANG),
-        ({1: Sighting(is_working=True)}, 700.0, Kind.STALL),
+        ({1: RankSnapshot()}, 70.0, Kind.HANG),
+        ({1: RankSnapshot(is_working=True)}, 700.0, Kind.STALL),
         ({}, 70.0, Kind.STALL),
         ({}, 700.0, Kind.HANG),
     ],
@@ -137,7 +137,7 @@ def test_a_restarted_hub_has_the_same_patience():
 def test_a_rank_with_no_slot(seen, age, kind):
     job = job_of(rank(0, 2, waiting_in="init_process_group", step_age_seconds=age, mark_age_seconds=age))
     assert hang.suspicion(job).ask_devices
-    job.inquiries.sightings = seen
+    job.stack_requests.snapshots = seen
     assert [found[:2] for found in verdict(job)] == [(kind, (1,))]
 
 
@@ -162,9 +162,9 @@ def test_a_rank_that_a_restart_does_not_bring_back_is_named_and_keeps_its_steps(
             saved, job = msgspec.json.encode(Resume.of(job, greeted=True)), Job(job.settings)
             msgspec.json.decode(saved, type=Resume).restore(job, 1002.0 + age)
     assert verdicts == {5.0: False, 30.0: False, 45.0: False, 65.0: True}
-    job.inquiries.sightings = {1: Sighting()}
+    job.stack_requests.snapshots = {1: RankSnapshot()}
     assert verdict(job) == [(Kind.HANG, (1,), "blocked")]
     if comes_back:
         job.apply(node(rank(1, 2, [record(1)], pid=201)), 1070.0)
     job.advance(1070.0, final=not comes_back)
-    assert [track.steps for track in job.tracks] == [10, 10 + comes_back]
+    assert [rank_record.steps for rank_record in job.rank_records] == [10, 10 + comes_back]

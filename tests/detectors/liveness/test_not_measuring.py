@@ -24,4 +24,4 @@ def test_a_stated_layout_decides_who_the_peers_are():
 
 def test_a_stated_layout_counts_samples_and_orders_its_axes():
     job = job_of(*(rank(n, 8, [record(1)]) for n in range(8)), layout=(("dp", 2), ("pp", 2), ("tp", 2)))
-    assert (job.roster.peers, job.tally.samples) == ({"stage 0": [0, 1, 4, 5], "stage 1": [2, 3, 6, 7]}, 16)
+    assert (job.peer_groups.peers, job.totals.samples) == ({"stage 0": [0, 1, 4, 5], "stage 1": [2, 3, 6, 7]}, 16)

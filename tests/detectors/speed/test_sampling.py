@@ -10,7 +10,7 @@ from rankwatch.detectors.book import Book
 from rankwatch.detectors.speed.sampling import MAX_ROUNDS, Sampling, lead
 from rankwatch.schema.finding import Finding, Kind, Severity
 from rankwatch.schema.phases import Phase
-from rankwatch.schema.report import Line, Profile, StepRecord, Usage
+from rankwatch.schema.report import Line, StackSamples, StepRecord, Usage
 from rankwatch.schema.settings import Settings
 from rankwatch.schema.slot import Column
 from rankwatch.state.job import Job
@@ -31,7 +31,7 @@ def look(suspect, peer, phase=Phase.FORWARD, gpu=None, samples=200):
         if not sampling.is_awaited(finding):
             return explained, rounds
         for request in sampling.requests([0, 1]):
-            job.profiles[request.rank] = Profile(
+            job.stack_samples[request.rank] = StackSamples(
                 request.id, samples, tuple((suspect if request.rank else peer).items())
             )
         sampling.take(job)
@@ -93,7 +93,9 @@ class SlowRank:
                 self.totals[number] += record(1, **seconds).totals
                 records = [StepRecord(tuple(self.totals[number]), (0.1,))]
                 shares = ((line(7, Phase.DATA, source="read()"), 0.4),) * bool(number or fetching)
-                profiles = [Profile(each.id, 200, shares) for each in self.book.sampling.requests([number]) if answers]
+                profiles = [
+                    StackSamples(each.id, 200, shares) for each in self.book.sampling.requests([number]) if answers
+                ]
                 usage = Usage(100.0, 2**30, starved * number)
                 ranks.append(rank(number, 2, records, trainer=usage, profile=next(iter(profiles), None)))
             self.job.apply(node(*ranks), self.step)

@@ -35,7 +35,7 @@ from rankwatch.state.job import Job
 
 STEP_SECONDS = 40.0  # So long that every step has a round.
 WIDTH = 4
-PATIENCE, LONG = 12, 24  # Steps. Weights are judged sooner than in a real job, to keep these tests short.
+HANG_TIMEOUT, LONG = 12, 24  # Steps. Weights are judged sooner than in a real job, to keep these tests short.
 SPEED_KINDS = "hang,stall,straggler,slowdown,imbalance,input_bound"
 
 
@@ -78,9 +78,9 @@ class Rank:
 def run(watch, tmp_path, monkeypatch):
     """Runs a script as each rank, and returns every finding that was ever opened."""
     slots, threads = count(), torch.get_num_threads()
-    monkeypatch.setattr(weight_divergence, "MIN_STEPS", PATIENCE)
+    monkeypatch.setattr(weight_divergence, "MIN_STEPS", HANG_TIMEOUT)
     torch.set_num_threads(1)
-    gc.freeze()  # The census then has only the test's own objects to look through.
+    gc.freeze()  # The parameter index then has only the test's own objects to look through.
 
     def run(script, ranks=2, gpu=False, **keywords):
         settings = read_settings({"ignore": SPEED_KINDS} | keywords, {})
@@ -148,8 +148,8 @@ def test_a_healthy_job_with_two_models_of_one_design_and_zero_is_compared_and_si
 
     assert run(script) == []
     assert len({check.key for check in run.ranks[0].reports[-4].checks if check.topic is Topic.WEIGHT}) == 8
-    assert run.job.ledger.compared == {"0.weight", "0.bias", "1.weight", "1.bias"}
-    assert len(run.job.ledger.rounds[-1].batches) == 2
+    assert run.job.check_results.compared == {"0.weight", "0.bias", "1.weight", "1.bias"}
+    assert len(run.job.check_results.rounds[-1].batches) == 2
 
 
 # Weights
@@ -168,7 +168,7 @@ def test_one_changed_value_in_a_deep_model_names_its_rank_and_parameter(run, gpu
     findings = run(script, ranks=3, gpu=gpu)
     assert gist(findings) == [("weight_divergence", "critical", (1,))]
     assert findings[0].summary == "7.bias differs between rank 1 and ranks 0, 2, first seen at step 3"
-    assert findings[0].evidence["parameters"] == ["7.bias"] and len(run.job.ledger.compared) == 18
+    assert findings[0].evidence["parameters"] == ["7.bias"] and len(run.job.check_results.compared) == 18
 
 
 @pytest.mark.parametrize("by_hand", [False, True])
@@ -210,7 +210,7 @@ def test_one_small_layer_outside_ddp_is_a_warning(run, head):
 
 def test_a_user_can_exempt_a_parameter(run):
     assert run(with_head(lambda _: nn.Linear(WIDTH, 1)), exempt_weights="Linear.*") == []
-    assert "0.weight" in run.job.ledger.compared
+    assert "0.weight" in run.job.check_results.compared
 
 
 def own_expert(rank):
@@ -237,7 +237,7 @@ def exchange(_rank, _model, _head):
 )
 def test_experts_and_hand_made_shards_may_differ(run, script):
     assert run(script) == []
-    assert "1.weight" in run.job.ledger.compared
+    assert "1.weight" in run.job.check_results.compared
 
 
 def test_a_model_that_was_built_before_init_is_found(run):
@@ -264,7 +264,7 @@ def test_what_ddp_is_told_to_ignore_may_differ(run):
             rank.train(model, optimizer, batch)
 
     assert run(script) == []
-    assert run.job.ledger.compared == {"0.weight", "0.bias"}
+    assert run.job.check_results.compared == {"0.weight", "0.bias"}
 
 
 @pytest.mark.parametrize("how", ["by hand", "averager"])
@@ -278,7 +278,7 @@ def test_periodic_averaging_is_no_fault(run, how):
                 rank.train(model, optimizer, batch)
             if averager:
                 averager.average_parameters(model.parameters())
-            elif step % PATIENCE == 0:
+            elif step % HANG_TIMEOUT == 0:
                 dist.all_reduce(nn.utils.parameters_to_vector(model.parameters()).detach())
 
     assert run(script) == []
@@ -326,7 +326,7 @@ def test_a_wrong_rate_is_one_finding_with_the_effective_rate(run):
 
     findings = run(script)
     assert gist(findings) == [("lr_mismatch", "critical", (0,))] and findings[0].step == 5
-    assert run.job.ledger.splits
+    assert run.job.check_results.splits
     assert findings[0].details[2] == (
         "effect",
         "0.000156 a sample on rank 0, with 2 accumulated batches of 8 samples a step on each of 2 replicas",
@@ -380,7 +380,7 @@ def test_a_rank_may_evaluate_look_at_a_batch_split_one_and_have_a_pass_of_its_ow
                 torch.ones(1, requires_grad=True).sum().backward()
 
     assert run(script) == []
-    assert len(run.job.ledger.rounds[-1].cohorts[0]) == 2
+    assert len(run.job.check_results.rounds[-1].cohorts[0]) == 2
 
 
 def test_ranks_that_pack_batches_at_random_or_all_skip_together_are_in_step(run):
@@ -585,7 +585,7 @@ def test_weights_and_random_state_are_untouched_and_nothing_is_kept_alive(run):
 
 def test_a_fault_in_a_check_leaves_the_timing_on(watch, monkeypatch):
     watched = watch(world_size=2, faults=("checks",))
-    monkeypatch.setattr(checks, "take_census", lambda _: 1 / 0)
+    monkeypatch.setattr(checks, "index_parameters", lambda _: 1 / 0)
     model = net()
     optimizer = sgd(model)
     for _ in range(3):

@@ -10,9 +10,9 @@ import torch
 from rankwatch.agent.ranks.checks import CheckReader
 from rankwatch.base.errors import SettingError
 from rankwatch.probe.checks import cadence
-from rankwatch.probe.checks.census import Census
 from rankwatch.probe.checks.contents import SAMPLED, digest_fields, sample_fields
 from rankwatch.probe.checks.outbox import Outbox
+from rankwatch.probe.checks.parameter_index import ParameterIndex
 from rankwatch.probe.checks.weights import PER_TURN, Weights
 from rankwatch.probe.slot import SlotWriter
 from rankwatch.schema.checks import MAX_NAME_BYTES, RING_CHECKS, Topic
@@ -44,7 +44,7 @@ def test_rounds_are_rarer_in_a_large_job_and_never_stop():
 def test_every_parameter_comes_up_at_any_stride(count, stride):
     slot, model = SlotWriter(), torch.nn.ParameterList(torch.ones(2) for _ in range(count))
     weights, reader, seen = Weights(Outbox(slot), ()), CheckReader(slot.live), set()
-    weights.meet(model, Census(groups=dict.fromkeys(map(id, model), 1)), unstepped=True)
+    weights.meet(model, ParameterIndex(groups=dict.fromkeys(map(id, model), 1)), unstepped=True)
     for turn in range(count // PER_TURN + 2):
         weights.check(stride * (turn + 5), infer=True)
         seen |= {check.key for check in reader.undelivered()}

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import msgspec
 
 from rankwatch.base.frames import Frame, users_frame
-from rankwatch.schema.inquiry import Stack
+from rankwatch.schema.stack_request import Stack
 
 DUMP_WITHIN_SECONDS = 5.0
 

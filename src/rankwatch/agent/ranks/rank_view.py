@@ -47,12 +47,12 @@ class RankView:
     @property
     def state(self) -> RankState:
         ending = self.slot.live[Live.ENDING]
-        status, farewell = self.exit.wait_status, self.info.farewell
+        status, exit_notice = self.exit.wait_status, self.info.exit_notice
         if status is not None and os.WIFEXITED(status):  # `raise SystemExit(1)` passes every hook.
             return RankState.FAILED if os.WEXITSTATUS(status) else RankState.FINISHED
         if ending == FINISHED:
             return RankState.FINISHED
-        if ending == FAILED or not self.alive or (farewell and farewell.fatal):
+        if ending == FAILED or not self.alive or (exit_notice and exit_notice.fatal):
             return RankState.FAILED
         if self.stopped_at is not None and time.monotonic() - self.stopped_at >= STOPPED_SECONDS:
             return RankState.STOPPED
@@ -76,23 +76,23 @@ class RankView:
                     os.kill(pid, signal.SIGKILL)
 
     def _ending(self, state: RankState, now: float, oom_killed: bool) -> Ending | None:
-        live, farewell = self.slot.live, self.info.farewell
-        if farewell and farewell.at < live[Live.STEP_AT]:  # The rank got over it.
-            farewell = None
+        live, exit_notice = self.slot.live, self.info.exit_notice
+        if exit_notice and exit_notice.at < live[Live.STEP_AT]:  # The rank got over it.
+            exit_notice = None
         # With no launcher, the summary comes before the process is gone.
-        is_stopping = state is RankState.FINISHED and farewell is not None and farewell.asked_to_stop
+        is_stopping = state is RankState.FINISHED and exit_notice is not None and exit_notice.asked_to_stop
         if self.alive and state is not RankState.FAILED and not is_stopping:
             return None
         if self._oom_killed is None:
             self._oom_killed = oom_killed
-        at = farewell.at if farewell else live[Live.MARK_AT] if live[Live.ENDING] else self.exit.ended_at or now
+        at = exit_notice.at if exit_notice else live[Live.MARK_AT] if live[Live.ENDING] else self.exit.ended_at or now
         return replace(
             self.exit.ending(now),
             age_seconds=max(now - at, 0.0),
-            failure=farewell.failure if farewell else None,
+            failure=exit_notice.failure if exit_notice else None,
             oom_killed=self._oom_killed,
-            asked_to_stop=bool(farewell and farewell.asked_to_stop),
-            handled_signal=farewell.handled_signal if farewell else None,
+            asked_to_stop=bool(exit_notice and exit_notice.asked_to_stop),
+            handled_signal=exit_notice.handled_signal if exit_notice else None,
         )
 
     def report(self, *, oom_killed: bool = False) -> RankReport:

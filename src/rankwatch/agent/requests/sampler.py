@@ -12,7 +12,7 @@ from rankwatch.agent.collectors import stacks
 from rankwatch.agent.collectors.processes import ProcessWatch
 from rankwatch.base.frames import Frame, users_frame
 from rankwatch.schema.phases import Phase
-from rankwatch.schema.report import Line, Profile, SampleRequest
+from rankwatch.schema.report import Line, SampleRequest, StackSamples
 
 MAX_HERTZ, MAX_SAMPLES = 100, 1000
 MAX_LINES, MAX_SOURCE_CHARACTERS = 200, 160
@@ -47,7 +47,7 @@ class Sampler:
         self._processes = processes
         self._id: int | None = None
         self._recordings: list[_Recording] = []
-        self.profile: Profile | None = None
+        self.profile: StackSamples | None = None
 
     def serve(self, request: SampleRequest | None) -> None:
         """The hub repeats a request until it has the profile."""
@@ -72,16 +72,16 @@ class Sampler:
         return [recording.finish() for recording in recordings]
 
 
-def summarise(request_id: int, rank: str = "", worker: str = "") -> Profile:
+def summarise(request_id: int, rank: str = "", worker: str = "") -> StackSamples:
     """From py-spy's collapsed stacks of a rank and of one of its workers."""
     threads = _parse(rank)
     main = next((own for name, own in threads.items() if name.endswith("MainThread")), Counter())
     if not (samples := main.total()):
-        return Profile(request_id)
+        return StackSamples(request_id)
     shares: dict[Line, float] = {}
     for line, share in (*_rank_lines(threads, main), *_worker_lines(_parse(worker))):
         shares[line] = shares.get(line, 0.0) + share
-    return Profile(request_id, samples, tuple(sorted(shares.items(), key=lambda pair: -pair[1])[:MAX_LINES]))
+    return StackSamples(request_id, samples, tuple(sorted(shares.items(), key=lambda pair: -pair[1])[:MAX_LINES]))
 
 
 def _rank_lines(threads: dict[str, Counter[Frames]], main: Counter[Frames]) -> Iterator[tuple[Line, float]]:

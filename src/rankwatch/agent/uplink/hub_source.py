@@ -8,7 +8,7 @@ Contact = tuple[Address, str]  # With the token.
 
 
 @dataclass(frozen=True)
-class Notice:
+class HubAnnouncement:
     """The hub's entry in the job's store."""
 
     host: str | None  # None: on the same host as the store.

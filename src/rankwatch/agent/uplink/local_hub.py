@@ -13,12 +13,12 @@ import msgspec
 
 from rankwatch.agent.console import Console
 from rankwatch.agent.ranks.ranks import Ranks
-from rankwatch.agent.uplink.hub_source import Contact, HubSource, Notice
+from rankwatch.agent.uplink.hub_source import Contact, HubAnnouncement, HubSource
 from rankwatch.agent.uplink.store import StoreCall
 from rankwatch.base.helpers import helper_environment, module_command
 from rankwatch.base.node_folder import NodeFolder
 from rankwatch.base.text import encodable
-from rankwatch.schema.hub_files import HUB_PLAN, HUB_SEAT, HubPlan, HubSeat
+from rankwatch.schema.hub_files import HUB_ADDRESSES, HUB_PLAN, HubAddresses, HubPlan
 from rankwatch.schema.report import HubFacts
 from rankwatch.schema.settings import MAX_NAME_LENGTH
 from rankwatch.schema.slot import Launch, Store
@@ -28,7 +28,7 @@ _JOB_IDS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "TORCHELASTIC_RUN_ID")
 
 
 class LocalHub(HubSource):
-    """The hub of rank 0's node, started here and restarted in the same seat."""
+    """The hub of rank 0's node, started here and restarted at the same addresses."""
 
     is_local = True
 
@@ -55,8 +55,8 @@ class LocalHub(HubSource):
     def contact(self) -> Contact | None:
         if self._contact is None:
             self._keep_running()
-            if saved := self._folder.read(HUB_SEAT):
-                address = msgspec.json.decode(saved, type=HubSeat).agents
+            if saved := self._folder.read(HUB_ADDRESSES):
+                address = msgspec.json.decode(saved, type=HubAddresses).agents
                 self._contact = address.reached_at("127.0.0.1"), self._plan.token
                 self._address = address
         if self._contact is not None and self._plan.many_nodes:
@@ -85,7 +85,7 @@ class LocalHub(HubSource):
             self._process = None
         if self._crashes >= MAX_CRASHES or self._folder.is_locked("hub"):
             return
-        if self._folder.read(HUB_SEAT) and not self._crashes:
+        if self._folder.read(HUB_ADDRESSES) and not self._crashes:
             self._console.say("the hub had died, and was restarted.")
         with (self._folder.path / "hub.log").open("wb") as log:
             command = module_command("rankwatch.hub", str(self._folder.path))
@@ -101,7 +101,7 @@ class LocalHub(HubSource):
         if store is not None and store != self._announced_in:
             host = None if self._address.is_every_interface else self._address.host
             token = None if self._plan.settings.token else self._plan.token
-            notice = Notice(
+            notice = HubAnnouncement(
                 host, socket.gethostname(), self._address.port, token, () if host else _address_towards(store)
             )
             self._announcing = StoreCall(store, msgspec.json.encode(notice).decode())

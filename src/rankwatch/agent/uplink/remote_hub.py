@@ -5,7 +5,7 @@ import time
 import msgspec
 
 from rankwatch.agent.ranks.ranks import Ranks
-from rankwatch.agent.uplink.hub_source import Contact, HubSource, Notice
+from rankwatch.agent.uplink.hub_source import Contact, HubAnnouncement, HubSource
 from rankwatch.agent.uplink.store import StoreCall
 from rankwatch.base.process import ProcessId
 from rankwatch.schema.settings import Address
@@ -43,7 +43,7 @@ class RemoteHub(HubSource):
             self._ask_at = time.monotonic() + self._retry_seconds
             self._retry_seconds = min(2 * self._retry_seconds, LAST_RETRY_SECONDS)
             if result and launch.store:
-                notice = msgspec.json.decode(result, type=Notice)
+                notice = msgspec.json.decode(result, type=HubAnnouncement)
                 hosts = [notice.host] if notice.host else [launch.store.host, notice.host_name]
                 token = launch.settings.token or notice.token or ""
                 self._contacts = [(Address(host, notice.port), token) for host in (*hosts, *notice.addresses) if host]

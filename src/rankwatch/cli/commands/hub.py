@@ -17,7 +17,7 @@ def execute(_options: argparse.Namespace) -> int:
     from rankwatch.base.text import say
     from rankwatch.hub.serve import serve
     from rankwatch.schema.ending import STOP_SIGNALS, WARNINGS
-    from rankwatch.schema.hub_files import HubPlan, HubSeat
+    from rankwatch.schema.hub_files import HubAddresses, HubPlan
     from rankwatch.schema.settings import read_settings
     from rankwatch.schema.signals import SignalWatch
 
@@ -25,8 +25,9 @@ def execute(_options: argparse.Namespace) -> int:
     if settings.token is None:
         raise SettingError("a hub started by hand needs RANKWATCH_TOKEN, and the job needs the same one")
 
-    def on_ready(seat: HubSeat) -> None:
-        say(f"serving on {seat.http}. Start the job with RANKWATCH_HUB=<this host>:{seat.agents.port} and the token.")
+    def on_ready(addresses: HubAddresses) -> None:
+        port = addresses.agents.port
+        say(f"serving on {addresses.http}. Start the job with RANKWATCH_HUB=<this host>:{port} and the token.")
 
     run = settings.run or time.strftime("run-%Y%m%d-%H%M%S")
     for warning in WARNINGS:

@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     import msgspec
 
-    from rankwatch.schema.inquiry import Stacks
+    from rankwatch.schema.stack_request import Stacks
     from rankwatch.views.stacks import render
 
     hub = live.find_hub(options.url)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from rankwatch.base.text import name_ranks, plural
 from rankwatch.detectors.words import locate
 from rankwatch.schema.finding import Finding, Kind, Severity, first_of
+from rankwatch.state.check_results import Round
 from rankwatch.state.job import Job
-from rankwatch.state.ledger import Round
 
 ROUNDS = 4  # In a row, each with another batch. A fixed batch for a benchmark is always the same.
 MIN_STEPS = 32  # A script may warm up on made-up batches.
@@ -17,14 +17,14 @@ Twins = set[tuple[int, ...]]  # Each set of ranks that had one batch.
 
 def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
     before = first_of(Kind.DUPLICATE_DATA, open_findings)
-    rounds = [each for each in job.ledger.rounds if each.batches]
+    rounds = [each for each in job.check_results.rounds if each.batches]
     twins = _twins(job, rounds[-1]) if rounds else set()
     if rounds and not twins:
         return []
     run = rounds[-ROUNDS:]
     twins = twins.intersection(*(_twins(job, earlier) for earlier in run[:-1]))
     sets = sorted(ranks for ranks in twins if len({each.batches[ranks[0]].key for each in run}) == ROUNDS)
-    since = min((job.ledger.shared_since[members[0]] for members in sets), default=None)
+    since = min((job.check_results.shared_since[members[0]] for members in sets), default=None)
     if since is None or run[-1].step - since < MIN_STEPS:
         return [before] if before else []
     ranks = tuple(sorted(rank for members in sets for rank in members))
@@ -47,8 +47,8 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
 
 
 def _twins(job: Job, checked: Round) -> Twins:
-    layout = job.roster.layout
-    inner = job.roster.stride_of("dp")
+    layout = job.peer_groups.layout
+    inner = job.peer_groups.stride_of("dp")
     groups: dict[int, dict[int, list[int]]] = {}
     for rank, check in checked.batches.items():
         first_rank = rank - rank // inner % layout.get("dp", 1) * inner  # Of its data-parallel group.

@@ -9,8 +9,8 @@ from rankwatch.detectors.words import locate, verb
 from rankwatch.schema.checks import Count
 from rankwatch.schema.finding import Finding, Kind, Severity, first_of
 from rankwatch.schema.slot import Column
+from rankwatch.state.check_results import is_in_phase
 from rankwatch.state.job import Job
-from rankwatch.state.ledger import is_in_phase
 
 ROWS = 3  # In a row, to open and to resolve.
 TOLERANCE = 1e-6  # A rate kept as float32 on one rank and as a Python float on another differs by less.
@@ -36,7 +36,7 @@ class _Effective(NamedTuple):
 def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
     before = first_of(Kind.LR_MISMATCH, open_findings)
     rows = [_Rates(*rates) for rates in job.window.rates]
-    peers = [members for members in job.roster.peers.values() if not job.ranks[members[0]].info.uneven_steps]
+    peers = [members for members in job.peer_groups.peers.values() if not job.ranks[members[0]].info.uneven_steps]
     splits = [_split(job, row, peers) for row in rows[-ROWS:]]
     latest = splits[-1] if splits else None
     if latest is None or len(splits) < ROWS or not all(splits):
@@ -84,7 +84,7 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
 
 def _is_same_moment(job: Job, step: int, camps: Camps) -> bool:
     """A rank that has skipped a step is one step along the schedule at each number. That is a `step_mismatch`."""
-    if not job.ledger.rounds or job.now - (latest := job.ledger.rounds[-1]).at > ROUND_SECONDS:
+    if not job.check_results.rounds or job.now - (latest := job.check_results.rounds[-1]).at > ROUND_SECONDS:
         return True
     ranks = {rank for members in camps.values() for rank in members}
     is_heard = latest.step >= step or not any(job.ranks[rank].report.alive for rank in ranks)
@@ -93,13 +93,13 @@ def _is_same_moment(job: Job, step: int, camps: Camps) -> bool:
 
 def _effective(job: Job, rank: int, rate: float) -> _Effective | None:
     """The rate over the samples of a step on all replicas, if all had this rank's batches."""
-    track = job.ranks[rank]
-    recent = track.recent()
+    record = job.ranks[rank]
+    recent = record.recent()
     if not (recent[Column.SAMPLES] and recent[Column.STEP]):
         return None
     samples = float(recent[Column.SAMPLES] / recent[Column.STEP])
-    replicas = job.roster.count_once(lambda _: 1.0) or 1.0
-    cohorts = job.ledger.rounds[-1].cohorts if job.ledger.rounds else []
+    replicas = job.peer_groups.count_once(lambda _: 1.0) or 1.0
+    cohorts = job.check_results.rounds[-1].cohorts if job.check_results.rounds else []
     passes = next((int(cohort[rank].values[Count.PASSES]) for cohort in cohorts if rank in cohort), 0)
     return _Effective(rank, rate / (samples * replicas), samples, passes or None, round(replicas))
 

@@ -15,7 +15,7 @@ _NO_SOURCE = (
 
 
 def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
-    bad = {track.rank: state for track in job.tracks if (state := track.report.nonfinite)}
+    bad = {record.rank: state for record in job.rank_records if (state := record.report.nonfinite)}
     if not bad:
         return []
     # A script that checks its loss stops at once, and leaves no time to see whether it would have lasted.
@@ -25,10 +25,11 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
     before = first_of(Kind.NONFINITE, open_findings)
     began = {rank: state.step for rank, state in bad.items() if state.lasts or not state.scaled}
     step = min(began.values())
-    uneven = any(track.info.uneven_steps for track in job.tracks)  # Then one rank's step number isn't another's.
+    # Then one rank's step number isn't another's.
+    uneven = any(record.info.uneven_steps for record in job.rank_records)
     # The first rank's report may still be on its way, behind those of its victims.
     needed = min(step + 1, job.ranks[sure[0]].report.steps)
-    awaited = any(t.report.steps < needed and t.report.alive and t.is_fresh(job.now) for t in job.tracks)
+    awaited = any(t.report.steps < needed and t.report.alive and t.is_fresh(job.now) for t in job.rank_records)
     if awaited and before is None and not uneven:
         return []
     first = tuple(rank for rank in began if began[rank] == step)

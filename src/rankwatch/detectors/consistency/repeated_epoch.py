@@ -9,11 +9,11 @@ from rankwatch.state.job import Job
 
 def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
     before = first_of(Kind.REPEATED_EPOCH, open_findings)
-    if not job.ledger.epochs:
+    if not job.check_results.epochs:
         return [before] if before else []
     since = {
         rank: epoch.repeats_since
-        for rank, loaders in job.ledger.epochs.items()
+        for rank, loaders in job.check_results.epochs.items()
         for epoch in loaders.values()
         if epoch.repeats_since
     }

@@ -12,11 +12,11 @@ Camps = dict[str, list[int]]  # The ranks that have each value, in the order of 
 
 def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
     before = first_of(Kind.SETUP_MISMATCH, open_findings)
-    if len(job.tracks) < job.world_size:  # Only the whole job shows who is in the minority.
+    if len(job.rank_records) < job.world_size:  # Only the whole job shows who is in the minority.
         return [before] if before else []
     splits = {part: camps for part, camps in _camps(job).items() if len(camps) > 1}
     if not splits:
-        restarting = before is not None and not all(track.info.device for track in job.tracks)
+        restarting = before is not None and not all(record.info.device for record in job.rank_records)
         return [before] if before and restarting else []
     culprits: set[int] = set()
     told = []
@@ -47,15 +47,15 @@ def _have(ranks: list[int]) -> str:
 
 def _camps(job: Job) -> dict[str, Camps]:
     camps: dict[str, Camps] = {"torch": {}, "driver": {}, "GPU": {}}
-    for track in job.tracks:
-        if track.info.setup and track.info.setup.torch:
-            camps["torch"].setdefault(track.info.setup.torch, []).append(track.rank)
+    for record in job.rank_records:
+        if record.info.setup and record.info.setup.torch:
+            camps["torch"].setdefault(record.info.setup.torch, []).append(record.rank)
     alike = len({(card.driver, card.name) for node in job.nodes.values() for card in node.report.gpus}) <= 1
-    if alike or not all(track.info.device for track in job.tracks):
+    if alike or not all(record.info.device for record in job.rank_records):
         return camps
-    for track in job.tracks:
-        if card := job.card_of(track):
+    for record in job.rank_records:
+        if card := job.card_of(record):
             for part, value in (("driver", card.driver), ("GPU", card.name)):
                 if value:
-                    camps[part].setdefault(value, []).append(track.rank)
+                    camps[part].setdefault(value, []).append(record.rank)
     return camps

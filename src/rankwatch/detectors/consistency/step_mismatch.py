@@ -6,8 +6,8 @@ from rankwatch.base.text import name_ranks
 from rankwatch.detectors.words import locate
 from rankwatch.schema.checks import Count
 from rankwatch.schema.finding import Finding, Kind, Severity, first_of
+from rankwatch.state.check_results import ByRank, is_in_phase
 from rankwatch.state.job import Job
-from rankwatch.state.ledger import ByRank, is_in_phase
 
 # A loop may rightly take several batches for one pass, as when it packs them. It does so often, and a skip is rare.
 MIN_STEPS = 16
@@ -22,9 +22,9 @@ _ADVICE = (
 
 def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
     before = first_of(Kind.STEP_MISMATCH, open_findings)
-    if not job.ledger.rounds:
+    if not job.check_results.rounds:
         return [before] if before else []
-    latest = job.ledger.rounds[-1]
+    latest = job.check_results.rounds[-1]
     for cohort in latest.cohorts:
         count = Count.UNUSED_BATCHES if is_in_phase(cohort) else Count.SYNCED_PASSES
         camps: dict[float, list[int]] = {}

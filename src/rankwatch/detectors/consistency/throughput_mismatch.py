@@ -10,7 +10,7 @@ from rankwatch.detectors.words import locate, verb
 from rankwatch.schema.finding import Finding, Kind, Severity, first_of
 from rankwatch.schema.slot import Column
 from rankwatch.state.job import Job
-from rankwatch.state.pace import WARNING_RATIO, Indices, Pace, blocks
+from rankwatch.state.step_times import WARNING_RATIO, Indices, StepTimes, blocks
 from rankwatch.state.window import Floats
 
 MIN_ROWS, MIN_SECONDS = 32, 4.0
@@ -24,22 +24,22 @@ Signs = NDArray[np.int_]
 
 def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
     before = first_of(Kind.THROUGHPUT_MISMATCH, open_findings)
-    pace = job.pace
-    least = pace.rows_covering(MIN_SECONDS, MIN_ROWS)
-    if len(pace) < least:
+    step_times = job.step_times
+    least = step_times.rows_covering(MIN_SECONDS, MIN_ROWS)
+    if len(step_times) < least:
         return [before] if before else []
-    for members in pace.roles.values():
-        if len(members) > 1 and not job.ranks[int(pace.ranks[members[0]])].info.uneven_steps:
-            for rows in dict.fromkeys((least, min(LONGER * least, len(pace)))):
+    for members in step_times.roles.values():
+        if len(members) > 1 and not job.ranks[int(step_times.ranks[members[0]])].info.uneven_steps:
+            for rows in dict.fromkeys((least, min(LONGER * least, len(step_times)))):
                 if finding := _judge(job, members, rows, before):
                     return [finding]
     return []
 
 
 def _judge(job: Job, members: Indices, rows: int, before: Finding | None) -> Finding | None:
-    pace, bar = job.pace, STILL_OPEN if before else 1.0
+    step_times, bar = job.step_times, STILL_OPEN if before else 1.0
     for unit, column in (("samples", Column.SAMPLES), ("tokens", Column.TOKENS)):
-        amounts = pace.column(column)[:, -rows:]
+        amounts = step_times.column(column)[:, -rows:]
         if np.ptp(amounts.sum(axis=1)[members]) == 0:
             continue
         known = members[amounts[members].any(axis=1)]  # A rank with no loader may be given its peers' batches.
@@ -47,10 +47,10 @@ def _judge(job: Job, members: Indices, rows: int, before: Finding | None) -> Fin
             continue
         usual = _usual(amounts[known].mean(axis=1))
         signs = _gaps(amounts[known], usual, bar)
-        if unit == "samples" and (work := pace.work[known, -rows:]).any(axis=1).all():
+        if unit == "samples" and (work := step_times.work[known, -rows:]).any(axis=1).all():
             # Batches that are sized by tokens hold more samples where those are short.
             signs *= signs == _gaps(work, usual, bar * STILL_OPEN)
-        elif unit == "tokens" and _is_straggling(pace, known, rows, signs, usual):
+        elif unit == "tokens" and _is_straggling(step_times, known, rows, signs, usual):
             continue
         if signs.any():
             return _finding(job, unit, amounts, known[signs != 0], known[usual], column, before)
@@ -77,22 +77,26 @@ def _gaps(amounts: Floats, usual: int, bar: float) -> Signs:
     return result
 
 
-def _is_straggling(pace: Pace, known: Indices, rows: int, signs: Signs, usual: int) -> bool:
+def _is_straggling(step_times: StepTimes, known: Indices, rows: int, signs: Signs, usual: int) -> bool:
     """Longer sequences that cost time make a `straggler`, whose cause says so."""
-    own = pace.own[known, -rows:].mean(axis=1)
-    return bool(((own - own[usual]) * signs > (WARNING_RATIO - 1) * pace.seconds[-rows:].mean()).any())
+    own = step_times.own[known, -rows:].mean(axis=1)
+    return bool(((own - own[usual]) * signs > (WARNING_RATIO - 1) * step_times.seconds[-rows:].mean()).any())
 
 
 def _finding(
     job: Job, unit: str, amounts: Floats, odd: Indices, peer: int, column: int, before: Finding | None
 ) -> Finding:
-    pace = job.pace
-    ranks = tuple(pace.ranks[odd].tolist())
+    step_times = job.step_times
+    ranks = tuple(step_times.ranks[odd].tolist())
     means = amounts.mean(axis=1, dtype=float)
-    own, usual, seconds = float(means[odd[0]]), float(means[peer]), float(pace.seconds[-amounts.shape[1] :].mean())
+    own, usual, seconds = (
+        float(means[odd[0]]),
+        float(means[peer]),
+        float(step_times.seconds[-amounts.shape[1] :].mean()),
+    )
     # The onset is the step from which the gap adds up to the most, counting half of its level against each.
-    lead = (pace.column(column)[odd[0]] - pace.column(column)[peer]) / (own - usual) - 0.5
-    step = before.step if before else pace.onset(lead)
+    lead = (step_times.column(column)[odd[0]] - step_times.column(column)[peer]) / (own - usual) - 0.5
+    step = before.step if before else step_times.onset(lead)
     about = "" if np.ptp(means[odd]) < MIN_GAP * usual else "other amounts, such as "
     rate = f"{amount(own / seconds)} {unit}/s, against {amount(usual / seconds)}" if seconds > 0 else "unknown"
     return Finding(

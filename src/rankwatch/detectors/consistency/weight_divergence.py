@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from rankwatch.base.text import name_ranks, plural
 from rankwatch.detectors.words import locate
 from rankwatch.schema.finding import Finding, Kind, Severity, first_of
+from rankwatch.state.check_results import Split
 from rankwatch.state.job import Job
-from rankwatch.state.ledger import Split
 
 MIN_STEPS = 100  # A script that averages its weights now and then has usually done so by then.
 LISTED_PARAMETERS = 32
@@ -27,21 +27,23 @@ _SOME_DIFFER = (
 
 
 def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
-    ledger = job.ledger
+    check_results = job.check_results
     before = first_of(Kind.WEIGHT_DIVERGENCE, open_findings)
-    splits = sorted(ledger.splits.values(), key=lambda split: (split.inferred, split.first_step, split.position))
+    splits = sorted(check_results.splits.values(), key=lambda split: (split.inferred, split.first_step, split.position))
     # In a large model a parameter's turn is long in coming again, so others that differ later bear it out.
     latest = max((split.last_step for split in splits), default=0)
     lasting = [
         split
         for split in splits
-        if (latest if split.first_step > ledger.healed_at else split.last_step) - split.first_step >= MIN_STEPS
+        if (latest if split.first_step > check_results.healed_at else split.last_step) - split.first_step >= MIN_STEPS
     ]
     if before is not None and not lasting:
         name = before.evidence["parameter"]
-        mended = ledger.averaged or (name in ledger.compared and all(split.name != name for split in splits))
+        mended = check_results.averaged or (
+            name in check_results.compared and all(split.name != name for split in splits)
+        )
         return [] if mended else [before]
-    if not lasting or (before is None and ledger.kinds_found & _CAUSES):
+    if not lasting or (before is None and check_results.kinds_found & _CAUSES):
         return []
     return [_finding(job, lasting[0], splits, before)]
 
@@ -54,7 +56,9 @@ def _finding(job: Job, first: Split, splits: list[Split], before: Finding | None
     rest = set(first.ranks) - set(ranks) if ranks else set()
     who = f"between {name_ranks(ranks)} and {name_ranks(rest)}" if rest else f"among {name_ranks(first.ranks)}"
     details = [("culprit", locate(job, ranks))] * bool(ranks)
-    details.append(("extent", f"{len(names):,} of {plural(len(job.ledger.compared), 'parameter')} compared so far"))
+    details.append(
+        ("extent", f"{len(names):,} of {plural(len(job.check_results.compared), 'parameter')} compared so far")
+    )
     return Finding(
         kind=Kind.WEIGHT_DIVERGENCE,
         severity=Severity.WARNING if first.inferred else Severity.CRITICAL,

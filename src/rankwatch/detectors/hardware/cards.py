@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rankwatch.schema.report import GpuReading
 from rankwatch.state.job import Job
-from rankwatch.state.track import Track
+from rankwatch.state.rank_record import RankRecord
 
 SILENT_SECONDS = 30  # The driver's lock can be held for some seconds while a job makes its contexts.
 COOLING_ADVICE = "Check that GPU's cooling and power supply, and exclude its node if it doesn't recover."
@@ -15,7 +15,7 @@ COOLING_ADVICE = "Check that GPU's cooling and power supply, and exclude its nod
 class UsedCard:
     node: str
     reading: GpuReading
-    tracks: list[Track]
+    rank_records: list[RankRecord]
 
     def __str__(self) -> str:
         return f"GPU {self.reading.index} of {self.node}"
@@ -27,14 +27,14 @@ def used_cards(job: Job, wanted: Callable[[GpuReading], object]) -> list[UsedCar
         (agent, card.index): card for agent, node in job.nodes.items() for card in node.report.gpus if wanted(card)
     }
     used: dict[tuple[str, int], UsedCard] = {}
-    for track in job.tracks if found else ():
-        if track.report.gpu is not None and (card := found.get((track.agent, track.report.gpu))):
-            used.setdefault((track.node, card.index), UsedCard(track.node, card, [])).tracks.append(track)
+    for record in job.rank_records if found else ():
+        if record.report.gpu is not None and (card := found.get((record.agent, record.report.gpu))):
+            used.setdefault((record.node, card.index), UsedCard(record.node, card, [])).rank_records.append(record)
     return list(used.values())
 
 
 def ranks_on(cards: list[UsedCard]) -> tuple[int, ...]:
-    return tuple(sorted(track.rank for card in cards for track in card.tracks))
+    return tuple(sorted(record.rank for card in cards for record in card.rank_records))
 
 
 def unanswered(job: Job) -> list[tuple[str, str]]:

@@ -58,7 +58,7 @@ def _finding(job: Job, cards: list[UsedCard], before: Finding | None) -> Finding
         ranks=ranks,
         nodes=(cards[0].node,),
         cause=faults[0][0][0],
-        step=before.step if before else cards[0].tracks[0].report.steps,
+        step=before.step if before else cards[0].rank_records[0].report.steps,
         summary=told[0],
         advice=_ADVICE,
         details=(

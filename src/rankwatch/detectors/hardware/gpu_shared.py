@@ -9,7 +9,7 @@ from rankwatch.schema.finding import Finding, Kind, Severity
 from rankwatch.schema.rank import RankState
 from rankwatch.schema.report import GpuReading
 from rankwatch.state.job import Job
-from rankwatch.state.track import Track
+from rankwatch.state.rank_record import RankRecord
 
 IDLE_UTILIZATION = 0.05  # A display or a monitor makes for a few percent.
 IDLE_MEMORY_SHARE = 0.5  # A fuller card is another job's, between two of its kernels.
@@ -29,42 +29,42 @@ class _Crowd(NamedTuple):
 def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
     earlier = {finding.cause: finding for finding in open_findings if finding.kind is Kind.GPU_SHARED}
     blamed = [job.ranks[rank] for finding in earlier.values() for rank in finding.ranks if rank in job.ranks]
-    if any(track.report.state is not RankState.RUNNING for track in blamed):
+    if any(record.report.state is not RankState.RUNNING for record in blamed):
         return list(earlier.values())
-    by_agent: dict[str, list[Track]] = {}
-    for track in job.tracks:
-        by_agent.setdefault(track.agent, []).append(track)
+    by_agent: dict[str, list[RankRecord]] = {}
+    for record in job.rank_records:
+        by_agent.setdefault(record.agent, []).append(record)
     named = set(earlier["same_gpu"].ranks if "same_gpu" in earlier else ())
     crowds: dict[str, list[_Crowd]] = {}
-    for agent, tracks in by_agent.items():
+    for agent, records in by_agent.items():
         # Until every rank on the node has shown its GPU, none can be called idle.
-        if len(tracks) > 1 and agent in job.nodes and all(track.info.device for track in tracks):
+        if len(records) > 1 and agent in job.nodes and all(record.info.device for record in records):
             cards = {card.index: card for card in job.nodes[agent].report.gpus}
-            users: dict[int, list[Track]] = {}
-            for track in tracks:
-                if track.report.gpu is not None and track.report.gpu in cards:
-                    users.setdefault(track.report.gpu, []).append(track)
+            users: dict[int, list[RankRecord]] = {}
+            for record in records:
+                if record.report.gpu is not None and record.report.gpu in cards:
+                    users.setdefault(record.report.gpu, []).append(record)
             for crowd in (*_same_gpu(users, cards, named), *_stray_contexts(users, cards)):
                 crowds.setdefault(crowd.cause, []).append(crowd)
     return [_finding(job, own, earlier.get(cause)) for cause, own in crowds.items()]
 
 
-def _same_gpu(users: dict[int, list[Track]], cards: dict[int, GpuReading], named: set[int]) -> Iterator[_Crowd]:
-    for index, tracks in users.items():
+def _same_gpu(users: dict[int, list[RankRecord]], cards: dict[int, GpuReading], named: set[int]) -> Iterator[_Crowd]:
+    for index, records in users.items():
         # MIG's instances are apart, and so is a GPU that the launcher hid from the ranks.
-        if len(tracks) == 1 or (cards[index].mig and not _on_one_instance(tracks)):
+        if len(records) == 1 or (cards[index].mig and not _on_one_instance(records)):
             continue
-        if all(track.info.setup and track.info.setup.visible_gpus == 1 for track in tracks):
+        if all(record.info.setup and record.info.setup.visible_gpus == 1 for record in records):
             continue
-        ranks = [track.rank for track in tracks]
+        ranks = [record.rank for record in records]
         idle = sum(_is_idle(card) for card in cards.values() if card.index not in users)
         if idle or named.issuperset(ranks):
             unused = f", while {plural(idle, 'GPU')} there {'is' if idle == 1 else 'are'} idle" if idle else ""
-            yield _Crowd("same_gpu", ranks, f"{name_ranks(ranks)} share GPU {index} of {tracks[0].node}{unused}")
+            yield _Crowd("same_gpu", ranks, f"{name_ranks(ranks)} share GPU {index} of {records[0].node}{unused}")
 
 
-def _on_one_instance(tracks: list[Track]) -> bool:
-    return len({track.info.gpu_uuid for track in tracks}) == 1 and tracks[0].info.gpu_uuid is not None
+def _on_one_instance(records: list[RankRecord]) -> bool:
+    return len({record.info.gpu_uuid for record in records}) == 1 and records[0].info.gpu_uuid is not None
 
 
 def _is_idle(card: GpuReading) -> bool:
@@ -73,7 +73,7 @@ def _is_idle(card: GpuReading) -> bool:
     return (card.memory_used_bytes or 0) <= IDLE_MEMORY_SHARE * (card.memory_total_bytes or 0)
 
 
-def _stray_contexts(users: dict[int, list[Track]], cards: dict[int, GpuReading]) -> Iterator[_Crowd]:
+def _stray_contexts(users: dict[int, list[RankRecord]], cards: dict[int, GpuReading]) -> Iterator[_Crowd]:
     """A rank that has a context on every GPU, as all the others do, means to: it maps its peers' memory."""
     visitors: dict[int, list[int]] = {index: [] for index in users}
     by_uuid = {cards[index].uuid.removeprefix("GPU-"): index for index in users}
@@ -81,14 +81,14 @@ def _stray_contexts(users: dict[int, list[Track]], cards: dict[int, GpuReading])
     for index in users:
         for pid in cards[index].pids:
             by_pid.setdefault(pid, set()).add(index)
-    for home, tracks in users.items():
-        for track in tracks:
+    for home, records in users.items():
+        for record in records:
             # NVML's pids are the rank's own numbers only if it shows on its own GPU.
-            seen = by_pid.get(track.report.pid, set())
+            seen = by_pid.get(record.report.pid, set())
             seen = seen if home in seen else set()
-            stated = track.info.setup.other_contexts if track.info.setup else ()
+            stated = record.info.setup.other_contexts if record.info.setup else ()
             for index in seen.union(by_uuid[uuid] for uuid in stated if uuid in by_uuid) - {home}:
-                visitors[index].append(track.rank)
+                visitors[index].append(record.rank)
     if not all(visitors.values()):
         for index, ranks in visitors.items():
             if ranks:

@@ -21,7 +21,7 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
     before = first_of(Kind.GPU_THROTTLED, open_findings)
     named = set(before.ranks if before else ())
     slowed = used_cards(job, lambda card: card.slowed_seconds)
-    cards = [card for card in slowed if card.tracks[0].rank in named or _has_lasted(card)]
+    cards = [card for card in slowed if card.rank_records[0].rank in named or _has_lasted(card)]
     if not cards:
         return []
     cards.sort(key=lambda card: card.reading.sm_clock_hertz or 0.0)
@@ -69,21 +69,21 @@ def supersede(finding: Finding) -> Finding:
 
 
 def _step_seconds(card: UsedCard) -> float | None:
-    recent = card.tracks[0].recent()
+    recent = card.rank_records[0].recent()
     return float(recent[Column.SECONDS] / recent[Column.STEP]) if recent[Column.STEP] else None
 
 
 def _has_lasted(card: UsedCard) -> bool:
     """It must be slowed now too, or a straggler's recovery would open this."""
     reading, step_seconds = card.reading, _step_seconds(card) or 0.0
-    in_training = min(reading.slowed_seconds, card.tracks[0].report.steps * step_seconds)
+    in_training = min(reading.slowed_seconds, card.rank_records[0].report.steps * step_seconds)
     lasted = in_training >= max(MIN_SECONDS, MIN_STEPS * step_seconds) or reading.slowed_seconds >= MAX_SECONDS
     return lasted and not SLOWED_BY.keys().isdisjoint(reading.clock_events or ())
 
 
 def _first_step(card: UsedCard) -> int | None:
     seconds = _step_seconds(card)
-    return max(card.tracks[0].report.steps - round(card.reading.slowed_seconds / seconds), 1) if seconds else None
+    return max(card.rank_records[0].report.steps - round(card.reading.slowed_seconds / seconds), 1) if seconds else None
 
 
 def _state(card: UsedCard) -> str:

@@ -9,7 +9,7 @@ from rankwatch.schema.finding import Finding, Kind, Severity
 from rankwatch.schema.hardware import Growth, Holder
 from rankwatch.schema.rank import RankState
 from rankwatch.state.job import Job
-from rankwatch.state.track import Track
+from rankwatch.state.rank_record import RankRecord
 
 DAY_SECONDS, HOUR_SECONDS = 86_400.0, 3600.0
 # A filling cache looks like a leak until it stops, so growth is watched for as long as there is time to:
@@ -37,7 +37,7 @@ _ADVICE = {
 
 @dataclass(frozen=True)
 class _Leak:
-    track: Track
+    rank_record: RankRecord
     holder: Holder
     growth: Growth
     available_bytes: int
@@ -73,11 +73,14 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
             leak
             for leak in leaks
             if leak.holder is holder
-            and (leak.is_proven or (leak.track.rank in named and leak.seconds_left <= STILL_OPEN_FACTOR * DAY_SECONDS))
+            and (
+                leak.is_proven
+                or (leak.rank_record.rank in named and leak.seconds_left <= STILL_OPEN_FACTOR * DAY_SECONDS)
+            )
         ]
         if before is not None and any(_has_ended(job.ranks[rank]) for rank in named if rank in job.ranks):
             findings.append(before)  # It may be what they died of.
-        elif before is not None and _being_learned(job, before) - {leak.track.rank for leak in own}:
+        elif before is not None and _being_learned(job, before) - {leak.rank_record.rank for leak in own}:
             findings.append(before)
         elif own:
             findings.append(_finding(job, own, before))
@@ -89,45 +92,45 @@ def _being_learned(job: Job, finding: Finding) -> set[int]:
     return {
         leak["rank"]
         for leak in finding.evidence.get("ranks", ())
-        if (track := job.ranks.get(leak["rank"]))
-        and track.report.pid == leak.get("pid")
-        and (track.report.memory is None or track.report.memory.readings < leak["readings"])
+        if (record := job.ranks.get(leak["rank"]))
+        and record.report.pid == leak.get("pid")
+        and (record.report.memory is None or record.report.memory.readings < leak["readings"])
     }
 
 
-def _has_ended(track: Track) -> bool:
-    return track.report.state in (RankState.FINISHED, RankState.FAILED)
+def _has_ended(record: RankRecord) -> bool:
+    return record.report.state in (RankState.FINISHED, RankState.FAILED)
 
 
 def _leaks(job: Job) -> Iterator[_Leak]:
-    on_hosts: dict[str, list[tuple[Track, Holder, Growth]]] = {}
-    for track in job.tracks:
-        memory = track.report.memory
-        if memory is None or not memory.growth or _has_ended(track):
+    on_hosts: dict[str, list[tuple[RankRecord, Holder, Growth]]] = {}
+    for record in job.rank_records:
+        memory = record.report.memory
+        if memory is None or not memory.growth or _has_ended(record):
             continue
         for holder, growth in memory.growth:
             if not (growth.bytes_per_second > 0 and growth.seconds > 0):
                 continue
             if holder is not Holder.GPU:
-                on_hosts.setdefault(track.agent, []).append((track, holder, growth))
+                on_hosts.setdefault(record.agent, []).append((record, holder, growth))
             elif room := memory.gpu:
-                yield _Leak(track, holder, growth, room.available_bytes, room.limit_bytes, growth.bytes_per_second)
+                yield _Leak(record, holder, growth, room.available_bytes, room.limit_bytes, growth.bytes_per_second)
     for agent, rising in on_hosts.items():
         if agent in job.nodes and (host := job.nodes[agent].report.memory):
-            for track, holder, growth in rising:
+            for record, holder, growth in rising:
                 rates = [g.bytes_per_second for *_, g in rising if g.seconds >= MIN_SPAN_SHARE * growth.seconds]
                 bystander = growth.bytes_per_second < MIN_RATE_SHARE * max(rates)
-                yield _Leak(track, holder, growth, host.available_bytes, host.limit_bytes, sum(rates), bystander)
+                yield _Leak(record, holder, growth, host.available_bytes, host.limit_bytes, sum(rates), bystander)
 
 
 def _finding(job: Job, leaks: list[_Leak], before: Finding | None) -> Finding:
     warned = set(before.ranks if before and before.severity is Severity.WARNING else ())
-    grave = [leak for leak in leaks if leak.is_warning or leak.track.rank in warned]
+    grave = [leak for leak in leaks if leak.is_warning or leak.rank_record.rank in warned]
     leaks = grave or leaks
     worst = min(leaks, key=lambda leak: (leak.seconds_left, -leak.growth.bytes_per_second))
     holder, growth = worst.holder, worst.growth
-    ranks = tuple(sorted(leak.track.rank for leak in leaks))
-    place = "the GPU" if holder is Holder.GPU else worst.track.node
+    ranks = tuple(sorted(leak.rank_record.rank for leak in leaks))
+    place = "the GPU" if holder is Holder.GPU else worst.rank_record.node
     rate = f"{size(max(leak.growth.bytes_per_second for leak in leaks))}/s"
     rate = verb(ranks, rate, f"up to {rate} each")
     return Finding(
@@ -149,11 +152,11 @@ def _finding(job: Job, leaks: list[_Leak], before: Finding | None) -> Finding:
             "seconds_left": worst.seconds_left,
             "limit_bytes": worst.limit_bytes,
             "available_bytes": worst.available_bytes,
-            "node": worst.track.node,
+            "node": worst.rank_record.node,
             "ranks": [
                 {
-                    "rank": leak.track.rank,
-                    "pid": leak.track.report.pid,
+                    "rank": leak.rank_record.rank,
+                    "pid": leak.rank_record.report.pid,
                     "bytes_per_second": leak.growth.bytes_per_second,
                     "readings": leak.growth.readings,
                 }

@@ -7,7 +7,7 @@ from rankwatch.base.text import plural, size
 from rankwatch.detectors.words import locate
 from rankwatch.schema.finding import Finding, Kind, Severity
 from rankwatch.state.job import Job
-from rankwatch.state.track import Track
+from rankwatch.state.rank_record import RankRecord
 
 # The share of the limit that is left. Batches pass through /dev/shm in bursts, and GPUs are filled on purpose.
 LOW_SHARE = {"host": 0.05, "shm": 0.10, "gpu": 0.03}
@@ -67,24 +67,24 @@ def _on_nodes(job: Job, earlier: dict[str | None, Finding]) -> Iterator[_Shortag
 
 def _on_gpus(job: Job, earlier: dict[str | None, Finding]) -> Iterator[_Shortage]:
     retries_needed = 1 if "fragmentation" in earlier else MIN_RETRIES
-    for track in job.tracks:
-        if (memory := track.report.memory) is None:
+    for record in job.rank_records:
+        if (memory := record.report.memory) is None:
             continue
         if (
             (room := memory.gpu)
             and room.limit_bytes
             and _is_low("gpu", room.available_bytes, room.limit_bytes, earlier)
         ):
-            what = f"the GPU of rank {track.rank}"
-            yield _low("gpu", track.node, track.rank, what, room.available_bytes, room.limit_bytes)
-        elif memory.recent_retries >= retries_needed and (allocator := track.report.allocator):
-            words = f"the allocator of rank {track.rank} keeps emptying its cache to find room"
+            what = f"the GPU of rank {record.rank}"
+            yield _low("gpu", record.node, record.rank, what, room.available_bytes, room.limit_bytes)
+        elif memory.recent_retries >= retries_needed and (allocator := record.report.allocator):
+            words = f"the allocator of rank {record.rank} keeps emptying its cache to find room"
             figures = {
                 "retries": allocator.retries,
                 "reserved_bytes": allocator.reserved_bytes,
                 "peak_bytes": allocator.peak_bytes,
             }
-            yield _Shortage("fragmentation", track.node, track.rank, memory.recent_retries, words, figures)
+            yield _Shortage("fragmentation", record.node, record.rank, memory.recent_retries, words, figures)
 
 
 def _finding(job: Job, shortages: list[_Shortage], before: Finding | None) -> Finding:
@@ -92,7 +92,7 @@ def _finding(job: Job, shortages: list[_Shortage], before: Finding | None) -> Fi
     ranks = tuple(shortage.rank for shortage in shortages if shortage.rank is not None)
     nodes = tuple(sorted({shortage.node for shortage in shortages}))
     others = len(ranks or nodes) - 1
-    there = [track for track in job.tracks if track.node == worst.node]
+    there = [record for record in job.rank_records if record.node == worst.node]
     details = (("culprit", locate(job, ranks)),) if ranks else _held(there) if worst.cause == "host" else ()
     return Finding(
         kind=Kind.MEMORY_PRESSURE,
@@ -100,7 +100,7 @@ def _finding(job: Job, shortages: list[_Shortage], before: Finding | None) -> Fi
         ranks=ranks,
         nodes=nodes,
         cause=worst.cause,
-        step=before.step if before else max((track.report.steps for track in there), default=None),
+        step=before.step if before else max((record.report.steps for record in there), default=None),
         summary=worst.words + (f"; likewise {plural(others, 'more rank' if ranks else 'more node')}" if others else ""),
         advice=_ADVICE[worst.cause],
         details=details,
@@ -108,9 +108,9 @@ def _finding(job: Job, shortages: list[_Shortage], before: Finding | None) -> Fi
     )
 
 
-def _held(tracks: list[Track]) -> tuple[tuple[str, str], ...]:
-    own = {track.rank: track.report.trainer.memory_bytes for track in tracks if track.report.trainer}
-    workers = {track.rank: track.report.workers.memory_bytes for track in tracks if track.report.workers}
+def _held(records: list[RankRecord]) -> tuple[tuple[str, str], ...]:
+    own = {record.rank: record.report.trainer.memory_bytes for record in records if record.report.trainer}
+    workers = {record.rank: record.report.workers.memory_bytes for record in records if record.report.workers}
     if not own:
         return ()
     most = max(own, key=lambda rank: own[rank] + workers.get(rank, 0))

@@ -7,39 +7,39 @@ from functools import partial
 
 from rankwatch.base.text import duration, name_ranks
 from rankwatch.detectors.liveness import outside_stop, rank_lost
+from rankwatch.detectors.liveness.hang_timeout import MIN_HANG_TIMEOUT_SECONDS, hang_timeout, usual_seconds
 from rankwatch.detectors.liveness.hang_words import Culprit, hang_finding, in_call, stuck_device
-from rankwatch.detectors.liveness.patience import MIN_PATIENCE_SECONDS, patience, usual_seconds
 from rankwatch.detectors.liveness.positions import who_waits
 from rankwatch.detectors.liveness.waits import Blame, Cause
 from rankwatch.detectors.words import locate, verb
 from rankwatch.schema.finding import Finding, Kind, Severity
-from rankwatch.schema.inquiry import Account, Sighting
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.rank import RankState
-from rankwatch.state.departure import Part
-from rankwatch.state.inquiries import Suspicion
+from rankwatch.schema.stack_request import Account, RankSnapshot
 from rankwatch.state.job import Job
-from rankwatch.state.track import Track
+from rankwatch.state.rank_exit import Part
+from rankwatch.state.rank_record import RankRecord
+from rankwatch.state.stack_requests import HangSuspicion
 
 STOPPED_SECONDS = 3.0  # A profiler or a debugger stops a process for less.
 TIMEOUT_SHARE = 0.8  # A stall becomes a hang this far into the collective's timeout, while there is time to look.
-UNSEEN_PATIENCES = 5  # For a rank on a node with no agent yet, which may be downloading for all that is known.
+UNSEEN_HANG_TIMEOUTS = 5  # For a rank on a node with no agent yet, which may be downloading for all that is known.
 _MAKING_A_GROUP = "init_process_group"
 
 
 def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
     known = [finding for finding in open_findings if finding.kind in (Kind.HANG, Kind.STALL)]
-    if not known and not job.departures and _has_just_stepped(job):
+    if not known and not job.rank_exits and _has_just_stepped(job):
         return []
     hangs = [finding for finding in known if finding.kind is Kind.HANG]
-    if any(track.report.state is RankState.FAILED for track in job.tracks):  # Being killed is no recovery.
+    if any(record.report.state is RankState.FAILED for record in job.rank_records):  # Being killed is no recovery.
         return hangs or _after_timeout(job)
     if hangs and outside_stop.present_ends(job):  # Nor is a clean exit from a handler for SIGTERM.
         return hangs
     if not _is_seen(job):  # A silent agent is no news, good or bad.
         return known
-    pending = job.inquiries.is_hang_pending
-    found = None if pending and not _has_stopped_rank(job) else _judge(job, job.inquiries.sightings)
+    pending = job.stack_requests.is_hang_pending
+    found = None if pending and not _has_stopped_rank(job) else _judge(job, job.stack_requests.snapshots)
     if pending and not (found and found.cause == Cause.STOPPED):
         return known  # The slots alone could name a victim.
     if hangs and not (found and found.kind is Kind.HANG) and _is_shutting_down(job, hangs[0]):
@@ -49,18 +49,18 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
     return [found] if found else []
 
 
-def suspicion(job: Job) -> Suspicion | None:
+def suspicion(job: Job) -> HangSuspicion | None:
     """Whether the slots alone make the job look hung, so that its ranks should be asked."""
     if _has_just_stepped(job):
         return None
-    failed = any(track.report.state is RankState.FAILED for track in job.tracks)
+    failed = any(record.report.state is RankState.FAILED for record in job.rank_records)
     found = _judge(job, None) if _is_seen(job) and not failed else None
     if found is None or found.kind is not Kind.HANG:
         return None
-    reached = tuple((t.report.pid, t.report.state, t.report.steps, t.report.sequences) for t in job.tracks)
-    # Only an inquiry sees what a rank with no slot is doing, so that is repeated.
-    again = job.now // MIN_PATIENCE_SECONDS if len(job.tracks) < job.world_size else None
-    return Suspicion(hash((reached, again)), ask_devices=found.cause != Cause.STOPPED)
+    reached = tuple((t.report.pid, t.report.state, t.report.steps, t.report.sequences) for t in job.rank_records)
+    # Only a stack request sees what a rank with no slot is doing, so that is repeated.
+    again = job.now // MIN_HANG_TIMEOUT_SECONDS if len(job.rank_records) < job.world_size else None
+    return HangSuspicion(hash((reached, again)), ask_devices=found.cause != Cause.STOPPED)
 
 
 def _has_just_stepped(job: Job) -> bool:
@@ -71,8 +71,8 @@ def _has_just_stepped(job: Job) -> bool:
 
 def _is_shutting_down(job: Job, hang: Finding) -> bool:
     """Whether a rank is on its way out with no step since the hang. How it exits shows if the job recovered."""
-    stepped = hang.step is not None and min(track.report.steps for track in job.tracks) > hang.step
-    return not stepped and any(track.report.alive and track.report.leaving for track in job.tracks)
+    stepped = hang.step is not None and min(record.report.steps for record in job.rank_records) > hang.step
+    return not stepped and any(record.report.alive and record.report.leaving for record in job.rank_records)
 
 
 def _has_stopped_rank(job: Job) -> bool:
@@ -80,66 +80,66 @@ def _has_stopped_rank(job: Job) -> bool:
 
 
 def _least_seconds(job: Job, *, stopped: bool) -> float:
-    return STOPPED_SECONDS if stopped else job.settings.hang_after or MIN_PATIENCE_SECONDS
+    return STOPPED_SECONDS if stopped else job.settings.hang_after or MIN_HANG_TIMEOUT_SECONDS
 
 
 def _is_seen(job: Job) -> bool:
-    return bool(job.nodes) and all(track.is_fresh(job.now) for track in job.tracks)
+    return bool(job.nodes) and all(record.is_fresh(job.now) for record in job.rank_records)
 
 
-def _judge(job: Job, asked: Mapping[int, Sighting] | None) -> Finding | None:
-    tracks, sightings = job.tracks, asked or {}
-    alive = [track for track in tracks if track.report.alive]
+def _judge(job: Job, asked: Mapping[int, RankSnapshot] | None) -> Finding | None:
+    records, snapshots = job.rank_records, asked or {}
+    alive = [record for record in records if record.report.alive]
     if not alive:
         return None
-    age = min(track.step_age(job.now) for track in alive)
-    stopped = tuple(track.rank for track in alive if track.report.state is RankState.STOPPED)
-    limit = patience(job)
+    age = min(record.step_age(job.now) for record in alive)
+    stopped = tuple(record.rank for record in alive if record.report.state is RankState.STOPPED)
+    limit = hang_timeout(job)
     if age < _least_seconds(job, stopped=bool(stopped)):
         return None
-    blame = who_waits(job, sightings)
+    blame = who_waits(job, snapshots)
     if stopped and len(stopped) < len(alive):
         waiting = tuple(rank for rank in blame.waiting if rank not in stopped)
         missed = blame.missed if blame.late == stopped else frozenset()
-        return _hang(job, Blame(Cause.STOPPED, stopped, waiting, blame.calls, missed), sightings, age)
-    waiting_tracks = [job.ranks[rank] for rank in blame.waiting]
-    near_timeout = _near_timeout(blame, waiting_tracks)
+        return _hang(job, Blame(Cause.STOPPED, stopped, waiting, blame.calls, missed), snapshots, age)
+    waiting_records = [job.ranks[rank] for rank in blame.waiting]
+    near_timeout = _near_timeout(blame, waiting_records)
     if age < limit:
         if not near_timeout or job.settings.hang_after:
             return None
-        limit = age / 2  # Patience that outlasts the timeout is no use.
-    idle = {track.rank for track in tracks if job.now - track.worked_at >= limit}
-    if all(track.report.leaving for track in alive):
-        stuck = tuple(track.rank for track in alive if track.rank in idle and not track.info.interactive)
-        return _hang(job, Blame(Cause.BLOCKED, stuck, ()), sightings, age) if stuck else None
-    done = len(alive) < len(tracks) or any(t.info.interactive or t.report.phase is Phase.EXIT for t in alive)
+        limit = age / 2  # A hang timeout that outlasts the collective's timeout is no use.
+    idle = {record.rank for record in records if job.now - record.worked_at >= limit}
+    if all(record.report.leaving for record in alive):
+        stuck = tuple(record.rank for record in alive if record.rank in idle and not record.info.interactive)
+        return _hang(job, Blame(Cause.BLOCKED, stuck, ()), snapshots, age) if stuck else None
+    done = len(alive) < len(records) or any(t.info.interactive or t.report.phase is Phase.EXIT for t in alive)
     if done and not blame.waiting:  # After training, a rank may take as long as it likes.
         return None
     suspects = [job.ranks[rank] for rank in blame.late if rank in job.ranks]
     if blame.late and not suspects:
         # Of a rank that has never reported, only a wait to make the group shows that it is late and not just unseen.
-        if all(t.report.waiting_in == _MAKING_A_GROUP for t in waiting_tracks) and idle >= set(blame.waiting):
-            seen = [sightings.get(rank) for rank in blame.late]
-            may_work = any(own.is_working if own else age < UNSEEN_PATIENCES * limit for own in seen)
-            return _late_start(job, blame, age) if asked is not None and may_work else _hang(job, blame, sightings, age)
+        if all(t.report.waiting_in == _MAKING_A_GROUP for t in waiting_records) and idle >= set(blame.waiting):
+            seen = [snapshots.get(rank) for rank in blame.late]
+            may_work = any(own.is_working if own else age < UNSEEN_HANG_TIMEOUTS * limit for own in seen)
+            return _late_start(job, blame, age) if asked is not None and may_work else _hang(job, blame, snapshots, age)
         if not near_timeout:
             return None
         blame = Blame(Cause.TRANSPORT, (), blame.waiting, blame.calls)
-    working = [track for track in suspects if track.rank not in idle]
+    working = [record for record in suspects if record.rank not in idle]
     if blame.cause is Cause.BLOCKED and blame.waiting:
         # A rank that sleeps beside one that works is likely waiting for its download or its build, on a file lock.
-        busy_nodes = {track.agent for track in working}
-        stuck = tuple(track.rank for track in suspects if track.agent not in busy_nodes)
-        if late := stuck or tuple(track.rank for track in working if near_timeout):
-            return _hang(job, replace(blame, late=late), sightings, age)
+        busy_nodes = {record.agent for record in working}
+        stuck = tuple(record.rank for record in suspects if record.agent not in busy_nodes)
+        if late := stuck or tuple(record.rank for record in working if near_timeout):
+            return _hang(job, replace(blame, late=late), snapshots, age)
         suspects = working
-    elif near_timeout or idle >= {track.rank for track in suspects or alive}:
-        return _hang(job, replace(blame, cause=Cause.STOPPED) if stopped else blame, sightings, age)
-    return _stall(job, suspects or alive, waiting_tracks, age)
+    elif near_timeout or idle >= {record.rank for record in suspects or alive}:
+        return _hang(job, replace(blame, cause=Cause.STOPPED) if stopped else blame, snapshots, age)
+    return _stall(job, suspects or alive, waiting_records, age)
 
 
 def _after_timeout(job: Job) -> list[Finding]:
-    """A short timeout ends the job before our patience does. The slots still show whom the others waited for."""
+    """A short collective timeout can end the job first. The slots still show whom the others waited for."""
     ends = rank_lost.abnormal_ends(job)
     settled = ends and (job.is_over or job.now - ends[0].heard_at >= rank_lost.SETTLE_SECONDS)
     if not settled or ends[0].part is not Part.TIMED_OUT or rank_lost.detect(job, ()):
@@ -149,45 +149,45 @@ def _after_timeout(job: Job) -> list[Finding]:
     return [replace(finding, summary=f"{finding.summary}, and then a collective timed out")]
 
 
-def _near_timeout(blame: Blame, waiting: list[Track]) -> bool:
+def _near_timeout(blame: Blame, waiting: list[RankRecord]) -> bool:
     """A wait that is in no group's call, as for the store, has no timeout that is known."""
     awaited = {call.group for call in blame.calls.values()}
     groups = [
         group
-        for track in waiting
-        for group in track.info.groups
-        if group.key in awaited or (not awaited and track.report.waiting_in in ("send", "recv"))
+        for record in waiting
+        for group in record.info.groups
+        if group.key in awaited or (not awaited and record.report.waiting_in in ("send", "recv"))
     ]
     timeouts = [group.timeout_seconds for group in groups if group.timeout_seconds]
-    return bool(timeouts) and max(track.report.mark_age_seconds for track in waiting) >= TIMEOUT_SHARE * min(timeouts)
+    return bool(timeouts) and max(record.report.mark_age_seconds for record in waiting) >= TIMEOUT_SHARE * min(timeouts)
 
 
 def _no_step(job: Job, age: float) -> tuple[str, int]:
-    step = min(track.report.steps for track in job.tracks)
+    step = min(record.report.steps for record in job.rank_records)
     usual = usual_seconds(job)
     usually = f" (usually {duration(usual)})" if usual else ""
     return f"no step for {duration(age)}{usually}, " + (f"after step {step}" if step else "since the start"), step
 
 
-def _hang(job: Job, blame: Blame, sightings: Mapping[int, Sighting], age: float) -> Finding:
+def _hang(job: Job, blame: Blame, snapshots: Mapping[int, RankSnapshot], age: float) -> Finding:
     summary, step = _no_step(job, age)
     return hang_finding(
         blame,
-        {rank: _culprit(job.ranks.get(rank), sightings.get(rank), blame, rank) for rank in blame.late},
+        {rank: _culprit(job.ranks.get(rank), snapshots.get(rank), blame, rank) for rank in blame.late},
         summary=summary,
         locate=partial(locate, job),
-        waiting_in={track.rank: track.report.waiting_in for track in job.tracks},
+        waiting_in={record.rank: record.report.waiting_in for record in job.rank_records},
         step=step,
         seconds=age,
     )
 
 
-def _culprit(track: Track | None, seen: Sighting | None, blame: Blame, rank: int) -> Culprit:
-    where = (seen.where if seen else None) or (track.report.where if track else None)
-    if track is None:
+def _culprit(record: RankRecord | None, seen: RankSnapshot | None, blame: Blame, rank: int) -> Culprit:
+    where = (seen.where if seen else None) or (record.report.where if record else None)
+    if record is None:
         doing = "not yet at rankwatch.init()" + (f", but in {where}" if where else "")
         return Culprit(doing=doing, where=where, phase=Phase.STARTUP, advice="Check that it started, and read its log.")
-    report, call = track.report, blame.calls.get(rank)
+    report, call = record.report, blame.calls.get(rank)
     account = (seen.account if seen else None) or Account()
     notes, advice = [], None
     if account.handling is not None:
@@ -215,10 +215,10 @@ def _culprit(track: Track | None, seen: Sighting | None, blame: Blame, rank: int
     return Culprit(doing=doing, where=where, phase=report.phase, notes=tuple(notes), advice=advice)
 
 
-def _stall(job: Job, late: list[Track], waiting: list[Track], age: float) -> Finding:
-    latest = max(late, key=lambda track: track.worked_at)
+def _stall(job: Job, late: list[RankRecord], waiting: list[RankRecord], age: float) -> Finding:
+    latest = max(late, key=lambda record: record.worked_at)
     worker, idle_seconds = latest.report, job.now - latest.worked_at
-    ranks = tuple(track.rank for track in late) if waiting and len(late) < job.world_size else ()
+    ranks = tuple(record.rank for record in late) if waiting and len(late) < job.world_size else ()
     who = f"{name_ranks(ranks)} {verb(ranks, 'is', 'are')}" if ranks else "the job is"
     summary, step = _no_step(job, age)
     return Finding(
@@ -231,7 +231,7 @@ def _stall(job: Job, late: list[Track], waiting: list[Track], age: float) -> Fin
         summary=f"{summary}, but {who} at work in {worker.where or worker.phase.value}"
         + (f" ({worker.working})" if worker.working else ""),
         advice="Nothing, if that work is meant to take this long.",
-        evidence={"seconds": age, "idle_seconds": idle_seconds, "waiting_ranks": [track.rank for track in waiting]},
+        evidence={"seconds": age, "idle_seconds": idle_seconds, "waiting_ranks": [record.rank for record in waiting]},
     )
 
 

@@ -8,9 +8,9 @@ from rankwatch.detectors.words import locate
 from rankwatch.schema.finding import Finding, Kind, Severity
 from rankwatch.schema.rank import RankState
 from rankwatch.schema.report import NODE_LOST_SECONDS
-from rankwatch.state.departure import Part
 from rankwatch.state.job import Job
-from rankwatch.state.track import FRESH_SECONDS
+from rankwatch.state.rank_exit import Part
+from rankwatch.state.rank_record import FRESH_SECONDS
 
 
 def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
@@ -20,27 +20,29 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
     # A job that is over can't wait out the silence. Its ranks' broken connections are proof enough.
     cut_at = ends[0].at if job.is_over and ends and ends[0].part in (Part.CUT_OFF, Part.FAILED) else None
     lost = [
-        track
-        for track in job.tracks
-        if track.report.alive
-        and track.report.state is not RankState.FINISHED
+        record
+        for record in job.rank_records
+        if record.report.alive
+        and record.report.state is not RankState.FINISHED
         and (
-            job.silent_seconds(track) >= NODE_LOST_SECONDS
-            or (cut_at is not None and track.seen_at < cut_at)
-            or (track.rank in named and track.seen_at < job.now - FRESH_SECONDS / 2)
+            job.silent_seconds(record) >= NODE_LOST_SECONDS
+            or (cut_at is not None and record.seen_at < cut_at)
+            or (record.rank in named and record.seen_at < job.now - FRESH_SECONDS / 2)
         )
     ]
     if not lost or not job.nodes:
         return known if lost else []
-    ranks, nodes = tuple(track.rank for track in lost), tuple(sorted({track.node for track in lost}))
-    seconds = min(job.silent_seconds(track) for track in lost)
-    others = [track for track in job.tracks if track.is_fresh(job.now) and track.report.alive]
-    if any(track.step_age(job.now) < seconds / 2 for track in others):
+    ranks, nodes = tuple(record.rank for record in lost), tuple(sorted({record.node for record in lost}))
+    seconds = min(job.silent_seconds(record) for record in lost)
+    others = [record for record in job.rank_records if record.is_fresh(job.now) and record.report.alive]
+    if any(record.step_age(job.now) < seconds / 2 for record in others):
         effect = "training goes on, but those ranks are unwatched"
         advice = "Check the network from there to rank 0's node, and that the agent isn't stopped."
     else:
         effect = (
-            "the other ranks have stopped training" if len(lost) < len(job.tracks) else "nothing is known of the job"
+            "the other ranks have stopped training"
+            if len(lost) < len(job.rank_records)
+            else "nothing is known of the job"
         )
         advice = "Check that it is up and on the network, and exclude it when you restart."
     subject = f"{nodes[0]} has" if len(nodes) == 1 else f"{plural(len(nodes), 'node')} have"
@@ -50,7 +52,7 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
             severity=Severity.CRITICAL,
             ranks=ranks,
             nodes=nodes,
-            step=min(track.report.steps for track in lost),
+            step=min(record.report.steps for record in lost),
             summary=f"{subject} been silent for {duration(seconds)}",
             advice=advice,
             details=(("culprit", locate(job, ranks)), ("effect", effect)),

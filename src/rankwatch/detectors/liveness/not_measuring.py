@@ -25,14 +25,14 @@ _BLIND_SPOTS = {
 
 
 def detect(job: Job, _open_findings: Sequence[Finding]) -> list[Finding]:
-    roster = job.roster
-    spots = roster.blind_spots - ({BlindSpot.NO_PHASES} if len(roster.tracks) == 1 else set())
+    peer_groups = job.peer_groups
+    spots = peer_groups.blind_spots - ({BlindSpot.NO_PHASES} if len(peer_groups.rank_records) == 1 else set())
     problems = [_BLIND_SPOTS[spot] for spot in sorted(spots)]
-    if job.settings.layout and roster.tracks and not roster.layout:
+    if job.settings.layout and peer_groups.rank_records and not peer_groups.layout:
         size = math.prod(size for _, size in job.settings.layout)
         problem = f"RANKWATCH_LAYOUT describes {size} ranks and the job has {job.world_size}, so it is ignored"
         problems.append((problem, "Make the sizes multiply to the world size."))
-    if broken := sorted(roster.broken_hooks):
+    if broken := sorted(peer_groups.broken_hooks):
         problems.append((f"these hooks are off: {', '.join(broken)}", "Report the fault, with your version of torch."))
     problems += unanswered(job)
     if not problems:

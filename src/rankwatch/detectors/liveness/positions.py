@@ -4,38 +4,38 @@ from collections.abc import Collection, Mapping
 from weakref import WeakKeyDictionary
 
 from rankwatch.detectors.liveness.waits import Blame, Position, follow
-from rankwatch.schema.inquiry import Account, Sighting
 from rankwatch.schema.rank import UNCOUNTED
+from rankwatch.schema.stack_request import Account, RankSnapshot
 from rankwatch.state.job import Job
 
 _NO_ACCOUNT = Account()
-# The last answer for each job, with sightings and without, after the moves and sightings that it was for. Finding one
+# The last answer for each job, with snapshots and without, after the moves and snapshots that it was for. Finding one
 # takes 20 µs a rank, and in a hang nothing moves.
-_answers: WeakKeyDictionary[Job, dict[bool, tuple[int, Mapping[int, Sighting], Blame]]] = WeakKeyDictionary()
+_answers: WeakKeyDictionary[Job, dict[bool, tuple[int, Mapping[int, RankSnapshot], Blame]]] = WeakKeyDictionary()
 
 
-def who_waits(job: Job, sightings: Mapping[int, Sighting], timed_out: Collection[int] = ()) -> Blame:
+def who_waits(job: Job, snapshots: Mapping[int, RankSnapshot], timed_out: Collection[int] = ()) -> Blame:
     if timed_out:
-        return _follow(job, sightings, set(timed_out))
+        return _follow(job, snapshots, set(timed_out))
     answers = _answers.setdefault(job, {})
-    last = answers.get(bool(sightings))
-    if last is None or last[0] != job.moves or (sightings and last[1] is not sightings):
-        last = answers[bool(sightings)] = job.moves, sightings, _follow(job, sightings, ())
+    last = answers.get(bool(snapshots))
+    if last is None or last[0] != job.moves or (snapshots and last[1] is not snapshots):
+        last = answers[bool(snapshots)] = job.moves, snapshots, _follow(job, snapshots, ())
     return last[2]
 
 
-def _follow(job: Job, sightings: Mapping[int, Sighting], timed_out: Collection[int]) -> Blame:
+def _follow(job: Job, snapshots: Mapping[int, RankSnapshot], timed_out: Collection[int]) -> Blame:
     uncounted = {
         group.key
-        for track in job.tracks
-        if UNCOUNTED in track.report.sequences
-        for group, count in zip(track.info.groups, track.report.sequences, strict=False)
+        for record in job.rank_records
+        if UNCOUNTED in record.report.sequences
+        for group, count in zip(record.info.groups, record.report.sequences, strict=False)
         if count == UNCOUNTED
     }
     positions, sizes = [], {}
-    for track in job.tracks:
-        rank, report, groups = track.rank, track.report, track.info.groups
-        account = (sightings[rank].account if rank in sightings else None) or _NO_ACCOUNT
+    for record in job.rank_records:
+        rank, report, groups = record.rank, record.report, record.info.groups
+        account = (snapshots[rank].account if rank in snapshots else None) or _NO_ACCOUNT
         enqueued = {g.key: count for g, count in zip(groups, report.sequences, strict=False) if g.key not in uncounted}
         for group in groups:
             sizes[group.key] = group.size

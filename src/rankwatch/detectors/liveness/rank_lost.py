@@ -10,8 +10,8 @@ from rankwatch.detectors.words import verb
 from rankwatch.schema.ending import signal_name
 from rankwatch.schema.finding import Finding, Kind, Severity
 from rankwatch.schema.phases import Phase
-from rankwatch.state.departure import Departure, Part
 from rankwatch.state.job import Job
+from rankwatch.state.rank_exit import Part, RankExit
 
 SETTLE_SECONDS = 1.0  # So that every node has told of its ranks, which agents do at once.
 AFTERMATH_SECONDS = 2.0  # Later than this after a first end, a SIGKILL is the launcher's clean-up.
@@ -29,8 +29,8 @@ _NATIVE_ADVICE = "Native code crashed. Rerun with PYTHONFAULTHANDLER=1 to see th
 
 def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
     known = [finding for finding in open_findings if finding.kind is Kind.RANK_LOST]
-    if not job.departures:  # A restarted hub has yet to hear from the ranks.
-        unheard = (not track.is_fresh(job.now) or not track.report.steps for track in job.tracks)
+    if not job.rank_exits:  # A restarted hub has yet to hear from the ranks.
+        unheard = (not record.is_fresh(job.now) or not record.report.steps for record in job.rank_records)
         return known if known and any(unheard) else []
     ends = abnormal_ends(job)
     if not ends or any(end.in_hang for end in ends):
@@ -40,29 +40,33 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
     return judge_ends(job, ends, known)
 
 
-def judge_ends(job: Job, ends: list[Departure], known: list[Finding]) -> list[Finding]:
+def judge_ends(job: Job, ends: list[RankExit], known: list[Finding]) -> list[Finding]:
     """The finding that these ends call for. It is `known` while it is too early to say."""
     # After a restart the ends are the last attempt's, whose ranks are absent. A dead node's were never heard to end.
-    peers = job.tracks if job.attempt.departures else [*job.tracks, *(t for t in job.absent.values() if t.report.alive)]
-    all_heard = all(track.seen_at >= ends[0].at or track.rank in job.departures for track in peers)
+    peers = (
+        job.rank_records
+        if job.attempt.rank_exits
+        else [*job.rank_records, *(t for t in job.absent.values() if t.report.alive)]
+    )
+    all_heard = all(record.seen_at >= ends[0].at or record.rank in job.rank_exits for record in peers)
     culprits = _own_failures(ends, all_heard=all_heard)
     if (sent := outside_stop.job_signal(job, ends)) and (sent == signal.SIGKILL or not culprits):
         return []
     if culprits := culprits or _left_without_a_word(job, ends):
         others = [end for end in outside_stop.killed_with(job, culprits[0], ends) if end not in culprits]
         return [_finding(job, culprits + others)]
-    all_known = all_heard and (len(job.tracks) == job.world_size or job.is_over)
+    all_known = all_heard and (len(job.rank_records) == job.world_size or job.is_over)
     return [_connection_lost(ends)] if ends[0].part is Part.CUT_OFF and all_known else known
 
 
-def abnormal_ends(job: Job) -> list[Departure]:
-    return sorted((end for end in job.departures.values() if end.part is not Part.FINISHED), key=lambda end: end.at)
+def abnormal_ends(job: Job) -> list[RankExit]:
+    return sorted((end for end in job.rank_exits.values() if end.part is not Part.FINISHED), key=lambda end: end.at)
 
 
-def _own_failures(ends: list[Departure], *, all_heard: bool) -> list[Departure]:
+def _own_failures(ends: list[RankExit], *, all_heard: bool) -> list[RankExit]:
     first = ends[0]
 
-    def counts(end: Departure) -> bool:
+    def counts(end: RankExit) -> bool:
         if end.ending.signal == signal.SIGABRT and not end.ending.failure and not all_heard:
             return False  # NCCL aborts a rank whose peer's node has died.
         in_aftermath = end.at - first.at > AFTERMATH_SECONDS
@@ -73,12 +77,12 @@ def _own_failures(ends: list[Departure], *, all_heard: bool) -> list[Departure]:
     return [end for end in failed if _manner(end) == _manner(failed[0])]
 
 
-def _manner(end: Departure) -> object:
+def _manner(end: RankExit) -> object:
     failure = end.ending.failure
     return (failure.error.partition(":")[0], failure.where) if failure else (end.ending.signal, end.ending.status)
 
 
-def _left_without_a_word(job: Job, ends: list[Departure]) -> list[Departure]:
+def _left_without_a_word(job: Job, ends: list[RankExit]) -> list[RankExit]:
     """With no error of a rank's own to go by, the peers' broken connections show that one left early."""
     cut_off = [end for end in ends if end.part is Part.CUT_OFF]
     killed = [end for end in ends if end.part in (Part.VANISHED, Part.STOPPED) and not end.ending.failure]
@@ -91,13 +95,13 @@ def _left_without_a_word(job: Job, ends: list[Departure]) -> list[Departure]:
             return [first]
     if ends[0].part is not Part.CUT_OFF:
         return []
-    gone = [end for end in job.departures.values() if end.part in (Part.FINISHED, Part.STOPPED)]
+    gone = [end for end in job.rank_exits.values() if end.part in (Part.FINISHED, Part.STOPPED)]
     early = [end for end in gone if end.report.phase is Phase.EXIT and not end.ending.asked_to_stop]
     # A peer may catch its broken connection and leave cleanly.
     return [end for end in early if not end.ending.failure] or early[:1]
 
 
-def _finding(job: Job, culprits: list[Departure]) -> Finding:
+def _finding(job: Job, culprits: list[RankExit]) -> Finding:
     first, ranks = culprits[0], tuple(sorted(end.rank for end in culprits))
     report, failure = first.report, first.ending.failure
     cause, what, advice = _explain(first)
@@ -140,7 +144,7 @@ def _finding(job: Job, culprits: list[Departure]) -> Finding:
     )
 
 
-def _explain(end: Departure) -> tuple[str, str, str]:
+def _explain(end: RankExit) -> tuple[str, str, str]:
     """The cause, what happened, and the advice."""
     ending = end.ending
     worker_killed = ending.failure and re.search(
@@ -165,7 +169,7 @@ def _explain(end: Departure) -> tuple[str, str, str]:
     return "exit", f"exited with {status}", "The script or a library ended the process. Read that rank's last output."
 
 
-def _connection_lost(ends: list[Departure]) -> Finding:
+def _connection_lost(ends: list[RankExit]) -> Finding:
     first = ends[0]
     assert first.ending.failure is not None
     return Finding(

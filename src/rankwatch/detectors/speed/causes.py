@@ -12,7 +12,7 @@ from rankwatch.detectors.speed.sampling import ON_DEVICE, lead
 from rankwatch.schema.phases import OWN_PHASES, Phase
 from rankwatch.schema.slot import Column
 from rankwatch.state.job import Job
-from rankwatch.state.pace import lower_median
+from rankwatch.state.step_times import lower_median
 from rankwatch.state.window import Floats, column
 
 NEARLY_ALL = 0.8
@@ -52,11 +52,11 @@ class Explanation:
 
 
 def explain(job: Job, slow: tuple[int, ...], peer: int | None, excess: Excess) -> Explanation:
-    pace = job.pace
-    by_phase = {phase: excess(pace.phase(phase)) for phase in OWN_PHASES}
+    step_times = job.step_times
+    by_phase = {phase: excess(step_times.phase(phase)) for phase in OWN_PHASES}
     phase = max(by_phase, key=by_phase.__getitem__)
     on_device = job.ranks[slow[0]].info.gpu_uuid is not None and (
-        excess(pace.column(column(phase) - Column.PHASES + Column.HOST_BOUND)) < EXPLAINS * by_phase[phase]
+        excess(step_times.column(column(phase) - Column.PHASES + Column.HOST_BOUND)) < EXPLAINS * by_phase[phase]
     )
     cause, reason = _cause(job, slow, peer, phase, excess, on_device=on_device) or (None, None)
     evidence: dict[str, Any] = {"excess_seconds": {phase.value: seconds for phase, seconds in by_phase.items()}}
@@ -77,25 +77,25 @@ def explain(job: Job, slow: tuple[int, ...], peer: int | None, excess: Excess) -
 def _cause(
     job: Job, slow: tuple[int, ...], peer: int | None, phase: Phase, excess: Excess, *, on_device: bool
 ) -> tuple[str, str] | None:
-    pace = job.pace
-    needed = EXPLAINS * excess(pace.own)
+    step_times = job.step_times
+    needed = EXPLAINS * excess(step_times.own)
     for cause, index, what in (
         ("compiling", Column.COMPILE_SECONDS, "compiling"),
         ("gc", Column.GC_SECONDS, "garbage collection"),
     ):
-        if (seconds := excess(pace.column(index))) >= needed:
+        if (seconds := excess(step_times.column(index))) >= needed:
             return cause, f"{what}, for {duration(seconds)} more in a step"
-    if usual := float(lower_median(pace.work.mean(axis=1))):
-        more = excess(pace.work) / usual
+    if usual := float(lower_median(step_times.work.mean(axis=1))):
+        more = excess(step_times.work) / usual
         # Attention's cost grows with the square of the length.
-        if ((1 + more) ** 2 - 1) * float(np.median(pace.own)) >= needed:
+        if ((1 + more) ** 2 - 1) * float(np.median(step_times.own)) >= needed:
             return "more_work", f"its batches are {more:.0%} larger"
     if on_device or not job.ranks[slow[0]].info.gpu_uuid:
         throttled = [card for rank in slow if (card := job.card_of(job.ranks[rank])) and card.slowed_by]
         if len(throttled) > EXPLAINS * len(slow):
             return "gpu_throttled", f"GPU {throttled[0].index} is {throttling(throttled[0])}"
     starved = _starved(job, slow[0], phase)
-    if not on_device and (starved - _starved(job, peer, phase)) * float(pace.seconds[-8:].mean()) >= needed:
+    if not on_device and (starved - _starved(job, peer, phase)) * float(step_times.seconds[-8:].mean()) >= needed:
         return "cpu_starved", f"it is ready to run and gets no CPU for {starved:.0%} of the time"
     return None
 

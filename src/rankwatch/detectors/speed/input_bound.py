@@ -8,19 +8,19 @@ from rankwatch.detectors.words import cost
 from rankwatch.schema.finding import Finding, Kind, Severity, first_of
 from rankwatch.schema.phases import Phase
 from rankwatch.state.job import Job
-from rankwatch.state.pace import blocks
+from rankwatch.state.step_times import blocks
 
 SHARE, STILL_OPEN_SHARE = 0.25, 0.20
 MIN_ROWS, MIN_SECONDS = 16, 10.0  # Longer than a slowdown needs, which is the better finding where there is a past.
 
 
 def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
-    pace = job.pace
+    step_times = job.step_times
     before = first_of(Kind.INPUT_BOUND, open_findings)
-    rows = pace.rows_covering(MIN_SECONDS, MIN_ROWS)
-    if len(pace) < rows or any(f.kind is Kind.SLOWDOWN and f.phase is Phase.DATA for f in open_findings):
+    rows = step_times.rows_covering(MIN_SECONDS, MIN_ROWS)
+    if len(step_times) < rows or any(f.kind is Kind.SLOWDOWN and f.phase is Phase.DATA for f in open_findings):
         return [before] if before else []
-    data, seconds = pace.phase(Phase.DATA)[:, -rows:], pace.seconds[-rows:]
+    data, seconds = step_times.phase(Phase.DATA)[:, -rows:], step_times.seconds[-rows:]
     if data[0].sum() < STILL_OPEN_SHARE * seconds.sum():
         return []
     pairs = zip(blocks(data), blocks(seconds), strict=True)
@@ -28,16 +28,16 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
     if min(shares) <= SHARE:
         return [before] if before and max(shares) > STILL_OPEN_SHARE else []
     lost = float(data.mean(axis=1).min())
-    ratio = pace.ratio(lost, rows)
+    ratio = step_times.ratio(lost, rows)
     verdict = Finding(
         kind=Kind.INPUT_BOUND,
         severity=Severity.WARNING,
         phase=Phase.DATA,
-        step=before.step if before else int(pace.step[-rows]),
+        step=before.step if before else int(step_times.step[-rows]),
         slowdown_ratio=ratio,
         summary=f"every rank waits {duration(lost)} for data, which is {1 - 1 / ratio:.0%} of every step",
         advice="Give the DataLoader more workers, and move the data to faster storage or preprocess it once.",
         details=(cost(float(seconds.mean()), ratio),),
-        evidence=lead(int(pace.ranks[0]), None, lost, against_past=False),
+        evidence=lead(int(step_times.ranks[0]), None, lost, against_past=False),
     )
     return [keep_line(before, verdict)]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from rankwatch.state.pace import BLOCKS, Indices, Pace, lower_median
+from rankwatch.state.step_times import BLOCKS, Indices, StepTimes, lower_median
 from rankwatch.state.window import Floats
 
 MIN_SECONDS = 4.0  # With fast steps, a neighbour's hiccup can last for many of them.
@@ -32,22 +32,22 @@ STILL_NAMED = Bar(share=0.03, sigmas=1.0, evenness=0.0)
 
 @dataclass(frozen=True)
 class Lateness:
-    late: Indices  # Into `pace.ranks`.
+    late: Indices  # Into `step_times.ranks`.
     rows: int  # The window in which they are most evenly late, which is the one to measure in.
     evenness: float
 
 
-def find_late(pace: Pace, named: NDArray[np.bool_]) -> Lateness | None:
+def find_late(step_times: StepTimes, named: NDArray[np.bool_]) -> Lateness | None:
     """Try windows that double in length. `named` marks the ranks that are already in a finding."""
-    shortest = -(-pace.rows_covering(MIN_SECONDS, BLOCKS) // BLOCKS) * BLOCKS
-    windows = [shortest << doublings for doublings in range(8) if shortest << doublings <= len(pace)]
+    shortest = -(-step_times.rows_covering(MIN_SECONDS, BLOCKS) // BLOCKS) * BLOCKS
+    windows = [shortest << doublings for doublings in range(8) if shortest << doublings <= len(step_times)]
     if not windows:
         return None
-    evenness = np.full((len(windows), len(pace.ranks)), -1.0)
-    for members in pace.roles.values():
+    evenness = np.full((len(windows), len(step_times.ranks)), -1.0)
+    for members in step_times.roles.values():
         if len(members) > 1:
-            own = pace.own if len(members) == len(pace.ranks) else pace.own[members]
-            evenness[:, members] = _test(pace, own, windows, named[members])
+            own = step_times.own if len(members) == len(step_times.ranks) else step_times.own[members]
+            evenness[:, members] = _test(step_times, own, windows, named[members])
     late = np.flatnonzero((evenness >= 0).any(axis=0))
     if not len(late):
         return None
@@ -55,23 +55,24 @@ def find_late(pace: Pace, named: NDArray[np.bool_]) -> Lateness | None:
     return Lateness(late, windows[int(scores.argmax())], float(scores.max()))
 
 
-def is_still_late(pace: Pace, named: NDArray[np.bool_], excess_seconds: float, since_step: int) -> bool:
+def is_still_late(step_times: StepTimes, named: NDArray[np.bool_], excess_seconds: float, since_step: int) -> bool:
     """Whether a named rank keeps a third of the excess that it was found with.
 
     `find_late` compares means, so one long step of a peer can hide a straggler from it. That is no recovery. Here ranks
     are compared step by step, and one in which the peers were slower takes back at most a third of the excess.
     """
-    well_rows = pace.rows_covering(WELL_SECONDS, BLOCKS - 1)
-    since = int(np.count_nonzero(pace.step >= since_step)) or len(pace)  # A restarted job counts from 1 again.
+    well_rows = step_times.rows_covering(WELL_SECONDS, BLOCKS - 1)
+    # A restarted job counts from 1 again.
+    since = int(np.count_nonzero(step_times.step >= since_step)) or len(step_times)
     rows = min(since, max(2 * well_rows, WELL_PERIODS * MAX_PERIOD_ROWS))
     if rows < BLOCKS or excess_seconds <= 0:
         return False
-    for members in pace.roles.values():
+    for members in step_times.roles.values():
         if named[members].all() or not named[members].any():
             continue
-        usual = lower_median(pace.own[members[~named[members]], -rows:])
+        usual = lower_median(step_times.own[members[~named[members]], -rows:])
         least = max(excess_seconds / 3, STILL_NAMED.share * float(np.median(usual)))
-        for own in pace.own[members[named[members]], -rows:]:
+        for own in step_times.own[members[named[members]], -rows:]:
             series = np.maximum(own - usual, -excess_seconds / 3)
             if series.mean() <= least or not _recurs(series, well_rows):
                 continue
@@ -89,7 +90,7 @@ def _noise(own: Floats) -> float:
     return float(lower_median(deviations)) * (1 + 4 / ((rows - 1) * (len(own) - 1)))  # Few values may agree by luck.
 
 
-def _test(pace: Pace, own: Floats, windows: list[int], named: NDArray[np.bool_]) -> Floats:
+def _test(step_times: StepTimes, own: Floats, windows: list[int], named: NDArray[np.bool_]) -> Floats:
     """Each rank's evenness in each window, or -1 where it isn't late."""
     means = np.stack([own[:, -rows:].sum(axis=1) / rows for rows in windows], axis=1)
     usual = lower_median(means)
@@ -100,7 +101,7 @@ def _test(pace: Pace, own: Floats, windows: list[int], named: NDArray[np.bool_])
         return result
     # More ranks give more chances of a fluke.
     noise = _noise(own) * (1 + np.log(len(own)) / 20)
-    well_rows = pace.rows_covering(WELL_SECONDS, BLOCKS - 1)
+    well_rows = step_times.rows_covering(WELL_SECONDS, BLOCKS - 1)
     typical = {
         index: own[means[:, index] <= usual[index], -windows[index] :].mean(axis=0) for index in set(suspects[:, 1])
     }
@@ -112,13 +113,14 @@ def _test(pace: Pace, own: Floats, windows: list[int], named: NDArray[np.bool_])
         # The worst block is left out, or one spike would lift a slightly slow rank over the bar.
         excess = levels[:-1].mean() - (usual[index] - typical[index].mean())
         error = noise * np.sqrt(2 / rows) * (1 + 4 / rows)  # A short window is far from normal.
-        if named[rank] and len(pace) < 2 * SHORT_HISTORY_ROWS:  # One spike would pass for the noise, and clear it.
+        # One spike would pass for the noise, and clear it.
+        if named[rank] and len(step_times) < 2 * SHORT_HISTORY_ROWS:
             error = 0.0
         least = bar.share * usual[index]
-        if pace.tolerance.min_brief_excess and not named[rank] and rows < BRIEF_ROWS:
+        if step_times.tolerance.min_brief_excess and not named[rank] and rows < BRIEF_ROWS:
             # A rank that is late every few steps makes the job's steps jitter, but not its peers' own work.
             jitter = JITTER_MEDIANS * np.median(np.abs(np.diff(typical[index])))
-            least = max(least, min(pace.tolerance.min_brief_excess * usual[index], jitter))
+            least = max(least, min(step_times.tolerance.min_brief_excess * usual[index], jitter))
         if excess > max(least, bar.sigmas * error) and evenness >= bar.evenness and _recurs(series, well_rows):
             result[index, rank] = evenness
     return result

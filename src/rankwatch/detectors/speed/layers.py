@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from statistics import median_low
 
 from rankwatch.schema.profile import Capture, Difference, RowKind
-from rankwatch.state.pace import WARNING_RATIO
+from rankwatch.state.step_times import WARNING_RATIO
 
 MOST = 0.5  # A layer is named if it has this much of the rank's excess,
 SLOWER_RATIO = 1.2  # and is this much more slowed than the rest of the rank, as it isn't on a slow card.

@@ -13,7 +13,7 @@ from typing import Any
 from rankwatch.base.frames import Frame
 from rankwatch.schema.finding import Finding, Severity
 from rankwatch.schema.phases import Phase
-from rankwatch.schema.report import Line, Profile, SampleRequest
+from rankwatch.schema.report import Line, SampleRequest, StackSamples
 from rankwatch.state.job import Job
 
 MIN_SECONDS, MAX_SECONDS = 2, 120  # Of one round, which covers at least two steps.
@@ -65,7 +65,7 @@ class _Samples:
     hits: dict[Line, float] = field(default_factory=dict)
     step_seconds: float = 0.0
 
-    def add(self, profile: Profile, step_seconds: float) -> None:
+    def add(self, profile: StackSamples, step_seconds: float) -> None:
         self.count, self.step_seconds = self.count + profile.samples, step_seconds
         for line, share in profile.shares:
             self.hits[line] = self.hits.get(line, 0.0) + share * profile.samples
@@ -108,12 +108,12 @@ class Sampling:
         return finding.id in self._cases and not self._cases[finding.id].closed
 
     def take(self, job: Job) -> None:
-        for rank, profile in job.profiles.items():
+        for rank, profile in job.stack_samples.items():
             if rank in self._asked and self._asked[rank][0].id == profile.id:
                 if (into := self._asked.pop(rank)[1]) is None:
                     into = self._past[rank] = _Samples()
                 into.add(profile, _step_seconds(job))
-        job.profiles.clear()
+        job.stack_samples.clear()
 
     def explain(self, job: Job, finding: Finding) -> Finding:
         """The finding, with its line if that is known by now."""
@@ -142,9 +142,9 @@ class Sampling:
         self._cases = {finding.id: self._cases[finding.id] for finding in open_findings if finding.id in self._cases}
         if open_findings or not job.nodes or job.now < self._past_at + PAST_EVERY_SECONDS:
             return
-        if job.pace.rows_covering(PAST_AFTER_SECONDS, 2) <= len(job.pace):
+        if job.step_times.rows_covering(PAST_AFTER_SECONDS, 2) <= len(job.step_times):
             self._past_at = job.now
-            for members in list(job.roster.peers.values())[:MAX_PAST_RANKS]:
+            for members in list(job.peer_groups.peers.values())[:MAX_PAST_RANKS]:
                 self._ask(job, members[0], None, 0)
 
     def _pursue(self, job: Job, case: _Case, excess_seconds: float) -> None:
@@ -168,8 +168,8 @@ class Sampling:
 
 
 def _step_seconds(job: Job) -> float:
-    pace = job.pace
-    return float(pace.seconds[-pace.rows_covering(MIN_SECONDS, 1) :].mean()) if len(pace) else 0.0
+    step_times = job.step_times
+    return float(step_times.seconds[-step_times.rows_covering(MIN_SECONDS, 1) :].mean()) if len(step_times) else 0.0
 
 
 def _pick(case: _Case, excess_seconds: float, *, last: bool) -> Line | None:

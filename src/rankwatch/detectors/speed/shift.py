@@ -8,7 +8,7 @@ import numpy as np
 from rankwatch.detectors.words import cost
 from rankwatch.schema.finding import Finding
 from rankwatch.schema.phases import Phase
-from rankwatch.state.pace import Indices, Pace, blocks, lower_median, severity_of
+from rankwatch.state.step_times import Indices, StepTimes, blocks, lower_median, severity_of
 from rankwatch.state.window import Floats
 
 MIN_ROWS, MIN_SECONDS = 8, 5.0  # On each side of the rise.
@@ -26,7 +26,7 @@ class Shift:
     after: slice
     usual_seconds: float
     seconds: float
-    grown: Indices  # Into `pace.ranks`: those whose own work rose. None of them, if only waiting did.
+    grown: Indices  # Into `step_times.ranks`: those whose own work rose. None of them, if only waiting did.
     everyone: bool
 
     def growth(self, values: Floats) -> Floats:
@@ -45,39 +45,44 @@ class Shift:
         return {"usual_seconds": self.usual_seconds, "risen_seconds": self.seconds}
 
 
-def find_shift(pace: Pace) -> Shift | None:
-    seconds = pace.seconds
-    least = pace.rows_covering(MIN_SECONDS, MIN_ROWS)
-    if len(pace) < least + MIN_ROWS or lower_median(seconds[-least:]) < SMALL_RATIO * np.sort(seconds)[MIN_ROWS // 2]:
+def find_shift(step_times: StepTimes) -> Shift | None:
+    seconds = step_times.seconds
+    least = step_times.rows_covering(MIN_SECONDS, MIN_ROWS)
+    if (
+        len(step_times) < least + MIN_ROWS
+        or lower_median(seconds[-least:]) < SMALL_RATIO * np.sort(seconds)[MIN_ROWS // 2]
+    ):
         return None
     at = _change_point(seconds)
-    before, after = slice(max(at - max(len(pace) - at, 2 * least), 0), at), slice(at, len(pace))
+    before, after = slice(max(at - max(len(step_times) - at, 2 * least), 0), at), slice(at, len(step_times))
     earlier, later = seconds[before], seconds[after]
-    if len(later) < least or len(earlier) < MIN_ROWS or pace.counted_seconds[:at].sum() < MIN_SECONDS / 2:
+    if len(later) < least or len(earlier) < MIN_ROWS or step_times.counted_seconds[:at].sum() < MIN_SECONDS / 2:
         return None
     usual = float(max(np.median(earlier), np.median(seconds[:at])))
     rise = float(np.median(later)) - usual
-    lasting = len(later) >= min(pace.rows_covering(SMALL_LASTS_SECONDS, 2 * MIN_ROWS), max(len(pace) // 2, 128))
+    lasting = len(later) >= min(
+        step_times.rows_covering(SMALL_LASTS_SECONDS, 2 * MIN_ROWS), max(len(step_times) // 2, 128)
+    )
     if (
         usual <= 0
         or rise < usual * ((SMALL_RATIO if lasting else LARGE_RATIO) - 1)
-        or rise < usual * pace.tolerance.min_rise
+        or rise < usual * step_times.tolerance.min_rise
         or rise < SIGMAS * _noise(seconds) * np.sqrt(1 / len(earlier) + 1 / len(later))
         or np.quantile(later, 0.25) <= np.quantile(earlier, 0.75)
         or min(np.median(block) for block in [*blocks(later), later[-MIN_ROWS:]]) < usual + rise / 2
         or np.median(later[: len(later) // 2]) - np.median(earlier[len(earlier) // 2 :]) < ABRUPT_SHARE * rise
-        or pace.work[:, after].mean() > SAME_WORK * pace.work[:, before].mean()
+        or step_times.work[:, after].mean() > SAME_WORK * step_times.work[:, before].mean()
     ):
         return None
-    return _attribute(pace, Shift(before, after, usual, usual + rise, np.zeros(0, np.intp), everyone=True))
+    return _attribute(step_times, Shift(before, after, usual, usual + rise, np.zeros(0, np.intp), everyone=True))
 
 
-def still_slow(pace: Pace, finding: Finding) -> list[Finding]:
+def still_slow(step_times: StepTimes, finding: Finding) -> list[Finding]:
     """A finding of a shift, for as long as steps stay slow. The past that it rests on may have left the window."""
     usual, risen = finding.evidence["usual_seconds"], finding.evidence["risen_seconds"]
-    if len(pace) < MIN_ROWS:
+    if len(step_times) < MIN_ROWS:
         return [finding]
-    recent = pace.seconds[-pace.rows_covering(MIN_SECONDS, MIN_ROWS) :]
+    recent = step_times.seconds[-step_times.rows_covering(MIN_SECONDS, MIN_ROWS) :]
     seconds = float(np.median(recent))
     if seconds < usual + RECOVERED_SHARE * (risen - usual):
         return []
@@ -102,14 +107,14 @@ def _change_point(seconds: Floats) -> int:
     return int(np.argmax(shortfall / np.sqrt(rows * (len(seconds) - rows)))) + 1
 
 
-def _attribute(pace: Pace, shift: Shift) -> Shift | None:
+def _attribute(step_times: StepTimes, shift: Shift) -> Shift | None:
     rise = shift.seconds - shift.usual_seconds
-    growth = shift.growth(pace.own)
+    growth = shift.growth(step_times.own)
     # In a pipeline a rank works for only part of the step, so its share of a common rise is smaller.
-    share = np.maximum(np.median(pace.own[:, shift.before], axis=1) / shift.usual_seconds, 0.5)
+    share = np.maximum(np.median(step_times.own[:, shift.before], axis=1) / shift.usual_seconds, 0.5)
     grown = growth >= rise * share / 2
     if not grown.any():
-        least_wait = pace.phase(Phase.WAIT).min(axis=0, keepdims=True)
+        least_wait = step_times.phase(Phase.WAIT).min(axis=0, keepdims=True)
         return shift if shift.growth(least_wait)[0] >= rise / 2 else None
     spared = growth < np.median(growth[grown]) / 4
     everyone = spared.sum() < max(len(growth) // 10, 1)

@@ -11,22 +11,22 @@ from rankwatch.schema.finding import Finding, Kind, first_of
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.report import Link
 from rankwatch.state.job import Job
-from rankwatch.state.pace import severity_of
+from rankwatch.state.step_times import severity_of
 
 ERRORS_STAND_OUT = 10  # Times the typical link's, and at least so many.
 
 
 def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
-    pace = job.pace
+    step_times = job.step_times
     if before := first_of(Kind.SLOWDOWN, open_findings):
-        return still_slow(pace, before)
-    shift = find_shift(pace)
-    if shift is None or not (shift.everyone or not job.roster.sees_waiting):
+        return still_slow(step_times, before)
+    shift = find_shift(step_times)
+    if shift is None or not (shift.everyone or not job.peer_groups.sees_waiting):
         return []
-    step = int(pace.step[shift.after][0])
+    step = int(step_times.step[shift.after][0])
     summary = f"steps have taken {shift.ratio - 1:.0%} longer since step {step}"
     odd_links = _odd_links(job) if not len(shift.grown) else {}
-    why = _why(job, shift, odd_links) if job.roster.sees_waiting else None
+    why = _why(job, shift, odd_links) if job.peer_groups.sees_waiting else None
     if why is not None:
         summary += f": every rank spends {why.amount()}"
     return [
@@ -48,7 +48,7 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
 
 def _why(job: Job, shift: Shift, odd_links: dict[str, str]) -> Explanation:
     if len(shift.grown):
-        return explain(job, tuple(job.pace.ranks[shift.grown].tolist()), None, shift.excess)
+        return explain(job, tuple(job.step_times.ranks[shift.grown].tolist()), None, shift.excess)
     suspects = [("link", f"{node}: {text}") for node, text in list(odd_links.items())[:LISTED_NODES]]
     links = {node.report.node: node.report.links for node in job.nodes.values()}
     shown = {

@@ -15,7 +15,7 @@ from rankwatch.detectors.words import cost, locate, verb
 from rankwatch.schema.finding import Finding, Kind, Severity, first_of
 from rankwatch.schema.phases import Phase
 from rankwatch.state.job import Job
-from rankwatch.state.pace import WARNING_RATIO, Indices, Pace, severity_of
+from rankwatch.state.step_times import WARNING_RATIO, Indices, StepTimes, severity_of
 from rankwatch.state.window import Floats
 
 MIN_EXCESS_SHARE = 0.04  # Of the step. Less isn't worth even an `info`.
@@ -24,76 +24,84 @@ STILL_WARNING_RATIO = 1.03  # So that a cost near the line doesn't flap between 
 
 
 def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
-    if not job.roster.sees_waiting:
+    if not job.peer_groups.sees_waiting:
         return []
-    pace = job.pace
+    step_times = job.step_times
     before = first_of(Kind.STRAGGLER, open_findings)
     if before is not None and "usual_seconds" in before.evidence:
-        return still_slow(pace, before)
-    named = np.isin(pace.ranks, before.ranks if before else ())
-    lateness = find_late(pace, named)
+        return still_slow(step_times, before)
+    named = np.isin(step_times.ranks, before.ranks if before else ())
+    lateness = find_late(step_times, named)
     if before is not None and lateness is None:
         excess_seconds = sum(before.evidence.get("excess_seconds", {}).values())
-        if is_still_late(pace, named, excess_seconds, before.step or 0):
+        if is_still_late(step_times, named, excess_seconds, before.step or 0):
             return [before]
     found = _against_peers(job, lateness, before) if lateness else _against_past(job)
     found = [keep_line(before, verdict) for verdict in found]
-    return found or ([before] if before and _is_unrefuted(pace, before) else [])
+    return found or ([before] if before and _is_unrefuted(step_times, before) else [])
 
 
-def _is_unrefuted(pace: Pace, finding: Finding) -> bool:
+def _is_unrefuted(step_times: StepTimes, finding: Finding) -> bool:
     """After a restart of the hub or the job, the steps that it rests on are gone, and new ones are still too few."""
-    too_few = len(pace) < pace.rows_covering(MIN_SECONDS, SHORT_HISTORY_ROWS)
-    return too_few and finding.evidence["steps"][1] not in pace.step
+    too_few = len(step_times) < step_times.rows_covering(MIN_SECONDS, SHORT_HISTORY_ROWS)
+    return too_few and finding.evidence["steps"][1] not in step_times.step
 
 
 def _against_peers(job: Job, lateness: Lateness, before: Finding | None) -> list[Finding]:
-    pace, late, rows = job.pace, lateness.late, lateness.rows
-    ranks = tuple(pace.ranks[late].tolist())
+    step_times, late, rows = job.step_times, lateness.late, lateness.rows
+    ranks = tuple(step_times.ranks[late].tolist())
     before = before if before and set(before.ranks) & set(ranks) else None
-    own = pace.own[:, -rows:]
-    excess = _excess(pace, own, late)
+    own = step_times.own[:, -rows:]
+    excess = _excess(step_times, own, late)
     mended = own.copy()
     mended[late] -= excess
-    waited = float(np.delete(pace.phase(Phase.WAIT)[:, -rows:], late, axis=0).mean())
-    ratio = pace.ratio(min(float((own.max(axis=0) - mended.max(axis=0)).mean()), waited), rows)
-    seconds = float(pace.seconds[-rows:].mean())
+    waited = float(np.delete(step_times.phase(Phase.WAIT)[:, -rows:], late, axis=0).mean())
+    ratio = step_times.ratio(min(float((own.max(axis=0) - mended.max(axis=0)).mean()), waited), rows)
+    seconds = float(step_times.seconds[-rows:].mean())
     if before is None and min(excess.mean(), waited) < MIN_EXCESS_SHARE * seconds:
         return []
     if before is not None and before.ranks == ranks:
         borderline = before.severity is Severity.WARNING and STILL_WARNING_RATIO <= ratio < WARNING_RATIO
         if borderline or lateness.evenness < STEADY_EVENNESS:
             return [before]
-    healthy = next(np.setdiff1d(members, late) for members in pace.roles.values() if late[0] in members)
-    why = explain(job, ranks, int(pace.ranks[healthy[-1]]), lambda v: float(_excess(pace, v[:, -rows:], late).mean()))
+    healthy = next(np.setdiff1d(members, late) for members in step_times.roles.values() if late[0] in members)
+    why = explain(
+        job, ranks, int(step_times.ranks[healthy[-1]]), lambda v: float(_excess(step_times, v[:, -rows:], late).mean())
+    )
     if why.phase is Phase.DATA and _is_starved(job, int(healthy[-1]), rows):
         return []
     # Half of the excess counts against each step, so that those before it began add up to less than nothing.
-    step = before.step if before else pace.onset(_excess(pace, pace.own, late).mean(axis=0) - excess.mean() / 2)
-    evidence = {"steps": [int(pace.step[-rows]), int(pace.step[-1])], "others_wait_seconds": waited}
+    step = (
+        before.step
+        if before
+        else step_times.onset(_excess(step_times, step_times.own, late).mean(axis=0) - excess.mean() / 2)
+    )
+    evidence = {"steps": [int(step_times.step[-rows]), int(step_times.step[-1])], "others_wait_seconds": waited}
     return [_finding(job, ranks, why, verb(ranks, "its peers", "their peers"), seconds, ratio, step, evidence)]
 
 
 def _is_starved(job: Job, index: int, rows: int) -> bool:
     """Workers that a slower rank held back would have batches ready. If they have none, all are equally slow."""
-    pace = job.pace
-    workers = job.ranks[int(pace.ranks[index])].report.workers
-    share = pace.phase(Phase.DATA)[index, -rows:].sum() / pace.seconds[-rows:].sum()
+    step_times = job.step_times
+    workers = job.ranks[int(step_times.ranks[index])].report.workers
+    share = step_times.phase(Phase.DATA)[index, -rows:].sum() / step_times.seconds[-rows:].sum()
     return bool(workers and workers.memory_bytes and share > input_bound.SHARE)
 
 
 def _against_past(job: Job) -> list[Finding]:
     """For a pipeline stage, which may have no peer, and for a majority, whose peers are slow too."""
-    pace = job.pace
-    shift = find_shift(pace)
+    step_times = job.step_times
+    shift = find_shift(step_times)
     if shift is None or shift.everyone:
         return []
-    ranks = tuple(pace.ranks[shift.grown].tolist())
-    members = next(members for members in pace.roles.values() if shift.grown[0] in members)
-    peer = next((int(pace.ranks[index]) for index in np.setdiff1d(members, shift.grown)), None)
+    ranks = tuple(step_times.ranks[shift.grown].tolist())
+    members = next(members for members in step_times.roles.values() if shift.grown[0] in members)
+    peer = next((int(step_times.ranks[index]) for index in np.setdiff1d(members, shift.grown)), None)
     why = explain(job, ranks, peer, shift.excess)
     return [
-        _finding(job, ranks, why, "before", shift.seconds, shift.ratio, int(pace.step[shift.after][0]), shift.evidence)
+        _finding(
+            job, ranks, why, "before", shift.seconds, shift.ratio, int(step_times.step[shift.after][0]), shift.evidence
+        )
     ]
 
 
@@ -123,11 +131,11 @@ def _finding(
     )
 
 
-def _excess(pace: Pace, values: Floats, late: Indices) -> Floats:
+def _excess(step_times: StepTimes, values: Floats, late: Indices) -> Floats:
     """Each late rank's values, less the mean of its healthy peers'."""
     excess = values[late]
     is_late = np.bincount(late, minlength=len(values)).astype(bool)
-    for members in pace.roles.values():
+    for members in step_times.roles.values():
         own = is_late[members]
         if own.any():
             healthy = (values[members] if len(members) < len(values) else values).sum(axis=0) - values[

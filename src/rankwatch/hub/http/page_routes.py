@@ -19,7 +19,7 @@ from rankwatch.views.pause import show_waiting
 
 FRESH_SECONDS = 0.5  # The hub's shortest tick.
 BUSY_RATIO = 0.05  # Of the hub's time, at most, goes to building overviews, however many people look.
-FAREWELL_SECONDS = 3.0  # The page and `top` ask every second.
+LAST_POLL_SECONDS = 3.0  # The page and `top` ask every second.
 _HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 
 
@@ -40,9 +40,9 @@ class _Overviews:
         worked = time.thread_time()
         job, status = hub.job, hub.status()
         running = status.state is JobPhase.RUNNING
-        ages = [age for track in job.tracks if running and math.isfinite(age := track.step_age(job.now))]
+        ages = [age for record in job.rank_records if running and math.isfinite(age := record.step_age(job.now))]
         overview = overview_of(
-            show_waiting(status, {track.rank for track in job.tracks if track.report.waiting_in}),
+            show_waiting(status, {record.rank for record in job.rank_records if record.report.waiting_in}),
             hub.book.findings,
             hub.trend,
             hub.gauges.gauges(job),
@@ -82,7 +82,7 @@ def add_page(app: web.Application, hub: Hub, authorize: Callable[[web.Request], 
     async def get_rank(request: web.Request) -> web.Response:
         authorize(request)
         rank = _number(request, "rank")
-        for peers in hub.job.roster.peers.values():
+        for peers in hub.job.peer_groups.peers.values():
             if rank in peers:
                 return _json(msgspec.json.encode(hub.trend.of_rank(int(rank), peers)), {})
         raise web.HTTPNotFound(text="the job has no such rank\n")
@@ -95,8 +95,8 @@ def add_page(app: web.Application, hub: Hub, authorize: Callable[[web.Request], 
 async def see_off(hub: Hub, linger_seconds: float) -> None:
     """Stay until whoever watches has seen the end, or they would take it for a lost connection."""
     now = time.monotonic()
-    if hub.ended_at is not None and hub.watched_at is not None and now - hub.watched_at < FAREWELL_SECONDS:
-        await asyncio.sleep(hub.ended_at + min(FAREWELL_SECONDS, linger_seconds) - now)
+    if hub.ended_at is not None and hub.watched_at is not None and now - hub.watched_at < LAST_POLL_SECONDS:
+        await asyncio.sleep(hub.ended_at + min(LAST_POLL_SECONDS, linger_seconds) - now)
 
 
 def _json(body: bytes, headers: dict[str, str]) -> web.Response:

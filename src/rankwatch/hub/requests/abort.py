@@ -5,7 +5,7 @@ from rankwatch.schema.finding import Finding
 from rankwatch.schema.rank import RankState
 from rankwatch.schema.report import NodeReport
 from rankwatch.state.job import Job
-from rankwatch.state.track import FRESH_SECONDS
+from rankwatch.state.rank_record import FRESH_SECONDS
 
 HANG_IGNORED = "RANKWATCH_ABORT_AFTER won't end a hung job, since RANKWATCH_IGNORE includes hang."
 EVIDENCE_SECONDS = 10.0  # The longest that an abort waits for stacks, and for a slow disk.
@@ -22,7 +22,7 @@ class Abort:
         if hang is None or self._after_seconds is None:
             self._since = None
             return None
-        ranks = {track.process for track in job.tracks if track.report.alive}
+        ranks = {record.process for record in job.rank_records if record.report.alive}
         if not ranks or ranks & self._doomed or _may_move(job, hang):
             self._since = None
             return None
@@ -48,8 +48,8 @@ def _may_move(job: Job, hang: Finding) -> bool:
     """The finding may be out of date, its culprit may be at work, or the launcher may be ending the job already."""
     culprits = [job.ranks[rank].report for rank in hang.ranks if rank in job.ranks]
     return any(
-        not track.is_fresh(job.now) or (track.report.state is RankState.FAILED and not track.report.alive)
-        for track in job.tracks
+        not record.is_fresh(job.now) or (record.report.state is RankState.FAILED and not record.report.alive)
+        for record in job.rank_records
     ) or any(
         own.alive and own.state is not RankState.STOPPED and (own.working or own.mark_age_seconds < FRESH_SECONDS)
         for own in culprits

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from rankwatch.base.errors import InputError
 from rankwatch.base.text import duration, name_ranks, plural
-from rankwatch.detectors.liveness.patience import patience
+from rankwatch.detectors.liveness.hang_timeout import hang_timeout
 from rankwatch.detectors.speed.layers import differences
 from rankwatch.runs.profile_files import ProfileFiles
 from rankwatch.schema.finding import Finding
@@ -101,8 +101,8 @@ class Profiles:
             raise InputError(f"there is no rank {strangers[0]} in this job of {plural(job.world_size, 'rank')}")
         # The step count is up to one report old, and the order waits for the next.
         lead_seconds = 2 * report_seconds(job.world_size, calm=True) + HEED_SECONDS
-        lead = math.ceil(lead_seconds / job.tally.usual_step_seconds) if job.tally.usual_step_seconds else 1
-        after = max(max((track.report.steps for track in job.tracks), default=0) + lead, SKIPPED_STEPS)
+        lead = math.ceil(lead_seconds / job.totals.usual_step_seconds) if job.totals.usual_step_seconds else 1
+        after = max(max((record.report.steps for record in job.rank_records), default=0) + lead, SKIPPED_STEPS)
         self._asked = _Gathering(ProfileOrder(id=self._new_id(), after_step=after, steps=steps, ranks=tuple(chosen)))
         self._attempt, self._asked_at, self._expired = job.attempt, job.now, None
         return self._asked.order
@@ -173,12 +173,12 @@ class Profiles:
     def _seconds_left(self) -> float:
         """Until the pending request expires, if no step comes."""
         job = self._job
-        limit = HUNG_EXPIRY_SECONDS if job.is_hung else max(QUIET_EXPIRY_SECONDS, patience(job))
+        limit = HUNG_EXPIRY_SECONDS if job.is_hung else max(QUIET_EXPIRY_SECONDS, hang_timeout(job))
         return limit - min(self._quiet_seconds(), job.now - self._asked_at)
 
     def _is_held_up(self) -> bool:
         job = self._job
-        return job.is_hung or self._quiet_seconds() > max(MIN_PAUSE_SECONDS, LATE_STEPS * job.tally.usual_step_seconds)
+        return job.is_hung or self._quiet_seconds() > max(MIN_PAUSE_SECONDS, LATE_STEPS * job.totals.usual_step_seconds)
 
     def _waiting(self, order: ProfileOrder) -> str:
         if self._is_held_up():
@@ -193,7 +193,7 @@ class Profiles:
         job = self._job
         culprits = {rank for finding in findings for rank in finding.ranks[:DEFAULT_RANKS] if rank < job.world_size}
         ranks = sorted(culprits)[:DEFAULT_RANKS]
-        for members in job.roster.peers.values():
+        for members in job.peer_groups.peers.values():
             if not set(ranks).isdisjoint(members):
                 ranks += [rank for rank in members if rank not in culprits][:1]
         return [*ranks, *spread_ranks(job.world_size)]
@@ -211,9 +211,9 @@ class Profiles:
         # A window may have had to wait for another, and be begun again.
         late_step = order.after_step + 3 * (order.steps + SETTLING_STEPS) + SKIPPED_STEPS
         coming = any(
-            track is None
-            or (track.report.state in (RankState.STARTING, RankState.RUNNING) and track.report.steps <= late_step)
-            for track in awaited
+            record is None
+            or (record.report.state in (RankState.STARTING, RankState.RUNNING) and record.report.steps <= late_step)
+            for record in awaited
         )
         gathering.due_since = None if coming else gathering.due_since or job.now
         return gathering.due_since is not None and job.now - gathering.due_since > LATE_SECONDS
@@ -230,7 +230,7 @@ class Profiles:
         profile = SavedProfile(
             id=gathering.order.id or self._new_id(),
             captures=tuple(replace(capture, trace=b"", notes=()) for capture in captures),
-            differences=differences(captures, self._job.roster.peers.values()),
+            differences=differences(captures, self._job.peer_groups.peers.values()),
             notes=notes,
             cut_off=not gathering.is_whole and (interrupted or gathering.saw_the_end or self._has_lost_a_rank()),
         )
@@ -248,7 +248,9 @@ class Profiles:
         self._answer = profile if asked else self._answer
 
     def _has_lost_a_rank(self) -> bool:
-        return any(not track.report.alive or track.report.state is RankState.FAILED for track in self._job.tracks)
+        return any(
+            not record.report.alive or record.report.state is RankState.FAILED for record in self._job.rank_records
+        )
 
     def _say_once(self, event: str, message: str) -> None:
         if event not in self._said:

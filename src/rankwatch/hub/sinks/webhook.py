@@ -14,7 +14,7 @@ from urllib.parse import unquote, urlsplit
 
 from rankwatch.schema.finding import Finding, Severity, State
 from rankwatch.schema.version import __version__
-from rankwatch.views.notice import notice
+from rankwatch.views.webhook_message import notice
 
 TIMEOUT_SECONDS = 10.0
 RETRY_SECONDS = (2.0, 10.0, 60.0)  # Before each further try. Together they outlast a restart of the receiver.

@@ -13,10 +13,10 @@ import torch.distributed as dist
 
 from rankwatch.probe import cuda
 from rankwatch.probe.checks.cadence import Cadence
-from rankwatch.probe.checks.census import Built, Census, take_census
 from rankwatch.probe.checks.data import Data
 from rankwatch.probe.checks.losses import Losses
 from rankwatch.probe.checks.outbox import Outbox, digest
+from rankwatch.probe.checks.parameter_index import Built, ParameterIndex, index_parameters
 from rankwatch.probe.checks.weights import Weights, parameters_of
 from rankwatch.probe.guard import Hook
 from rankwatch.schema.checks import Topic
@@ -26,7 +26,7 @@ from rankwatch.schema.settings import Settings
 if TYPE_CHECKING:
     from rankwatch.probe.probe import Probe
 
-MAX_CENSUSES = 8  # A script may build a new optimizer or model in every step.
+MAX_INDEX_BUILDS = 8  # A script may build a new optimizer or model in every step.
 MAX_OWNERS = 64
 _ROUND_KINDS = {Kind.STEP_MISMATCH, Kind.WEIGHT_DIVERGENCE, Kind.DUPLICATE_DATA}
 
@@ -46,8 +46,8 @@ class Checks:
         self._cost_seconds = 0.0
         self.built = Built()
         self._search = hook.guarded(self.built.search)
-        self._census = Census()
-        self._censuses = self._owners = 0
+        self._parameter_index = ParameterIndex()
+        self._index_builds = self._owners = 0
         self._met: WeakSet[Any] = WeakSet()
         self._numbering = 0
         self._averages = self._exchanges = False
@@ -104,13 +104,15 @@ class Checks:
             return
         self._met.add(owner)
         self._owners += 1
-        if self._censuses < MAX_CENSUSES and not all(id(p) in self._census.names for p in parameters_of(owner)):
-            self._censuses += 1
-            self._census = take_census(self.built)
-            self._exchanges |= self._census.splits_sequences
-            self.group = self.group or self._census.widest[1]
+        if self._index_builds < MAX_INDEX_BUILDS and not all(
+            id(p) in self._parameter_index.names for p in parameters_of(owner)
+        ):
+            self._index_builds += 1
+            self._parameter_index = index_parameters(self.built)
+            self._exchanges |= self._parameter_index.splits_sequences
+            self.group = self.group or self._parameter_index.widest[1]
         if Kind.WEIGHT_DIVERGENCE in self._kinds:
-            self._weights.meet(owner, self._census, unstepped=unstepped)
+            self._weights.meet(owner, self._parameter_index, unstepped=unstepped)
 
     def _see_all_reduce(self, args: tuple[Any, ...]) -> None:
         """However a script averages its weights, some call of its own carries as much as the largest of them."""

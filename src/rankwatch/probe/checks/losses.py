@@ -38,6 +38,6 @@ class Losses:
         self.first_step, self._last_step = self.first_step or step, step
         self._bad_passes += 1
         live[CheckLive.NONFINITE_STEP] = self.first_step
-        patience = LASTING_TRIES if live[CheckLive.SCALED] else LASTING_STEPS
-        if step - self.first_step + 1 >= patience or self._bad_passes >= LASTING_TRIES:
+        limit = LASTING_TRIES if live[CheckLive.SCALED] else LASTING_STEPS
+        if step - self.first_step + 1 >= limit or self._bad_passes >= LASTING_TRIES:
             live[CheckLive.NONFINITE_LASTS] = 1

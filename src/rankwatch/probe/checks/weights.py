@@ -10,8 +10,8 @@ from weakref import ref
 
 import torch
 
-from rankwatch.probe.checks.census import Census, group_of
 from rankwatch.probe.checks.outbox import Outbox, digest, is_readable
+from rankwatch.probe.checks.parameter_index import ParameterIndex, group_of
 from rankwatch.schema.checks import Topic
 
 PER_TURN = 16  # Most of a turn's cost is its first parameter's, whose code is cold.
@@ -55,7 +55,7 @@ class Weights:
         self._met: Counter[int] = Counter()
         self.largest = 0  # The elements of the largest parameter that is watched.
 
-    def meet(self, owner: Any, census: Census, *, unstepped: bool) -> None:
+    def meet(self, owner: Any, parameter_index: ParameterIndex, *, unstepped: bool) -> None:
         """Choose what to watch. Only before its first step does a parameter show how it began."""
         self._families = [family for family in self._families if family.owner() is not None]
         parameters = parameters_of(owner)
@@ -63,17 +63,22 @@ class Weights:
         meshes: dict[tuple[Any, ...], int] = {}
         for position, parameter in enumerate(parameters):
             identity = id(parameter)
-            name = census.names.get(identity) or f"parameter {position} of {type(owner).__name__}"
+            name = parameter_index.names.get(identity) or f"parameter {position} of {type(owner).__name__}"
             name = name.replace("_orig_mod.", "")  # Compiling a model leaves its parameters' names alone.
             if not _is_watchable(parameter) or any(fnmatchcase(name, pattern) for pattern in self._exempt):
                 continue
             if hasattr(parameter, "placements"):
                 if group := _replicas(parameter, meshes):
                     declared.append(_Member(position, identity, name, group))
-            elif identity in census.groups:
-                declared.append(_Member(position, identity, name, census.groups[identity]))
-            elif unstepped and census.widest[0] > 1 and identity not in census.ignored and not _is_own(parameter):
-                inferred.append(_Member(position, identity, name, census.widest[1]))
+            elif identity in parameter_index.groups:
+                declared.append(_Member(position, identity, name, parameter_index.groups[identity]))
+            elif (
+                unstepped
+                and parameter_index.widest[0] > 1
+                and identity not in parameter_index.ignored
+                and not _is_own(parameter)
+            ):
+                inferred.append(_Member(position, identity, name, parameter_index.widest[1]))
         for members in (declared, inferred[:MAX_INFERRED]):
             if members and len(self._families) < MAX_FAMILIES:
                 self._add_family(owner, members, parameters, inferred=members is not declared)

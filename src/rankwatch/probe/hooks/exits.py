@@ -18,7 +18,7 @@ from rankwatch.probe.background import failures
 from rankwatch.probe.guard import Hook, is_in_handler
 from rankwatch.probe.hooks.disguises import NativeOnly
 from rankwatch.schema.ending import STOP_SIGNALS
-from rankwatch.schema.slot import FAILED, FINISHED, Farewell, Live
+from rankwatch.schema.slot import FAILED, FINISHED, ExitNotice, Live
 
 if TYPE_CHECKING:
     from rankwatch.probe.probe import Probe
@@ -31,7 +31,7 @@ class Exits:
         hook.guarded(self._install)(hook)
 
     def reset(self) -> None:
-        self.farewell: Farewell | None = None
+        self.exit_notice: ExitNotice | None = None
         self._status: tuple[int, int] | None = None  # What the script asked to exit with, and after which step.
 
     def has_failed(self) -> bool:
@@ -45,7 +45,7 @@ class Exits:
         return asked or bool(error and error.code)
 
     def notice_script_end(self) -> None:
-        """Python waits for the script's threads before it runs any exit handler, so the keeper looks out for this."""
+        """Python waits for the script's threads before it runs any exit handler, so the supervisor checks for this."""
         live = self._probe.slot.live
         if getattr(threading, "_SHUTTING_DOWN", False) and not live[Live.LEFT_AT]:
             live[Live.LEFT_AT] = monotonic()
@@ -73,7 +73,7 @@ class Exits:
         self._status = code if isinstance(code, int) else int(code is not None), self._probe.timeline.steps
         stack = list(traceback.walk_stack(sys._getframe()))
         if is_in_handler(stack, STOP_SIGNALS):
-            self._say(Farewell(at=monotonic(), asked_to_stop=True, handled_signal=_handled_signal(stack)))
+            self._say(ExitNotice(at=monotonic(), asked_to_stop=True, handled_signal=_handled_signal(stack)))
         else:
             self._stamp(sys.exc_info()[1], fatal=False)
 
@@ -93,18 +93,20 @@ class Exits:
         self._probe.slot.live[Live.LEFT_AT] = left_at
 
     def _stamp(self, error: BaseException | None, *, fatal: bool) -> None:
-        if error is None or isinstance(error, SystemExit) or (self.farewell and self.farewell.fatal):
+        if error is None or isinstance(error, SystemExit) or (self.exit_notice and self.exit_notice.fatal):
             return
-        earlier = self.farewell if self.farewell and self.farewell.at > self._probe.slot.live[Live.STEP_AT] else None
+        earlier = (
+            self.exit_notice if self.exit_notice and self.exit_notice.at > self._probe.slot.live[Live.STEP_AT] else None
+        )
         asked = is_in_handler(traceback.walk_tb(error.__traceback__), STOP_SIGNALS)
         asked |= bool(earlier and earlier.asked_to_stop)
         at = earlier.at if earlier else monotonic()
         number = _handled_signal(traceback.walk_tb(error.__traceback__)) or (earlier and earlier.handled_signal) or None
         failure = failures.describe(error)
-        self._say(Farewell(at=at, failure=failure, fatal=fatal, asked_to_stop=asked, handled_signal=number))
+        self._say(ExitNotice(at=at, failure=failure, fatal=fatal, asked_to_stop=asked, handled_signal=number))
 
-    def _say(self, farewell: Farewell) -> None:
-        self.farewell = farewell
+    def _say(self, exit_notice: ExitNotice) -> None:
+        self.exit_notice = exit_notice
         self._probe.describe()
 
 

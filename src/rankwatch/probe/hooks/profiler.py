@@ -73,7 +73,7 @@ class Profiler:
         self._sleep()
 
     def _keep(self) -> None:
-        """On the keeper's thread. It sets the alarm each time, since the training thread may be setting it too."""
+        """On the supervisor's thread. It sets the alarm each time, since the training thread may be setting it too."""
         if (since := self._busy_since) is not None and (now := monotonic()) - since < MAX_BUSY_SECONDS:
             self._probe.slot.live[Live.STEP_AT] = self._probe.slot.live[Live.MARK_AT] = now
         if self._folder is not None and (text := self._folder.read(ORDER_FILE)):

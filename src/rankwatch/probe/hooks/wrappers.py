@@ -10,7 +10,7 @@ import torch
 from torch.nn.modules import module as modules
 from torch.nn.parallel import DistributedDataParallel
 
-from rankwatch.probe.checks.census import group_of, group_of_process_group
+from rankwatch.probe.checks.parameter_index import group_of, group_of_process_group
 from rankwatch.probe.guard import Hook
 from rankwatch.probe.timing.batch_size import batch_size
 

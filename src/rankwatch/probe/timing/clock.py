@@ -60,7 +60,7 @@ class Clock:
 
     def end_gap(self, bucket: int, shown: int, gap_was: int) -> None:
         """Switch, and settle what the time with no batch in hand was."""
-        now = monotonic()  # Before the test, since the keeper's thread may run during any call.
+        now = monotonic()  # Before the test, since the supervisor's thread may run during any call.
         if self._brief and not self.seconds[GAP]:
             self.seconds[gap_was if self.bucket == GAP else self.bucket] += now - self.at
             self.at = now
@@ -93,7 +93,7 @@ class Clock:
             self.slot.live[SECTIONS_AT + index] += self.at - opened_at
 
     def catch_up(self) -> None:
-        """Write what brief steps have left unwritten. The keeper's thread calls it when the loop has paused.
+        """Write what brief steps have left unwritten. The supervisor's thread calls it when the loop has paused.
 
         The owed step gets the time that the next has used so far, since to copy the totals in every step would show.
         """

@@ -7,7 +7,7 @@ import numpy as np
 
 from rankwatch.schema.profile import SKIPPED_STEPS
 from rankwatch.schema.slot import Column
-from rankwatch.state.roster import Roster
+from rankwatch.state.peer_groups import PeerGroups
 from rankwatch.state.window import PAUSE_SHARE, Row
 
 BIN_RATIO = 1.002  # So a percentile is within 0.1%, and rates that span a factor of 1,000 fill 3,500 bins.
@@ -47,7 +47,7 @@ class Stretch:
 
 
 @dataclass
-class Meter:
+class ThroughputMeter:
     seconds: float = 0.0  # Of all counted steps, with their pauses.
     every: Stretch = field(default_factory=Stretch)  # All of them, each less its evaluation and checkpoints.
     unpaused: Stretch = field(default_factory=Stretch)
@@ -57,13 +57,13 @@ class Meter:
         """A pause also brings waiting and copying that are in other phases, so its step is left out where it can be."""
         return self.unpaused if 2 * self.unpaused.steps >= self.every.steps else self.every
 
-    def add(self, row: Row, roster: Roster) -> None:
+    def add(self, row: Row, peer_groups: PeerGroups) -> None:
         values = row.values
         seconds = float(values[:, Column.SECONDS].sum(dtype=np.float64)) / len(values)  # NaN if a rank is missing.
         if row.profiled or not seconds > 0 or row.step - row.steps < SKIPPED_STEPS or row.is_compiling:
             return
         pause = float(np.fmax.reduce(row.pauses, initial=0))
-        samples, tokens = (roster.count_by_rank(values[:, index]) for index in (Column.SAMPLES, Column.TOKENS))
+        samples, tokens = (peer_groups.count_by_rank(values[:, index]) for index in (Column.SAMPLES, Column.TOKENS))
         self.seconds += seconds * row.steps
         self.every.add(row.steps, max(seconds - pause, 0.0), samples, tokens)
         if pause <= PAUSE_SHARE * seconds:

@@ -6,7 +6,7 @@ import pytest
 from support.jobs import wait_for
 
 from rankwatch.base.node_folder import NodeFolder
-from rankwatch.probe.background import keeper
+from rankwatch.probe.background import agent_supervisor
 from rankwatch.probe.guard import Hook
 from rankwatch.schema.ending import STOP_SIGNALS
 
@@ -21,13 +21,15 @@ pathlib.Path(sys.argv[1], "started").touch()
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(keeper, "module_command", lambda _module, path: [sys.executable, "-c", STAND_IN, path])
+    monkeypatch.setattr(
+        agent_supervisor, "module_command", lambda _module, path: [sys.executable, "-c", STAND_IN, path]
+    )
     return NodeFolder(tmp_path)
 
 
 def keep_until_started(folder):
     faults = []
-    own = keeper.Keeper(folder, Hook("keeper", lambda _name, error: faults.append(error)), ())
+    own = agent_supervisor.AgentSupervisor(folder, Hook("keeper", lambda _name, error: faults.append(error)), ())
     try:
         wait_for(lambda: faults or folder.read("started") is not None, "the agent")
     finally:
@@ -51,7 +53,7 @@ def test_a_failed_fork_frees_the_lock_and_is_tried_again(folder, monkeypatch, ca
         raise BlockingIOError(11, "Resource temporarily unavailable")
 
     monkeypatch.setattr(subprocess, "Popen", fail)
-    own = keeper.Keeper(folder, Hook("keeper", lambda *_: None), ())
+    own = agent_supervisor.AgentSupervisor(folder, Hook("keeper", lambda *_: None), ())
     try:
         # Only another process can tell whether the lock is free.
         wait_for(lambda: popen([sys.executable, "-c", lock, folder.path / "start.lock"]).wait() == 0, "the lock")

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 from support.reports import rank
 
-from rankwatch.agent.uplink.alone import Alone
+from rankwatch.agent.uplink.hub_outage import HubOutageReporter
 from rankwatch.schema.ending import Ending
 from rankwatch.schema.finding import Kind
 from rankwatch.schema.rank import RankState
@@ -16,8 +16,8 @@ KINDS = [Kind.NODE_LOST, Kind.HANG, Kind.RANK_LOST]
 @pytest.mark.parametrize("ignored", [None, *KINDS])
 def test_an_agent_with_no_hub_leaves_out_an_ignored_kind(ignored):
     said = []
-    alone = Alone(SimpleNamespace(write=said.append, say=said.append))
-    hub = HubFacts(node="node-0", run="run", run_folder=None, patience_seconds=10)
+    alone = HubOutageReporter(SimpleNamespace(write=said.append, say=said.append))
+    hub = HubFacts(node="node-0", run="run", run_folder=None, hang_timeout_seconds=10)
     settings = Settings(ignore=(ignored,) if ignored else ())
     stuck = rank(1, 2, mark_age_seconds=60.0, step_age_seconds=60.0)
     dead = rank(1, 2, alive=False, state=RankState.FAILED, ending=Ending(status=1))

@@ -79,7 +79,7 @@ class _Pending:
             self.ended.add(rank)
 
 
-class Ledger:
+class CheckResults:
     def __init__(self, world_size: int) -> None:
         self._world_size = world_size
         self._pending: dict[int, _Pending] = {}

@@ -45,7 +45,7 @@ class Tolerance:
 LIVE = Tolerance()
 
 
-class Pace:
+class StepTimes:
     """Leaves out ranks that are mostly unknown, and then rows in which any other is."""
 
     def __init__(self, window: Window, peers: dict[str, Indices], tolerance: Tolerance = LIVE) -> None:

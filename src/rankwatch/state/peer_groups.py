@@ -6,35 +6,35 @@ from functools import cached_property
 
 import numpy as np
 
-from rankwatch.state.track import Track
+from rankwatch.state.rank_record import RankRecord
 from rankwatch.state.window import Floats
 
 _WAITING_HOOKS = {"backward", "collectives"}
 
 
-class Roster:
-    def __init__(self, tracks: list[Track], world_size: int, layout: dict[str, int]) -> None:
-        self.tracks = tracks  # Those of the present world, in order.
+class PeerGroups:
+    def __init__(self, records: list[RankRecord], world_size: int, layout: dict[str, int]) -> None:
+        self.rank_records = records  # Those of the present world, in order.
         self._world_size = world_size
         self.layout = layout if math.prod(layout.values()) == world_size else {}  # The user's, if it fits.
-        self.blind_spots = {spot for track in tracks for spot in track.info.blind_spots}
-        self.broken_hooks = {name for track in tracks for name in track.info.broken_hooks}
-        self.profiled_steps = {steps for track in tracks for steps in track.info.profiled_steps}
-        self.agents = {track.agent for track in tracks}
+        self.blind_spots = {spot for record in records for spot in record.info.blind_spots}
+        self.broken_hooks = {name for record in records for name in record.info.broken_hooks}
+        self.profiled_steps = {steps for record in records for steps in record.info.profiled_steps}
+        self.agents = {record.agent for record in records}
         self.sees_waiting = not self.blind_spots and _WAITING_HOOKS.isdisjoint(self.broken_hooks)
         stride = self.stride_of("pp")
-        self._peers: dict[str, list[Track]] = {}
-        for track in tracks:
-            role = f"stage {track.rank // stride % layout.get('pp', 1)}" if self.layout else track.info.role
-            self._peers.setdefault(role, []).append(track)
-        self.peers = {role: [track.rank for track in own] for role, own in self._peers.items()}  # By role.
+        self._peers: dict[str, list[RankRecord]] = {}
+        for record in records:
+            role = f"stage {record.rank // stride % layout.get('pp', 1)}" if self.layout else record.info.role
+            self._peers.setdefault(role, []).append(record)
+        self.peers = {role: [record.rank for record in own] for role, own in self._peers.items()}  # By role.
         self.indices = {role: np.array(ranks, np.intp) for role, ranks in self.peers.items()}
 
     @cached_property
-    def by_node(self) -> dict[str, list[Track]]:
-        nodes: dict[str, list[Track]] = {}
-        for track in self.tracks:
-            nodes.setdefault(track.node, []).append(track)
+    def by_node(self) -> dict[str, list[RankRecord]]:
+        nodes: dict[str, list[RankRecord]] = {}
+        for record in self.rank_records:
+            nodes.setdefault(record.node, []).append(record)
         return nodes
 
     def stride_of(self, dimension: str) -> int:
@@ -45,19 +45,19 @@ class Roster:
     def is_profiled(self, first_step: int, last_step: int) -> bool:
         return any(first <= last_step and first_step <= last for first, last in self.profiled_steps)
 
-    def count_once(self, amount: Callable[[Track], float | None]) -> float | None:
+    def count_once(self, amount: Callable[[RankRecord], float | None]) -> float | None:
         """Add up an amount of samples or tokens over the job, once however many ranks share a batch."""
         by_rank = np.zeros(self._world_size)
-        by_rank[[track.rank for track in self.tracks]] = [amount(track) or 0.0 for track in self.tracks]
+        by_rank[[record.rank for record in self.rank_records]] = [amount(record) or 0.0 for record in self.rank_records]
         return self.count_by_rank(by_rank) or None
 
     def count_by_rank(self, by_rank: Floats) -> float:
         """The same from an array, in which 0 is unknown."""
         most = 0.0  # Every stage of a pipeline sees the same samples, or none.
-        for role, tracks in self._peers.items():
+        for role, records in self._peers.items():
             amounts = by_rank[self.indices[role]]
             if known := int(np.count_nonzero(amounts)):
-                learned = tracks[0].info.replicas or max(len(tracks) / tracks[0].info.shards, 1)
+                learned = records[0].info.replicas or max(len(records) / records[0].info.shards, 1)
                 replicas = self.layout.get("dp", 1) if self.layout else learned
                 most = max(most, float(amounts.sum(dtype=np.float64)) * min(replicas, known) / known)
         return most

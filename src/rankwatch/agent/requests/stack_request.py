@@ -1,4 +1,4 @@
-"""Carries out an inquiry on this node: reads every rank's stacks, and collects the ranks' own accounts."""
+"""Carries out a stack request on this node: reads every rank's stacks, and collects the ranks' own accounts."""
 
 import ctypes
 import os
@@ -19,22 +19,22 @@ from rankwatch.agent.ranks.ranks import Ranks
 from rankwatch.base.frames import Frame, users_frame
 from rankwatch.base.node_folder import NodeFolder
 from rankwatch.base.process import ProcessId
-from rankwatch.schema.inquiry import (
-    INQUIRY_FILE,
+from rankwatch.schema.rank import RankState
+from rankwatch.schema.stack_request import (
     MAX_FRAMES,
     MAX_THREADS,
+    STACK_REQUEST_FILE,
     STACK_SIGNAL,
     Account,
-    Answer,
-    Inquiry,
-    Sighting,
+    RankSnapshot,
     Stack,
+    StackAnswer,
     StackGroup,
+    StackRequest,
     merged,
 )
-from rankwatch.schema.rank import RankState
 
-ACCOUNT_SECONDS = 2.5  # A rank looks for an inquiry twice a second.
+ACCOUNT_SECONDS = 2.5  # A rank looks for a stack request twice a second.
 HANDLER_SECONDS = 0.3
 POLL_SECONDS = 0.05
 MAX_WORKERS = 16  # Of one rank.
@@ -42,57 +42,57 @@ _TGKILL = {"x86_64": 234, "aarch64": 131, "ppc64le": 250}.get(platform.machine()
 _HANDLER_FRAME = re.compile(r'^  File "(.+)", line (\d+) in (.+)$', re.M)
 
 
-class Inquirer:
+class StackRequestHandler:
     def __init__(self, folder: NodeFolder, ranks: Ranks) -> None:
         self._folder, self._ranks = folder, ranks
         self._id: str | None = None
-        self.answer: Answer | None = None  # Until the hub has it.
+        self.answer: StackAnswer | None = None  # Until the hub has it.
 
     @property
     def is_asked(self) -> bool:
         return self._id is not None
 
-    def serve(self, inquiry: Inquiry | None) -> None:
-        if inquiry is None or inquiry.id != self._id:
+    def serve(self, stack_request: StackRequest | None) -> None:
+        if stack_request is None or stack_request.id != self._id:
             self.answer = None
-        if inquiry is not None and inquiry.id != self._id:
-            self._id = inquiry.id
+        if stack_request is not None and stack_request.id != self._id:
+            self._id = stack_request.id
             views = [view for view in self._ranks.views.values() if view.alive]
-            threading.Thread(target=self._inquire, args=(inquiry, views), daemon=True).start()
-        self._id = inquiry.id if inquiry else None
+            threading.Thread(target=self._request_stacks, args=(stack_request, views), daemon=True).start()
+        self._id = stack_request.id if stack_request else None
 
-    def _inquire(self, inquiry: Inquiry, views: list[RankView]) -> None:
+    def _request_stacks(self, stack_request: StackRequest, views: list[RankView]) -> None:
         with suppress(OSError):
-            self._folder.write(INQUIRY_FILE, msgspec.json.encode(inquiry))
+            self._folder.write(STACK_REQUEST_FILE, msgspec.json.encode(stack_request))
         deadline = time.monotonic() + ACCOUNT_SECONDS
         groups: list[StackGroup] = []
-        sightings = {}
+        snapshots = {}
         outside = [stacks.dump(view.processes.pid) for view in views]
         for view, threads in zip(views, outside, strict=True):
-            rank, account = view.info.rank.rank, self._account(view, inquiry, deadline)
+            rank, account = view.info.rank.rank, self._account(view, stack_request, deadline)
             threads = threads or list(account.stacks if account else ())
-            if not threads and inquiry.hung and view.state is not RankState.STOPPED:
+            if not threads and stack_request.hung and view.state is not RankState.STOPPED:
                 threads = self._ask_handler(view.info.launch.process)
             fetching = stacks.waits_for_loader(stacks.main_frames(threads))
             workers = {pid: stacks.dump(pid) for pid in view.processes.worker_pids()[:MAX_WORKERS] if fetching}
             groups += _groups(rank, "trainer", threads)
             groups += [group for own in workers.values() for group in _groups(rank, "worker", own)]
-            sightings[rank] = replace(_sight(threads, workers), account=account and replace(account, stacks=()))
+            snapshots[rank] = replace(_sight(threads, workers), account=account and replace(account, stacks=()))
         unwatched = _unwatched(views) if views else {}
-        working = quiet.at_work(list(unwatched.values())) if inquiry.hung else set()
+        working = quiet.at_work(list(unwatched.values())) if stack_request.hung else set()
         for rank, pid in unwatched.items():
             threads = stacks.dump(pid)
             groups += _groups(rank, "trainer", threads)
-            sightings[rank] = replace(_sight(threads, {}), is_working=pid in working)
-        if self._id == inquiry.id:
-            self.answer = Answer(id=inquiry.id, stacks=merged(groups), sightings=sightings)
+            snapshots[rank] = replace(_sight(threads, {}), is_working=pid in working)
+        if self._id == stack_request.id:
+            self.answer = StackAnswer(id=stack_request.id, stacks=merged(groups), sightings=snapshots)
 
-    def _account(self, view: RankView, inquiry: Inquiry, deadline: float) -> Account | None:
+    def _account(self, view: RankView, stack_request: StackRequest, deadline: float) -> Account | None:
         while True:
             account = None
             with suppress(OSError, msgspec.DecodeError):
                 saved = msgspec.json.decode(self._folder.read(f"{view.processes.pid}.account") or b"", type=Account)
-                account = saved if saved.id == inquiry.id else None
+                account = saved if saved.id == stack_request.id else None
             mute = view.state in (RankState.STOPPED, RankState.FINISHED, RankState.FAILED)
             if (account and account.is_whole) or mute or time.monotonic() >= deadline:
                 return account
@@ -124,14 +124,14 @@ def _groups(rank: int, process: str, threads: list[Stack]) -> list[StackGroup]:
     return groups
 
 
-def _sight(threads: list[Stack], workers: dict[int, list[Stack]]) -> Sighting:
+def _sight(threads: list[Stack], workers: dict[int, list[Stack]]) -> RankSnapshot:
     for pid, own in workers.items():
         if where := users_frame(stacks.in_worker(stacks.main_frames(own))):
-            return Sighting(where=where, within=f"a loader worker (pid {pid})")
+            return RankSnapshot(where=where, within=f"a loader worker (pid {pid})")
     stack = stacks.telling(threads)
     if stack is None:
-        return Sighting()
-    return Sighting(where=users_frame(stack.frames), within=None if stack.is_main else f"thread {stack.thread}")
+        return RankSnapshot()
+    return RankSnapshot(where=users_frame(stack.frames), within=None if stack.is_main else f"thread {stack.thread}")
 
 
 def _unwatched(views: list[RankView]) -> dict[int, int]:

@@ -11,7 +11,7 @@ from rankwatch.detectors.consistency import duplicate_data, nonfinite, weight_di
 from rankwatch.schema.checks import Topic
 from rankwatch.schema.finding import Kind
 from rankwatch.schema.report import Check, Nonfinite
-from rankwatch.state import ledger
+from rankwatch.state import check_results
 
 
 def round_of(step, total=1.0, batch=None, key=1):
@@ -32,7 +32,7 @@ def job_with(ranks, checks_of, steps=range(16, 161, 16), job=None, **settings):
 def test_ranks_meet_whatever_their_strides_delays_and_repeats(seed):
     draw = random.Random(seed)
     ranks = draw.randint(3, 9)
-    culprit, book = draw.randrange(ranks), ledger.Ledger(ranks)
+    culprit, book = draw.randrange(ranks), check_results.CheckResults(ranks)
     strides = [draw.choice([8, 16, 32]) for _ in range(ranks)]
     queues = {
         number: [c for step in range(stride, 257, stride) for c in round_of(step, step + (number == culprit))]
@@ -48,9 +48,9 @@ def test_ranks_meet_whatever_their_strides_delays_and_repeats(seed):
 
 
 def test_memory_is_bounded_while_a_rank_is_silent():
-    book = ledger.Ledger(2)
+    book = check_results.CheckResults(2)
     book.add(0, "", [check for step in range(1, 1000) for check in round_of(step)[:1] * 300], 0.0)
-    assert len(book._pending) == ledger.MAX_PENDING and book._pending[999].taken[0] == ledger.MAX_IN_ROUND
+    assert len(book._pending) == check_results.MAX_PENDING and book._pending[999].taken[0] == check_results.MAX_IN_ROUND
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import numpy as np
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.slot import Column
 from rankwatch.schema.status import Use
-from rankwatch.state.meter import Meter
+from rankwatch.state.throughput_meter import ThroughputMeter
 from rankwatch.state.window import Row, column
 
 # From 1 ms to 800 s, with a step of about a quarter, so that a quantile shows a change of that size.
@@ -27,14 +27,14 @@ def holds_pause(seconds: float, usual_seconds: float) -> bool:
 
 
 @dataclass
-class Tally:
+class JobTotals:
     samples: float = 0.0
     tokens: float = 0.0
     step_counts: list[int] = field(default_factory=lambda: [0] * (len(STEP_BOUNDS_SECONDS) + 1))
     step_seconds: float = 0.0
     longest_step_seconds: float = 0.0  # Leaving out the first.
     usual_step_seconds: float = 0.0
-    meter: Meter = field(default_factory=Meter)
+    meter: ThroughputMeter = field(default_factory=ThroughputMeter)
     rank_seconds: dict[str, float] = field(default_factory=lambda: {use.value: 0.0 for use in Use})
 
     def add(self, row: Row) -> None:

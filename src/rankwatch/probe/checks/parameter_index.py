@@ -28,7 +28,7 @@ def group_of_process_group(group: Any) -> int:
 
 
 @dataclass
-class Census:
+class ParameterIndex:
     """Parameters are known by their ids. A reference would keep them alive, and a weak one breaks `swap_tensors`."""
 
     names: dict[int, str] = field(default_factory=dict)
@@ -56,20 +56,24 @@ class Built:
         return [item for reference in self._items.valuerefs() if (item := reference()) is not None]
 
 
-def take_census(built: Built) -> Census:
+def index_parameters(built: Built) -> ParameterIndex:
     found = built.items()
-    census = Census(splits_sequences=any(_splits_sequences(item) for item in found if not isinstance(item, nn.Module)))
+    parameter_index = ParameterIndex(
+        splits_sequences=any(_splits_sequences(item) for item in found if not isinstance(item, nn.Module))
+    )
     modules = [item for item in found if isinstance(item, nn.Module) and "_modules" in vars(item)]
     children = {id(child) for module in modules for child in module._modules.values()}
     for root in modules:
         if id(root) not in children:
             # A lone layer's parameters would be just "weight" and "bias".
             prefix = "" if root._modules else type(root).__name__
-            census.names |= {id(parameter): name for name, parameter in nn.Module.named_parameters(root, prefix)}
+            parameter_index.names |= {
+                id(parameter): name for name, parameter in nn.Module.named_parameters(root, prefix)
+            }
     for wrapper in modules:
         if isinstance(wrapper, DistributedDataParallel) and "reducer" in vars(wrapper):
-            _add_ddp(census, wrapper)
-    return census
+            _add_ddp(parameter_index, wrapper)
+    return parameter_index
 
 
 def _instances(kinds: set[int]) -> list[Any]:
@@ -91,13 +95,13 @@ def _splits_sequences(mesh: Any) -> bool:
     )
 
 
-def _add_ddp(census: Census, wrapper: DistributedDataParallel) -> None:
+def _add_ddp(parameter_index: ParameterIndex, wrapper: DistributedDataParallel) -> None:
     if not (group := group_of_process_group(wrapper.process_group)):
         return
-    census.widest = max(census.widest, (wrapper.process_group.size(), group))
+    parameter_index.widest = max(parameter_index.widest, (wrapper.process_group.size(), group))
     for name, parameter in wrapper.module.named_parameters():
-        census.names[id(parameter)] = name
+        parameter_index.names[id(parameter)] = name
         if name in wrapper.parameters_to_ignore:
-            census.ignored.add(id(parameter))
+            parameter_index.ignored.add(id(parameter))
         else:
-            census.groups[id(parameter)] = group
+            parameter_index.groups[id(parameter)] = group

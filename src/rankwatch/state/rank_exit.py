@@ -33,7 +33,7 @@ class Part(Enum):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Departure:
+class RankExit:
     report: RankReport
     ending: Ending
     node: str

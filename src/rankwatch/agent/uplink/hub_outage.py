@@ -10,10 +10,10 @@ from rankwatch.schema.rank import RankState
 from rankwatch.schema.report import NODE_LOST_SECONDS, HubFacts, RankReport
 from rankwatch.schema.settings import Settings
 
-UNKNOWN_PATIENCE_SECONDS = 60.0  # Where no hub ever said what it had learned.
+UNKNOWN_HANG_TIMEOUT_SECONDS = 60.0  # Where no hub ever said what it had learned.
 
 
-class Alone:
+class HubOutageReporter:
     def __init__(self, console: Console) -> None:
         self._console = console
         self._said: set[Kind] = set()
@@ -50,12 +50,12 @@ class Alone:
             rows = _rows("ended", {rank.rank: _end(rank) for rank in failed})
             self._once(Kind.RANK_LOST, f"as seen from {node} alone", "Read the other nodes' logs too.", rows)
         elif live and not failed and Kind.HANG not in settings.ignore:
-            patience = hub.patience_seconds if hub else settings.hang_after or UNKNOWN_PATIENCE_SECONDS
-            self._watch_progress(node, live, patience)
+            hang_timeout = hub.hang_timeout_seconds if hub else settings.hang_after or UNKNOWN_HANG_TIMEOUT_SECONDS
+            self._watch_progress(node, live, hang_timeout)
 
-    def _watch_progress(self, node: str, live: list[RankReport], patience_seconds: float) -> None:
+    def _watch_progress(self, node: str, live: list[RankReport], hang_timeout_seconds: float) -> None:
         quiet = min(rank.mark_age_seconds for rank in live)
-        if quiet < patience_seconds or any(rank.working for rank in live):
+        if quiet < hang_timeout_seconds or any(rank.working for rank in live):
             if Kind.HANG in self._said:
                 self._said.remove(Kind.HANG)
                 self._console.say(f"RESOLVED: the hang on {node} ended")

@@ -7,7 +7,7 @@ from rankwatch.base.frames import Frame
 from rankwatch.schema.ending import Failure
 from rankwatch.schema.flight import Flight
 
-INQUIRY_FILE = "inquiry.json"  # In the node's folder. Each rank answers in a file of its own.
+STACK_REQUEST_FILE = "inquiry.json"  # In the node's folder. Each rank answers in a file of its own.
 MAX_FRAMES = 100  # The innermost of a stack.
 MAX_THREADS = 32  # Of one process.
 # A rank that holds the GIL can still write its stack from a C handler. Few programs use the last real-time signals.
@@ -15,7 +15,7 @@ STACK_SIGNAL = 63
 
 
 @dataclass(frozen=True)
-class Inquiry:
+class StackRequest:
     id: str
     hung: bool = False  # Only then may a rank query its device, which would break a graph capture.
 
@@ -52,7 +52,7 @@ class StackGroup:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sighting:
+class RankSnapshot:
     """What an agent made of one rank."""
 
     where: Frame | None = None
@@ -62,10 +62,10 @@ class Sighting:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Answer:
+class StackAnswer:
     id: str
     stacks: tuple[StackGroup, ...] = ()
-    sightings: dict[int, Sighting] = field(default_factory=dict)  # By rank.
+    sightings: dict[int, RankSnapshot] = field(default_factory=dict)  # By rank.
 
 
 @dataclass(frozen=True)

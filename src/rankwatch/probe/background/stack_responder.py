@@ -1,4 +1,4 @@
-"""Answers the agent's inquiries from a thread of the rank, while the training thread is stuck."""
+"""Answers the agent's stack requests from a thread of the rank, while the training thread is stuck."""
 
 from __future__ import annotations
 
@@ -21,7 +21,15 @@ from rankwatch.base.text import encodable
 from rankwatch.probe.background import failures
 from rankwatch.probe.guard import Hook
 from rankwatch.schema.flight import Flight, read_flight
-from rankwatch.schema.inquiry import INQUIRY_FILE, MAX_FRAMES, MAX_THREADS, STACK_SIGNAL, Account, Inquiry, Stack
+from rankwatch.schema.stack_request import (
+    MAX_FRAMES,
+    MAX_THREADS,
+    STACK_REQUEST_FILE,
+    STACK_SIGNAL,
+    Account,
+    Stack,
+    StackRequest,
+)
 
 if TYPE_CHECKING:
     from rankwatch.probe.probe import Probe
@@ -30,30 +38,30 @@ THREAD = "rankwatch-witness"
 _RECORDERS = ("_dump_nccl_trace", "_dump_fr_trace")  # NCCL's, and the one that gloo shares with other backends.
 
 
-class Witness:
+class StackResponder:
     def __init__(self, probe: Probe, folder: NodeFolder, hook: Hook) -> None:
         self._probe, self._folder, self._hook = probe, folder, hook
-        self._asked = folder.read(INQUIRY_FILE)
+        self._asked = folder.read(STACK_REQUEST_FILE)
         self._thread: threading.Thread | None = None
         hook.guarded(self._offer_stack)()
 
     def listen(self) -> None:
-        if (asked := self._folder.read(INQUIRY_FILE)) in (None, self._asked):
+        if (asked := self._folder.read(STACK_REQUEST_FILE)) in (None, self._asked):
             return
         assert asked is not None
-        self._asked, inquiry = asked, Inquiry(**json.loads(asked))
+        self._asked, stack_request = asked, StackRequest(**json.loads(asked))
         timeline = self._probe.timeline
         error = _exception_of(timeline.thread)
         account = Account(
-            id=inquiry.id,
-            is_whole=not inquiry.hung,
+            id=stack_request.id,
+            is_whole=not stack_request.hung,
             stacks=_stacks(),
             out_of_data=timeline.exhausted_after == timeline.steps,
             handling=failures.describe(error) if isinstance(error, Exception) else None,
         )
         self._give(account)
         # Asking the device can block for good, so that has a thread of its own.
-        if inquiry.hung and not (self._thread and self._thread.is_alive()):
+        if stack_request.hung and not (self._thread and self._thread.is_alive()):
             self._thread = threading.Thread(target=self._hook.guarded(self._add_device), args=(account,), name=THREAD)
             self._thread.daemon = True
             self._thread.start()

@@ -27,7 +27,7 @@ def _zeros() -> Floats:
 
 
 @dataclass(kw_only=True, eq=False, slots=True)
-class Track:
+class RankRecord:
     info: RankInfo
     report: RankReport
     node: str
@@ -107,7 +107,7 @@ class Track:
         if self.has_totals and math.isfinite(self.seen_at):
             self.lost_at = now - self.step_age(now)
 
-    def follow(self, earlier: "Track") -> None:
+    def follow(self, earlier: "RankRecord") -> None:
         """Go on counting from the process that had this rank before."""
         self.carried, self.warm_up, self.rates = earlier.totals, earlier.warm_up, earlier.rates
         self.lost_at = earlier.lost_at

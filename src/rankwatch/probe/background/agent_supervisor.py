@@ -24,7 +24,7 @@ MAX_CRASHES = 3  # An agent that keeps raising won't mend. One that was killed i
 _PR_SET_PTRACER = 0x59616D61
 
 
-class Keeper:
+class AgentSupervisor:
     def __init__(self, folder: NodeFolder, hook: Hook, chores: Sequence[Callable[[], object]]) -> None:
         self._folder = folder
         self._chores = chores

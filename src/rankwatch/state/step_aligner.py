@@ -25,7 +25,7 @@ class _Pending:
     rates: list[tuple[float, ...]]
 
 
-class History:
+class StepAligner:
     def __init__(self, world_size: int) -> None:
         self._world_size = world_size
         self._most_pending = min(MAX_PENDING, MAX_PENDING_CELLS // max(world_size, 1))
