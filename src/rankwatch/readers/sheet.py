@@ -13,6 +13,7 @@ from rankwatch.base.errors import InputError
 
 MAX_BYTES = 128 * 1024 * 1024
 HEADER_WITHIN_LINES = 20
+HEADER_WITHIN_CHARACTERS = 1 << 16
 _SEPARATORS = ",;\t|"
 _UNKNOWN = frozenset(("", "nan", "na", "n/a", "#n/a", "null", "none", "-"))
 _GROUPED = re.compile(r"\+?[1-9]\d{0,2}([.,])\d{3}(?:\1\d{3})*")  # 1,234 or 1.234.567.
@@ -73,8 +74,17 @@ class Sheet:
         return "."
 
 
+def check_header(path: Path, required: Sequence[str]) -> None:
+    """Raise `InputError` unless the file has a header with these columns. Reads only the start of the file."""
+    start = _read_start(path, 4 * HEADER_WITHIN_CHARACTERS)  # A character takes up to 4 bytes.
+    _find_header(path, _decode(path, start, is_whole=len(start) < 4 * HEADER_WITHIN_CHARACTERS), required)
+
+
 def read_sheet(path: Path, required: Sequence[str], optional: Sequence[str]) -> Sheet:
-    text = _decode(path)
+    content = _read_start(path, MAX_BYTES + 1)
+    if len(content) > MAX_BYTES:
+        raise InputError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB. Keep fewer of its steps")
+    text = _decode(path, content, is_whole=True)
     separator, header_line, names = _find_header(path, text, required)
     wanted = {name: names.index(name) for name in (*required, *optional) if name in names}
     for name in wanted:
@@ -97,20 +107,22 @@ def read_sheet(path: Path, required: Sequence[str], optional: Sequence[str]) -> 
     return sheet
 
 
-def _decode(path: Path) -> str:
+def _read_start(path: Path, size_bytes: int) -> bytes:
     try:
         with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
+            return file.read(size_bytes)
     except OSError as error:
         raise InputError(f"can't read {path}: {error.strerror}") from None
-    if len(content) > MAX_BYTES:
-        raise InputError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB. Keep fewer of its steps")
+
+
+def _decode(path: Path, content: bytes, *, is_whole: bool) -> str:
+    """The text of a file. If `content` is only its start, that may end in the middle of a character."""
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return content.decode("utf-16", errors="replace")
     if b"\0" in content:
         raise InputError(f"{path} is not text. Save it as CSV")
     try:
-        return content.decode("utf-8-sig").rstrip("\x1a")
+        return codecs.getincrementaldecoder("utf-8-sig")().decode(content, final=is_whole).rstrip("\x1a")
     except UnicodeDecodeError:
         return content.decode("cp1252", errors="replace")
 
@@ -129,7 +141,7 @@ def _names(cells: list[str]) -> list[str]:
 
 
 def _find_header(path: Path, text: str, required: Sequence[str]) -> tuple[str, int, list[str]]:
-    head = "\n".join(text[: 1 << 16].splitlines()[:HEADER_WITHIN_LINES])
+    head = "\n".join(text[:HEADER_WITHIN_CHARACTERS].splitlines()[:HEADER_WITHIN_LINES])
     candidates = [(mark, line, _names(cells)) for mark in _SEPARATORS for line, cells in _rows(path, head, mark)]
     if not candidates:
         raise InputError(f"{path} is empty")

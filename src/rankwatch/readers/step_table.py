@@ -8,20 +8,41 @@ from pathlib import Path
 import numpy as np
 
 from rankwatch.base.errors import InputError
+from rankwatch.readers.analysis import Analysis
 from rankwatch.readers.replay import RecordedJob, replay
-from rankwatch.readers.sheet import Sheet, read_sheet
+from rankwatch.readers.sheet import Sheet, check_header, read_sheet
 from rankwatch.schema.finding import Finding
 from rankwatch.schema.phases import STEP_PHASES, Phase
 from rankwatch.schema.rank import MAX_RANKS, BlindSpot
 from rankwatch.schema.slot import Column
 from rankwatch.state.window import COLUMNS, Floats, Row, column
 
+READS = "a CSV with the columns step, rank and seconds"
+REQUIRED = ("step", "rank", "seconds")
 OVERRUN = 1.5  # Phases may overlap or be rounded. So far past the step's time, they are in another unit.
+
+
+def accepts(path: Path) -> bool:
+    """Any file with a table's header, whatever its name. Also a pipe, whose header can't be looked at in advance."""
+    try:
+        check(path)
+    except InputError:
+        return False
+    return not path.is_dir()
+
+
+def check(path: Path) -> None:
+    if path.is_file():
+        check_header(path, REQUIRED)
+
+
+def read(path: Path) -> Analysis:
+    return Analysis(analyze_table(path))
 
 
 def analyze_table(path: Path) -> list[Finding]:
     """A finding's times are seconds of training since the table's start."""
-    sheet = read_sheet(path, ("step", "rank", "seconds"), ("stage", "steps", *COLUMNS))
+    sheet = read_sheet(path, REQUIRED, ("stage", "steps", *COLUMNS))
     ranks, values = sheet.whole_numbers("rank"), _values(sheet)
     if max(ranks) >= MAX_RANKS:
         raise sheet.error(ranks.index(max(ranks)), f"rank must be below {MAX_RANKS:,}")

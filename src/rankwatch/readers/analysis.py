@@ -1,0 +1,53 @@
+"""Chooses the reader for a path, and has it read.
+
+A reader is a module in this folder. It is found by listing the folder, and defines:
+
+- `accepts(path) -> bool`: whether the path is its kind of input. Every reader is asked, so this looks only at names and
+  at the start of a file. It must not read from a pipe, which can be read only once.
+- `read(path) -> Analysis`, which raises `InputError` for bad input.
+- Optionally `READS`, a phrase that names its input in the error for a path that no reader accepts.
+- Optionally `check(path)`, which is called only if no reader accepts the path. It raises `InputError` if it can say
+  what is wrong, such as a missing column.
+
+If several readers accept a path, the first in the order of their file names reads it.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+
+from rankwatch.base.errors import InputError
+from rankwatch.base.plugins import modules_with
+from rankwatch.schema.finding import Finding
+
+
+@dataclass(frozen=True)
+class Analysis:
+    findings: list[Finding]
+    heading: str = ""  # Shown above the findings, where the path alone doesn't say what was read.
+
+
+def analyze(path: Path) -> Analysis:
+    readers = modules_with("accepts", "rankwatch.readers")
+    try:
+        path.stat()  # So that no reader has to explain a path that doesn't exist.
+        for reader in readers:
+            if reader.accepts(path):
+                analysis: Analysis = reader.read(path)
+                return analysis
+        problem = _problem_with(path, readers)
+    except OSError as error:
+        raise InputError(f"can't read {error.filename or path}: {error.strerror}") from None
+    inputs = "; ".join(getattr(reader, "READS", reader.__name__.rpartition(".")[2]) for reader in readers)
+    raise InputError(f"{problem}. These can be read: {inputs}")
+
+
+def _problem_with(path: Path, readers: list[ModuleType]) -> str:
+    """The first reader's reason for not accepting the path, or a general one."""
+    for reader in readers:
+        if hasattr(reader, "check"):
+            try:
+                reader.check(path)
+            except InputError as error:
+                return str(error)
+    return f"{path} is of no known kind"
