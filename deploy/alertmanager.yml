@@ -1,4 +1,4 @@
-# Critical alerts go to `page`, and warnings to `ticket`. Both are empty: docs/alerts.md shows how to fill them.
+# Critical alerts go to `page`, and warnings to `ticket`. Both are empty: docs/guides/alerts.md shows how to fill them.
 receivers:
   - name: page
   - name: ticket

@@ -1,4 +1,4 @@
-# Recording rules and alerts. docs/alerts.md explains them, and `make generated` copies them for Kubernetes.
+# Recording rules and alerts. docs/guides/alerts.md explains them, and `make generated` copies them for Kubernetes.
 # A run is known by `run`, and on Kubernetes by `namespace` too. Its hub's address changes when it is requeued.
 groups:
   - name: rankwatch-alerts
@@ -40,8 +40,8 @@ groups:
         annotations:
           # The one place that says where the docs are. Prometheus serves them at /user with --web.user-assets=docs.
           runbook_url: &runbook >-
-            {{ $externalURL }}/user/{{ with $labels.kind }}findings.md#{{ . }}
-            {{- else }}alerts.md#a-hub-that-vanished{{ end }}
+            {{ $externalURL }}/user/{{ with $labels.kind }}reference/findings.md#{{ . }}
+            {{- else }}guides/alerts.md#a-hub-that-vanished{{ end }}
           summary: &summary >-
             {{ $labels.kind }} in run {{ $labels.run }}
             {{- if $labels.rank }}: rank {{ $labels.rank }}{{ end }}

@@ -1,4 +1,4 @@
-"""The reference tables are made from the declarations. UPDATE_DOCS=1 rewrites them."""
+"""Checks the manual against the code and against itself. UPDATE_DOCS=1 rewrites the generated tables."""
 
 import os
 import re
@@ -13,7 +13,31 @@ from rankwatch.schema.finding import Kind
 from rankwatch.schema.settings import Settings
 from rankwatch.views import catalog
 
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("grafana/*.md")]
+DOCS = ROOT / "docs"
+PAGES = sorted([ROOT / "README.md", *DOCS.rglob("*.md"), *ROOT.glob("grafana/*.md")])
+
+
+def prose(page):
+    """Returns a page without its code blocks, in which `#` starts a comment and not a heading."""
+    return re.sub(r"^ *```.*?^ *```", "", page.read_text(), flags=re.M | re.S)
+
+
+def links(page):
+    """Returns the target of each link to a file of this repository."""
+    return [link for link in re.findall(r"\]\(([^)\s]+)\)", prose(page)) if "://" not in link]
+
+
+def anchors(page):
+    """Returns the anchor that GitHub gives each heading."""
+    headings = re.findall(r"^#+ (.+)$", prose(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def resolves(link, page):
+    """Whether a link on `page` names an existing file and, if it has an anchor, a heading in that file."""
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    return target.exists() and (not anchor or anchor in anchors(target))
 
 
 def settings_rows():
@@ -49,7 +73,7 @@ def metrics_rows():
 def test_tables_are_current(name, rows):
     heading, *body = (f"| {' | '.join(row)} |\n" for row in rows())
     table = "".join([heading, "|---" * (heading.count("|") - 1) + "|\n", *body])
-    page = ROOT / "docs" / f"{name}.md"
+    page = DOCS / "reference" / f"{name}.md"
     before, found, after = re.split(rf"(?<=<!-- table: {name} -->\n)|(?=<!-- end -->)", page.read_text(), maxsplit=2)
     if os.environ.get("UPDATE_DOCS"):
         page.write_text(before + table + after)
@@ -58,16 +82,38 @@ def test_tables_are_current(name, rows):
 
 
 def test_every_kind_and_command_is_described():
-    assert set(re.findall(r"^## ([a-z_]+)$", (ROOT / "docs/findings.md").read_text(), re.M)) == {k.value for k in Kind}
-    described = set(re.findall(r"^\| `(\w+)", (ROOT / "docs/commands.md").read_text(), re.M))
+    sections = re.findall(r"^## ([a-z_]+)$", (DOCS / "reference/findings.md").read_text(), re.M)
+    assert set(sections) == {kind.value for kind in Kind}
+    described = set(re.findall(r"^\| `(\w+)", (DOCS / "reference/commands.md").read_text(), re.M))
     assert {command.__name__.rpartition(".")[2] for command in COMMANDS} <= described
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_and_metric_names_lead_somewhere(page):
-    text = page.read_text()
-    assert [link for link in re.findall(r"\]\(([^)#:]+)[)#]", text) if not (page.parent / link).exists()] == []
-    assert set(re.findall(r"rankwatch_\w+", text)) <= {row[0].strip("`") for row in metrics_rows()}
+    assert [link for link in links(page) if not resolves(link, page)] == []
+    assert set(re.findall(r"rankwatch_\w+", page.read_text())) <= {row[0].strip("`") for row in metrics_rows()}
+
+
+def test_the_index_lists_every_page():
+    listed = {(DOCS / link.partition("#")[0]).resolve() for link in links(DOCS / "README.md")}
+    assert {page.resolve() for page in PAGES if page.name != "README.md"} - listed == set()
+
+
+def test_pages_that_code_and_configuration_mention_exist():
+    folders = ("src", "deploy", "grafana", "examples", "benchmarks")
+    suffixes = {".py", ".js", ".html", ".json", ".yml", ".yaml", ".sbatch"}
+    files = [file for folder in folders for file in (ROOT / folder).rglob("*") if file.suffix in suffixes]
+    mentioned = {path for file in files for path in re.findall(r"\bdocs/([\w/-]+\.md(?:#[\w-]+)?)", file.read_text())}
+    assert mentioned
+    assert [path for path in mentioned if not resolves(path, DOCS / "README.md")] == []
+
+
+def test_runbook_links_lead_somewhere():
+    """An alert links to its kind's section, or to a fixed section if it has no kind."""
+    [template] = re.findall(r"&runbook >-\n(.*?\{\{ end \}\})", (ROOT / "deploy/rules.yml").read_text(), re.S)
+    by_kind, without_kind = re.findall(r"[\w/-]+\.md#[\w-]*", template)
+    runbooks = [without_kind, *(by_kind + kind.value for kind in Kind)]
+    assert [link for link in runbooks if not resolves(link, DOCS / "README.md")] == []
 
 
 def test_prometheus_takes_the_configuration():

@@ -33,7 +33,7 @@ spec:
     - alert: RankwatchHang
       expr: rankwatch:finding_held{kind="hang"}
       annotations:
-        runbook_url: '{{ $externalURL }}/user/{{ with $labels.kind }}findings.md#{{ . }} {{- else }}alerts.md#a-hub-that-vanished{{
+        runbook_url: '{{ $externalURL }}/user/{{ with $labels.kind }}reference/findings.md#{{ . }} {{- else }}guides/alerts.md#a-hub-that-vanished{{
           end }}'
         summary: '{{ $labels.kind }} in run {{ $labels.run }} {{- if $labels.rank }}: rank {{ $labels.rank }}{{
           end }} {{- if $labels.node }} on {{ $labels.node }}{{ end }} {{- if $labels.gpu }}, GPU {{ $labels.gpu
@@ -46,7 +46,7 @@ spec:
     - alert: RankwatchRankLost
       expr: rankwatch:finding_held{kind="rank_lost"}
       annotations:
-        runbook_url: '{{ $externalURL }}/user/{{ with $labels.kind }}findings.md#{{ . }} {{- else }}alerts.md#a-hub-that-vanished{{
+        runbook_url: '{{ $externalURL }}/user/{{ with $labels.kind }}reference/findings.md#{{ . }} {{- else }}guides/alerts.md#a-hub-that-vanished{{
           end }}'
         summary: '{{ $labels.kind }} in run {{ $labels.run }} {{- if $labels.rank }}: rank {{ $labels.rank }}{{
           end }} {{- if $labels.node }} on {{ $labels.node }}{{ end }} {{- if $labels.gpu }}, GPU {{ $labels.gpu
@@ -59,7 +59,7 @@ spec:
     - alert: RankwatchNodeLost
       expr: rankwatch:finding_held{kind="node_lost"}
       annotations:
-        runbook_url: '{{ $externalURL }}/user/{{ with $labels.kind }}findings.md#{{ . }} {{- else }}alerts.md#a-hub-that-vanished{{
+        runbook_url: '{{ $externalURL }}/user/{{ with $labels.kind }}reference/findings.md#{{ . }} {{- else }}guides/alerts.md#a-hub-that-vanished{{
           end }}'
         summary: '{{ $labels.kind }} in run {{ $labels.run }} {{- if $labels.rank }}: rank {{ $labels.rank }}{{
           end }} {{- if $labels.node }} on {{ $labels.node }}{{ end }} {{- if $labels.gpu }}, GPU {{ $labels.gpu
@@ -78,7 +78,7 @@ spec:
       labels:
         severity: critical
       annotations:
-        runbook_url: '{{ $externalURL }}/user/{{ with $labels.kind }}findings.md#{{ . }} {{- else }}alerts.md#a-hub-that-vanished{{
+        runbook_url: '{{ $externalURL }}/user/{{ with $labels.kind }}reference/findings.md#{{ . }} {{- else }}guides/alerts.md#a-hub-that-vanished{{
           end }}'
         summary: run {{ $labels.run }} vanished before its end, from {{ or $labels.pod $labels.instance }}
         description: The hub on rank 0's node is out of reach. The node failed, or the job was killed or preempted.
@@ -88,7 +88,7 @@ spec:
       labels:
         severity: critical
       annotations:
-        runbook_url: '{{ $externalURL }}/user/{{ with $labels.kind }}findings.md#{{ . }} {{- else }}alerts.md#a-hub-that-vanished{{
+        runbook_url: '{{ $externalURL }}/user/{{ with $labels.kind }}reference/findings.md#{{ . }} {{- else }}guides/alerts.md#a-hub-that-vanished{{
           end }}'
         summary: '{{ $labels.kind }} in run {{ $labels.run }} {{- if $labels.rank }}: rank {{ $labels.rank }}{{
           end }} {{- if $labels.node }} on {{ $labels.node }}{{ end }} {{- if $labels.gpu }}, GPU {{ $labels.gpu
@@ -104,7 +104,7 @@ spec:
       labels:
         severity: critical
       annotations:
-        runbook_url: '{{ $externalURL }}/user/{{ with $labels.kind }}findings.md#{{ . }} {{- else }}alerts.md#a-hub-that-vanished{{
+        runbook_url: '{{ $externalURL }}/user/{{ with $labels.kind }}reference/findings.md#{{ . }} {{- else }}guides/alerts.md#a-hub-that-vanished{{
           end }}'
         summary: '{{ $labels.kind }} in run {{ $labels.run }} {{- if $labels.rank }}: rank {{ $labels.rank }}{{
           end }} {{- if $labels.node }} on {{ $labels.node }}{{ end }} {{- if $labels.gpu }}, GPU {{ $labels.gpu
@@ -121,7 +121,7 @@ spec:
           ALERTS{alertname=~"RankwatchStraggler|RankwatchSlowJob", alertstate="firing"}
       for: 10m
       annotations:
-        runbook_url: '{{ $externalURL }}/user/{{ with $labels.kind }}findings.md#{{ . }} {{- else }}alerts.md#a-hub-that-vanished{{
+        runbook_url: '{{ $externalURL }}/user/{{ with $labels.kind }}reference/findings.md#{{ . }} {{- else }}guides/alerts.md#a-hub-that-vanished{{
           end }}'
         summary: '{{ $labels.kind }} in run {{ $labels.run }} {{- if $labels.rank }}: rank {{ $labels.rank }}{{
           end }} {{- if $labels.node }} on {{ $labels.node }}{{ end }} {{- if $labels.gpu }}, GPU {{ $labels.gpu
@@ -134,7 +134,7 @@ spec:
     - alert: RankwatchLrMismatch
       expr: rankwatch:finding_held{kind="lr_mismatch"}
       annotations:
-        runbook_url: '{{ $externalURL }}/user/{{ with $labels.kind }}findings.md#{{ . }} {{- else }}alerts.md#a-hub-that-vanished{{
+        runbook_url: '{{ $externalURL }}/user/{{ with $labels.kind }}reference/findings.md#{{ . }} {{- else }}guides/alerts.md#a-hub-that-vanished{{
           end }}'
         summary: '{{ $labels.kind }} in run {{ $labels.run }} {{- if $labels.rank }}: rank {{ $labels.rank }}{{
           end }} {{- if $labels.node }} on {{ $labels.node }}{{ end }} {{- if $labels.gpu }}, GPU {{ $labels.gpu
@@ -147,7 +147,7 @@ spec:
     - alert: RankwatchWeightDivergence
       expr: rankwatch:finding_held{kind="weight_divergence"}
       annotations:
-        runbook_url: '{{ $externalURL }}/user/{{ with $labels.kind }}findings.md#{{ . }} {{- else }}alerts.md#a-hub-that-vanished{{
+        runbook_url: '{{ $externalURL }}/user/{{ with $labels.kind }}reference/findings.md#{{ . }} {{- else }}guides/alerts.md#a-hub-that-vanished{{
           end }}'
         summary: '{{ $labels.kind }} in run {{ $labels.run }} {{- if $labels.rank }}: rank {{ $labels.rank }}{{
           end }} {{- if $labels.node }} on {{ $labels.node }}{{ end }} {{- if $labels.gpu }}, GPU {{ $labels.gpu
@@ -160,7 +160,7 @@ spec:
     - alert: RankwatchNonfinite
       expr: rankwatch:finding_held{kind="nonfinite"}
       annotations:
-        runbook_url: '{{ $externalURL }}/user/{{ with $labels.kind }}findings.md#{{ . }} {{- else }}alerts.md#a-hub-that-vanished{{
+        runbook_url: '{{ $externalURL }}/user/{{ with $labels.kind }}reference/findings.md#{{ . }} {{- else }}guides/alerts.md#a-hub-that-vanished{{
           end }}'
         summary: '{{ $labels.kind }} in run {{ $labels.run }} {{- if $labels.rank }}: rank {{ $labels.rank }}{{
           end }} {{- if $labels.node }} on {{ $labels.node }}{{ end }} {{- if $labels.gpu }}, GPU {{ $labels.gpu
@@ -173,7 +173,7 @@ spec:
     - alert: RankwatchThroughputMismatch
       expr: rankwatch:finding_held{kind="throughput_mismatch"}
       annotations:
-        runbook_url: '{{ $externalURL }}/user/{{ with $labels.kind }}findings.md#{{ . }} {{- else }}alerts.md#a-hub-that-vanished{{
+        runbook_url: '{{ $externalURL }}/user/{{ with $labels.kind }}reference/findings.md#{{ . }} {{- else }}guides/alerts.md#a-hub-that-vanished{{
           end }}'
         summary: '{{ $labels.kind }} in run {{ $labels.run }} {{- if $labels.rank }}: rank {{ $labels.rank }}{{
           end }} {{- if $labels.node }} on {{ $labels.node }}{{ end }} {{- if $labels.gpu }}, GPU {{ $labels.gpu
@@ -186,7 +186,7 @@ spec:
     - alert: RankwatchStepMismatch
       expr: rankwatch:finding_held{kind="step_mismatch"}
       annotations:
-        runbook_url: '{{ $externalURL }}/user/{{ with $labels.kind }}findings.md#{{ . }} {{- else }}alerts.md#a-hub-that-vanished{{
+        runbook_url: '{{ $externalURL }}/user/{{ with $labels.kind }}reference/findings.md#{{ . }} {{- else }}guides/alerts.md#a-hub-that-vanished{{
           end }}'
         summary: '{{ $labels.kind }} in run {{ $labels.run }} {{- if $labels.rank }}: rank {{ $labels.rank }}{{
           end }} {{- if $labels.node }} on {{ $labels.node }}{{ end }} {{- if $labels.gpu }}, GPU {{ $labels.gpu
@@ -199,7 +199,7 @@ spec:
     - alert: RankwatchDuplicateData
       expr: rankwatch:finding_held{kind="duplicate_data"}
       annotations:
-        runbook_url: '{{ $externalURL }}/user/{{ with $labels.kind }}findings.md#{{ . }} {{- else }}alerts.md#a-hub-that-vanished{{
+        runbook_url: '{{ $externalURL }}/user/{{ with $labels.kind }}reference/findings.md#{{ . }} {{- else }}guides/alerts.md#a-hub-that-vanished{{
           end }}'
         summary: '{{ $labels.kind }} in run {{ $labels.run }} {{- if $labels.rank }}: rank {{ $labels.rank }}{{
           end }} {{- if $labels.node }} on {{ $labels.node }}{{ end }} {{- if $labels.gpu }}, GPU {{ $labels.gpu
@@ -212,7 +212,7 @@ spec:
     - alert: RankwatchSetupMismatch
       expr: rankwatch:finding_held{kind="setup_mismatch"}
       annotations:
-        runbook_url: '{{ $externalURL }}/user/{{ with $labels.kind }}findings.md#{{ . }} {{- else }}alerts.md#a-hub-that-vanished{{
+        runbook_url: '{{ $externalURL }}/user/{{ with $labels.kind }}reference/findings.md#{{ . }} {{- else }}guides/alerts.md#a-hub-that-vanished{{
           end }}'
         summary: '{{ $labels.kind }} in run {{ $labels.run }} {{- if $labels.rank }}: rank {{ $labels.rank }}{{
           end }} {{- if $labels.node }} on {{ $labels.node }}{{ end }} {{- if $labels.gpu }}, GPU {{ $labels.gpu
@@ -225,7 +225,7 @@ spec:
     - alert: RankwatchMemoryLeak
       expr: rankwatch:finding_held{kind="memory_leak"}
       annotations:
-        runbook_url: '{{ $externalURL }}/user/{{ with $labels.kind }}findings.md#{{ . }} {{- else }}alerts.md#a-hub-that-vanished{{
+        runbook_url: '{{ $externalURL }}/user/{{ with $labels.kind }}reference/findings.md#{{ . }} {{- else }}guides/alerts.md#a-hub-that-vanished{{
           end }}'
         summary: '{{ $labels.kind }} in run {{ $labels.run }} {{- if $labels.rank }}: rank {{ $labels.rank }}{{
           end }} {{- if $labels.node }} on {{ $labels.node }}{{ end }} {{- if $labels.gpu }}, GPU {{ $labels.gpu
@@ -238,7 +238,7 @@ spec:
     - alert: RankwatchMemoryPressure
       expr: rankwatch:finding_held{kind="memory_pressure"}
       annotations:
-        runbook_url: '{{ $externalURL }}/user/{{ with $labels.kind }}findings.md#{{ . }} {{- else }}alerts.md#a-hub-that-vanished{{
+        runbook_url: '{{ $externalURL }}/user/{{ with $labels.kind }}reference/findings.md#{{ . }} {{- else }}guides/alerts.md#a-hub-that-vanished{{
           end }}'
         summary: '{{ $labels.kind }} in run {{ $labels.run }} {{- if $labels.rank }}: rank {{ $labels.rank }}{{
           end }} {{- if $labels.node }} on {{ $labels.node }}{{ end }} {{- if $labels.gpu }}, GPU {{ $labels.gpu
@@ -251,7 +251,7 @@ spec:
     - alert: RankwatchGpuFault
       expr: rankwatch:finding_held{kind="gpu_fault"}
       annotations:
-        runbook_url: '{{ $externalURL }}/user/{{ with $labels.kind }}findings.md#{{ . }} {{- else }}alerts.md#a-hub-that-vanished{{
+        runbook_url: '{{ $externalURL }}/user/{{ with $labels.kind }}reference/findings.md#{{ . }} {{- else }}guides/alerts.md#a-hub-that-vanished{{
           end }}'
         summary: '{{ $labels.kind }} in run {{ $labels.run }} {{- if $labels.rank }}: rank {{ $labels.rank }}{{
           end }} {{- if $labels.node }} on {{ $labels.node }}{{ end }} {{- if $labels.gpu }}, GPU {{ $labels.gpu
@@ -264,7 +264,7 @@ spec:
     - alert: RankwatchGpuThrottled
       expr: rankwatch:finding_held{kind="gpu_throttled"}
       annotations:
-        runbook_url: '{{ $externalURL }}/user/{{ with $labels.kind }}findings.md#{{ . }} {{- else }}alerts.md#a-hub-that-vanished{{
+        runbook_url: '{{ $externalURL }}/user/{{ with $labels.kind }}reference/findings.md#{{ . }} {{- else }}guides/alerts.md#a-hub-that-vanished{{
           end }}'
         summary: '{{ $labels.kind }} in run {{ $labels.run }} {{- if $labels.rank }}: rank {{ $labels.rank }}{{
           end }} {{- if $labels.node }} on {{ $labels.node }}{{ end }} {{- if $labels.gpu }}, GPU {{ $labels.gpu
@@ -277,7 +277,7 @@ spec:
     - alert: RankwatchGpuShared
       expr: rankwatch:finding_held{kind="gpu_shared"}
       annotations:
-        runbook_url: '{{ $externalURL }}/user/{{ with $labels.kind }}findings.md#{{ . }} {{- else }}alerts.md#a-hub-that-vanished{{
+        runbook_url: '{{ $externalURL }}/user/{{ with $labels.kind }}reference/findings.md#{{ . }} {{- else }}guides/alerts.md#a-hub-that-vanished{{
           end }}'
         summary: '{{ $labels.kind }} in run {{ $labels.run }} {{- if $labels.rank }}: rank {{ $labels.rank }}{{
           end }} {{- if $labels.node }} on {{ $labels.node }}{{ end }} {{- if $labels.gpu }}, GPU {{ $labels.gpu
@@ -295,7 +295,7 @@ spec:
           kind!~"setup_mismatch|memory_leak|memory_pressure|gpu_fault|gpu_throttled|gpu_shared"
         }
       annotations:
-        runbook_url: '{{ $externalURL }}/user/{{ with $labels.kind }}findings.md#{{ . }} {{- else }}alerts.md#a-hub-that-vanished{{
+        runbook_url: '{{ $externalURL }}/user/{{ with $labels.kind }}reference/findings.md#{{ . }} {{- else }}guides/alerts.md#a-hub-that-vanished{{
           end }}'
         summary: '{{ $labels.kind }} in run {{ $labels.run }} {{- if $labels.rank }}: rank {{ $labels.rank }}{{
           end }} {{- if $labels.node }} on {{ $labels.node }}{{ end }} {{- if $labels.gpu }}, GPU {{ $labels.gpu

@@ -52,7 +52,7 @@ def test_who_is_told(alerts, run):
 
 
 def test_the_receivers_in_the_docs_are_valid(tmp_path):
-    [example] = re.findall(r"```yaml\n(receivers:.*?)```", (ROOT / "docs/alerts.md").read_text(), re.S)
+    [example] = re.findall(r"```yaml\n(receivers:.*?)```", (ROOT / "docs/guides/alerts.md").read_text(), re.S)
     (tmp_path / "filled.yml").write_text(yaml.safe_dump(monitoring.load("alertmanager.yml") | yaml.safe_load(example)))
     files = [monitoring.DEPLOY / "alertmanager.yml", tmp_path / "filled.yml"]
     done = subprocess.run([need("amtool", "prometheus-alertmanager"), "check-config", *files], capture_output=True)

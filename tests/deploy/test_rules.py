@@ -75,7 +75,8 @@ def alert(name, labels, summary=None, more=""):
     annotations = {
         "summary": summary,
         "description": ALERTS[f"Rankwatch{name}"]["annotations"]["description"],
-        "runbook_url": "http://prometheus/user/" + (f"findings.md#{kind}" if kind else "alerts.md#a-hub-that-vanished"),
+        "runbook_url": "http://prometheus/user/"
+        + (f"reference/findings.md#{kind}" if kind else "guides/alerts.md#a-hub-that-vanished"),
     }
     return f"Rankwatch{name}", {"exp_labels": HUB | labels, "exp_annotations": annotations}
 
@@ -217,7 +218,7 @@ def test_recorded_rates(tmp_path):
 
 
 def test_the_docs_and_the_routing_name_real_alerts():
-    page = (ROOT / "docs/alerts.md").read_text()
+    page = (ROOT / "docs/guides/alerts.md").read_text()
     assert set(re.findall(r"`(Rankwatch\w+)`", page)) == set(ALERTS)
     assert "\n## A hub that vanished\n" in page
     named = re.findall(r"Rankwatch\(?([\w|]+)", (DEPLOY / "alertmanager.yml").read_text())

@@ -224,10 +224,12 @@ class Settings:
         metadata=_about(_token, "random", "The job's secret. One that you set is never put in the job's store."),
     )
     profile_every: int = field(
-        default=0, metadata=_about(_every, "never", "[Profile](profiling.md) a few steps in every so many, by layer.")
+        default=0,
+        metadata=_about(_every, "never", "[Profile](../guides/profiling.md) a few steps in every so many, by layer."),
     )
     tensorboard: str | None = field(
-        default=None, metadata=_about(_folder, "none", "A folder for [TensorBoard's](tensorboard.md) event files.")
+        default=None,
+        metadata=_about(_folder, "none", "A folder for [TensorBoard's](../guides/tensorboard.md) event files."),
     )
     flops_per_sample: float | None = field(
         default=None,
@@ -246,7 +248,9 @@ class Settings:
     webhook: str | None = field(
         default=None,
         repr=False,
-        metadata=_about(_url, "none", "A URL that gets [findings as they open and resolve](webhook.md). A secret."),
+        metadata=_about(
+            _url, "none", "A URL that gets [findings as they open and resolve](../guides/webhook.md). A secret."
+        ),
     )
     series_ranks: int = field(
         default=1024,
