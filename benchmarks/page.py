@@ -45,7 +45,7 @@ def measure(ranks, folder, baseline):
     hub = fleet.hub
 
     def overview():
-        built = overview_of(hub.status(), hub.book.findings, hub.trend, hub.gauges.gauges(hub.job), ended=False)
+        built = overview_of(hub.status(), hub.findings.all, hub.trend, hub.gauges.gauges(hub.job), ended=False)
         return gzip.compress(msgspec.json.encode(built), compresslevel=1)
 
     status, seconds = median_seconds(lambda: msgspec.json.encode(hub.status())), median_seconds(overview)

@@ -14,7 +14,7 @@ from support.serving import serving
 
 from rankwatch.base.frames import Frame
 from rankwatch.cli.main import main
-from rankwatch.detectors.book import Book
+from rankwatch.detectors.store import FindingStore
 from rankwatch.hub.http.page_routes import add_page
 from rankwatch.runs.profile_files import NEWEST
 from rankwatch.runs.run_folder import FINDINGS, as_json
@@ -138,7 +138,7 @@ def test_stacks(tab):
 
 def test_a_saved_report_loads_nothing_and_users_text_stays_text(tab, tmp_path):
     fleet = Fleet(2, tmp_path, run=MARKUP, host=MARKUP).train(15).train(30, who=[1], data=0.4).finish()
-    (straggler,) = fleet.hub.book.findings
+    (straggler,) = fleet.hub.findings.all
     lines = (("line", MARKUP), ("", MARKUP))
     named = replace(straggler, details=lines, where=Frame(MARKUP, 1, MARKUP), evidence={MARKUP: MARKUP})
     (fleet.path / FINDINGS).write_bytes(as_json({"findings": [named]}))
@@ -161,7 +161,9 @@ def test_a_leak_has_a_forecast(tab):
     fleet = Fleet(2).train(5)
     evidence = {"bytes_per_second": 2**20 * 35, "seconds_left": 1200, "limit_bytes": 128 * GIB}
     leak = Finding(id="leak-1", kind="memory_leak", severity=Severity.INFO, summary="", advice="")
-    fleet.hub.book = Book([replace(leak, cause="workers", evidence=evidence)])
+    fleet.hub.findings = fleet.hub.detectors.findings = FindingStore(
+        [replace(leak, cause="workers", evidence=evidence)]
+    )
     with served(fleet) as (url, _):
         tab.page.goto(url)
         tab.shows("#host-memory", "At 35 MiB a second, it reaches the limit of 128 GiB in 20 min.")

@@ -36,7 +36,7 @@ class Cluster:
                 self.training.end_step(self.training.next_step(), self.now)
             asyncio.run(self._report())
             self.hub.tick()
-        return [(finding.id, finding.ranks) for finding in self.hub.book.findings]
+        return [(finding.id, finding.ranks) for finding in self.hub.findings.all]
 
 
 def test_faults_are_named_and_series_are_those_of_nodes_and_culprits(monkeypatch):
@@ -51,7 +51,7 @@ def test_faults_are_named_and_series_are_those_of_nodes_and_culprits(monkeypatch
 
     hub = cluster.hub
     ahead = hub.scrape()
-    fresh = metrics.render(hub.job, hub.book.findings, run="run", wall_time=0)
+    fresh = metrics.render(hub.job, hub.findings.all, run="run", wall_time=0)
     assert [line for line in ahead.splitlines() if b"_age_" not in line] == [
         line for line in fresh.splitlines() if b"_age_" not in line
     ]
@@ -73,7 +73,7 @@ def test_a_restarted_hub_keeps_a_finding_about_gpus(monkeypatch, tmp_path):
     cluster.hub = Hub(Settings(), "run", lambda: cluster.now)
     cluster.hub.record_in(path)
     cluster.hub.tick()
-    assert cluster.run(12) == [("not_measuring-1", ())] and cluster.hub.book.open
+    assert cluster.run(12) == [("not_measuring-1", ())] and cluster.hub.findings.open
 
 
 def test_a_job_past_the_limit_is_refused():

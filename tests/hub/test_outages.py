@@ -10,7 +10,7 @@ FAULTS = {"straggler": {"who": 1, "data": 0.3}, "lr_mismatch": {"odd_rate": 1}}
 
 
 def states(fleet):
-    return [(finding.id, finding.state.value) for finding in fleet.hub.book.findings]
+    return [(finding.id, finding.state.value) for finding in fleet.hub.findings.all]
 
 
 @pytest.mark.parametrize("kind", FAULTS)

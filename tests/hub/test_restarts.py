@@ -31,7 +31,7 @@ def saved_steps(cluster):
 
 
 def ever_found(cluster):
-    return {finding.kind.value for finding in cluster.hub.book.findings}
+    return {finding.kind.value for finding in cluster.hub.findings.all}
 
 
 def straggler_is_named(cluster, rank=1):
@@ -185,10 +185,10 @@ def test_after_any_history_a_planted_fault_is_named_and_nothing_else_is(tmp_path
     assert cluster.run(70).open() == []
     assert ever_found(cluster) <= {"rank_lost", "node_lost"}  # The crashes and the cuts.
     assert (cluster.hub.status().state, cluster.hub.status().world_size) == (JobPhase.RUNNING, len(cluster.ranks))
-    before, culprit = len(cluster.hub.book.findings), chance.randrange(len(cluster.ranks))
+    before, culprit = len(cluster.hub.findings.all), chance.randrange(len(cluster.ranks))
     kind = chance.choice(["straggler", "hang"])
     cluster.slow, cluster.stuck = (culprit, None) if kind == "straggler" else (None, culprit)
     assert cluster.run(35).open() == [(kind, (culprit,))]
-    assert len(cluster.hub.book.findings) == before + 1
+    assert len(cluster.hub.findings.all) == before + 1
     steps = saved_steps(cluster)
     assert steps == sorted(set(steps))

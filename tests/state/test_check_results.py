@@ -6,8 +6,9 @@ import random
 import pytest
 from support.reports import job_of, node, rank
 
-from rankwatch.detectors.book import Book
 from rankwatch.detectors.consistency import duplicate_data, nonfinite, weight_divergence
+from rankwatch.detectors.detector import UNDECIDED
+from rankwatch.detectors.runner import DetectorRunner
 from rankwatch.schema.checks import Topic
 from rankwatch.schema.finding import Kind
 from rankwatch.schema.report import Check, Nonfinite
@@ -32,7 +33,7 @@ def job_with(ranks, checks_of, steps=range(16, 161, 16), job=None, **settings):
 def test_ranks_meet_whatever_their_strides_delays_and_repeats(seed):
     draw = random.Random(seed)
     ranks = draw.randint(3, 9)
-    culprit, book = draw.randrange(ranks), check_results.CheckResults(ranks)
+    culprit, results = draw.randrange(ranks), check_results.CheckResults(ranks)
     strides = [draw.choice([8, 16, 32]) for _ in range(ranks)]
     queues = {
         number: [c for step in range(stride, 257, stride) for c in round_of(step, step + (number == culprit))]
@@ -40,17 +41,20 @@ def test_ranks_meet_whatever_their_strides_delays_and_repeats(seed):
     }
     while waiting := [number for number, queue in queues.items() if queue]:
         number, count = draw.choice(waiting), draw.randint(1, 5)
-        book.add(number, "", queues[number][:count], 0.0)
+        results.add(number, "", queues[number][:count], 0.0)
         if draw.random() < 0.8:  # Else the reply was lost, and they are sent again.
             del queues[number][:count]
-    (split,) = book.splits.values()
+    (split,) = results.splits.values()
     assert (split.odd_ranks, split.first_step, split.last_step) == ((culprit,), max(strides), 256)
 
 
 def test_memory_is_bounded_while_a_rank_is_silent():
-    book = check_results.CheckResults(2)
-    book.add(0, "", [check for step in range(1, 1000) for check in round_of(step)[:1] * 300], 0.0)
-    assert len(book._pending) == check_results.MAX_PENDING and book._pending[999].taken[0] == check_results.MAX_IN_ROUND
+    results = check_results.CheckResults(2)
+    results.add(0, "", [check for step in range(1, 1000) for check in round_of(step)[:1] * 300], 0.0)
+    assert (
+        len(results._pending) == check_results.MAX_PENDING
+        and results._pending[999].taken[0] == check_results.MAX_IN_ROUND
+    )
 
 
 @pytest.mark.parametrize(
@@ -77,11 +81,11 @@ def test_parameters_that_differ_in_turn_bear_each_other_out_unless_one_heals():
 
 
 def test_divergence_outlives_the_hub_and_resolves_when_weights_agree():
-    found = Book().judge(job_with(3, lambda r, step: round_of(step, 1.0 + (r == 2))), 0.0)
+    found = DetectorRunner().judge(job_with(3, lambda r, step: round_of(step, 1.0 + (r == 2))), 0.0)
     (finding,) = (change.after for change in found)
     assert (finding.kind, finding.ranks, finding.step) == (Kind.WEIGHT_DIVERGENCE, (2,), 16)
     restarted = job_with(3, lambda r, step: round_of(step, 1.0 + (r == 2)), steps=[176])
-    assert weight_divergence.detect(restarted, [finding]) == [finding]
+    assert weight_divergence.detect(restarted, [finding]) is UNDECIDED
     job_with(3, lambda _, step: round_of(step), steps=[192], job=restarted)
     assert weight_divergence.detect(restarted, [finding]) == []
 

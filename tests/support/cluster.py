@@ -136,7 +136,7 @@ class Cluster:
 
     def open(self):
         """The kind and ranks of each open finding."""
-        return sorted((finding.kind.value, finding.ranks) for finding in self.hub.book.open)
+        return sorted((finding.kind.value, finding.ranks) for finding in self.hub.findings.open)
 
     async def _run(self, until):
         while self.now < until:

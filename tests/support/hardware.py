@@ -1,16 +1,15 @@
 """A job in virtual time whose memory and GPUs are scripted, put through the agent's watches and the hub's detectors."""
 
 from types import SimpleNamespace
-from unittest import mock
 
 from msgspec.structs import replace
 
 from rankwatch.agent.collectors.gpus import CardHistory
 from rankwatch.agent.collectors.processes import Held
 from rankwatch.agent.collectors.rank_memory import MemoryWatch
-from rankwatch.detectors import book
 from rankwatch.detectors.consistency import setup_mismatch
 from rankwatch.detectors.hardware import gpu_fault, gpu_shared, gpu_throttled, memory_leak, memory_pressure
+from rankwatch.detectors.runner import DetectorRunner, all_detectors
 from rankwatch.schema.finding import Severity
 from rankwatch.schema.report import GpuReading, NodeMemory, Usage
 from rankwatch.schema.settings import Settings
@@ -47,7 +46,11 @@ class Scripted:
 
     def __init__(self, ranks=2, limit=64 * GIB, step_seconds=0.5, first_epoch=float("inf"), **settings):
         self.limit, self.step_seconds, self.first_epoch = limit, step_seconds, first_epoch
-        self.job, self.book, self.now = Job(Settings(**settings)), book.Book(), 0
+        self.job, self.detectors, self.now = (
+            Job(Settings(**settings)),
+            DetectorRunner(detectors=[each for each in all_detectors() if each.detect in OWN]),
+            0,
+        )
         self.opened, self.warned = {}, {}  # Findings as they first were, by id.
         self._live = [0.0] * Live.SIZE
         self._processes = [SimpleNamespace(held=None) for _ in range(ranks)]
@@ -58,7 +61,6 @@ class Scripted:
         """As when that rank's agent is restarted."""
         self._watches[rank] = MemoryWatch(self._processes[rank], self._live)
 
-    @mock.patch.object(book, "DETECTORS", [detect for detect in book.DETECTORS if detect in OWN])
     def run(self, seconds, trainer=None, workers=None, cards=lambda _t: (), ranks=lambda _rank, _t: {}, **memory):
         """`trainer` and `workers` give a rank's bytes at a time, and `ranks` the other fields of its report."""
         for _ in range(seconds):
@@ -78,7 +80,7 @@ class Scripted:
                 reports.append(replace(report, memory=watch.observe(report, reading, report.info.setup)))
             host = NodeMemory(max(self.limit - used, 0), self.limit, **memory)
             self.job.apply(node(*reports, gpus=gpus, memory=host), now)
-            for change in self.book.judge(self.job, now):
+            for change in self.detectors.judge(self.job, now):
                 self.opened.setdefault(change.after.id, change.after)
                 if change.after.severity is not Severity.INFO:
                     self.warned.setdefault(change.after.id, (now, change.after))
@@ -86,5 +88,5 @@ class Scripted:
 
     def only(self):
         """The one finding that there has been, as it is now."""
-        assert len(self.book.findings) == 1, self.book.findings
-        return self.book.findings[0]
+        assert len(self.detectors.findings.all) == 1, self.detectors.findings.all
+        return self.detectors.findings.all[0]

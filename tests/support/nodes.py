@@ -107,4 +107,4 @@ class Cluster:
         return run_folder.open_run(self.path)
 
     def findings(self):
-        return [(finding.kind.value, finding.ranks, finding.state.value) for finding in self.hub.book.findings]
+        return [(finding.kind.value, finding.ranks, finding.state.value) for finding in self.hub.findings.all]

@@ -7,7 +7,7 @@ so is a lone spike of up to twice the time.
 
 import numpy as np
 
-from rankwatch.detectors.book import Book
+from rankwatch.detectors.runner import DetectorRunner
 from rankwatch.schema.finding import Severity
 from rankwatch.schema.phases import OWN_PHASES, Phase
 from rankwatch.schema.slot import Column
@@ -72,14 +72,14 @@ class Simulation:
         job = Job.of_recording({rank: f"stage {stage}" for rank, stage in enumerate(self.stage)})
         for report in nodes:
             job.apply(report, 0.0)
-        book, changes, unjudged = Book(), [], 0.0
+        detectors, changes, unjudged = DetectorRunner(), [], 0.0
         for row in self.rows():
             job.take(row)
             unjudged += row.values[0, Column.SECONDS]
             if unjudged >= TICK_SECONDS or row.step == self.steps:
                 unjudged = 0.0
-                changes += [(row.step, change.after) for change in book.judge(job, row.step)]
-        return Verdicts(book.findings, changes)
+                changes += [(row.step, change.after) for change in detectors.judge(job, row.step)]
+        return Verdicts(detectors.findings.all, changes)
 
 
 class Verdicts:

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from support.reports import node, rank, record
 
 from rankwatch.base.errors import SettingError
-from rankwatch.detectors.book import Book
+from rankwatch.detectors.runner import DetectorRunner
 from rankwatch.hub.resume import Resume
 from rankwatch.schema.report import GpuReading, StepRecord
 from rankwatch.schema.settings import Settings, read_settings
@@ -18,7 +18,7 @@ from rankwatch.views.throughput import peak_flops_of
 
 def run(phases, steps=105, ranks=2, info=None, cards=(), **settings):
     """`phases` gives the seconds of a rank's step, which has 8 samples of 100 tokens."""
-    job, book = Job(Settings(**settings)), Book()
+    job, detectors = Job(Settings(**settings)), DetectorRunner()
     totals = np.zeros((ranks, Column.SIZE))
     gpus = tuple(GpuReading(index=n, uuid=f"GPU-{n}", name=name, utilization_ratio=1.0) for n, name in enumerate(cards))
     for step in range(1, steps + 1):
@@ -30,8 +30,8 @@ def run(phases, steps=105, ranks=2, info=None, cards=(), **settings):
         ]
         job.apply(node(*reports, gpus=gpus), totals[0, Column.SECONDS])
         job.advance(job.now)
-        book.judge(job, job.now)
-    return job, book
+        detectors.judge(job, job.now)
+    return job, detectors
 
 
 def status(job, recent=False):
@@ -84,8 +84,8 @@ def test_one_ranks_profiled_steps_count_for_no_rank(declared):
     def phases(step, number):
         return {"forward": 0.1, "backward" if number else "wait": 0.2 * (41 <= step <= 90)}
 
-    job, book = run(phases, steps=95, info=lambda number: {"profiled_steps": ((41, 90),) * (number and declared)})
-    assert [finding.kind for finding in book.findings] == ([] if declared else ["straggler"])
+    job, detectors = run(phases, steps=95, info=lambda number: {"profiled_steps": ((41, 90),) * (number and declared)})
+    assert [finding.kind for finding in detectors.findings.all] == ([] if declared else ["straggler"])
     for found in (status(job), status(job, recent=True)):
         clean = (found.samples_per_second, found.ranks[0].step_seconds) == pytest.approx((160, 0.1), rel=1e-4)
         assert clean == declared

@@ -7,7 +7,8 @@ import msgspec
 
 from rankwatch.base.errors import InputError
 from rankwatch.base.frames import Frame
-from rankwatch.detectors.book import MAX_FINDINGS, Book, Change
+from rankwatch.detectors.runner import DetectorRunner
+from rankwatch.detectors.store import MAX_FINDINGS, Change, FindingStore
 from rankwatch.hub.console_queue import ConsoleQueue
 from rankwatch.hub.sinks.webhook import Webhook
 from rankwatch.runs import run_folder
@@ -58,18 +59,22 @@ class Announcer:
         self._run_id = 0.0
         self._stacks_saved: dict[str, object] = {}  # By hang, the stacks that its evidence file has.
 
-    def record_in(self, recorder: Recorder, book: Book, started_at: float) -> None:
+    def record_in(self, recorder: Recorder, detectors: DetectorRunner, started_at: float) -> None:
         """Take up an earlier hub's notes, and tell whatever it saved and did not get to tell."""
         self._recorder, self._run_id = recorder, started_at
-        filed = {finding.id for finding in book.findings if _exists(recorder, finding)}
+        filed = {finding.id for finding in detectors.findings.all if _exists(recorder, finding)}
         saved = None
         with suppress(InputError):
             saved = run_folder.read_json(recorder.path / ANNOUNCED_FILE, _Announced)
         if saved is None:  # A finding gets its file when it is told.
-            saved = _Announced({finding.id: _Told.of(finding, 1) for finding in book.findings if finding.id in filed})
-        self._told = {finding.id: saved.told[finding.id] for finding in book.findings if finding.id in saved.told}
+            saved = _Announced(
+                {finding.id: _Told.of(finding, 1) for finding in detectors.findings.all if finding.id in filed}
+            )
+        self._told = {
+            finding.id: saved.told[finding.id] for finding in detectors.findings.all if finding.id in saved.told
+        }
         self._lines.restore(saved.lines)
-        for finding in book.findings:
+        for finding in detectors.findings.all:
             told = self._told.get(finding.id)
             if told is not None and finding.id not in filed:
                 self._save(finding)
@@ -78,13 +83,13 @@ class Announcer:
                     self._webhook.take_as_told(replace(told.applied_to(finding), state=told.state))
                 elif told.state is finding.state:
                     self._webhook.tell(finding)
-            self.announce(book, finding, finding.opened_at, summed_up=False)
+            self.announce(detectors, finding, finding.opened_at, summed_up=False)
 
-    def announce(self, book: Book, finding: Finding, wall_time: float, *, summed_up: bool) -> bool:
+    def announce(self, detectors: DetectorRunner, finding: Finding, wall_time: float, *, summed_up: bool) -> bool:
         """Returns whether there was any news."""
         told = self._told.get(finding.id)
         young = wall_time - finding.opened_at < LINE_SECONDS
-        if told is None and young and book.sampling.is_awaited(finding) and not summed_up:
+        if told is None and young and detectors.sampling.is_awaited(finding) and not summed_up:
             return False
         if told is not None and told.state is State.RESOLVED:
             return False
@@ -117,10 +122,10 @@ class Announcer:
             stacks = job.stack_requests.last_stacks(job.world_size)
             self._save(replace(hang, evidence=hang.evidence | {"stacks": stacks.stacks, "missing": stacks.missing}))
 
-    def forget(self, book: Book) -> None:
-        """Remove the files of findings that the book has dropped."""
+    def forget(self, findings: FindingStore) -> None:
+        """Remove the files of findings that the store has dropped."""
         if len(self._told) > MAX_FINDINGS:
-            for forgotten in self._told.keys() - {finding.id for finding in book.findings}:
+            for forgotten in self._told.keys() - {finding.id for finding in findings.all}:
                 del self._told[forgotten]
                 if self._recorder is not None:
                     self._recorder.save(f"{forgotten}.json", None)

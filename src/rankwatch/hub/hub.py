@@ -12,9 +12,10 @@ import msgspec
 
 from rankwatch.base.errors import InputError
 from rankwatch.base.text import line
-from rankwatch.detectors.book import Book
 from rankwatch.detectors.liveness import hang
 from rankwatch.detectors.liveness.hang_timeout import hang_timeout
+from rankwatch.detectors.runner import DetectorRunner
+from rankwatch.detectors.store import FindingStore
 from rankwatch.hub import conclusion
 from rankwatch.hub.announcer import Announcer
 from rankwatch.hub.console_queue import ConsoleQueue
@@ -50,7 +51,8 @@ class Hub:
     def __init__(self, settings: Settings, run: str, clock: Callable[[], float] = time.monotonic) -> None:
         self.run = run
         self.job = Job(settings)
-        self.book = Book()
+        self.findings = FindingStore()
+        self.detectors = DetectorRunner(self.findings, say=self.say)
         self.url: str | None = None
         self.started_at = time.time()
         self.scraped = self.end_scraped = False
@@ -85,7 +87,7 @@ class Hub:
         self.recorder = Recorder(path, self.say)
         self.profiles.files = ProfileFiles(self.recorder)
         files = {
-            run_folder.FINDINGS: lambda: run_folder.as_json(run_folder.SavedFindings(tuple(self.book.findings))),
+            run_folder.FINDINGS: lambda: run_folder.as_json(run_folder.SavedFindings(tuple(self.findings.all))),
             run_folder.STATUS: lambda: msgspec.json.encode(self.status(recent=False)),
             run_folder.GAUGES: lambda: msgspec.json.encode(self.gauges.gauges(self.job)),
             run_folder.RESUME: lambda: msgspec.json.encode(Resume.of(self.job, greeted=self._greet_at is None)),
@@ -93,13 +95,14 @@ class Hub:
         self._saver = StateSaver(self.recorder, files)
         with suppress(InputError):
             saved = run_folder.open_run(path)
-            self.book, self.started_at = Book(saved.findings), saved.status.started_at
+            self.findings.put(saved.findings)
+            self.started_at = saved.status.started_at
             if resume := run_folder.read_json(path / run_folder.RESUME, Resume):
                 resume.restore(self.job, self._clock())
                 self._greet_at = None if resume.greeted else self._greet_at
             self.gauges.resume(run_folder.read_json(path / run_folder.GAUGES, Gauges) or Gauges())
-        self.job.is_hung = first_of(Kind.HANG, self.book.open) is not None
-        self._announcer.record_in(self.recorder, self.book, self.started_at)
+        self.job.is_hung = first_of(Kind.HANG, self.findings.open) is not None
+        self._announcer.record_in(self.recorder, self.detectors, self.started_at)
 
     def status(self, *, recent: bool | None = None) -> Status:
         recent = self.job.phase is JobPhase.RUNNING if recent is None else recent
@@ -108,15 +111,13 @@ class Hub:
 
     def scrape(self) -> bytes:
         self.scraped, self.end_scraped = True, self._summed_up
-        return metrics.render(
-            self.job, self.book.findings, run=self.run, wall_time=time.time(), nodes=self._node_series
-        )
+        return metrics.render(self.job, self.findings.all, run=self.run, wall_time=time.time(), nodes=self._node_series)
 
     async def receive(self, report: NodeReport) -> Reply:
         now = self.heard_at = self._clock()
         needs_info = self.job.apply(report, now)
         self.profiles.take(report.captures)
-        sample = self.book.sampling.requests(rank.rank for rank in report.ranks)
+        sample = self.detectors.sampling.requests(rank.rank for rank in report.ranks)
         reply = Reply(
             needs_info=needs_info,
             resend_after_step=self.job.aligner.step if needs_info else 0,
@@ -164,18 +165,18 @@ class Hub:
         yield
         self._judge()
         if final:
-            self.ending = conclusion.ending_of(job, self.book.open, wall_time, self.received_signal)
+            self.ending = conclusion.ending_of(job, self.findings.open, wall_time, self.received_signal)
         node = job.settings.node or socket.gethostname()
         self._facts = HubFacts(
             node=node, run=self.run, run_folder=self._shown_folder, hang_timeout_seconds=hang_timeout(job)
         )
-        self._announcer.forget(self.book)
+        self._announcer.forget(self.findings)
         yield
         self._node_series.refresh(job)
         self.profiles.tick(final=final)
         self.is_calm = self._is_calm()
         if self._tensorboard is not None:
-            self._tensorboard.tick(job, self.book.findings, lambda: self.status(recent=True), final=final)
+            self._tensorboard.tick(job, self.findings.all, lambda: self.status(recent=True), final=final)
         yield
         if final or (self._summed_up and job.phase is not self._final_phase):  # A node may end after the summary.
             self._final_phase, final = job.phase, True
@@ -198,7 +199,7 @@ class Hub:
             try:
                 self.tick(final=True)
                 processes = sorted(record.process for record in self.job.rank_records)
-                text = console.summary(self.status(recent=False), self.book.findings, self._shown_folder)
+                text = console.summary(self.status(recent=False), self.findings.all, self._shown_folder)
                 await self.flush()
                 self.lines.add(text, (self.started_at, processes))
             finally:
@@ -227,15 +228,15 @@ class Hub:
     def _is_calm(self) -> bool:
         """Whether the job trains, and the hub awaits nothing of its agents."""
         job = self.job
-        awaits = self.book.sampling.is_asking or job.stack_requests.current or self.profiles.order
-        return bool(len(job.step_times)) and not (awaits or job.rank_exits or self.book.open or self._greet_at)
+        awaits = self.detectors.sampling.is_asking or job.stack_requests.current or self.profiles.order
+        return bool(len(job.step_times)) and not (awaits or job.rank_exits or self.findings.open or self._greet_at)
 
     def _judge(self) -> None:
         if self.ended_at is None:
             suspicion = None if Kind.HANG in self.job.settings.ignore else hang.suspicion(self.job)
             self.job.stack_requests.track_hang(suspicion, self.job.heard_agents, self.job.now)
-            for change in self.book.judge(self.job, time.time()):
-                told = self._announcer.announce(self.book, change.after, time.time(), summed_up=self._summed_up)
+            for change in self.detectors.judge(self.job, time.time()):
+                told = self._announcer.announce(self.detectors, change.after, time.time(), summed_up=self._summed_up)
                 if self._saver is not None and (told or change.before is None or change.after.state is State.RESOLVED):
                     self._saver.hurry()
             self._tend_hang()
@@ -254,14 +255,14 @@ class Hub:
     def _tend_hang(self) -> None:
         """Put the stacks in its evidence file, and abort the job if the time has come."""
         job = self.job
-        finding = first_of(Kind.HANG, self.book.open)
+        finding = first_of(Kind.HANG, self.findings.open)
         job.is_hung = finding is not None
         if finding is not None:
             self._announcer.add_stacks(finding, job)
         if finding is None and job.rank_exits:  # A rank that has raised and can't exit keeps the launcher waiting.
             limit = hang_timeout(job)
             quiet = {t.rank for t in job.rank_records if t.report.alive and t.report.mark_age_seconds >= limit}
-            finding = next((f for f in self.book.open if f.kind is Kind.RANK_LOST and quiet & {*f.ranks}), None)
+            finding = next((f for f in self.findings.open if f.kind is Kind.RANK_LOST and quiet & {*f.ranks}), None)
         is_saved = not job.stack_requests.is_hang_pending and (self.recorder is None or self.recorder.is_idle())
         if text := self._abort.consider(job, finding, evidence_is_saved=is_saved):
             self.say(text)

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from rankwatch.base.text import plural
-from rankwatch.detectors.book import Book
+from rankwatch.detectors.runner import DetectorRunner
 from rankwatch.detectors.speed import imbalance
 from rankwatch.schema.finding import Finding, Kind, Severity
 from rankwatch.schema.rows import stride_of
@@ -56,7 +56,7 @@ def replay(job: RecordedJob, rows: Iterable[Row], step_seconds: Floats, steps: F
     scale = job.tolerance.time_scale
     ends = np.cumsum(step_seconds * steps).tolist()
     every = max(JUDGE_EVERY_SECONDS / scale, ends[-1] / MAX_JUDGMENTS)
-    book, judged_at, run_began = Book(), 0.0, 0.0
+    detectors, judged_at, run_began = DetectorRunner(), 0.0, 0.0
     usable_rows, was_enough = 0, False
     run: list[Row] = []
     for index, (row, elapsed) in enumerate(zip(rows, ends, strict=True)):
@@ -70,10 +70,10 @@ def replay(job: RecordedJob, rows: Iterable[Row], step_seconds: Floats, steps: F
         run, run_began = [], elapsed
         if elapsed - judged_at >= every or is_last:
             judged_at = elapsed
-            book.judge(job, round(elapsed, 3))
+            detectors.judge(job, round(elapsed, 3))
             usable_rows = len(job.step_times)
             was_enough |= usable_rows >= job.step_times.rows_covering(imbalance.MIN_SECONDS, imbalance.MIN_ROWS)
-    findings = book.findings
+    findings = detectors.findings.all
     if was_enough or any(f.kind is not Kind.NOT_MEASURING and f.severity is not Severity.INFO for f in findings):
         return findings
     return [*findings, _too_short(findings, usable_rows)]

@@ -16,28 +16,30 @@ class Severity(str, Enum):
 
 
 class Kind(str, Enum):
-    STRAGGLER = "straggler"
-    IMBALANCE = "imbalance"
-    SLOWDOWN = "slowdown"
-    INPUT_BOUND = "input_bound"
-    STALL = "stall"
+    """Findings that open at the same moment are printed in this order."""
+
     HANG = "hang"
+    STALL = "stall"
     RANK_LOST = "rank_lost"
     NODE_LOST = "node_lost"
     LR_MISMATCH = "lr_mismatch"
+    NONFINITE = "nonfinite"
+    STEP_MISMATCH = "step_mismatch"
+    WEIGHT_DIVERGENCE = "weight_divergence"
+    THROUGHPUT_MISMATCH = "throughput_mismatch"
+    DUPLICATE_DATA = "duplicate_data"
+    REPEATED_EPOCH = "repeated_epoch"
+    NOT_MEASURING = "not_measuring"
+    STRAGGLER = "straggler"
+    SLOWDOWN = "slowdown"
+    IMBALANCE = "imbalance"
+    INPUT_BOUND = "input_bound"
     SETUP_MISMATCH = "setup_mismatch"
     MEMORY_LEAK = "memory_leak"
     MEMORY_PRESSURE = "memory_pressure"
     GPU_THROTTLED = "gpu_throttled"
     GPU_SHARED = "gpu_shared"
     GPU_FAULT = "gpu_fault"
-    WEIGHT_DIVERGENCE = "weight_divergence"
-    NONFINITE = "nonfinite"
-    THROUGHPUT_MISMATCH = "throughput_mismatch"
-    STEP_MISMATCH = "step_mismatch"
-    DUPLICATE_DATA = "duplicate_data"
-    REPEATED_EPOCH = "repeated_epoch"
-    NOT_MEASURING = "not_measuring"
 
 
 class State(str, Enum):

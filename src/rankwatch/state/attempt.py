@@ -40,6 +40,7 @@ class Attempt:
         self.check_results = CheckResults(world_size)
         self.stack_requests = StackRequests()
         self.rank_exits: dict[int, RankExit] = {}  # By rank.
+        self.broken_detectors: set[str] = set()  # Those that have raised, by name.
         self.is_hung = False  # A hang is open.
         # By rank. They are lists so that a tick can add them up without visiting every rank's record.
         self.samples, self.tokens = [0.0] * world_size, [0.0] * world_size

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 
 from rankwatch.base.text import PREFIX, amount, block, duration, line, name_ranks, plural, printable
-from rankwatch.detectors.book import Change
+from rankwatch.detectors.store import Change
 from rankwatch.schema.finding import Finding, Severity, State
 from rankwatch.schema.phases import STEP_PHASES
 from rankwatch.schema.status import JobPhase, Outcome, Status, Use

@@ -2,6 +2,7 @@ from support.hardware import card
 from support.reports import node, rank
 
 from rankwatch.detectors.consistency import setup_mismatch
+from rankwatch.detectors.detector import UNDECIDED
 from rankwatch.schema.rank import Setup
 from rankwatch.schema.settings import Settings
 from rankwatch.state.job import Job
@@ -40,4 +41,4 @@ def test_an_unused_card_and_what_is_unknown_are_no_difference():
 
 
 def test_it_waits_for_the_whole_job():
-    assert not judge(("2.12.1", USUAL[1]), USUAL, world_size=6)
+    assert judge(("2.12.1", USUAL[1]), USUAL, world_size=6) is UNDECIDED

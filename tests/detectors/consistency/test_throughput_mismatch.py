@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from rankwatch.detectors.consistency import throughput_mismatch
+from rankwatch.detectors.detector import UNDECIDED
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.slot import Column
 from rankwatch.state.job import Job
@@ -21,7 +22,8 @@ def verdicts(samples, tokens=0, forward=0.1, stages=1):
     for step, row in enumerate(values, 1):
         job.take(Row(step, 1, row))
         if step % 8 == 0:
-            found.append(throughput_mismatch.detect(job, found[-1]))
+            result = throughput_mismatch.detect(job, found[-1])
+            found.append(found[-1] if result is UNDECIDED else result)
     return found
 
 

@@ -4,7 +4,7 @@ from support.hardware import Scripted, card
 from support.reports import node, rank, record
 from support.simulator import Simulation
 
-from rankwatch.detectors.book import Change
+from rankwatch.detectors.store import Change
 from rankwatch.schema.finding import Kind, State
 from rankwatch.views.console import news
 

@@ -50,7 +50,10 @@ def test_ranks_that_leak_together_share_the_limit_and_a_bystander_is_not_named()
 def test_each_holder_has_a_finding_of_its_own():
     job = Scripted().run(50, trainer=on_rank_1(lambda t: 20 * MIB * t), workers=on_rank_1(lambda t: 30 * MIB * t))
     job.run(40, trainer=on_rank_1(lambda t: 1000 * MIB), workers=on_rank_1(lambda t: 30 * MIB * t))
-    assert [(f.cause, f.state) for f in job.book.findings] == [("trainer", State.RESOLVED), ("workers", State.OPEN)]
+    assert [(f.cause, f.state) for f in job.detectors.findings.all] == [
+        ("trainer", State.RESOLVED),
+        ("workers", State.OPEN),
+    ]
 
 
 INNOCENT = {
@@ -88,7 +91,7 @@ def test_workers_that_end_with_each_epoch_alarm_at_most_once_until_they_grow_fur
     job = Scripted(first_epoch=100).run(299, workers=on_rank_1(lambda t: 50 * MIB * (t % 100)))
     assert job.only().resolved_at == 100
     job.run(150, workers=on_rank_1(lambda t: 50 * MIB * (t - 300)))
-    assert [finding.state for finding in job.book.findings] == [State.RESOLVED, State.OPEN]
+    assert [finding.state for finding in job.detectors.findings.all] == [State.RESOLVED, State.OPEN]
 
 
 def test_a_leak_shows_beneath_garbage_that_is_collected():

@@ -26,7 +26,7 @@ def test_shm_and_the_host_are_two_findings():
     assert not job.opened
     job.run(3, shm_available_bytes=MIB, shm_limit_bytes=64 * MIB)
     job.run(3, trainer=lambda _rank, _t: 29 * GIB, shm_available_bytes=MIB, shm_limit_bytes=64 * MIB)
-    assert [(finding.id, finding.cause) for finding in job.book.open] == [
+    assert [(finding.id, finding.cause) for finding in job.detectors.findings.open] == [
         ("memory_pressure-1", "shm"),
         ("memory_pressure-2", "host"),
     ]

@@ -2,6 +2,7 @@ import msgspec
 import pytest
 from support.reports import job_of, node, rank, record
 
+from rankwatch.detectors.detector import UNDECIDED
 from rankwatch.detectors.liveness import hang
 from rankwatch.detectors.liveness.hang_timeout import hang_timeout
 from rankwatch.hub.resume import Resume
@@ -84,7 +85,7 @@ def test_an_idle_notebook_is_no_hang():
 def test_a_silent_agent_is_no_hang():
     job = stuck(VICTIM, CULPRIT, age=0.1)
     job.advance(job.now + 100)
-    assert verdict(job) == []
+    assert hang.detect(job, []) is UNDECIDED
 
 
 def test_killing_a_hung_job_does_not_resolve_its_hang():

@@ -1,6 +1,6 @@
 from support.reports import job_of, node, rank, record
 
-from rankwatch.detectors.book import Book
+from rankwatch.detectors.runner import DetectorRunner
 from rankwatch.schema.ending import Ending
 from rankwatch.schema.rank import RankState
 
@@ -8,42 +8,42 @@ from rankwatch.schema.rank import RankState
 def two_nodes():
     job = job_of(rank(0, 2, [record(1)]))
     job.apply(node(rank(1, 2, [record(1)]), name="node-1"), job.now)
-    return job, Book()
+    return job, DetectorRunner()
 
 
-def run(job, book, seconds, *names):
+def run(job, detectors, seconds, *names):
     for _ in range(2 * seconds):
         for name in names:
             job.apply(node(rank(int(name[-1]), 2, [record(1)]), name=name), job.now)
         job.advance(job.now + 0.5)
-        book.judge(job, job.now)
-    return [(finding.id, finding.nodes, finding.ranks, finding.state.value) for finding in book.findings]
+        detectors.judge(job, job.now)
+    return [(finding.id, finding.nodes, finding.ranks, finding.state.value) for finding in detectors.findings.all]
 
 
 def test_opens_after_15_seconds_and_resolves():
-    job, book = two_nodes()
-    assert run(job, book, 14, "node-0") == []
-    assert run(job, book, 2, "node-0") == [("node_lost-1", ("node-1",), (1,), "open")]
-    assert run(job, book, 1, "node-0", "node-1") == [("node_lost-1", ("node-1",), (1,), "resolved")]
+    job, detectors = two_nodes()
+    assert run(job, detectors, 14, "node-0") == []
+    assert run(job, detectors, 2, "node-0") == [("node_lost-1", ("node-1",), (1,), "open")]
+    assert run(job, detectors, 1, "node-0", "node-1") == [("node_lost-1", ("node-1",), (1,), "resolved")]
 
 
 def test_a_hub_that_was_held_up_blames_no_node():
-    job, book = two_nodes()
+    job, detectors = two_nodes()
     job.advance(job.now + 600)
-    assert book.judge(job, job.now) == []
+    assert detectors.judge(job, job.now) == []
 
 
 def test_a_node_that_has_finished_may_be_silent():
-    job, book = two_nodes()
+    job, detectors = two_nodes()
     job.apply(node(rank(1, 2, [record(1)], state=RankState.FINISHED, alive=False), name="node-1"), job.now)
-    assert run(job, book, 30, "node-0") == []
+    assert run(job, detectors, 30, "node-0") == []
 
 
 def test_ranks_that_nccl_aborts_are_the_dead_nodes_victims():
-    job, book = two_nodes()
-    run(job, book, 3, "node-0")
+    job, detectors = two_nodes()
+    run(job, detectors, 3, "node-0")
     job.apply(node(rank(0, 2, state=RankState.FAILED, alive=False, ending=Ending(signal=6))), job.now)
     job.advance(job.now, final=True)
-    assert [(change.after.kind.value, change.after.nodes) for change in book.judge(job, 0.0)] == [
+    assert [(change.after.kind.value, change.after.nodes) for change in detectors.judge(job, 0.0)] == [
         ("node_lost", ("node-1",))
     ]

@@ -1,7 +1,7 @@
 import pytest
 from support.reports import job_of, rank, record
 
-from rankwatch.detectors.book import Book
+from rankwatch.detectors.runner import DetectorRunner
 from rankwatch.schema.finding import Kind
 from rankwatch.schema.rank import BlindSpot
 
@@ -9,7 +9,7 @@ from rankwatch.schema.rank import BlindSpot
 def kinds(info=None, **settings):
     times = [{"forward": 0.5, "wait": 0.5}, {"forward": 1.0}]
     ranks = [rank(n, 2, [record(step, **times[n]) for step in range(1, 20)], info=info) for n in (0, 1)]
-    return [change.after.kind for change in Book().judge(job_of(*ranks, **settings), 0.0)]
+    return [change.after.kind for change in DetectorRunner().judge(job_of(*ranks, **settings), 0.0)]
 
 
 @pytest.mark.parametrize("info", [{"blind_spots": (BlindSpot.POLLING,)}, {"broken_hooks": ("collectives",)}])

@@ -4,7 +4,7 @@ import signal
 import pytest
 from support.reports import job_of, node, rank, record
 
-from rankwatch.detectors.book import Book
+from rankwatch.detectors.runner import DetectorRunner
 from rankwatch.schema.ending import Ending, Failure
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.rank import RankState
@@ -30,7 +30,7 @@ def findings(*ends):
     gone = {"alive": False, "state": RankState.FAILED}
     job = job_of(*(rank(number, len(ends), [record(1)], **gone | end) for number, end in enumerate(ends)))
     job.advance(job.now, final=True)
-    return [change.after for change in Book().judge(job, 0.0)]
+    return [change.after for change in DetectorRunner().judge(job, 0.0)]
 
 
 def verdict(*ends):
@@ -115,17 +115,17 @@ def test_cudas_errors_come_with_the_gpus_last_readings(error, advice):
     job.apply(node(rank(0, 1, gpu=3), gpus=(gpu,)), job.now)
     job.apply(node(rank(0, 1, gpu=3, alive=False, state=RankState.FAILED, **raised(error))), job.now)
     job.advance(job.now, final=True)
-    (change,) = Book().judge(job, 0.0)
+    (change,) = DetectorRunner().judge(job, 0.0)
     assert advice in change.after.advice
     assert dict(change.after.details)["gpu"] == "H100, last read at 79.0 of 80.0 GiB used"
 
 
 def test_a_crash_and_its_restart_in_one_report_still_open_and_resolve():
-    job, book = job_of(rank(0, 1, [record(1)])), Book()
+    job, detectors = job_of(rank(0, 1, [record(1)])), DetectorRunner()
     old = rank(0, 1, alive=False, state=RankState.FAILED, **raised("ValueError: bad"))
     states = []
     for tick in range(8):
         job.apply(node(old, rank(0, 1, [record(1)], pid=555)), job.now)
         job.advance(1000 + tick / 2)
-        states += [(change.after.id, change.after.state.value) for change in book.judge(job, 0.0)]
+        states += [(change.after.id, change.after.state.value) for change in detectors.judge(job, 0.0)]
     assert sorted(set(states)) == [("rank_lost-1", "open"), ("rank_lost-1", "resolved")]

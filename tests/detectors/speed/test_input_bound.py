@@ -2,7 +2,7 @@ import pytest
 from support.reports import job_of, rank, record
 from support.simulator import Simulation
 
-from rankwatch.detectors.book import Book
+from rankwatch.detectors.runner import DetectorRunner
 from rankwatch.schema.finding import Kind, State
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.report import Usage
@@ -27,4 +27,4 @@ def test_equally_slow_workers_out_of_step_make_no_straggler(workers, kinds):
     phases = {"data": 0.4, "forward": 0.4, "wait": 0.2}, {"data": 0.6, "forward": 0.4}
     records = [[record(step, **own) for step in range(1, 40)] for own in phases]
     job = job_of(*(rank(n, 2, records[n], workers=Usage(0.0, workers << 20)) for n in (0, 1)))
-    assert [change.after.kind.value for change in Book().judge(job, 0.0)] == kinds
+    assert [change.after.kind.value for change in DetectorRunner().judge(job, 0.0)] == kinds

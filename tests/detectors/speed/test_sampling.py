@@ -6,8 +6,9 @@ import pytest
 from support.reports import job_of, node, rank, record
 
 from rankwatch.base.frames import Frame
-from rankwatch.detectors.book import Book
+from rankwatch.detectors.runner import DetectorRunner
 from rankwatch.detectors.speed.sampling import MAX_ROUNDS, Sampling, lead
+from rankwatch.detectors.store import FindingStore
 from rankwatch.schema.finding import Finding, Kind, Severity
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.report import Line, StackSamples, StepRecord, Usage
@@ -81,7 +82,7 @@ class SlowRank:
     """A job whose rank 1 is slow at line 7, judged after each step of a second."""
 
     def __init__(self):
-        self.job, self.book, self.step = Job(Settings()), Book(), 0
+        self.job, self.detectors, self.step = Job(Settings()), DetectorRunner(), 0
         self.totals = np.zeros((2, Column.SIZE))
 
     def train(self, steps, late=0.4, phase="data", starved=0.0, fetching=0.0, network=0.0, answers=False):
@@ -94,14 +95,14 @@ class SlowRank:
                 records = [StepRecord(tuple(self.totals[number]), (0.1,))]
                 shares = ((line(7, Phase.DATA, source="read()"), 0.4),) * bool(number or fetching)
                 profiles = [
-                    StackSamples(each.id, 200, shares) for each in self.book.sampling.requests([number]) if answers
+                    StackSamples(each.id, 200, shares) for each in self.detectors.sampling.requests([number]) if answers
                 ]
                 usage = Usage(100.0, 2**30, starved * number)
                 ranks.append(rank(number, 2, records, trainer=usage, profile=next(iter(profiles), None)))
             self.job.apply(node(*ranks), self.step)
             self.job.advance(self.step)
-            self.book.judge(self.job, self.step)
-        (finding,) = self.book.open
+            self.detectors.judge(self.job, self.step)
+        (finding,) = self.detectors.findings.open
         return finding
 
 
@@ -132,9 +133,11 @@ def test_a_line_stays_when_the_warning_turns_to_info():
 def test_a_line_stays_when_the_hub_is_restarted(fault):
     job = SlowRank()
     assert line_of(job.train(24, answers=True, **fault | {"starved": 0.0})) == FOUND
-    job.book = Book(msgspec.json.decode(msgspec.json.encode(job.book.findings), type=list[Finding]))
+    job.detectors = DetectorRunner(
+        FindingStore(msgspec.json.decode(msgspec.json.encode(job.detectors.findings.all), type=list[Finding]))
+    )
     assert line_of(job.train(1, **fault)) == FOUND
-    assert not job.book.sampling.is_asking
+    assert not job.detectors.sampling.is_asking
 
 
 def test_a_line_goes_when_another_phase_is_the_slow_one():

@@ -42,7 +42,7 @@ def test_a_hub_tells_of_an_opening_and_a_resolution_and_never_waits():
         fleet = Fleet(4, webhook=inbox.url).train(15).train(30, who=[2], data=0.4)
         wait_for(lambda: inbox.messages, "the opening")
         fleet.train(60)
-        assert ([finding.state for finding in fleet.hub.book.findings], len(inbox.messages)) == ([State.RESOLVED], 1)
+        assert ([finding.state for finding in fleet.hub.findings.all], len(inbox.messages)) == ([State.RESOLVED], 1)
         inbox.open.set()
         fleet.hub.webhook.close(60)
     opened, resolved = (message.body for message in inbox.messages)

@@ -25,8 +25,8 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 import rankwatch
 from rankwatch.agent.ranks.checks import CheckReader
 from rankwatch.agent.ranks.slot import SlotReader
-from rankwatch.detectors.book import Book
 from rankwatch.detectors.consistency import weight_divergence
+from rankwatch.detectors.runner import DetectorRunner
 from rankwatch.probe.checks import checks
 from rankwatch.schema.checks import Topic
 from rankwatch.schema.report import RankReport
@@ -99,12 +99,12 @@ def run(watch, tmp_path, monkeypatch):
             finally:
                 watched.probe._turn_off()
                 dist.destroy_process_group()
-        run.job, book = Job(settings), Book()
+        run.job, detectors = Job(settings), DetectorRunner()
         for now, reports in enumerate(zip_longest(*(rank.reports for rank in run.ranks))):
             run.job.apply(node(*filter(None, reports)), now)
             run.job.advance(now)
-            book.judge(run.job, now)
-        return book.findings
+            detectors.judge(run.job, now)
+        return detectors.findings.all
 
     yield run
     gc.unfreeze()

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from rankwatch.base.text import name_ranks, plural
+from rankwatch.detectors.detector import UNDECIDED, Detector, Undecided
 from rankwatch.detectors.words import locate
 from rankwatch.schema.finding import Finding, Kind, Severity, first_of
 from rankwatch.state.check_results import Round
@@ -15,7 +16,7 @@ LISTED_SETS = 16
 Twins = set[tuple[int, ...]]  # Each set of ranks that had one batch.
 
 
-def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
+def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undecided:
     before = first_of(Kind.DUPLICATE_DATA, open_findings)
     rounds = [each for each in job.check_results.rounds if each.batches]
     twins = _twins(job, rounds[-1]) if rounds else set()
@@ -26,7 +27,7 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
     sets = sorted(ranks for ranks in twins if len({each.batches[ranks[0]].key for each in run}) == ROUNDS)
     since = min((job.check_results.shared_since[members[0]] for members in sets), default=None)
     if since is None or run[-1].step - since < MIN_STEPS:
-        return [before] if before else []
+        return UNDECIDED
     ranks = tuple(sorted(rank for members in sets for rank in members))
     step = before.step if before else since
     wasted = (len(ranks) - len(sets)) / len(run[-1].batches)
@@ -67,3 +68,6 @@ def _is_in_blocks(camps: list[list[int]]) -> bool:
     """Context parallelism makes equal blocks of neighbours share a batch, inside one data-parallel group."""
     joined = [rank for ranks in camps for rank in ranks]
     return len(camps) > 1 and len(set(map(len, camps))) == 1 and joined == sorted(joined)
+
+
+DETECTOR = Detector(kinds={Kind.DUPLICATE_DATA}, detect=detect)

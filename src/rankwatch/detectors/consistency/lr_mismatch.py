@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rankwatch.base.text import name_ranks
+from rankwatch.detectors.detector import UNDECIDED, Detector, Undecided
 from rankwatch.detectors.words import locate, verb
 from rankwatch.schema.checks import Count
 from rankwatch.schema.finding import Finding, Kind, Severity, first_of
@@ -33,14 +34,14 @@ class _Effective(NamedTuple):
     replicas: int
 
 
-def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
+def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undecided:
     before = first_of(Kind.LR_MISMATCH, open_findings)
     rows = [_Rates(*rates) for rates in job.window.rates]
     peers = [members for members in job.peer_groups.peers.values() if not job.ranks[members[0]].info.uneven_steps]
     splits = [_split(job, row, peers) for row in rows[-ROWS:]]
     latest = splits[-1] if splits else None
     if latest is None or len(splits) < ROWS or not all(splits):
-        return [before] if before and (any(splits) or len(splits) < ROWS) else []
+        return UNDECIDED if any(splits) or len(splits) < ROWS else []
     label, camps = latest
     first = len(rows) - ROWS
     while before is None and first > 0 and _split(job, rows[first - 1], peers):
@@ -148,3 +149,6 @@ def _usual_rate(job: Job, camps: Camps, label: Label, before: Finding | None, on
         return len(camps[rate]), innocent, -rank
 
     return max(camps, key=standing)
+
+
+DETECTOR = Detector(kinds={Kind.LR_MISMATCH}, detect=detect)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from rankwatch.base.text import name_ranks
+from rankwatch.detectors.detector import Detector
 from rankwatch.detectors.words import locate
 from rankwatch.schema.finding import Finding, Kind, Severity, first_of
 from rankwatch.state.job import Job
@@ -51,3 +52,6 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
             evidence={"later_ranks": others, "loss_scaler": bad[first[0]].scaled},
         )
     ]
+
+
+DETECTOR = Detector(kinds={Kind.NONFINITE}, detect=detect)

@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 
 from rankwatch.base.text import name_ranks
+from rankwatch.detectors.detector import UNDECIDED, Detector, Undecided
 from rankwatch.schema.finding import Finding, Kind, Severity, first_of
 from rankwatch.state.job import Job
 
 
-def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
+def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undecided:
     before = first_of(Kind.REPEATED_EPOCH, open_findings)
     if not job.check_results.epochs:
-        return [before] if before else []
+        return UNDECIDED
     since = {
         rank: epoch.repeats_since
         for rank, loaders in job.check_results.epochs.items()
@@ -31,3 +32,6 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
             advice="Call sampler.set_epoch(epoch) before each epoch, and don't seed the generator again with one seed.",
         )
     ]
+
+
+DETECTOR = Detector(kinds={Kind.REPEATED_EPOCH}, detect=detect)

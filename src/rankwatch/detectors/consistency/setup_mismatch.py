@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from rankwatch.base.text import name_ranks
+from rankwatch.detectors.detector import UNDECIDED, Detector, Undecided
 from rankwatch.detectors.words import locate, verb
 from rankwatch.schema.finding import Finding, Kind, Severity, first_of
 from rankwatch.state.job import Job
@@ -10,14 +11,13 @@ from rankwatch.state.job import Job
 Camps = dict[str, list[int]]  # The ranks that have each value, in the order of their lowest.
 
 
-def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
+def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undecided:
     before = first_of(Kind.SETUP_MISMATCH, open_findings)
     if len(job.rank_records) < job.world_size:  # Only the whole job shows who is in the minority.
-        return [before] if before else []
+        return UNDECIDED
     splits = {part: camps for part, camps in _camps(job).items() if len(camps) > 1}
     if not splits:
-        restarting = before is not None and not all(record.info.device for record in job.rank_records)
-        return [before] if before and restarting else []
+        return [] if all(record.info.device for record in job.rank_records) else UNDECIDED
     culprits: set[int] = set()
     told = []
     for part, camps in splits.items():
@@ -59,3 +59,6 @@ def _camps(job: Job) -> dict[str, Camps]:
                 if value:
                     camps[part].setdefault(value, []).append(record.rank)
     return camps
+
+
+DETECTOR = Detector(kinds={Kind.SETUP_MISMATCH}, detect=detect)

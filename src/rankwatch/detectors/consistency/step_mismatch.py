@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from rankwatch.base.text import name_ranks
+from rankwatch.detectors.detector import UNDECIDED, Detector, Undecided
 from rankwatch.detectors.words import locate
 from rankwatch.schema.checks import Count
 from rankwatch.schema.finding import Finding, Kind, Severity, first_of
@@ -20,10 +21,10 @@ _ADVICE = (
 )
 
 
-def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
+def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undecided:
     before = first_of(Kind.STEP_MISMATCH, open_findings)
     if not job.check_results.rounds:
-        return [before] if before else []
+        return UNDECIDED
     latest = job.check_results.rounds[-1]
     for cohort in latest.cohorts:
         count = Count.UNUSED_BATCHES if is_in_phase(cohort) else Count.SYNCED_PASSES
@@ -78,3 +79,6 @@ def _finding(
         details=(("culprit", locate(job, ranks)),),
         evidence={"skipped": what, "count": abs(gap), "is_exact": is_exact, "at_step": at_step},
     )
+
+
+DETECTOR = Detector(kinds={Kind.STEP_MISMATCH}, detect=detect)

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rankwatch.base.text import amount, name_ranks
+from rankwatch.detectors.detector import UNDECIDED, Detector, Undecided
 from rankwatch.detectors.words import locate, verb
 from rankwatch.schema.finding import Finding, Kind, Severity, first_of
 from rankwatch.schema.slot import Column
@@ -22,12 +23,12 @@ STILL_OPEN = 0.5  # Of those two.
 Signs = NDArray[np.int_]
 
 
-def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
+def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undecided:
     before = first_of(Kind.THROUGHPUT_MISMATCH, open_findings)
     step_times = job.step_times
     least = step_times.rows_covering(MIN_SECONDS, MIN_ROWS)
     if len(step_times) < least:
-        return [before] if before else []
+        return UNDECIDED
     for members in step_times.roles.values():
         if len(members) > 1 and not job.ranks[int(step_times.ranks[members[0]])].info.uneven_steps:
             for rows in dict.fromkeys((least, min(LONGER * least, len(step_times)))):
@@ -111,3 +112,6 @@ def _finding(
         details=(("culprit", locate(job, ranks)), ("rate", rate)),
         evidence={"unit": unit, "per_step": own, "peers_per_step": usual, "step_seconds": seconds},
     )
+
+
+DETECTOR = Detector(kinds={Kind.THROUGHPUT_MISMATCH}, detect=detect)

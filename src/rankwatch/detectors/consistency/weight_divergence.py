@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from rankwatch.base.text import name_ranks, plural
+from rankwatch.detectors.detector import UNDECIDED, Detector, Undecided
 from rankwatch.detectors.words import locate
 from rankwatch.schema.finding import Finding, Kind, Severity, first_of
 from rankwatch.state.check_results import Split
@@ -26,7 +27,7 @@ _SOME_DIFFER = (
 )
 
 
-def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
+def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undecided:
     check_results = job.check_results
     before = first_of(Kind.WEIGHT_DIVERGENCE, open_findings)
     splits = sorted(check_results.splits.values(), key=lambda split: (split.inferred, split.first_step, split.position))
@@ -42,7 +43,7 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
         mended = check_results.averaged or (
             name in check_results.compared and all(split.name != name for split in splits)
         )
-        return [] if mended else [before]
+        return [] if mended else UNDECIDED
     if not lasting or (before is None and check_results.kinds_found & _CAUSES):
         return []
     return [_finding(job, lasting[0], splits, before)]
@@ -75,3 +76,6 @@ def _finding(job: Job, first: Split, splits: list[Split], before: Finding | None
             "parameters": names[:LISTED_PARAMETERS],
         },
     )
+
+
+DETECTOR = Detector(kinds={Kind.WEIGHT_DIVERGENCE}, detect=detect)

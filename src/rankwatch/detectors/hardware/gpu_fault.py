@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from rankwatch.base.text import plural
+from rankwatch.detectors.detector import Detector
 from rankwatch.detectors.hardware.cards import UsedCard, ranks_on, used_cards
 from rankwatch.detectors.words import locate
 from rankwatch.schema.finding import Finding, Kind, Severity
@@ -80,3 +81,6 @@ def _finding(job: Job, cards: list[UsedCard], before: Finding | None) -> Finding
             ],
         },
     )
+
+
+DETECTOR = Detector(kinds={Kind.GPU_FAULT}, detect=detect)

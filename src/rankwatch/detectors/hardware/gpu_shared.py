@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from rankwatch.base.text import name_ranks, plural
+from rankwatch.detectors.detector import UNDECIDED, Detector, Undecided
 from rankwatch.detectors.words import LISTED_NODES, locate, verb
 from rankwatch.schema.finding import Finding, Kind, Severity
 from rankwatch.schema.rank import RankState
@@ -26,11 +27,11 @@ class _Crowd(NamedTuple):
     words: str
 
 
-def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
+def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undecided:
     earlier = {finding.cause: finding for finding in open_findings if finding.kind is Kind.GPU_SHARED}
     blamed = [job.ranks[rank] for finding in earlier.values() for rank in finding.ranks if rank in job.ranks]
     if any(record.report.state is not RankState.RUNNING for record in blamed):
-        return list(earlier.values())
+        return UNDECIDED
     by_agent: dict[str, list[RankRecord]] = {}
     for record in job.rank_records:
         by_agent.setdefault(record.agent, []).append(record)
@@ -110,3 +111,6 @@ def _finding(job: Job, crowds: list[_Crowd], before: Finding | None) -> Finding:
         details=(("culprit", locate(job, ranks)), *(("also", crowd.words) for crowd in crowds[1:LISTED_NODES])),
         evidence={"groups": [crowd.ranks for crowd in crowds]},
     )
+
+
+DETECTOR = Detector(kinds={Kind.GPU_SHARED}, detect=detect, one_for_each_cause=True)

@@ -1,9 +1,9 @@
 """`gpu_throttled`: heat or the hardware holds down the clock of a GPU that the job uses."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from rankwatch.base.text import plural
+from rankwatch.detectors.detector import Detector
 from rankwatch.detectors.hardware.cards import COOLING_ADVICE, UsedCard, ranks_on, throttling, used_cards
 from rankwatch.detectors.words import LISTED_NODES, locate
 from rankwatch.schema.finding import Finding, Kind, Severity, first_of
@@ -53,19 +53,10 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
     ]
 
 
-def fold(verdicts: list[Finding]) -> list[Finding]:
-    """Leave the verdict out where a warning about speed has the same GPUs as its cause."""
-    told = [v for v in verdicts if v.cause == "gpu_throttled" and v.severity is not Severity.INFO]
-    ranks = {rank for verdict in told for rank in verdict.ranks}
-    everyone = any(not verdict.ranks for verdict in told)
-    return [v for v in verdicts if v.kind is not Kind.GPU_THROTTLED or not (everyone or ranks.issuperset(v.ranks))]
-
-
-def supersede(finding: Finding) -> Finding:
-    """Mark one that ends only because another now tells of it, so that nobody is told that the GPU has recovered."""
-    if finding.kind is not Kind.GPU_THROTTLED:
-        return finding
-    return replace(finding, evidence=finding.evidence | {"superseded": True})
+def _is_explained(finding: Finding, verdicts: Sequence[Finding]) -> bool:
+    """Whether a warning about speed has the same GPUs as its cause. That one says more, since it has the cost."""
+    told = [each for each in verdicts if each.cause == "gpu_throttled" and each.severity is not Severity.INFO]
+    return any(not each.ranks for each in told) or {rank for each in told for rank in each.ranks} >= set(finding.ranks)
 
 
 def _step_seconds(card: UsedCard) -> float | None:
@@ -95,3 +86,8 @@ def _state(card: UsedCard) -> str:
     if reading.power_watts is not None:
         parts.append(f"{reading.power_watts:.0f} W")
     return f"{card}: {', '.join([*parts, reading.uuid])}"
+
+
+DETECTOR = Detector(
+    kinds={Kind.GPU_THROTTLED}, detect=detect, clear_after_seconds=CLEAR_SECONDS, is_explained=_is_explained
+)

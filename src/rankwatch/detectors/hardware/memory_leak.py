@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from rankwatch.base.text import duration, name_ranks, size
+from rankwatch.detectors.detector import Detector
 from rankwatch.detectors.words import locate, verb
 from rankwatch.schema.finding import Finding, Kind, Severity
 from rankwatch.schema.hardware import Growth, Holder
@@ -164,3 +165,6 @@ def _finding(job: Job, leaks: list[_Leak], before: Finding | None) -> Finding:
             ],
         },
     )
+
+
+DETECTOR = Detector(kinds={Kind.MEMORY_LEAK}, detect=detect, one_for_each_cause=True)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from rankwatch.base.text import plural, size
+from rankwatch.detectors.detector import Detector
 from rankwatch.detectors.words import locate
 from rankwatch.schema.finding import Finding, Kind, Severity
 from rankwatch.state.job import Job
@@ -118,3 +119,8 @@ def _held(records: list[RankRecord]) -> tuple[tuple[str, str], ...]:
         ("held", f"{size(sum(own.values()))} by its ranks, and {size(sum(workers.values()))} by their workers"),
         ("most", f"{size(own[most] + workers.get(most, 0))} by rank {most} and its workers"),
     )
+
+
+DETECTOR = Detector(
+    kinds={Kind.MEMORY_PRESSURE}, detect=detect, one_for_each_cause=True, clear_after_seconds=CLEAR_SECONDS
+)

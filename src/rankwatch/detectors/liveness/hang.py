@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from rankwatch.base.text import duration, name_ranks
+from rankwatch.detectors.detector import UNDECIDED, Detector, Undecided
 from rankwatch.detectors.liveness import outside_stop, rank_lost
 from rankwatch.detectors.liveness.hang_timeout import MIN_HANG_TIMEOUT_SECONDS, hang_timeout, usual_seconds
 from rankwatch.detectors.liveness.hang_words import Culprit, hang_finding, in_call, stuck_device
@@ -27,7 +28,7 @@ UNSEEN_HANG_TIMEOUTS = 5  # For a rank on a node with no agent yet, which may be
 _MAKING_A_GROUP = "init_process_group"
 
 
-def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
+def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undecided:
     known = [finding for finding in open_findings if finding.kind in (Kind.HANG, Kind.STALL)]
     if not known and not job.rank_exits and _has_just_stepped(job):
         return []
@@ -37,11 +38,11 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
     if hangs and outside_stop.present_ends(job):  # Nor is a clean exit from a handler for SIGTERM.
         return hangs
     if not _is_seen(job):  # A silent agent is no news, good or bad.
-        return known
+        return UNDECIDED
     pending = job.stack_requests.is_hang_pending
     found = None if pending and not _has_stopped_rank(job) else _judge(job, job.stack_requests.snapshots)
     if pending and not (found and found.cause == Cause.STOPPED):
-        return known  # The slots alone could name a victim.
+        return UNDECIDED  # The slots alone could name a victim.
     if hangs and not (found and found.kind is Kind.HANG) and _is_shutting_down(job, hangs[0]):
         return hangs
     if found and not known and 2 * found.evidence.get("idle_seconds", 0) > found.evidence["seconds"]:
@@ -142,7 +143,7 @@ def _after_timeout(job: Job) -> list[Finding]:
     """A short collective timeout can end the job first. The slots still show whom the others waited for."""
     ends = rank_lost.abnormal_ends(job)
     settled = ends and (job.is_over or job.now - ends[0].heard_at >= rank_lost.SETTLE_SECONDS)
-    if not settled or ends[0].part is not Part.TIMED_OUT or rank_lost.detect(job, ()):
+    if not settled or ends[0].part is not Part.TIMED_OUT or rank_lost.detect(job, ()) not in ([], UNDECIDED):
         return []
     blame = who_waits(job, {}, [end.rank for end in ends if end.part in (Part.TIMED_OUT, Part.CUT_OFF)])
     finding = _hang(job, blame, {}, max(ends[0].report.step_age_seconds - ends[0].ending.age_seconds, 0.0))
@@ -247,3 +248,6 @@ def _late_start(job: Job, blame: Blame, age: float) -> Finding:
         advice="Nothing, if its start is meant to take this long.",
         evidence={"seconds": age, "waiting_ranks": list(blame.waiting)},
     )
+
+
+DETECTOR = Detector(kinds={Kind.HANG, Kind.STALL}, detect=detect, every_tick=True)

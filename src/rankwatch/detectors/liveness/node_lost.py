@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from rankwatch.base.text import duration, plural
+from rankwatch.detectors.detector import UNDECIDED, Detector, Undecided
 from rankwatch.detectors.liveness.rank_lost import abnormal_ends
 from rankwatch.detectors.words import locate
 from rankwatch.schema.finding import Finding, Kind, Severity
@@ -13,7 +14,7 @@ from rankwatch.state.rank_exit import Part
 from rankwatch.state.rank_record import FRESH_SECONDS
 
 
-def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
+def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undecided:
     known = [finding for finding in open_findings if finding.kind is Kind.NODE_LOST]
     named = {rank for finding in known for rank in finding.ranks}
     ends = abnormal_ends(job)
@@ -31,7 +32,7 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
         )
     ]
     if not lost or not job.nodes:
-        return known if lost else []
+        return UNDECIDED if lost else []
     ranks, nodes = tuple(record.rank for record in lost), tuple(sorted({record.node for record in lost}))
     seconds = min(job.silent_seconds(record) for record in lost)
     others = [record for record in job.rank_records if record.is_fresh(job.now) and record.report.alive]
@@ -59,3 +60,6 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
             evidence={"seconds": seconds},
         )
     ]
+
+
+DETECTOR = Detector(kinds={Kind.NODE_LOST}, detect=detect)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from rankwatch.detectors.detector import Detector
 from rankwatch.detectors.hardware.cards import unanswered
 from rankwatch.schema.finding import Finding, Kind, Severity
 from rankwatch.schema.rank import BlindSpot
@@ -34,6 +35,8 @@ def detect(job: Job, _open_findings: Sequence[Finding]) -> list[Finding]:
         problems.append((problem, "Make the sizes multiply to the world size."))
     if broken := sorted(peer_groups.broken_hooks):
         problems.append((f"these hooks are off: {', '.join(broken)}", "Report the fault, with your version of torch."))
+    if broken := sorted(job.attempt.broken_detectors):
+        problems.append((f"these detectors are off: {', '.join(broken)}", "Report the fault, with the run's hub.log."))
     problems += unanswered(job)
     if not problems:
         return []
@@ -41,3 +44,6 @@ def detect(job: Job, _open_findings: Sequence[Finding]) -> list[Finding]:
     return [
         Finding(kind=Kind.NOT_MEASURING, severity=Severity.WARNING, summary="; ".join(summary), advice=" ".join(advice))
     ]
+
+
+DETECTOR = Detector(kinds={Kind.NOT_MEASURING}, detect=detect)

@@ -5,6 +5,7 @@ import signal
 from collections.abc import Sequence
 
 from rankwatch.base.text import name_ranks, plural
+from rankwatch.detectors.detector import UNDECIDED, Detector, Undecided
 from rankwatch.detectors.liveness import cuda_errors, outside_stop
 from rankwatch.detectors.words import verb
 from rankwatch.schema.ending import signal_name
@@ -27,16 +28,16 @@ _SIGNAL_ADVICE: dict[int | None, str] = {
 _NATIVE_ADVICE = "Native code crashed. Rerun with PYTHONFAULTHANDLER=1 to see the line."
 
 
-def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
+def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undecided:
     known = [finding for finding in open_findings if finding.kind is Kind.RANK_LOST]
     if not job.rank_exits:  # A restarted hub has yet to hear from the ranks.
         unheard = (not record.is_fresh(job.now) or not record.report.steps for record in job.rank_records)
-        return known if known and any(unheard) else []
+        return UNDECIDED if known and any(unheard) else []
     ends = abnormal_ends(job)
     if not ends or any(end.in_hang for end in ends):
         return []
     if job.now - ends[0].heard_at < SETTLE_SECONDS and not job.is_over:
-        return known
+        return UNDECIDED
     return judge_ends(job, ends, known)
 
 
@@ -181,3 +182,6 @@ def _connection_lost(ends: list[RankExit]) -> Finding:
         advice="Suspect the network, a node that has left the job, or a rank that never reached rankwatch.init().",
         details=(("error", f"rank {first.rank}: {first.ending.failure.error[:MAX_ERROR_SHOWN]}"),),
     )
+
+
+DETECTOR = Detector(kinds={Kind.RANK_LOST}, detect=detect, every_tick=True)

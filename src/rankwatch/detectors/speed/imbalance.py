@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from rankwatch.base.text import duration, name_ranks
+from rankwatch.detectors.detector import UNDECIDED, Detector, Undecided
 from rankwatch.detectors.words import cost
 from rankwatch.schema.finding import Finding, Kind, Severity, first_of
 from rankwatch.schema.phases import OWN_PHASES, Phase
@@ -29,14 +30,14 @@ _ADVICE = {
 }
 
 
-def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
+def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undecided:
     step_times = job.step_times
     before = first_of(Kind.IMBALANCE, open_findings)
     least = step_times.rows_covering(MIN_SECONDS, MIN_ROWS)
     if len(step_times) < least or any(
         f.kind is Kind.STRAGGLER and f.severity is Severity.WARNING for f in open_findings
     ):
-        return [before] if before else []
+        return UNDECIDED
     rows = min(len(step_times), max(least, MOST_ROWS))
     own, seconds = step_times.own[:, -rows:], float(step_times.seconds[-rows:].mean())
     bar = seconds * (STILL_OPEN if before else 1.0)
@@ -135,3 +136,6 @@ def _heavy_phase(step_times: StepTimes, rows: int, role: str) -> Phase:
     return max(
         OWN_PHASES, key=lambda p: step_times.phase(p)[members, -rows:].mean() - step_times.phase(p)[:, -rows:].mean()
     )
+
+
+DETECTOR = Detector(kinds={Kind.IMBALANCE}, detect=detect)

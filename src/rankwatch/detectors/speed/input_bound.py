@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from rankwatch.base.text import duration
+from rankwatch.detectors.detector import UNDECIDED, Detector, Undecided
 from rankwatch.detectors.speed.sampling import keep_line, lead
 from rankwatch.detectors.words import cost
 from rankwatch.schema.finding import Finding, Kind, Severity, first_of
@@ -14,19 +15,19 @@ SHARE, STILL_OPEN_SHARE = 0.25, 0.20
 MIN_ROWS, MIN_SECONDS = 16, 10.0  # Longer than a slowdown needs, which is the better finding where there is a past.
 
 
-def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
+def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undecided:
     step_times = job.step_times
     before = first_of(Kind.INPUT_BOUND, open_findings)
     rows = step_times.rows_covering(MIN_SECONDS, MIN_ROWS)
     if len(step_times) < rows or any(f.kind is Kind.SLOWDOWN and f.phase is Phase.DATA for f in open_findings):
-        return [before] if before else []
+        return UNDECIDED
     data, seconds = step_times.phase(Phase.DATA)[:, -rows:], step_times.seconds[-rows:]
     if data[0].sum() < STILL_OPEN_SHARE * seconds.sum():
         return []
     pairs = zip(blocks(data), blocks(seconds), strict=True)
     shares = [fetching.sum(axis=1).min() / max(stepping.sum(), 1e-9) for fetching, stepping in pairs]
     if min(shares) <= SHARE:
-        return [before] if before and max(shares) > STILL_OPEN_SHARE else []
+        return UNDECIDED if max(shares) > STILL_OPEN_SHARE else []
     lost = float(data.mean(axis=1).min())
     ratio = step_times.ratio(lost, rows)
     verdict = Finding(
@@ -41,3 +42,6 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
         evidence=lead(int(step_times.ranks[0]), None, lost, against_past=False),
     )
     return [keep_line(before, verdict)]
+
+
+DETECTOR = Detector(kinds={Kind.INPUT_BOUND}, detect=detect)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from rankwatch.base.text import plural
+from rankwatch.detectors.detector import Detector
 from rankwatch.detectors.speed.causes import Explanation, explain
 from rankwatch.detectors.speed.shift import Shift, find_shift, still_slow
 from rankwatch.detectors.words import LISTED_NODES, cost
@@ -85,3 +86,6 @@ def _odd_links(job: Job) -> dict[str, str]:
             elif link.recent_errors >= ERRORS_STAND_OUT * max(usual_errors, 1):
                 odd[name] = f"{link.name} had {plural(link.recent_errors, 'error')} in the last minute"
     return odd
+
+
+DETECTOR = Detector(kinds={Kind.SLOWDOWN}, detect=detect, every_tick=True)

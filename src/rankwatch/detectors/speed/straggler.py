@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from rankwatch.base.text import name_ranks
+from rankwatch.detectors.detector import UNDECIDED, Detector, Undecided
 from rankwatch.detectors.speed import input_bound
 from rankwatch.detectors.speed.causes import Explanation, explain
 from rankwatch.detectors.speed.lateness import MIN_SECONDS, SHORT_HISTORY_ROWS, Lateness, find_late, is_still_late
@@ -23,7 +24,7 @@ STEADY_EVENNESS = 0.6  # A less even window spans an onset or a recovery, so it 
 STILL_WARNING_RATIO = 1.03  # So that a cost near the line doesn't flap between two severities.
 
 
-def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
+def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undecided:
     if not job.peer_groups.sees_waiting:
         return []
     step_times = job.step_times
@@ -38,7 +39,7 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
             return [before]
     found = _against_peers(job, lateness, before) if lateness else _against_past(job)
     found = [keep_line(before, verdict) for verdict in found]
-    return found or ([before] if before and _is_unrefuted(step_times, before) else [])
+    return found or (UNDECIDED if before and _is_unrefuted(step_times, before) else [])
 
 
 def _is_unrefuted(step_times: StepTimes, finding: Finding) -> bool:
@@ -143,3 +144,6 @@ def _excess(step_times: StepTimes, values: Floats, late: Indices) -> Floats:
             ].sum(axis=0)
             excess[np.searchsorted(late, members[own])] -= healthy / (len(members) - own.sum())
     return excess
+
+
+DETECTOR = Detector(kinds={Kind.STRAGGLER}, detect=detect, every_tick=True)

@@ -43,7 +43,7 @@ class _Overviews:
         ages = [age for record in job.rank_records if running and math.isfinite(age := record.step_age(job.now))]
         overview = overview_of(
             show_waiting(status, {record.rank for record in job.rank_records if record.report.waiting_in}),
-            hub.book.findings,
+            hub.findings.all,
             hub.trend,
             hub.gauges.gauges(job),
             ended=ended,

@@ -40,7 +40,7 @@ async def start_profile(hub: Hub, request: web.Request) -> web.Response:
         asked = msgspec.json.decode((await access.read_body(request)).strip() or b"{}", type=_Request)
         if (order := profiles.order) is not None:
             raise web.HTTPConflict(text=f"a profile is already under way, from step {order.after_step + 1}\n")
-        profiles.ask(DEFAULT_STEPS if asked.steps is None else asked.steps, asked.ranks, hub.book.open)
+        profiles.ask(DEFAULT_STEPS if asked.steps is None else asked.steps, asked.ranks, hub.findings.open)
     except (msgspec.DecodeError, UnicodeDecodeError, InputError) as error:
         raise web.HTTPBadRequest(text=f"{error}\n") from None
     return _json(profiles.table())

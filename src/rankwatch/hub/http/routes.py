@@ -62,7 +62,7 @@ def public_app(hub: Hub, token: str) -> web.Application:
     app.router.add_get("/healthz", get_health)
     add_page(app, hub, lambda request: access.admit_reader(request, token))
     app.router.add_get("/api/v1/status", private(hub.status))
-    app.router.add_get("/api/v1/findings", private(lambda: {"findings": hub.book.findings}))
+    app.router.add_get("/api/v1/findings", private(lambda: {"findings": hub.findings.all}))
     app.router.add_get("/api/v1/stacks", get_stacks)
     return app
 
