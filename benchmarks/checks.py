@@ -83,7 +83,7 @@ def work(steps: int) -> None:
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     ballast, probe = torch.ones(EVICTED_BYTES // 4), api._probe
     if probe:
-        probe.checks.see_backward = stopwatch.timed("checks", probe.checks.see_backward)
+        probe.checks.data.take = stopwatch.timed("checks", probe.checks.data.take)
         probe.timeline.check = stopwatch.timed("checks", probe.timeline.check)
     loader = DataLoader(torch.randn(8 * (WARM_UP_STEPS + steps), WIDTH), 8, shuffle=True)
     began = ended = time.perf_counter()

@@ -136,7 +136,7 @@ class Probe:
             self.slot.share(self._folder.slot(os.getpid()))
             stack_requests = self.hook("inquiries")
             listen = stack_requests.guarded(StackResponder(self, self._folder, stack_requests).listen)
-            chores = self.timeline.clock.catch_up_if_paused, self._exits.notice_script_end, self.profiler.keep, listen
+            chores = self._exits.notice_script_end, self.profiler.keep, listen
             self.profiler.start(self._folder, self._settings.profile_every)
             self._supervisor = AgentSupervisor(self._folder, self.hook("keeper"), chores)
         except OSError as error:
@@ -197,7 +197,7 @@ class Probe:
             if self._gpu is not None:
                 clock = self.timeline.clock
                 self.describe(device=f"cuda:{self._gpu}", gpu_uuid=cuda.uuid(self._gpu))
-                clock.use(DeviceClock(self._gpu, self.slot, clock.seconds, self.timeline.steps))
+                clock.device = DeviceClock(self._gpu, self.slot, clock.seconds, self.timeline.steps)
             elif self.info.device is None:
                 self.describe(device="cpu")
         if self._survey.has_changed(self._gpu):

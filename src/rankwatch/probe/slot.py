@@ -9,9 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from rankwatch.schema import slot as layout
-from rankwatch.schema.slot import CLOSING_AT, RECORD_DOUBLES, RING_AT, RING_RECORDS, Column, Live, SlotInfo
-
-_PUBLISHED, _RATES_AT = Live.PUBLISHED, Column.SIZE
+from rankwatch.schema.slot import CLOSING_AT, Column, Live, SlotInfo
 
 
 class SlotWriter:
@@ -57,28 +55,7 @@ class SlotWriter:
         at = CLOSING_AT if closing else layout.record_at(step)
         struct.pack_into(f"{Column.SIZE + 1 + len(rates)}d", self._memory, 8 * at, *totals, len(rates), *rates)
         if not closing:
-            self.live[_PUBLISHED] = step
-
-    def write_host_record(
-        self, step: int, counts: list[float], phases: list[float], rates: Sequence[float], closing: bool
-    ) -> None:
-        """The same where there is no device, in the order of `Column`. It runs in every step, so it is unrolled."""
-        live = self.live
-        at = CLOSING_AT if closing else RING_AT + step % RING_RECORDS * RECORD_DOUBLES
-        live[at] = live[at + 2] = step
-        live[at + 1] = phases[0] + phases[1] + phases[2] + phases[3] + phases[4] + phases[5] + phases[6] + phases[7]
-        live[at + 3], live[at + 4], live[at + 5], live[at + 6], live[at + 7] = counts
-        live[at + 8], live[at + 9] = phases[0], phases[1]
-        live[at + 10], live[at + 11] = phases[2], phases[3]
-        live[at + 12], live[at + 13] = phases[4], phases[5]
-        live[at + 14], live[at + 15] = phases[6], phases[7]
-        at += _RATES_AT
-        live[at] = len(rates)
-        for rate in rates:
-            at += 1
-            live[at] = rate
-        if not closing:
-            live[_PUBLISHED] = step
+            self.live[Live.PUBLISHED] = step
 
     def _use(self, memory: mmap.mmap) -> None:
         self._memory = memory

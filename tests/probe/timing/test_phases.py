@@ -254,18 +254,17 @@ def test_another_threads_loader_is_not_the_ranks_time(watched, parts):
     assert watched.size(2) == (BATCH, 0)
 
 
-def test_brief_steps_are_written_when_the_loop_pauses(watched):
+def test_every_step_is_written_however_short(watched):
     model = Layer(0.0001, 0.0002, watched.spend)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    for batch in loader(21, 0.0, watched.spend):
-        train_step(model, optimizer, batch)
-    assert watched.steps == 16
-    model(next(iter(loader(1))))
-    watched.time.sleep(1)
-    watched.probe.timeline.clock.catch_up_if_paused()
-    assert (watched.steps, PHASES[int(watched.live[Live.PHASE])]) == (21, "forward")
+    for step, batch in enumerate(loader(21, 0.0, watched.spend), 1):
+        loss = model(batch).sum()
+        assert PHASES[int(watched.live[Live.PHASE])] == "forward"
+        loss.backward()
+        optimizer.step()
+        assert watched.steps == watched.live[Live.PUBLISHED] == step
+        assert watched.milliseconds(step) == {"forward": 0.1, "backward": 0.2}
     assert watched.totals(21)[Column.SAMPLES] == 21 * BATCH
-    assert watched.totals(21)[Column.SECONDS] == pytest.approx(21 * 0.0003, abs=1e-6)
 
 
 def test_rates_are_those_that_the_step_used(watched):

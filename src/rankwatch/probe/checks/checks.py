@@ -39,7 +39,6 @@ class Checks:
         self._outbox = Outbox(probe.slot)
         self.data = Data(probe.timeline, self._outbox)
         self.losses = Losses(probe.timeline, self._outbox)
-        self.at_rest = False  # The rank is on the host and its losses are finite, so only a bad one need be shown.
         self.group = 0  # The digest of the data-parallel group.
         self.model: Any = None  # A weak reference to the DDP model.
         self._cadence = Cadence()
@@ -86,8 +85,6 @@ class Checks:
     def _see_backward(self, loss: Any) -> None:
         if self.reads_losses:
             self.losses.see(loss)
-        timeline = self._timeline
-        self.at_rest = bool(timeline.steps) and timeline.clock.device is None and not self.losses.first_step
         if self._outbox.in_flight and not cuda.is_capturing():
             self._outbox.poll()
         if self.data.holding and not cuda.is_capturing():

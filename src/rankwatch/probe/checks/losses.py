@@ -23,8 +23,12 @@ class Losses:
 
     def see(self, loss: Any) -> None:
         loss = getattr(loss, "_local_tensor", loss)
-        if is_readable(loss) and loss.numel() == 1 and not cuda.is_capturing():
-            step = self._timeline.steps + 1
+        if not is_readable(loss) or loss.numel() != 1:
+            return
+        step = self._timeline.steps + 1
+        if loss.is_cpu and not loss.dim() and not self._outbox.in_flight:
+            self._take(step, loss.tolist())  # It needs no copy. Unlike `item`, `tolist` shows in no profile.
+        elif not cuda.is_capturing():
             # It is copied at once, because scripts all-reduce the loss in place to log it.
             self._outbox.fetch([loss.detach()], lambda copies: self._take(step, copies[0].item()))
 

@@ -21,8 +21,6 @@ if TYPE_CHECKING:
 
 _REDUCTION = OPERATIONS.index("gradient reduction")
 _PASSES_WITH_NO_STEP = 32  # Trial passes before the optimizer is built are far fewer.
-_TENSOR = torch.Tensor
-_ALONE = True, None  # The token of an outermost pass with no waiting to look for.
 _CREATE_GRAPH = 3  # Its position among the engine's arguments.
 
 
@@ -52,17 +50,13 @@ class _Backward:
         outermost = timeline.begin_backward()
         if not outermost and timeline.clock.bucket != BACKWARD:
             return None
+        loss: Any = args[0][0] if args[0] else None
         if outermost and accumulates:
-            batches, checks = timeline.batches, probe.checks
+            batches = timeline.batches
             if batches.will_sync:
                 batches.will_sync = False
                 batches.synced_passes += 1
-            # A rank that is alone has nobody to be told apart from, so in brief steps it reads one loss in 16.
-            if timeline.clock.owed and checks.at_rest and probe.info.world_size == 1 and not checks.data.holding:
-                return _ALONE
-        loss: Any = args[0][0] if args[0] else None
-        if outermost and accumulates:
-            self._show_loss(loss)
+            probe.checks.see_backward(loss)
         if not timeline.steps:
             self._count_pass()
         if probe.seeks_device and isinstance(loss, torch.Tensor):
@@ -81,13 +75,6 @@ class _Backward:
             timeline.end_wait(resume)
         if outermost:
             timeline.return_to_script()
-
-    def _show_loss(self, loss: Any) -> None:
-        """A finite loss on the host is no news. This runs in every step, where each further call would show."""
-        checks = self._probe.checks
-        is_plain = checks.at_rest and type(loss) is _TENSOR and loss.is_cpu and not loss.dim()
-        if not is_plain or checks.data.holding or (checks.reads_losses and (value := loss.tolist()) - value):
-            checks.see_backward(loss)
 
     def _count_pass(self) -> None:
         self._passes += 1

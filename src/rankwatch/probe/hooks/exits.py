@@ -66,7 +66,7 @@ class Exits:
 
     def _before_abrupt_exit(self, args: tuple[Any, ...], _kwargs: object) -> None:
         self._note_status(args[0] if args else None)
-        self._probe.timeline.clock.catch_up()  # No more, since any call to a stuck device could block the exit.
+        # The last steps aren't flushed here, since any call to a stuck device could block the exit.
         self._probe.slot.live[Live.ENDING] = FAILED if args and args[0] else FINISHED
 
     def _note_status(self, code: object) -> None:

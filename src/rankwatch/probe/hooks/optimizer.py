@@ -17,15 +17,13 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from rankwatch.probe import cuda
 from rankwatch.probe.guard import Hook, run_uncompiled
-from rankwatch.probe.timing.buckets import EVAL, GAP, OPTIMIZER, OTHER
+from rankwatch.probe.timing.buckets import EVAL, OPTIMIZER
 from rankwatch.probe.timing.timeline import STEP_WRAPPER, optimizer_depth
 from rankwatch.schema.slot import MAX_RATES
 
 if TYPE_CHECKING:
     from rankwatch.probe.probe import Probe
     from rankwatch.probe.timing.timeline import Resume, Timeline
-
-_FIRST = [0]  # The positions of the usual optimizer, which is the only one and has one group.
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -101,19 +99,7 @@ class _Optimizers:
             self._start(probe.timeline)
         timeline, main = self._timeline, self._main
         clock = timeline.clock
-        if (
-            clock.owed
-            and clock.bucket == GAP
-            and not kwargs
-            and len(args) == 1
-            and main
-            and main.optimizer() is optimizer
-        ):
-            self._depth, self._resume = 1, None  # One more of a run of brief steps, which needs nothing below.
-            clock.end_gap(OPTIMIZER, OPTIMIZER, OTHER)
-            return None
-        on_host = timeline.steps and clock.device is None
-        if clock.bucket == EVAL or (not on_host and cuda.is_capturing()):  # A captured step doesn't run.
+        if clock.bucket == EVAL or cuda.is_capturing():  # A captured step doesn't run.
             return None
         if clock.bucket == OPTIMIZER:
             self._depth = optimizer_depth()
@@ -138,14 +124,8 @@ class _Optimizers:
             return
         self._depth = 0
         timeline = self._timeline
-        known = self._main
-        if known is None or known.optimizer() is not optimizer:
-            known = self._known.get(optimizer) or self._meet(optimizer)
-        groups = optimizer.param_groups
-        if len(groups) == 1 and known.positions == _FIRST and type(rate := groups[0].get("lr")) is float:
-            timeline.rates[0] = rate
-        else:
-            self._read_rates(optimizer, known)
+        known = self._known.get(optimizer) or self._meet(optimizer)
+        self._read_rates(optimizer, known)
         if self._resume is None:
             timeline.return_to_script()
         else:
@@ -184,12 +164,10 @@ class _Optimizers:
         if len(groups) > len(known.positions):
             self._place_rates(known, len(groups))
         rates = self._timeline.rates
-        positions, index = known.positions, 0
-        for group in groups:
-            if positions[index] < MAX_RATES:
+        for group, position in zip(groups, known.positions, strict=False):
+            if position < MAX_RATES:
                 rate = group.get("lr")
-                rates[positions[index]] = rate if type(rate) is float else self._unusual_rate(rate)
-            index += 1  # noqa: SIM113 - `enumerate` and `zip` cost a cold cache microseconds.
+                rates[position] = rate if type(rate) is float else self._unusual_rate(rate)
 
     def _unusual_rate(self, rate: Any) -> Any:
         if not isinstance(rate, torch.Tensor):

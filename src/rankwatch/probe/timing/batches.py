@@ -98,14 +98,8 @@ class Batches:
             return
         if self._nodes_at_fetch is not None:
             self._nodes_of_claimed = _graph_nodes() - self._nodes_at_fetch
-        if self._clock.device is None:  # The two moves, written out.
-            seconds = self._clock.seconds
-            seconds[DATA] += seconds[FETCH]
-            seconds[FORWARD] += seconds[WORK]
-            seconds[FETCH] = seconds[WORK] = 0.0
-        else:
-            self._clock.move(FETCH, DATA)
-            self._clock.move(WORK, FORWARD)
+        self._clock.move(FETCH, DATA)
+        self._clock.move(WORK, FORWARD)
         self.source = None
         if source != self.last_claimed and source != MODEL_INPUT:
             self.last_claimed = source
@@ -114,10 +108,7 @@ class Batches:
             self._training_sources.add(source)
         # Where a loader feeds the loop, a model's input is a batch that was counted when it was fetched.
         if self._size is not None and (source != MODEL_INPUT or not self._training_sources):
-            if self._step_size is _NOTHING:
-                self._step_size = self._size
-            else:
-                self._add(self._size)
+            self._add(self._size)
 
     def settle(self, *, stepped: bool) -> Size:
         """Give all parked time to its phase, and return the step's size."""

@@ -45,14 +45,15 @@ class DeviceClock:
         self._last_event: Any = None
         self._rates: list[float] = []
         self._whole = True
-        self.mark(0)
+        self.mark(0, self.started_at)
 
     def follow_stream(self) -> None:
         """Call where the current stream is the one that computes."""
         if not cuda.is_capturing():
             self.stream = cuda.current_stream(self.index)
 
-    def mark(self, bucket: int) -> None:
+    def mark(self, bucket: int, now: float) -> None:
+        """Record an event that ends a stretch of `bucket`. `now` is the host's time."""
         if cuda.is_capturing():
             return
         if self._pool:
@@ -64,7 +65,7 @@ class DeviceClock:
             self._later(self._lose_step)
             return
         event.record(self.stream)
-        self._queue.append((event, self._charge, (event, bucket, monotonic())))
+        self._queue.append((event, self._charge, (event, bucket, now)))
 
     def move(self, source: int, target: int) -> None:
         self._later(self._move, source, target)

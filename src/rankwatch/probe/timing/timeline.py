@@ -166,14 +166,7 @@ class Timeline:
         if clock.bucket == WORK:
             clock.switch(GAP, OTHER)
             clock.move(WORK, OTHER)
-        if self._stated is None:  # The usual case, written out.
-            counts = clock.counts
-            counts[SAMPLES] += size[0]
-            if size[1]:
-                counts[TOKENS] += size[1]
-            counts[ELEMENTS] += size[2]
-        else:
-            self._add_size(size)
+        self._add_size(size)
         self._passed_backward = False
         self.steps += 1
         clock.publish(self.steps, self.rates)
@@ -207,8 +200,6 @@ class Timeline:
 
     def close(self) -> None:
         """Publish what followed the last step, such as a final evaluation."""
-        if self.clock.owed:
-            self.clock.catch_up()
         self.clock.switch(EXIT, EXIT)
         self.batches.settle(stepped=False)
         self.clock.publish(self.steps, self.rates, closing=True)
