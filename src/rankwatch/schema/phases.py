@@ -1,26 +1,82 @@
-"""What a rank can be doing."""
+"""The phases that a rank's time is split into, each declared once.
 
+To add a phase, add a member to `Phase`. The slot, the step log, the metrics, every view and the dashboards follow from
+it. `views/phase_styles.py` can give it its own colours. Saved files name their phases, so any position is fine.
+"""
+
+import re
+from dataclasses import dataclass
 from enum import Enum
+from typing import TYPE_CHECKING
+
+# A name is used unescaped as a CSV heading, a CSS class and in PromQL.
+_NAME = re.compile(r"[a-z][a-z0-9_]{0,31}")
+
+
+@dataclass(frozen=True)
+class PhaseSpec:
+    name: str
+    meaning: str = ""  # One sentence, which dashboards show.
+    # Whether it is work that the rank does in every step. Ranks are compared by the sum of these to find a straggler.
+    # Any other phase of a step, except `wait`, is a pause in training.
+    own_work: bool = False
+    set_by_section: bool = False  # Whether `rankwatch.section(name)` puts the rank in this phase.
+    in_step: bool = True  # False for time outside the training loop, which no step record holds.
+
+    def __post_init__(self) -> None:
+        if not is_phase_name(self.name):
+            raise ValueError(f"a phase's name must match {_NAME.pattern}, and {self.name!r} doesn't")
+
+
+def is_phase_name(text: str) -> bool:
+    return _NAME.fullmatch(text) is not None
 
 
 class Phase(str, Enum):
-    DATA = "data"
-    FORWARD = "forward"
-    BACKWARD = "backward"
-    OPTIMIZER = "optimizer"
-    WAIT = "wait"
-    EVAL = "eval"
-    CHECKPOINT = "checkpoint"
-    OTHER = "other"
-    STARTUP = "startup"
-    EXIT = "exit"
+    """A member's value is its name as users see it, and `spec` is its declaration."""
+
+    _value_: str
+    spec: PhaseSpec
+
+    def __new__(cls, spec: PhaseSpec) -> "Phase":
+        member = str.__new__(cls, spec.name)
+        member._value_, member.spec = spec.name, spec
+        return member
+
+    DATA = PhaseSpec("data", "Waiting for the loader.", own_work=True)
+    FORWARD = PhaseSpec("forward", "The forward pass.", own_work=True)
+    BACKWARD = PhaseSpec("backward", "The backward pass, less its waiting.", own_work=True)
+    OPTIMIZER = PhaseSpec("optimizer", "The optimizer's step.", own_work=True)
+    WAIT = PhaseSpec("wait", "Blocked on other ranks.")
+    EVAL = PhaseSpec("eval", "Batches that no backward pass follows.", set_by_section=True)
+    CHECKPOINT = PhaseSpec("checkpoint", "Saving a checkpoint.", set_by_section=True)
+    OTHER = PhaseSpec("other", "The rest of the loop, such as logging.", own_work=True)
+    STARTUP = PhaseSpec("startup", "Before the first step.", in_step=False)
+    EXIT = PhaseSpec("exit", "After the training loop.", in_step=False)
+
+    if TYPE_CHECKING:  # mypy can't infer the type of `value` in an enum that has its own `__new__`.
+
+        @property
+        def value(self) -> str: ...
+
+    @classmethod
+    def _missing_(cls, value: object) -> "Phase | None":
+        """Make a stand-in for a phase that a later release saved, so that its files open and show the phase's name."""
+        if not isinstance(value, str) or not is_phase_name(value):
+            return None
+        unknown = str.__new__(cls, value)
+        unknown._name_, unknown._value_, unknown.spec = value.upper(), value, PhaseSpec(value)
+        return unknown
 
 
-PHASES = tuple(Phase)
-STEP_PHASES = PHASES[: PHASES.index(Phase.STARTUP)]
-OWN_PHASES = (Phase.DATA, Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER, Phase.OTHER)
+STEP_PHASES = tuple(phase for phase in Phase if phase.spec.in_step)
+# The slot refers to a phase by its index in this. Those of a step come first, so that they can be sliced off.
+PHASES = (*STEP_PHASES, *(phase for phase in Phase if not phase.spec.in_step))
+OWN_PHASES = tuple(phase for phase in STEP_PHASES if phase.spec.own_work)
+PAUSE_PHASES = tuple(phase for phase in STEP_PHASES if not phase.spec.own_work and phase is not Phase.WAIT)
+SECTION_PHASES = tuple(phase for phase in STEP_PHASES if phase.spec.set_by_section)
 
-# What a rank can be waiting in. The slot holds an index into this, and 0 means that it isn't waiting.
+# The calls that a rank can be blocked in. The slot holds an index into this, and 0 means that the rank isn't waiting.
 OPERATIONS = (
     "",
     "a collective",

@@ -10,6 +10,7 @@ from typing import Final
 from rankwatch.base.process import ProcessId
 from rankwatch.schema.checks import RING_DOUBLES
 from rankwatch.schema.ending import Failure
+from rankwatch.schema.measurements import MEASUREMENTS, measurement_index
 from rankwatch.schema.phases import STEP_PHASES
 from rankwatch.schema.rank import RankInfo
 from rankwatch.schema.settings import Settings
@@ -53,12 +54,13 @@ class Column:
     STEP: Final = 0
     SECONDS: Final = 1
     TIMED_STEPS: Final = 2  # Steps whose phases are in the totals.
-    SAMPLES: Final = 3
-    TOKENS: Final = 4
-    ELEMENTS: Final = 5  # Of each batch's first tensor: the size of the work, even where it isn't tokens.
-    GC_SECONDS: Final = 6
-    COMPILE_SECONDS: Final = 7
-    PHASES: Final = 8  # On the device's clock where there is one.
+    MEASURED: Final = 3  # The first of `MEASUREMENTS`. Those that code refers to have a name below.
+    SAMPLES: Final = MEASURED + measurement_index("samples")
+    TOKENS: Final = MEASURED + measurement_index("tokens")
+    ELEMENTS: Final = MEASURED + measurement_index("elements")
+    GC_SECONDS: Final = MEASURED + measurement_index("gc_seconds")
+    COMPILE_SECONDS: Final = MEASURED + measurement_index("compile_seconds")
+    PHASES: Final = MEASURED + len(MEASUREMENTS)  # The first of `STEP_PHASES`. On a GPU, they are timed by its clock.
     # The part of each phase at whose end the device had caught up with the host. Zero where there is no device.
     HOST_BOUND: Final = PHASES + len(STEP_PHASES)
     SIZE: Final = HOST_BOUND + len(STEP_PHASES)
