@@ -10,6 +10,9 @@ from support.nodes import Cluster
 from rankwatch.schema.ending import STOP_SIGNALS, Ending, Failure, ReceivedSignal
 from rankwatch.schema.finding import Kind
 from rankwatch.schema.phases import Phase
+from rankwatch.schema.requests import (
+    DumpStacks,
+)
 from rankwatch.views.console import headline
 
 CLOSED = Failure(error="RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer")
@@ -164,8 +167,8 @@ def test_a_job_that_cannot_outlive_rank_0s_node_is_summed_up_without_the_others(
 @pytest.mark.parametrize("ignore", [(), (Kind.HANG,)])
 def test_an_ignored_hang_asks_for_no_stacks_and_says_that_it_will_not_abort(tmp_path, ignore):
     cluster = hung(tmp_path, ignore=ignore, abort_after=600.0)
-    asked = [cluster.run(0.5, training=False).nodes[0].reply.stack_request for _ in range(30)]
-    assert any(asked) == (not ignore)
+    asked = [type(each) for _ in range(30) for each in cluster.run(0.5, training=False).nodes[0].reply.requests]
+    assert (DumpStacks in asked) == (not ignore)
     assert len(cluster.nodes[0].said("RANKWATCH_ABORT_AFTER won't end a hung job")) == len(ignore)
 
 

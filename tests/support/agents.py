@@ -20,17 +20,25 @@ from rankwatch.schema.rank import AllocatorMemory, Group, RankInfo, Setup
 from rankwatch.schema.report import (
     REPORT_ROUTE,
     GpuReading,
-    Line,
     Link,
     NodeMemory,
     NodeReport,
     RankReport,
     Reply,
-    StackSamples,
     Usage,
 )
+from rankwatch.schema.requests import (
+    Done,
+    DumpStacks,
+    Line,
+    NodeStacks,
+    OfferProfile,
+    PrintLine,
+    SampleStacks,
+    StackSamples,
+)
 from rankwatch.schema.slot import Column
-from rankwatch.schema.stack_request import Account, RankSnapshot, StackAnswer, StackGroup
+from rankwatch.schema.stack_request import Account, RankSnapshot, StackGroup
 from rankwatch.state.window import column
 
 GIB, GPUS = 2**30, 8
@@ -86,8 +94,7 @@ class Agent:
         self.training, self.first = training, number * GPUS
         self.console = []
         self._sent_step, self._hardware_at, self._is_brief = 0, 0.0, False
-        self._stack_request = None  # Its id, and when the answer is ready.
-        self._samples = {}  # By rank: a request's id, and when its profile is ready.
+        self._requests = {}  # By id: a request, and when its answer is ready.
         numbers = range(self.first, self.first + GPUS)
         report = NodeReport(
             node=f"node-{number}",
@@ -115,26 +122,17 @@ class Agent:
             rank["records"] = [_record(totals[step][index], step) for step in steps]
             rank["newest"] = _record(totals[job.step][index], job.step) if job.step and not steps else None
             rank["checks"] = [check for step in rounds for check in _round(step, rank["rank"])]
-            request, ready_at = self._samples.get(rank["rank"], (0, math.inf))
-            rank["profile"] = _profile(request, rank["rank"] == job.slow) if now >= ready_at else None
-        self._report["answer"] = self._answer() if self._stack_request and now >= self._stack_request[1] else None
+        self._report["answers"] = [self._answer(request) for request, at in self._requests.values() if now >= at]
         self._is_brief = now < self._hardware_at
         return msgspec.msgpack.encode(self._report | (BRIEF if self._is_brief else {}))
 
     def take(self, reply, now):
-        self.console += reply.console
-        self._report["printed"] = reply.console_ids
+        new = [request for request in reply.requests if request.id not in self._requests]
+        self.console += [request.text for request in new if isinstance(request, PrintLine)]
+        self._requests = {each.id: self._requests.get(each.id, (each, now + _seconds(each))) for each in reply.requests}
         self._hardware_at = min(self._hardware_at if self._is_brief else math.inf, now + reply.hardware_seconds)
         for rank, info in zip(self._report["ranks"], self._infos, strict=True):
             rank["info"] = info if reply.needs_info else None
-        if (
-            reply.stack_request is None
-            or self._stack_request is None
-            or self._stack_request[0] != reply.stack_request.id
-        ):
-            self._stack_request = reply.stack_request and (reply.stack_request.id, now + STACK_REQUEST_SECONDS)
-        known = dict(self._samples.values())
-        self._samples = {each.rank: (each.id, known.get(each.id, now + each.seconds)) for each in reply.sample}
 
     async def run(self, address, token, delay):
         """Like a real agent, it reports as often as the hub asks, and at once when it has an answer."""
@@ -150,28 +148,31 @@ class Agent:
                 content = await reader.readexactly(int(answer.split(b"Content-Length: ")[1].split()[0]))
                 assert answer.startswith(b"HTTP/1.1 200"), content
                 self.take(reply := _decode_reply(content), now := time.monotonic())
-                answer_at = (
-                    self._stack_request[1] if self._stack_request and self._stack_request[1] > sent_at else math.inf
-                )
+                answer_at = min((at for _, at in self._requests.values()), default=math.inf)
                 await asyncio.sleep(min(sent_at + reply.report_seconds, answer_at) - now)
         finally:
             writer.close()
 
-    def _answer(self):
+    def _answer(self, request):
+        if isinstance(request, SampleStacks):
+            return _samples(request.id, request.rank == self.training.slow)
+        return self._stacks(request.id) if isinstance(request, DumpStacks) else Done(id=request.id)
+
+    def _stacks(self, request_id):
         job, alike, snapshots = self.training, {}, {}
         for rank in range(self.first, self.first + GPUS):
             done, waits = 10 * job.step, rank != job.stuck
             where = VICTIM_LINE if waits else CULPRIT_LINE
             pending = (Call(group="0@0", sequence=done + 1, name="all_reduce", where=where, is_routine=True),) * waits
             flight = Flight(pending=pending, enqueued={"0@0": done + waits}, completed={"0@0": done})
-            account = Account(id=self._stack_request[0], is_whole=True, flight=flight, device_waits=waits or None)
+            account = Account(id=request_id, is_whole=True, flight=flight, device_waits=waits or None)
             snapshots[rank] = RankSnapshot(where=where, account=account)
             alike.setdefault(where, []).append(rank)
         stacks = tuple(
             StackGroup(ranks=ranks, process="trainer", thread="MainThread", where=where, frames=(*TORCH_FRAMES, where))
             for where, ranks in alike.items()
         )
-        return StackAnswer(id=self._stack_request[0], stacks=stacks, sightings=snapshots)
+        return NodeStacks(id=request_id, stacks=stacks, snapshots=snapshots)
 
 
 def _rank(number, world_size):
@@ -253,6 +254,12 @@ def _round(step, rank):
     return [check(Topic.BATCH, step << 20 | rank), *weights, check(Topic.COUNTS, 1, float(step), 0.0, 0.0, 0.0, 1.0)]
 
 
-def _profile(request, is_slow):
+def _seconds(request):
+    return {DumpStacks: STACK_REQUEST_SECONDS, OfferProfile: math.inf}.get(
+        type(request), getattr(request, "seconds", 0)
+    )
+
+
+def _samples(request_id, is_slow):
     shares = ((Line(CULPRIT_LINE, Phase.DATA), 0.25 if is_slow else 0.02), (Line(VICTIM_LINE, Phase.OTHER), 0.2))
-    return StackSamples(request, 200, shares)
+    return StackSamples(id=request_id, samples=200, shares=shares)

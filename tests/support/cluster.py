@@ -17,9 +17,13 @@ from rankwatch.schema.ending import Ending, Failure
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.rank import Group, RankInfo, RankState
 from rankwatch.schema.report import NodeReport, RankReport, StepRecord
+from rankwatch.schema.requests import (
+    DumpStacks,
+    NodeStacks,
+)
 from rankwatch.schema.settings import Settings
 from rankwatch.schema.slot import Column
-from rankwatch.schema.stack_request import RankSnapshot, StackAnswer
+from rankwatch.schema.stack_request import RankSnapshot
 from rankwatch.state.window import column
 
 STEP_SECONDS, RANKS_PER_NODE, SAMPLES = 1.0, 2, 8
@@ -73,7 +77,7 @@ class Node:
     name: str
     processes: list = field(default_factory=list)
     silent_until: float = 0.0
-    stack_request: str | None = None
+    requests: tuple = ()  # Of the last reply.
     fields: dict = field(default_factory=dict)  # More of its reports.
 
 
@@ -174,11 +178,15 @@ class Cluster:
                 node=node.name,
                 agent=node.name,
                 ranks=tuple(process.report(self.now) for process in node.processes),
-                answer=StackAnswer(id=node.stack_request, sightings=snapshots) if node.stack_request else None,
+                answers=tuple(
+                    NodeStacks(id=each.id, snapshots=snapshots)
+                    for each in node.requests
+                    if isinstance(each, DumpStacks)
+                ),
                 **node.fields,
             )
         )
-        node.stack_request = reply.stack_request.id if reply.stack_request else None
+        node.requests = reply.requests
         for process in node.processes:
             process.is_described = not reply.needs_info
             process.delivered = min(process.delivered, reply.resend_after_step) if reply.needs_info else process.steps

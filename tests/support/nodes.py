@@ -4,7 +4,8 @@ import asyncio
 import dataclasses
 from unittest import mock
 
-from rankwatch.agent.uplink.hub_lines import HubLines
+from rankwatch.agent.requests import print_line
+from rankwatch.agent.requests.dispatcher import Dispatcher
 from rankwatch.base.node_folder import NodeFolder
 from rankwatch.hub.hub import Hub
 from rankwatch.runs import run_folder
@@ -29,12 +30,15 @@ class Node:
         self.rank_fields, self.fields, self.ended_at = {number: {} for number in ranks}, {}, None
 
     def restart_agent(self):
-        self.lines = HubLines(self.folder, self)
+        self.requests = Dispatcher(self.folder, self, lambda: None, [print_line.HANDLER])
 
-    def write(self, text, on_written=lambda: None):
+    def write(self, text):
         self.printed.append(text)
-        on_written()
-        return True
+
+    say = write
+
+    def wait_until_written(self):
+        pass
 
     def said(self, text):
         return [line for line in self.printed if text in line]
@@ -57,13 +61,14 @@ class Node:
             rank(number, self.world_size, records, pid=self.first_pid + number, **common | self._aged(fields))
             for number, fields in self.rank_fields.items()
         ]
-        printed = self.lines.acknowledgements()
-        return node(*ranks, name=self.name, has_console=0 in self.ranks, printed=printed, **self._aged(self.fields))
+        answers = self.requests.answers()
+        return node(*ranks, name=self.name, has_console=0 in self.ranks, answers=answers, **self._aged(self.fields))
 
     def take(self, reply):
         self.reply = reply
         if self.hears_replies:
-            self.lines.take(reply)
+            self.requests.serve(reply.requests, ())
+            self.requests.wait(60)
 
     def _aged(self, fields):
         return {

@@ -16,18 +16,19 @@ from rankwatch.agent.console import Console
 from rankwatch.agent.leftovers import sweep
 from rankwatch.agent.ranks.ranks import POLL_SECONDS, Ranks
 from rankwatch.agent.requests.captures import Captures
-from rankwatch.agent.requests.stack_request import StackRequestHandler
+from rankwatch.agent.requests.dispatcher import Dispatcher
 from rankwatch.agent.uplink.hub_choice import choose_hub
-from rankwatch.agent.uplink.hub_lines import HubLines
 from rankwatch.agent.uplink.hub_link import HubLink
 from rankwatch.agent.uplink.hub_outage import HubOutageReporter
 from rankwatch.agent.uplink.local_hub import LocalHub
 from rankwatch.base.node_folder import NodeFolder
 from rankwatch.schema.report import LAST_REPORT_SECONDS, REPORT_SECONDS, NodeReport, Reply
+from rankwatch.schema.requests import PrintLine
 from rankwatch.schema.signals import SignalWatch
 
 LAUNCHER_SECONDS = 5.0  # After SIGTERM has ended every rank, how long the summary waits for their launcher to exit.
 TERMINATING_SECONDS = 60.0  # A SIGTERM that is older than this is one that the job has handled.
+CLOSE_SECONDS = 1.0  # At the end, how long request handlers get to stop py-spy.
 GATHER_SECONDS = 3.0  # Without torchrun, how long ranks get to appear before the rest are taken to be elsewhere.
 
 
@@ -35,14 +36,13 @@ class Agent:
     def __init__(self, folder: NodeFolder, signals: SignalWatch) -> None:
         self._folder, self._signals = folder, signals
         self._console = Console()
-        self._hub_lines = HubLines(folder, self._console)
         self._ranks = Ranks(folder)
         self._gpus = gpus.GpuWatch()
         self._links = LinkWatch()
         self._hardware_at = 0.0
-        self._stack_handler = StackRequestHandler(folder, self._ranks)
         self._outage_reporter = HubOutageReporter(self._console)
         self._captures = Captures(folder)
+        self._requests = Dispatcher(folder, self._console, self._ranks.wake)
         if (name := folder.read("agent-name")) is not None:
             self._console.say("the agent had died, and was restarted.")
         else:
@@ -55,9 +55,9 @@ class Agent:
         self._ranks.poll()
         link: HubLink | None = None
         started_at = time.monotonic()
-        report_at, ended_at, answered = 0.0, None, None
+        report_at, ended_at = 0.0, None
         while self._folder.path.exists():
-            urgent = self._ranks.poll() or self._stack_handler.answer is not answered
+            urgent = self._ranks.poll() or self._requests.has_news
             now = time.monotonic()
             ended_at = (ended_at or now) if self._has_job_ended() else None
             if ended_at is not None and now - ended_at > LAST_REPORT_SECONDS:
@@ -70,17 +70,15 @@ class Agent:
                 link.move(LocalHub(self._folder, self._ranks, self._console, many_nodes=True, heir_to=link.facts))
                 self._outage_reporter.inherit(link.facts)
             if link is not None and (urgent or ended_at is not None or now >= report_at):
-                answered = self._stack_handler.answer
                 reply = self._report(link, ended=ended_at is not None)
                 retry_seconds = REPORT_SECONDS if link.ever_reached else POLL_SECONDS
                 report_at = now + (reply.report_seconds if reply else retry_seconds)
                 if ended_at is not None and self._is_last(link, reply):
                     break
-            self._ranks.rest(0.0 if self._stack_handler.is_asked else report_at - time.monotonic())
+            self._ranks.rest(report_at - time.monotonic())
         if link is not None:
             link.close()
-        for view in self._ranks.views.values():
-            view.sampler.serve(None)
+        self._requests.close(CLOSE_SECONDS)
         self._folder.remove()
         self._console.close()
 
@@ -93,7 +91,8 @@ class Agent:
     def _is_last(self, link: HubLink, reply: Reply | None) -> bool:
         if reply is None:
             return not link.may_yet_answer()
-        return reply.concluded or not (self._ranks.has_first() or reply.console or reply.needs_info)
+        has_lines = any(isinstance(request, PrintLine) for request in reply.requests)
+        return reply.concluded or not (self._ranks.has_first() or has_lines or reply.needs_info)
 
     def _report(self, link: HubLink, *, ended: bool) -> Reply | None:
         settings = self._ranks.launch.settings
@@ -117,23 +116,21 @@ class Agent:
                 memory=read_node_memory(),
                 links=() if is_brief else self._links.latest(now),
                 is_brief=is_brief,
-                answer=self._stack_handler.answer,
+                answers=self._requests.answers(),
                 captures=self._captures.waiting(),
                 has_console=self._ranks.has_first(),
                 ended=ended,
                 ends_job=link.source.is_local or not self._ranks.launch.elastic,
                 launcher_ending=self._ranks.launcher_ending(),
                 stop_signal=self._signals.latest(),
-                printed=self._hub_lines.acknowledgements(),
             )
         )
         if reply is not None:
             self._hardware_at = min(self._hardware_at if is_brief else math.inf, now + reply.hardware_seconds)
             self._ranks.delivered(reply)
-            self._stack_handler.serve(reply.stack_request)
             self._outage_reporter.reunite()
-            self._captures.delivered(reply.profile_order)
-            self._hub_lines.take(reply)
+            self._captures.delivered()
+            self._requests.serve(reply.requests, [view for view in self._ranks.views.values() if view.alive])
         elif not link.may_yet_answer():
             self._outage_reporter.watch(node, link.facts, link.silent_seconds(), ranks, settings, ended=ended)
         return reply

@@ -9,12 +9,12 @@ from rankwatch.base.errors import InputError
 from rankwatch.base.frames import Frame
 from rankwatch.detectors.runner import DetectorRunner
 from rankwatch.detectors.store import MAX_FINDINGS, Change, FindingStore
-from rankwatch.hub.console_queue import ConsoleQueue
+from rankwatch.hub.requests.console_queue import ConsoleQueue
 from rankwatch.hub.sinks.webhook import Webhook
 from rankwatch.runs import run_folder
 from rankwatch.runs.recorder import Recorder
 from rankwatch.schema.finding import Finding, Kind, Severity, State
-from rankwatch.state.job import Job
+from rankwatch.schema.stack_request import Stacks
 from rankwatch.views import console
 
 LINE_SECONDS = 6.0  # A new finding waits this long for its source line, so that it is printed once and whole.
@@ -116,10 +116,10 @@ class Announcer:
             self._saved = notes
             self._recorder.save(ANNOUNCED_FILE, msgspec.json.encode(notes))
 
-    def add_stacks(self, hang: Finding, job: Job) -> None:
-        if job.stack_requests.snapshots and self._stacks_saved.get(hang.id) is not job.stack_requests.stacks:
-            self._stacks_saved = {hang.id: job.stack_requests.stacks}
-            stacks = job.stack_requests.last_stacks(job.world_size)
+    def add_stacks(self, hang: Finding, stacks: Stacks) -> None:
+        """Put the stacks in a hang's evidence file."""
+        if self._stacks_saved.get(hang.id) is not stacks:
+            self._stacks_saved = {hang.id: stacks}
             self._save(replace(hang, evidence=hang.evidence | {"stacks": stacks.stacks, "missing": stacks.missing}))
 
     def forget(self, findings: FindingStore) -> None:

@@ -11,16 +11,17 @@ from pathlib import Path
 import msgspec
 
 from rankwatch.base.errors import InputError
+from rankwatch.base.guard import Guard
 from rankwatch.base.text import line
-from rankwatch.detectors.liveness import hang
 from rankwatch.detectors.liveness.hang_timeout import hang_timeout
 from rankwatch.detectors.runner import DetectorRunner
 from rankwatch.detectors.store import FindingStore
 from rankwatch.hub import conclusion
 from rankwatch.hub.announcer import Announcer
-from rankwatch.hub.console_queue import ConsoleQueue
 from rankwatch.hub.requests.abort import HANG_IGNORED, Abort
+from rankwatch.hub.requests.console_queue import ConsoleQueue
 from rankwatch.hub.requests.profiles import Profiles
+from rankwatch.hub.requests.stack_dumps import StackDumps
 from rankwatch.hub.resume import Resume
 from rankwatch.hub.saver import StateSaver
 from rankwatch.hub.sinks.tensorboard import TensorBoard
@@ -33,7 +34,6 @@ from rankwatch.schema.finding import Kind, State, first_of
 from rankwatch.schema.overview import Gauges
 from rankwatch.schema.report import REPORT_SECONDS, HubFacts, NodeReport, Reply, report_seconds
 from rankwatch.schema.settings import Settings
-from rankwatch.schema.stack_request import Stacks
 from rankwatch.schema.status import JobEnding, JobPhase, Status
 from rankwatch.state.gauges import GaugeHistory
 from rankwatch.state.job import Job
@@ -44,7 +44,6 @@ from rankwatch.views.status import status_of
 
 GREET_SECONDS = 15.0  # The first line waits this long for each rank's device, which its first step shows.
 FLUSH_SECONDS = 2.0  # Less than an agent waits for a reply.
-STACKS_POLL_SECONDS = 0.1
 
 
 class Hub:
@@ -56,7 +55,7 @@ class Hub:
         self.url: str | None = None
         self.started_at = time.time()
         self.scraped = self.end_scraped = False
-        self.lines = ConsoleQueue()
+        self.lines = ConsoleQueue(self.job.broker)
         self.watched_at: float | None = None  # When the page or `top` last asked.
         self.trend, self.gauges = Trend(), GaugeHistory()
         self.webhook = Webhook(settings.webhook, run, self.say) if settings.webhook else None
@@ -75,6 +74,10 @@ class Hub:
         self._summed_up = self._is_summing_up = False
         self._final_phase: JobPhase | None = None  # As last saved for a job that has been summed up.
         self._abort = Abort(settings.abort_after)
+        self.stack_dumps = StackDumps(self.job)
+        self._stacks_guard = Guard("the request for a hang's stacks", self.say)
+        self._abort_guard = Guard("RANKWATCH_ABORT_AFTER", self.say)
+        self._profiles_guard = Guard("the gathering of profiles", self.say)
         self._facts: HubFacts | None = None
         self.profiles = Profiles(self.job, self.say)
         self._tensorboard = TensorBoard(settings.tensorboard, self.say) if settings.tensorboard else None
@@ -117,37 +120,25 @@ class Hub:
         now = self.heard_at = self._clock()
         needs_info = self.job.apply(report, now)
         self.profiles.take(report.captures)
-        sample = self.detectors.sampling.requests(rank.rank for rank in report.ranks)
-        reply = Reply(
-            needs_info=needs_info,
-            resend_after_step=self.job.aligner.step if needs_info else 0,
-            report_seconds=REPORT_SECONDS if needs_info else report_seconds(self.job.world_size, calm=self.is_calm),
-            hardware_seconds=0 if needs_info or report.agent in self.job.unheard else self.job.unhurried_seconds,
-            sample=sample,
-            profile_order=self.profiles.order,
-            stack_request=self.job.stack_requests.wanted_of(report.agent),
-            abort=self._abort.pids_of(report),
-            hub=self._facts,
-        )
-        self.lines.acknowledge(report.agent, report.printed)
-        if not self._end_watch.is_console(report, now):
-            return reply
-        ending = report.ended or not all(rank.alive for rank in report.ranks)
-        if not needs_info and (ending or self._summed_up):
-            await self.consider_ending()
-        lines = self.lines.give(report.agent, now)
-        concluded = self.ended_at is not None and not self.lines.waiting()
-        return msgspec.structs.replace(
-            reply, console=tuple(lines.values()), console_ids=tuple(lines), concluded=concluded
-        )
-
-    async def stacks(self) -> Stacks:
-        """Every rank's stacks now. Requests that overlap share one stack request."""
+        concluded = False
+        if self._end_watch.is_console(report, now):
+            ending = report.ended or not all(rank.alive for rank in report.ranks)
+            if not needs_info and (ending or self._summed_up):
+                await self.consider_ending()
+            self.lines.send_to(report.agent)
+            concluded = self.ended_at is not None and not self.lines.waiting()
+        else:
+            self.lines.withdraw_from(report.agent)
         job = self.job
-        job.stack_requests.ask(job.heard_agents(), self._clock())
-        while job.stack_requests.current is not None:
-            await asyncio.sleep(STACKS_POLL_SECONDS)
-        return job.stack_requests.last_stacks(job.world_size)
+        return Reply(
+            needs_info=needs_info,
+            resend_after_step=job.aligner.step if needs_info else 0,
+            report_seconds=REPORT_SECONDS if needs_info else report_seconds(job.world_size, calm=self.is_calm),
+            hardware_seconds=0 if needs_info or report.agent in job.unheard else job.unhurried_seconds,
+            hub=self._facts,
+            requests=job.broker.requests_for(report.agent),
+            concluded=concluded,
+        )
 
     def tick(self, *, final: bool = False) -> None:
         for _ in self.tick_in_stages(final=final):
@@ -173,7 +164,7 @@ class Hub:
         self._announcer.forget(self.findings)
         yield
         self._node_series.refresh(job)
-        self.profiles.tick(final=final)
+        self._profiles_guard.run(self.profiles.tick, final=final)
         self.is_calm = self._is_calm()
         if self._tensorboard is not None:
             self._tensorboard.tick(job, self.findings.all, lambda: self.status(recent=True), final=final)
@@ -228,13 +219,12 @@ class Hub:
     def _is_calm(self) -> bool:
         """Whether the job trains, and the hub awaits nothing of its agents."""
         job = self.job
-        awaits = self.detectors.sampling.is_asking or job.stack_requests.current or self.profiles.order
-        return bool(len(job.step_times)) and not (awaits or job.rank_exits or self.findings.open or self._greet_at)
+        is_training = bool(len(job.step_times)) and not job.rank_exits
+        return is_training and job.broker.is_idle and not (self.findings.open or self._greet_at)
 
     def _judge(self) -> None:
         if self.ended_at is None:
-            suspicion = None if Kind.HANG in self.job.settings.ignore else hang.suspicion(self.job)
-            self.job.stack_requests.track_hang(suspicion, self.job.heard_agents, self.job.now)
+            self.job.attempt.awaits_snapshots = bool(self._stacks_guard.run(self.stack_dumps.follow_hang))
             for change in self.detectors.judge(self.job, time.time()):
                 told = self._announcer.announce(self.detectors, change.after, time.time(), summed_up=self._summed_up)
                 if self._saver is not None and (told or change.before is None or change.after.state is State.RESOLVED):
@@ -257,12 +247,12 @@ class Hub:
         job = self.job
         finding = first_of(Kind.HANG, self.findings.open)
         job.is_hung = finding is not None
-        if finding is not None:
-            self._announcer.add_stacks(finding, job)
+        if finding is not None and self.stack_dumps.of_hang is not None:
+            self._announcer.add_stacks(finding, self.stack_dumps.of_hang)
         if finding is None and job.rank_exits:  # A rank that has raised and can't exit keeps the launcher waiting.
             limit = hang_timeout(job)
             quiet = {t.rank for t in job.rank_records if t.report.alive and t.report.mark_age_seconds >= limit}
             finding = next((f for f in self.findings.open if f.kind is Kind.RANK_LOST and quiet & {*f.ranks}), None)
-        is_saved = not job.stack_requests.is_hang_pending and (self.recorder is None or self.recorder.is_idle())
-        if text := self._abort.consider(job, finding, evidence_is_saved=is_saved):
+        is_saved = not job.attempt.awaits_snapshots and (self.recorder is None or self.recorder.is_idle())
+        if text := self._abort_guard.run(self._abort.consider, job, finding, evidence_is_saved=is_saved):
             self.say(text)

@@ -1,7 +1,5 @@
 """What an agent sends to the hub, and the reply. Ages are relative, so no two nodes' clocks need agree."""
 
-from dataclasses import dataclass
-
 from msgspec import field
 
 from rankwatch.base.frames import Frame
@@ -10,13 +8,12 @@ from rankwatch.schema.ending import Ending, ReceivedSignal
 from rankwatch.schema.hardware import RankMemory
 from rankwatch.schema.message import Message
 from rankwatch.schema.phases import Phase
-from rankwatch.schema.profile import Capture, ProfileOrder
+from rankwatch.schema.profile import Capture
 from rankwatch.schema.rank import AllocatorMemory, RankInfo, RankState
-from rankwatch.schema.stack_request import StackAnswer, StackRequest
+from rankwatch.schema.requests import AnyAnswer, AnyRequest
 
 REPORT_ROUTE = "/agent/v1/report"
 MAX_REPORT_BYTES = 16 * 1024 * 1024  # A full backlog of 16 ranks with 128 rates each is about half of this.
-MAX_CONSOLE_LINES = 200  # That wait to be printed. Past this, the oldest are dropped.
 REPORT_SECONDS, MAX_REPORT_SECONDS = 0.5, 2.0  # Any later, and a straggler would take over 10 s to be named.
 CALM_SECONDS = 1.0  # Between reports and between ticks, while all is well. Most of their cost is in waking up.
 REPORTED_RANKS_PER_SECOND = 4096  # Up to the longest wait, the hub asks for no more, which is a fifth of a core.
@@ -54,30 +51,6 @@ class Usage(Message, frozen=True):
     starved_ratio: float | None = None  # Lately, the share of time ready to run and without a CPU.
 
 
-@dataclass(frozen=True)
-class SampleRequest:
-    id: int
-    rank: int
-    seconds: int
-
-
-@dataclass(frozen=True)
-class Line:
-    """A line of the user's code, as it was met in stack samples."""
-
-    frame: Frame
-    phase: Phase  # `other` stands for `forward` too, which a stack can't tell from it.
-    inner: bool = False  # In a loader worker or autograd's thread, which the main thread then only waits for.
-    source: str = ""
-
-
-@dataclass(frozen=True)
-class StackSamples:
-    id: int
-    samples: int = 0  # 0 if py-spy is missing or denied.
-    shares: tuple[tuple[Line, float], ...] = ()  # Of the time. Waiting for other ranks is left out.
-
-
 class RankReport(Message, frozen=True, kw_only=True):
     rank: int
     pid: int
@@ -106,7 +79,6 @@ class RankReport(Message, frozen=True, kw_only=True):
     gpu: int | None = None  # NVML's index.
     where: Frame | None = None  # The user's line, once the rank has been quiet for a while.
     working: str | None = None  # What shows that a quiet rank is at work.
-    profile: StackSamples | None = None
 
 
 class GpuReading(Message, frozen=True, kw_only=True):
@@ -174,14 +146,13 @@ class NodeReport(Message, frozen=True, kw_only=True):
     memory: NodeMemory | None = None
     links: tuple[Link, ...] = ()
     is_brief: bool = False  # It leaves out the GPUs and the links, whose last readings stand.
-    answer: StackAnswer | None = None
+    answers: tuple[AnyAnswer, ...] = ()  # Each is sent until a reply no longer has its request.
     captures: tuple[Capture, ...] = ()
     has_console: bool = False  # This agent prints the hub's lines.
     ended: bool = False  # No rank is left, and none will be restarted.
     ends_job: bool = False  # If it has rank 0, the run ends with it: the job isn't elastic, or the hub is on it.
     launcher_ending: Ending | None = None
     stop_signal: ReceivedSignal | None = None  # The last one that the agent itself received.
-    printed: tuple[str, ...] = ()  # The ids of the last reply's console lines that have been printed.
 
 
 class HubFacts(Message, frozen=True, kw_only=True):
@@ -194,17 +165,12 @@ class HubFacts(Message, frozen=True, kw_only=True):
 
 
 class Reply(Message, frozen=True, kw_only=True):
-    console: tuple[str, ...] = ()  # Sent again until the agent says that it has printed them.
-    console_ids: tuple[str, ...] = ()
     needs_info: bool = False
     resend_after_step: int = 0  # With `needs_info`: a restarted hub lacks the records of later steps.
     report_seconds: float = REPORT_SECONDS  # Until the next report, unless the agent has news.
     hardware_seconds: float = 0.0  # Until the next one that isn't brief.
-    stack_request: StackRequest | None = field(default=None, name="inquiry")
-    abort: tuple[int, ...] = ()  # The pids of ranks to kill.
     hub: HubFacts | None = None
-    sample: tuple[SampleRequest, ...] = ()
-    profile_order: ProfileOrder | None = None
+    requests: tuple[AnyRequest, ...] = ()  # All that this agent has yet to answer.
     concluded: bool = False  # The summary has been printed, and the run folder is complete.
 
 

@@ -1,7 +1,7 @@
 """A look at every rank at once: its stacks and, in a hang, its own account of what it waits for."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from rankwatch.base.frames import Frame
 from rankwatch.schema.ending import Failure
@@ -59,13 +59,6 @@ class RankSnapshot:
     within: str | None = None  # Set if that line isn't the main thread's, as in "a loader worker (pid 41)".
     is_working: bool = False  # Looked at only for a rank that has no slot.
     account: Account | None = None  # None if the rank didn't answer.
-
-
-@dataclass(frozen=True, kw_only=True)
-class StackAnswer:
-    id: str
-    stacks: tuple[StackGroup, ...] = ()
-    sightings: dict[int, RankSnapshot] = field(default_factory=dict)  # By rank.
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ from rankwatch.schema.ending import Ending
 from rankwatch.schema.rank import RankInfo
 from rankwatch.schema.report import GpuReading, RankReport, StepRecord
 from rankwatch.schema.slot import Column
+from rankwatch.schema.stack_request import RankSnapshot
 from rankwatch.state.check_results import CheckResults
 from rankwatch.state.rank_exit import Part, RankExit
 from rankwatch.state.rank_record import Process, RankRecord
-from rankwatch.state.stack_requests import StackRequests
 from rankwatch.state.step_aligner import StepAligner
 from rankwatch.state.window import Window
 
@@ -38,7 +38,8 @@ class Attempt:
         self.aligner = StepAligner(world_size)
         self.window = Window(world_size)
         self.check_results = CheckResults(world_size)
-        self.stack_requests = StackRequests()
+        self.snapshots: dict[int, RankSnapshot] = {}  # What each rank was doing, when asked in the present hang.
+        self.awaits_snapshots = False
         self.rank_exits: dict[int, RankExit] = {}  # By rank.
         self.broken_detectors: set[str] = set()  # Those that have raised, by name.
         self.is_hung = False  # A hang is open.

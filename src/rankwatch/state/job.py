@@ -9,17 +9,17 @@ from msgspec import structs
 
 from rankwatch.base.errors import InputError
 from rankwatch.schema.rank import MAX_RANKS, BlindSpot, RankInfo, RankState
-from rankwatch.schema.report import NODE_LOST_SECONDS, GpuReading, NodeReport, RankReport, StackSamples
+from rankwatch.schema.report import NODE_LOST_SECONDS, GpuReading, NodeReport, RankReport
 from rankwatch.schema.settings import Settings
 from rankwatch.schema.slot import Column
 from rankwatch.schema.status import JobPhase, Use
 from rankwatch.state.attempt import Attempt, Belongs
+from rankwatch.state.broker import Broker
 from rankwatch.state.check_results import CheckResults
 from rankwatch.state.job_totals import JobTotals
 from rankwatch.state.peer_groups import PeerGroups
 from rankwatch.state.rank_exit import RankExit
 from rankwatch.state.rank_record import FRESH_SECONDS, RankRecord
-from rankwatch.state.stack_requests import StackRequests
 from rankwatch.state.step_aligner import StepAligner
 from rankwatch.state.step_times import StepTimes
 from rankwatch.state.window import Row, Window
@@ -62,7 +62,7 @@ class Job:
         self.absent: dict[int, RankRecord] = {}  # Ranks of earlier attempts that this one doesn't have, or not yet.
         self.nodes: dict[str, Node] = {}  # By agent.
         self.totals = JobTotals()
-        self.stack_samples: dict[int, StackSamples] = {}  # By rank, until the sampler takes them.
+        self.broker = Broker()
         self.moves = 0  # Counts the reports in which a rank had got further, or changed in any way.
         self.unheard: set[str] = set()  # The agents that an earlier hub knew, and that have yet to report to this one.
         self.is_over = False  # No more reports are to come.
@@ -83,15 +83,14 @@ class Job:
         own = [rank for rank in report.ranks if rank.rank in ranks and ranks[rank.rank].is_process(report.agent, rank)]
         read = self.nodes[report.agent].report if report.is_brief and report.agent in self.nodes else report
         self.nodes[report.agent] = Node(
-            structs.replace(report, ranks=(), answer=None, captures=(), gpus=read.gpus, links=read.links),
+            structs.replace(report, ranks=(), answers=(), captures=(), gpus=read.gpus, links=read.links),
             now,
             now - min([rank.step_age_seconds for rank in own if rank.alive], default=math.inf),
             RankState.STOPPED in [rank.state for rank in own],
         )
         if all(known) and not report.is_brief:
             self.unheard.discard(report.agent)
-        if report.answer is not None:
-            self.stack_requests.take(report.agent, report.answer)
+        self.broker.take(report.agent, report.answers, now)
         return not all(known)
 
     def advance(self, now: float, *, final: bool = False, judge: Callable[[], object] = lambda: None) -> list[Row]:
@@ -105,7 +104,7 @@ class Job:
         if final or now - self._listening_since > NODE_LOST_SECONDS:
             self.unheard.clear()
         self.is_over = final or (self.is_over and not any(record.report.alive for record in self.rank_records))
-        self.stack_requests.advance(now)
+        self.broker.advance(now)
         if self._previous is not None and self._is_back(self._previous):
             self._previous = None
         if final:  # The summary covers the ranks that the last restart didn't bring back.
@@ -156,10 +155,6 @@ class Job:
     @property
     def check_results(self) -> CheckResults:
         return self.attempt.check_results
-
-    @property
-    def stack_requests(self) -> StackRequests:
-        return self.attempt.stack_requests
 
     @property
     def is_hung(self) -> bool:
@@ -228,8 +223,6 @@ class Job:
             return False
         if report.ending is not None:
             self.attempt.record_exit(rank_record, report.ending, self.now, self.card_of(rank_record))
-        if report.profile is not None:
-            self.stack_samples[report.rank] = report.profile
         newest = report.newest or (report.records[-1] if report.records else None)
         if newest is not None and not rank_record.has_totals:
             self._charge_startup(rank_record, report, newest.totals[Column.SECONDS])

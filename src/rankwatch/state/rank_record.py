@@ -97,7 +97,7 @@ class RankRecord:
     def take_report(self, report: RankReport, now: float) -> bool:
         """Returns whether the rank has got further or changed its state."""
         moved = _position(report) != _position(self.report)
-        self.report = structs.replace(report, info=None, records=(), checks=(), newest=None, profile=None)
+        self.report = structs.replace(report, info=None, records=(), checks=(), newest=None)
         self.seen_at = now
         self.worked_at = max(self.worked_at, now - (0.0 if report.working else report.mark_age_seconds))
         return moved

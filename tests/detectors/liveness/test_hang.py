@@ -138,7 +138,7 @@ def test_a_restarted_hub_has_the_same_hang_timeout():
 def test_a_rank_with_no_slot(seen, age, kind):
     job = job_of(rank(0, 2, waiting_in="init_process_group", step_age_seconds=age, mark_age_seconds=age))
     assert hang.suspicion(job).ask_devices
-    job.stack_requests.snapshots = seen
+    job.attempt.snapshots = seen
     assert [found[:2] for found in verdict(job)] == [(kind, (1,))]
 
 
@@ -163,7 +163,7 @@ def test_a_rank_that_a_restart_does_not_bring_back_is_named_and_keeps_its_steps(
             saved, job = msgspec.json.encode(Resume.of(job, greeted=True)), Job(job.settings)
             msgspec.json.decode(saved, type=Resume).restore(job, 1002.0 + age)
     assert verdicts == {5.0: False, 30.0: False, 45.0: False, 65.0: True}
-    job.stack_requests.snapshots = {1: RankSnapshot()}
+    job.attempt.snapshots = {1: RankSnapshot()}
     assert verdict(job) == [(Kind.HANG, (1,), "blocked")]
     if comes_back:
         job.apply(node(rank(1, 2, [record(1)], pid=201)), 1070.0)

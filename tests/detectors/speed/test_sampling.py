@@ -11,7 +11,11 @@ from rankwatch.detectors.speed.sampling import MAX_ROUNDS, Sampling, lead
 from rankwatch.detectors.store import FindingStore
 from rankwatch.schema.finding import Finding, Kind, Severity
 from rankwatch.schema.phases import Phase
-from rankwatch.schema.report import Line, StackSamples, StepRecord, Usage
+from rankwatch.schema.report import StepRecord, Usage
+from rankwatch.schema.requests import (
+    Line,
+    StackSamples,
+)
 from rankwatch.schema.settings import Settings
 from rankwatch.schema.slot import Column
 from rankwatch.state.job import Job
@@ -31,10 +35,11 @@ def look(suspect, peer, phase=Phase.FORWARD, gpu=None, samples=200):
         explained = sampling.explain(job, finding)
         if not sampling.is_awaited(finding):
             return explained, rounds
-        for request in sampling.requests([0, 1]):
-            job.stack_samples[request.rank] = StackSamples(
-                request.id, samples, tuple((suspect if request.rank else peer).items())
-            )
+        answers = [
+            StackSamples(id=each.id, samples=samples, shares=tuple((suspect if each.rank else peer).items()))
+            for each in job.broker.requests_for("node-0")
+        ]
+        job.broker.take("node-0", answers, job.now)
         sampling.take(job)
     raise AssertionError("sampling never ended")
 
@@ -71,11 +76,11 @@ def test_a_finding_does_not_wait_for_a_sample_of_the_past():
     job = job_of(*(rank(number, 2, [record(step) for step in range(1, 40)]) for number in (0, 1)))
     sampling = Sampling()
     sampling.tidy(job, [])
-    (of_the_past,) = sampling.requests([0, 1])
+    (of_the_past,) = job.broker.requests_for("node-0")
     fields = {"kind": Kind.STRAGGLER, "severity": Severity.WARNING, "summary": "", "advice": ""}
     sampling.explain(job, Finding(id="a-1", ranks=(1,), phase=Phase.DATA, evidence=lead(1, 0, 0.02), **fields))
-    requests = sampling.requests([0, 1])
-    assert [request.rank for request in requests] == [0, 1] and of_the_past not in requests
+    requests = job.broker.requests_for("node-0")
+    assert [request.rank for request in requests] == [1, 0] and of_the_past not in requests
 
 
 class SlowRank:
@@ -88,18 +93,17 @@ class SlowRank:
     def train(self, steps, late=0.4, phase="data", starved=0.0, fetching=0.0, network=0.0, answers=False):
         for _ in range(steps):
             self.step += 1
-            ranks = []
+            ranks, samples = [], []
             for number, slowed in enumerate(("wait", phase)):
                 seconds = Counter(forward=0.6, data=fetching, wait=network) + Counter({slowed: late})
                 self.totals[number] += record(1, **seconds).totals
                 records = [StepRecord(tuple(self.totals[number]), (0.1,))]
                 shares = ((line(7, Phase.DATA, source="read()"), 0.4),) * bool(number or fetching)
-                profiles = [
-                    StackSamples(each.id, 200, shares) for each in self.detectors.sampling.requests([number]) if answers
-                ]
+                asked = [each for each in self.job.broker.requests_for("node-0") if answers and each.rank == number]
+                samples += [StackSamples(id=each.id, samples=200, shares=shares) for each in asked]
                 usage = Usage(100.0, 2**30, starved * number)
-                ranks.append(rank(number, 2, records, trainer=usage, profile=next(iter(profiles), None)))
-            self.job.apply(node(*ranks), self.step)
+                ranks.append(rank(number, 2, records, trainer=usage))
+            self.job.apply(node(*ranks, answers=tuple(samples)), self.step)
             self.job.advance(self.step)
             self.detectors.judge(self.job, self.step)
         (finding,) = self.detectors.findings.open
@@ -137,7 +141,7 @@ def test_a_line_stays_when_the_hub_is_restarted(fault):
         FindingStore(msgspec.json.decode(msgspec.json.encode(job.detectors.findings.all), type=list[Finding]))
     )
     assert line_of(job.train(1, **fault)) == FOUND
-    assert not job.detectors.sampling.is_asking
+    assert job.job.broker.is_idle
 
 
 def test_a_line_goes_when_another_phase_is_the_slow_one():
@@ -145,3 +149,9 @@ def test_a_line_goes_when_another_phase_is_the_slow_one():
     job.train(12, answers=True)
     moved = job.train(40, phase="optimizer", starved=0.6)
     assert (moved.phase, line_of(moved)) == (Phase.OPTIMIZER, (None, []))
+
+
+def test_samples_are_asked_for_again_when_their_agent_was_out_of_reach():
+    job = SlowRank()
+    assert line_of(job.train(60)) == (None, [])
+    assert line_of(job.train(3, answers=True)) == FOUND

@@ -1,7 +1,8 @@
 from dataclasses import replace
 
-from support.reports import job_of, node, rank
+from support.reports import job_of, rank
 
+from rankwatch.base.process import ProcessId
 from rankwatch.hub.requests.abort import Abort
 from rankwatch.schema.finding import Finding, Kind, Severity
 
@@ -22,8 +23,8 @@ def test_it_aborts_once_and_spares_the_next_attempt():
     assert lines(abort, job, 20) + lines(abort, job, 1, hang=None) + lines(abort, job, 30) == []
     (said,) = lines(abort, job, 60)
     assert "exclude node-7" in said
-    assert abort.pids_of(node(rank(0, 1), rank(0, 1, pid=555))) == (100,)
-    assert abort.pids_of(node(rank(0, 1, started_ticks=7))) == ()
+    (request,) = job.broker.requests_for("node-0")
+    assert request.processes == (ProcessId(100, 0),)
 
 
 def test_it_waits_a_while_for_the_evidence():

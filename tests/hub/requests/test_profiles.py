@@ -14,6 +14,7 @@ from rankwatch.hub.http import routes
 from rankwatch.hub.hub import Hub
 from rankwatch.hub.sinks.tensorboard import TensorBoard
 from rankwatch.schema.finding import Finding, Kind, Severity
+from rankwatch.schema.requests import OfferProfile
 from rankwatch.schema.settings import Settings
 
 ROUTE = "/api/v1/profile"
@@ -53,7 +54,7 @@ def test_from_none_through_pending_to_ready(rig, tmp_path):
     assert rig.request("POST", headers={})[0] == 401
     assert rig.request("POST")[1]["state"] == "pending"
     assert rig.request("POST")[0] == 409
-    order = rig.report(11).profile_order
+    (order,) = (each.order for each in rig.report(11).requests if isinstance(each, OfferProfile))
     assert (order.steps, order.ranks) == (5, (0, 1)) and order.after_step > 10
     rig.report(20, capture(1, order=order), capture(0, order=replace(order, id=5)))
     assert rig.request("GET")[1]["state"] == "pending"
@@ -63,7 +64,7 @@ def test_from_none_through_pending_to_ready(rig, tmp_path):
         "ready",
         [(0, "forward"), (1, "forward")],
     )
-    assert rig.report(22).profile_order is None
+    assert OfferProfile not in map(type, rig.report(22).requests)
     assert rig.request("GET", headers={"Host": "elsewhere.example"})[0] in (401, 403)
     rig.hub.recorder.flush(60)
     assert json.loads((tmp_path / table["trace"]).read_text())["traceEvents"] == [{"pid": 0}, {"pid": 1}]

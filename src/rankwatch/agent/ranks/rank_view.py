@@ -13,7 +13,6 @@ from rankwatch.agent.ranks.checks import CheckReader
 from rankwatch.agent.ranks.exit_watch import ExitWatch
 from rankwatch.agent.ranks.quiet import QuietWatch, Signs
 from rankwatch.agent.ranks.slot import SlotReader
-from rankwatch.agent.requests.sampler import Sampler
 from rankwatch.schema.ending import Ending
 from rankwatch.schema.phases import OPERATIONS, PHASES, Phase
 from rankwatch.schema.rank import AllocatorMemory, RankState
@@ -35,7 +34,6 @@ class RankView:
         self.processes = ProcessWatch(info.launch.process.pid)
         self.memory = MemoryWatch(self.processes, slot.live)
         self.quiet = QuietWatch(self.processes)
-        self.sampler = Sampler(self.processes)
         self.exit = ExitWatch(info.launch.process, on_exit)
         self._signs = Signs()
         self._oom_killed: bool | None = None
@@ -131,5 +129,4 @@ class RankView:
             workers=workers,
             where=signs.where,
             working=signs.working,
-            profile=self.sampler.profile,
         )

@@ -23,7 +23,7 @@ class Ranks:
         self._folder = folder
         self.views: dict[ProcessId, RankView] = {}
         self._look_at = self._changed_at = 0.0
-        self._exited = threading.Event()
+        self._woken = threading.Event()
         self._oom = OomWatch()
         self._launcher_alive = True
         self._launcher_exit: ExitWatch | None = None
@@ -46,8 +46,8 @@ class Ranks:
         """Read the slots. Returns whether a rank's state has changed."""
         now = time.monotonic()
         exiting = any(view.slot.live[Live.ENDING] or not view.alive for view in self.views.values())
-        if self._exited.is_set():
-            self._exited.clear()
+        if self._woken.is_set():
+            self._woken.clear()
             exiting = True
         if exiting or now >= self._look_at:
             self._look_at = now + LOOK_SECONDS
@@ -67,7 +67,11 @@ class Ranks:
             seconds = 0.0
         # Soon after a start, the pace of the steps is not yet known.
         seconds = min(seconds, time.monotonic() - self._changed_at, *(view.slot.ring_seconds / 2 for view in views))
-        self._exited.wait(max(seconds, POLL_SECONDS))
+        self._woken.wait(max(seconds, POLL_SECONDS))
+
+    def wake(self) -> None:
+        """End the present or next `rest` at once. Any thread may call it."""
+        self._woken.set()
 
     def job_ended(self) -> bool:
         """Workers outlive a killed launcher, and a launcher restarts its workers, so both must be gone."""
@@ -93,12 +97,8 @@ class Ranks:
         return [(view, view.report(oom_killed=oom_killed)) for view in views]
 
     def delivered(self, reply: Reply) -> None:
-        requests = {request.rank: request for request in reply.sample}
         for view in self.views.values():
-            view.sampler.serve(requests.get(view.info.rank.rank) if view.alive else None)
             view.info_delivered = not reply.needs_info
-            if view.processes.pid in reply.abort:
-                view.kill()
             if reply.needs_info:
                 view.slot.resend_after(reply.resend_after_step)
             else:
@@ -112,7 +112,7 @@ class Ranks:
             if path.stat().st_ino not in known:
                 slot = SlotReader(path)
                 if info := slot.changed_info():
-                    self.views[info.launch.process] = RankView(slot, info, self._exited.set)
+                    self.views[info.launch.process] = RankView(slot, info, self.wake)
         for view in self.views.values():
             view.process_state = view.info.launch.process.state()
             view.stopped_at = (view.stopped_at or time.monotonic()) if view.process_state in ("T", "t") else None
@@ -120,7 +120,7 @@ class Ranks:
             if not view.alive:
                 view.exit.settle()
         if self.views and (launcher := self.launch.launcher):
-            self._launcher_exit = self._launcher_exit or ExitWatch(launcher, self._exited.set)
+            self._launcher_exit = self._launcher_exit or ExitWatch(launcher, self.wake)
             self._launcher_alive = launcher.state() is not None
             if not self._launcher_alive:
                 self._launcher_exit.settle()

@@ -5,9 +5,12 @@ from pathlib import Path
 
 import msgspec
 
+from rankwatch.agent.requests.handler import Handler, RequestContext
 from rankwatch.base.node_folder import NodeFolder
-from rankwatch.schema.profile import CAPTURE_SUFFIX, ORDER_FILE, Capture, ProfileOrder
+from rankwatch.schema.profile import CAPTURE_SUFFIX, ORDER_FILE, Capture
+from rankwatch.schema.requests import Done, OfferProfile
 
+RETRY_SECONDS = 1.0
 REPORT_BYTES = 4 * 1024 * 1024  # Once a report has this much, further captures wait for the next.
 
 _decode = msgspec.json.Decoder(Capture).decode
@@ -16,7 +19,7 @@ _decode = msgspec.json.Decoder(Capture).decode
 class Captures:
     def __init__(self, folder: NodeFolder) -> None:
         self._folder = folder
-        self._order: ProfileOrder | None = None
+        (folder.path / ORDER_FILE).unlink(missing_ok=True)  # An agent that was killed may have left one.
         self._sent: list[Path] = []
 
     def waiting(self) -> tuple[Capture, ...]:
@@ -31,12 +34,21 @@ class Captures:
                 captures.append(_decode(content))
         return tuple(captures)
 
-    def delivered(self, order: ProfileOrder | None) -> None:
+    def delivered(self) -> None:
         for path in self._sent:
             path.unlink(missing_ok=True)
-        if order is None:
-            (self._folder.path / ORDER_FILE).unlink(missing_ok=True)
-        elif order != self._order:
-            with suppress(OSError):  # With a full folder, the next reply tries again.
-                self._folder.write(ORDER_FILE, msgspec.json.encode(order))
-                self._order = order
+
+
+def handle(request: OfferProfile, context: RequestContext) -> Done:
+    """Keep the order in the node's folder, where the ranks look for it, for as long as the hub wants it."""
+    path = context.folder.path / ORDER_FILE
+    while not context.cancelled.is_set():
+        with suppress(OSError):  # The folder may be full for now.
+            if not path.exists():
+                context.folder.write(ORDER_FILE, msgspec.json.encode(request.order))
+        context.cancelled.wait(RETRY_SECONDS)
+    path.unlink(missing_ok=True)
+    return Done()
+
+
+HANDLER = Handler(OfferProfile, handle, in_order=True)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from rankwatch.base.text import duration, name_ranks
@@ -20,12 +20,17 @@ from rankwatch.schema.stack_request import Account, RankSnapshot
 from rankwatch.state.job import Job
 from rankwatch.state.rank_exit import Part
 from rankwatch.state.rank_record import RankRecord
-from rankwatch.state.stack_requests import HangSuspicion
 
 STOPPED_SECONDS = 3.0  # A profiler or a debugger stops a process for less.
 TIMEOUT_SHARE = 0.8  # A stall becomes a hang this far into the collective's timeout, while there is time to look.
 UNSEEN_HANG_TIMEOUTS = 5  # For a rank on a node with no agent yet, which may be downloading for all that is known.
 _MAKING_A_GROUP = "init_process_group"
+
+
+@dataclass(frozen=True)
+class HangSuspicion:
+    reached: int  # A hash of how far the job has got. If it moves and hangs again, its ranks are asked again.
+    ask_devices: bool  # False where a rank is only stopped, since its peers may be capturing a CUDA graph.
 
 
 def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undecided:
@@ -39,8 +44,8 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undeci
         return hangs
     if not _is_seen(job):  # A silent agent is no news, good or bad.
         return UNDECIDED
-    pending = job.stack_requests.is_hang_pending
-    found = None if pending and not _has_stopped_rank(job) else _judge(job, job.stack_requests.snapshots)
+    pending = job.attempt.awaits_snapshots
+    found = None if pending and not _has_stopped_rank(job) else _judge(job, job.attempt.snapshots)
     if pending and not (found and found.cause == Cause.STOPPED):
         return UNDECIDED  # The slots alone could name a victim.
     if hangs and not (found and found.kind is Kind.HANG) and _is_shutting_down(job, hangs[0]):

@@ -5,18 +5,17 @@ The suspect is compared with a healthy peer. Where it has none, it is compared w
 
 import math
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from itertools import count
 from typing import Any
 
 from rankwatch.base.frames import Frame
 from rankwatch.schema.finding import Finding, Severity
 from rankwatch.schema.phases import Phase
-from rankwatch.schema.report import Line, SampleRequest, StackSamples
+from rankwatch.schema.requests import Line, SampleStacks, StackSamples
 from rankwatch.state.job import Job
 
 MIN_SECONDS, MAX_SECONDS = 2, 120  # Of one round, which covers at least two steps.
+LATE_SECONDS = 30.0  # How long an answer may take after its round. py-spy is slow to start on a busy node.
 MAX_ROUNDS = 5  # Each is twice as long as the last, and adds to its samples.
 SIGMAS = 3.0
 MIN_EXPLAINED = 0.25  # A line must account for this much of the excess.
@@ -89,31 +88,36 @@ class _Case:
     closed: bool = False
 
 
+@dataclass(frozen=True)
+class _Asked:
+    request_id: str
+    seconds: int
+    into: _Samples | None  # None for a sample of the healthy past.
+
+
 class Sampling:
     def __init__(self) -> None:
-        self._ids = count(1)
-        self._asked: dict[int, tuple[SampleRequest, _Samples | None]] = {}  # By rank. None: for its past.
+        self._asked: dict[int, _Asked] = {}  # By rank.
         self._cases: dict[str, _Case] = {}  # By finding.
         self._past: dict[int, _Samples] = {}  # By rank.
         self._past_at = -math.inf
-
-    @property
-    def is_asking(self) -> bool:
-        return bool(self._asked)
-
-    def requests(self, ranks: Iterable[int]) -> tuple[SampleRequest, ...]:
-        return tuple(self._asked[rank][0] for rank in ranks if rank in self._asked) if self._asked else ()
 
     def is_awaited(self, finding: Finding) -> bool:
         return finding.id in self._cases and not self._cases[finding.id].closed
 
     def take(self, job: Job) -> None:
-        for rank, profile in job.stack_samples.items():
-            if rank in self._asked and self._asked[rank][0].id == profile.id:
-                if (into := self._asked.pop(rank)[1]) is None:
+        """Add the samples that have come. Ask again for those of a finding, if their agent was out of reach."""
+        for rank, asked in list(self._asked.items()):
+            if job.broker.is_pending(asked.request_id):
+                continue
+            del self._asked[rank]
+            answer = next(iter(job.broker.answers(asked.request_id).values()), None)
+            if isinstance(answer, StackSamples):
+                if (into := asked.into) is None:
                     into = self._past[rank] = _Samples()
-                into.add(profile, _step_seconds(job))
-        job.stack_samples.clear()
+                into.add(answer, _step_seconds(job))
+            elif answer is None and any(asked.into is own for c in self._cases.values() for own in (c.own, c.other)):
+                self._ask(job, rank, asked.into, asked.seconds)
 
     def explain(self, job: Job, finding: Finding) -> Finding:
         """The finding, with its line if that is known by now."""
@@ -145,11 +149,11 @@ class Sampling:
         if job.step_times.rows_covering(PAST_AFTER_SECONDS, 2) <= len(job.step_times):
             self._past_at = job.now
             for members in list(job.peer_groups.peers.values())[:MAX_PAST_RANKS]:
-                self._ask(job, members[0], None, 0)
+                self._ask(job, members[0], None, MIN_SECONDS)
 
     def _pursue(self, job: Job, case: _Case, excess_seconds: float) -> None:
         # A sample of the past gives way, since the fault is in it.
-        busy = {rank for rank, (_, into) in self._asked.items() if into is not None}
+        busy = {rank for rank, asked in self._asked.items() if asked.into is not None}
         if case.closed or case.suspect in busy or case.peer in busy:
             return
         if case.rounds:
@@ -157,14 +161,19 @@ class Sampling:
             case.line = _pick(case, excess_seconds, last=last)
             case.closed = last or case.line is not None
         if not case.closed:
-            self._ask(job, case.suspect, case.own, case.rounds)
+            self._ask(job, case.suspect, case.own, MIN_SECONDS << case.rounds)
             if case.peer is not None:
-                self._ask(job, case.peer, case.other, case.rounds)
+                self._ask(job, case.peer, case.other, MIN_SECONDS << case.rounds)
             case.rounds += 1
 
-    def _ask(self, job: Job, rank: int, into: _Samples | None, rounds: int) -> None:
-        seconds = min(max(MIN_SECONDS << rounds, round(2 * _step_seconds(job))), MAX_SECONDS)
-        self._asked[rank] = SampleRequest(next(self._ids), rank, seconds), into
+    def _ask(self, job: Job, rank: int, into: _Samples | None, least_seconds: int) -> None:
+        if rank in self._asked:
+            job.broker.cancel(self._asked.pop(rank).request_id)
+        if rank in job.ranks:
+            seconds = min(max(least_seconds, round(2 * _step_seconds(job))), MAX_SECONDS)
+            request = SampleStacks(rank=rank, seconds=seconds)
+            request_id = job.broker.ask([job.ranks[rank].agent], request, expires_seconds=seconds + LATE_SECONDS)
+            self._asked[rank] = _Asked(request_id, seconds, into)
 
 
 def _step_seconds(job: Job) -> float:

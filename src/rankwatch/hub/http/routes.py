@@ -38,7 +38,7 @@ def public_app(hub: Hub, token: str) -> web.Application:
 
     async def get_stacks(request: web.Request) -> web.Response:
         access.admit_reader(request, token)
-        return web.Response(body=msgspec.json.encode(await hub.stacks()), content_type="application/json")
+        return web.Response(body=msgspec.json.encode(await hub.stack_dumps.read()), content_type="application/json")
 
     async def profile(request: web.Request) -> web.Response:
         (access.require_token if request.method == "POST" else access.admit_reader)(request, token)

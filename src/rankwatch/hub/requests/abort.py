@@ -1,13 +1,15 @@
 """`RANKWATCH_ABORT_AFTER`: ends the ranks of a job that stays hung, so that its launcher can start them again."""
 
+from rankwatch.base.process import ProcessId
 from rankwatch.base.text import duration
 from rankwatch.schema.finding import Finding
 from rankwatch.schema.rank import RankState
-from rankwatch.schema.report import NodeReport
+from rankwatch.schema.requests import KillRanks
 from rankwatch.state.job import Job
-from rankwatch.state.rank_record import FRESH_SECONDS
+from rankwatch.state.rank_record import FRESH_SECONDS, Process
 
 HANG_IGNORED = "RANKWATCH_ABORT_AFTER won't end a hung job, since RANKWATCH_IGNORE includes hang."
+KILL_SECONDS = 600.0  # How long an agent that is out of reach is asked. By then NCCL's own timeout has ended its ranks.
 EVIDENCE_SECONDS = 10.0  # The longest that an abort waits for stacks, and for a slow disk.
 
 
@@ -15,7 +17,7 @@ class Abort:
     def __init__(self, after_seconds: float | None) -> None:
         self._after_seconds = after_seconds
         self._since: float | None = None
-        self._doomed: set[tuple[str, int, int]] = set()  # By process, so that no rank of the next attempt is.
+        self._doomed: set[Process] = set()  # By process, so that no rank of the next attempt is.
 
     def consider(self, job: Job, hang: Finding | None, *, evidence_is_saved: bool) -> str | None:
         """Returns a line for the console when it decides to abort."""
@@ -32,16 +34,19 @@ class Abort:
         if job.now - self._since < self._after_seconds + (0.0 if evidence_is_saved else EVIDENCE_SECONDS):
             return None
         self._doomed = ranks
+        _kill(job, ranks)
         exclude = f" If it recurs there, exclude {', '.join(hang.nodes)}." if hang.nodes else ""
         return (
             f"ABORT: {hang.id} has been open for {duration(job.now - self._since)}, so all ranks are killed.{exclude}"
         )
 
-    def pids_of(self, report: NodeReport) -> tuple[int, ...]:
-        if not self._doomed:
-            return ()
-        alive = [rank for rank in report.ranks if rank.alive]
-        return tuple(rank.pid for rank in alive if (report.agent, rank.pid, rank.started_ticks) in self._doomed)
+
+def _kill(job: Job, ranks: set[Process]) -> None:
+    by_agent: dict[str, list[ProcessId]] = {}
+    for agent, pid, started_ticks in sorted(ranks):
+        by_agent.setdefault(agent, []).append(ProcessId(pid, started_ticks))
+    for agent, processes in by_agent.items():
+        job.broker.ask([agent], KillRanks(processes=tuple(processes)), expires_seconds=KILL_SECONDS)
 
 
 def _may_move(job: Job, hang: Finding) -> bool:

@@ -27,7 +27,9 @@ from rankwatch.schema.profile import (
 )
 from rankwatch.schema.rank import RankState
 from rankwatch.schema.report import report_seconds
+from rankwatch.schema.requests import OfferProfile
 from rankwatch.schema.status import JobPhase
+from rankwatch.state.broker import EVERY_AGENT
 from rankwatch.state.job import Job
 from rankwatch.views.pause import MIN_PAUSE_SECONDS
 from rankwatch.views.profile import Table, table_of
@@ -66,7 +68,7 @@ class Profiles:
         self._job, self._say = job, say
         self._files: ProfileFiles | None = None
         self._asked: _Gathering | None = None
-        self._asked_at = 0.0
+        self._asked_at, self._request_id = 0.0, ""
         self._expired: _Gathering | None = None  # Its ranks have the order, and still answer if the job recovers.
         self._attempt: object = None
         self._periodic: dict[int, _Gathering] = {}  # By the step that they follow.
@@ -105,6 +107,9 @@ class Profiles:
         after = max(max((record.report.steps for record in job.rank_records), default=0) + lead, SKIPPED_STEPS)
         self._asked = _Gathering(ProfileOrder(id=self._new_id(), after_step=after, steps=steps, ranks=tuple(chosen)))
         self._attempt, self._asked_at, self._expired = job.attempt, job.now, None
+        self._request_id = job.broker.ask(
+            [EVERY_AGENT], OfferProfile(order=self._asked.order), expires_seconds=math.inf
+        )
         return self._asked.order
 
     def table(self, wanted: int | None = None, *, unfold: bool = False) -> Table:
@@ -158,6 +163,8 @@ class Profiles:
             why = f"the request expired, as the job made no step for {duration(self._quiet_seconds())}"
             self._publish(self._asked, interrupted=True, why_missing=why)
             self._asked, self._expired = None, self._asked
+        if self._asked is None:
+            self._job.broker.cancel(self._request_id)
 
     def _table_of(self, profile: SavedProfile | None, unfold: bool) -> Table:
         if profile is None:

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rankwatch.agent.requests.sampler import summarise
+from rankwatch.agent.requests.sample_stacks import summarise
 from rankwatch.probe import guard
 
 TORCH = "/env/site-packages/torch"
@@ -22,7 +22,7 @@ WORKER = f"""\
 
 
 def test_lines_by_phase_without_waiting_or_background_threads():
-    profile = summarise(1, RANK, WORKER)
+    profile = summarise(RANK, WORKER)
     assert profile.samples == 100
     assert {(str(line.frame), line.phase.value, line.inner): share for line, share in profile.shares} == {
         ("<module>, train.py:10", "data", False): 0.2,
@@ -37,4 +37,4 @@ def test_lines_by_phase_without_waiting_or_background_threads():
 @settings(derandomize=True, deadline=None, database=None, max_examples=100)
 @given(st.integers(0, len(RANK)), st.text())
 def test_output_that_is_cut_off_or_garbled_is_no_error(cut, noise):
-    assert all(share > 0 for _, share in summarise(1, RANK[:cut] + noise, noise).shares)
+    assert all(share > 0 for _, share in summarise(RANK[:cut] + noise, noise).shares)

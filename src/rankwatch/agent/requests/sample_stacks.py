@@ -6,14 +6,16 @@ import subprocess
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from rankwatch.agent.collectors import stacks
-from rankwatch.agent.collectors.processes import ProcessWatch
+from rankwatch.agent.requests.handler import Handler, RequestContext
 from rankwatch.base.frames import Frame, users_frame
 from rankwatch.schema.phases import Phase
-from rankwatch.schema.report import Line, SampleRequest, StackSamples
+from rankwatch.schema.requests import Line, SampleStacks, StackSamples
 
+POLL_SECONDS = 0.1
 MAX_HERTZ, MAX_SAMPLES = 100, 1000
 MAX_LINES, MAX_SOURCE_CHARACTERS = 200, 160
 _FRAME = re.compile(r"(.*?) \((.*):(\d+)\)")
@@ -42,46 +44,32 @@ class _Recording:
             return output.read().decode(errors="replace")
 
 
-class Sampler:
-    def __init__(self, processes: ProcessWatch) -> None:
-        self._processes = processes
-        self._id: int | None = None
-        self._recordings: list[_Recording] = []
-        self.profile: StackSamples | None = None
-
-    def serve(self, request: SampleRequest | None) -> None:
-        """The hub repeats a request until it has the profile."""
-        if request is None or request.id != self._id:
-            self._finish()
-            self._id, self.profile = request.id if request else None, None
-            if request is not None:
-                self._start(request.seconds)
-        if request is not None and self.profile is None and all(r.child.poll() is not None for r in self._recordings):
-            self.profile = summarise(request.id, *self._finish())
-
-    def _start(self, seconds: int) -> None:
-        if program := stacks.py_spy():
-            try:
-                for pid in (self._processes.pid, *self._processes.worker_pids()[:1]):
-                    self._recordings.append(_Recording(program, pid, seconds))
-            except OSError:
-                self._finish()
-
-    def _finish(self) -> list[str]:
-        recordings, self._recordings = self._recordings, []
-        return [recording.finish() for recording in recordings]
+def handle(request: SampleStacks, context: RequestContext) -> StackSamples:
+    view = next((view for view in context.ranks if view.info.rank.rank == request.rank), None)
+    if view is None or (program := stacks.py_spy()) is None:
+        return StackSamples()
+    recordings = []
+    try:
+        with suppress(OSError):  # The node may have no room for one more process or file.
+            for pid in (view.processes.pid, *view.processes.worker_pids()[:1]):
+                recordings.append(_Recording(program, pid, request.seconds))
+        while any(each.child.poll() is None for each in recordings) and not context.cancelled.wait(POLL_SECONDS):
+            pass
+    finally:
+        outputs = [recording.finish() for recording in recordings]
+    return summarise(*outputs)
 
 
-def summarise(request_id: int, rank: str = "", worker: str = "") -> StackSamples:
+def summarise(rank: str = "", worker: str = "") -> StackSamples:
     """From py-spy's collapsed stacks of a rank and of one of its workers."""
     threads = _parse(rank)
     main = next((own for name, own in threads.items() if name.endswith("MainThread")), Counter())
     if not (samples := main.total()):
-        return StackSamples(request_id)
+        return StackSamples()
     shares: dict[Line, float] = {}
     for line, share in (*_rank_lines(threads, main), *_worker_lines(_parse(worker))):
         shares[line] = shares.get(line, 0.0) + share
-    return StackSamples(request_id, samples, tuple(sorted(shares.items(), key=lambda pair: -pair[1])[:MAX_LINES]))
+    return StackSamples(samples=samples, shares=tuple(sorted(shares.items(), key=lambda pair: -pair[1])[:MAX_LINES]))
 
 
 def _rank_lines(threads: dict[str, Counter[Frames]], main: Counter[Frames]) -> Iterator[tuple[Line, float]]:
@@ -133,3 +121,6 @@ def _parse(text: str) -> dict[str, Counter[Frames]]:
         if frames and count.isdecimal():
             threads.setdefault(thread, Counter())[frames] += int(count)
     return threads
+
+
+HANDLER = Handler(SampleStacks, handle)

@@ -1,0 +1,134 @@
+"""Carries out a stack request on this node: reads every rank's stacks, and collects the ranks' own accounts."""
+
+import ctypes
+import os
+import platform
+import re
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import msgspec
+import psutil
+
+from rankwatch.agent.collectors import stacks
+from rankwatch.agent.ranks import quiet
+from rankwatch.agent.ranks.rank_view import RankView
+from rankwatch.agent.requests.handler import Handler, RequestContext
+from rankwatch.base.frames import Frame, users_frame
+from rankwatch.base.node_folder import NodeFolder
+from rankwatch.base.process import ProcessId
+from rankwatch.schema.rank import RankState
+from rankwatch.schema.requests import DumpStacks, NodeStacks
+from rankwatch.schema.stack_request import (
+    MAX_FRAMES,
+    MAX_THREADS,
+    STACK_REQUEST_FILE,
+    STACK_SIGNAL,
+    Account,
+    RankSnapshot,
+    Stack,
+    StackGroup,
+    StackRequest,
+    merged,
+)
+
+ACCOUNT_SECONDS = 2.5  # A rank looks for a stack request twice a second.
+HANDLER_SECONDS = 0.3
+POLL_SECONDS = 0.05
+MAX_WORKERS = 16  # Of one rank.
+_TGKILL = {"x86_64": 234, "aarch64": 131, "ppc64le": 250}.get(platform.machine())
+_HANDLER_FRAME = re.compile(r'^  File "(.+)", line (\d+) in (.+)$', re.M)
+
+
+def handle(request: DumpStacks, context: RequestContext) -> NodeStacks:
+    folder, views, stack_request = context.folder, context.ranks, StackRequest(request.id, request.hung)
+    with suppress(OSError):
+        folder.write(STACK_REQUEST_FILE, msgspec.json.encode(stack_request))
+    deadline = time.monotonic() + ACCOUNT_SECONDS
+    groups: list[StackGroup] = []
+    snapshots = {}
+    outside = [stacks.dump(view.processes.pid) for view in views]
+    for view, threads in zip(views, outside, strict=True):
+        rank, account = view.info.rank.rank, _account(folder, view, stack_request, deadline)
+        threads = threads or list(account.stacks if account else ())
+        if not threads and stack_request.hung and view.state is not RankState.STOPPED:
+            threads = _ask_signal_handler(folder, view.info.launch.process)
+        fetching = stacks.waits_for_loader(stacks.main_frames(threads))
+        workers = {pid: stacks.dump(pid) for pid in view.processes.worker_pids()[:MAX_WORKERS] if fetching}
+        groups += _groups(rank, "trainer", threads)
+        groups += [group for own in workers.values() for group in _groups(rank, "worker", own)]
+        snapshots[rank] = replace(_sight(threads, workers), account=account and replace(account, stacks=()))
+    unwatched = _unwatched(views) if views else {}
+    working = quiet.at_work(list(unwatched.values())) if stack_request.hung else set()
+    for rank, pid in unwatched.items():
+        threads = stacks.dump(pid)
+        groups += _groups(rank, "trainer", threads)
+        snapshots[rank] = replace(_sight(threads, {}), is_working=pid in working)
+    return NodeStacks(stacks=merged(groups), snapshots=snapshots)
+
+
+def _account(folder: NodeFolder, view: RankView, stack_request: StackRequest, deadline: float) -> Account | None:
+    while True:
+        account = None
+        with suppress(OSError, msgspec.DecodeError):
+            saved = msgspec.json.decode(folder.read(f"{view.processes.pid}.account") or b"", type=Account)
+            account = saved if saved.id == stack_request.id else None
+        mute = view.state in (RankState.STOPPED, RankState.FINISHED, RankState.FAILED)
+        if (account and account.is_whole) or mute or time.monotonic() >= deadline:
+            return account
+        time.sleep(POLL_SECONDS)
+
+
+def _ask_signal_handler(folder: NodeFolder, process: ProcessId) -> list[Stack]:
+    """The last resort. The signal goes to the main thread, since the handler reads only the one that it is on."""
+    name = f"{process.pid}.stack"
+    if (before := folder.read(name)) is None or _TGKILL is None or not process.catches(STACK_SIGNAL):
+        return []
+    ctypes.CDLL(None).syscall(_TGKILL, process.pid, process.pid, STACK_SIGNAL)
+    time.sleep(HANDLER_SECONDS)
+    text = (folder.read(name) or b"")[len(before) :].decode(errors="replace")
+    frames = tuple(Frame(row[1], int(row[2]), row[3]) for row in _HANDLER_FRAME.finditer(text))
+    return [Stack("MainThread", True, frames)] if frames else []
+
+
+def _groups(rank: int, process: str, threads: list[Stack]) -> list[StackGroup]:
+    """A library's helper threads are left out, and the numbers in threads' names, so that ranks' stacks match."""
+    groups = []
+    for stack in threads[:MAX_THREADS]:
+        frames = stacks.in_worker(stack.frames)
+        where = users_frame(frames)
+        name = "MainThread" if stack.is_main else re.sub(r"-\d+", "", stack.thread or "Thread")
+        if frames and (stack.is_main or where or stack.thread is None):
+            groups.append(
+                StackGroup(ranks=(rank,), process=process, thread=name, where=where, frames=frames[:MAX_FRAMES])
+            )
+    return groups
+
+
+def _sight(threads: list[Stack], workers: dict[int, list[Stack]]) -> RankSnapshot:
+    for pid, own in workers.items():
+        if where := users_frame(stacks.in_worker(stacks.main_frames(own))):
+            return RankSnapshot(where=where, within=f"a loader worker (pid {pid})")
+    stack = stacks.telling(threads)
+    if stack is None:
+        return RankSnapshot()
+    return RankSnapshot(where=users_frame(stack.frames), within=None if stack.is_main else f"thread {stack.thread}")
+
+
+def _unwatched(views: Sequence[RankView]) -> dict[int, int]:
+    """The pids of ranks that the launcher has started, and that haven't got as far as `init()`."""
+    launcher, known = views[0].info.launch.launcher, {view.info.rank.rank for view in views}
+    found: dict[int, int] = {}
+    if launcher is not None and len(known) < (views[0].info.launch.local_world_size or 0):
+        with suppress(psutil.Error):
+            for child in psutil.Process(launcher.pid).children(recursive=True):
+                with suppress(psutil.Error, KeyError, ValueError):
+                    rank = int(child.environ()["RANK"])
+                    if rank not in known and child.exe() == os.path.realpath("/proc/self/exe"):
+                        found.setdefault(rank, child.pid)
+    return found
+
+
+HANDLER = Handler(DumpStacks, handle)

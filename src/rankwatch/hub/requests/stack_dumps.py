@@ -1,0 +1,63 @@
+"""Asks for every rank's stacks: when the job looks hung, and when a user wants them."""
+
+import asyncio
+
+from rankwatch.detectors.liveness import hang
+from rankwatch.schema.finding import Kind
+from rankwatch.schema.requests import DumpStacks, NodeStacks
+from rankwatch.schema.stack_request import Stacks, merged
+from rankwatch.state.job import Job
+
+ANSWER_SECONDS = 8.0  # An agent needs 3 at most, unless its node is overloaded.
+POLL_SECONDS = 0.1
+
+
+class StackDumps:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._request_id = ""  # Of the latest request.
+        self._collected_id = ""
+        self._suspicion: hang.HangSuspicion | None = None
+        self.of_hang: Stacks | None = None  # The latest stacks of the present hang.
+
+    def follow_hang(self) -> bool:
+        """Ask when the job looks hung in a new way, and give the hang detector the answers.
+
+        Returns whether the detector has to wait for them.
+        """
+        job = self._job
+        suspicion = None if Kind.HANG in job.settings.ignore else hang.suspicion(job)
+        if suspicion != self._suspicion:
+            self._suspicion, self.of_hang, job.attempt.snapshots = suspicion, None, {}
+            if suspicion is not None:
+                job.broker.cancel(self._request_id)
+                self._ask()
+        if suspicion is None:
+            return False
+        if job.broker.is_pending(self._request_id):
+            return not job.attempt.snapshots
+        if self._collected_id != self._request_id:
+            self._collected_id, answers = self._request_id, self._answers()
+            job.attempt.snapshots = {rank: seen for answer in answers for rank, seen in answer.snapshots.items()}
+            self.of_hang = self._merged(answers) if job.attempt.snapshots else None
+        return False
+
+    async def read(self) -> Stacks:
+        """Every rank's stacks now. Calls that overlap share one request."""
+        if not self._job.broker.is_pending(self._request_id):
+            self._ask()
+        while self._job.broker.is_pending(self._request_id):
+            await asyncio.sleep(POLL_SECONDS)
+        return self._merged(self._answers())
+
+    def _ask(self) -> None:
+        request = DumpStacks(hung=self._suspicion is not None and self._suspicion.ask_devices)
+        self._request_id = self._job.broker.ask(self._job.heard_agents(), request, expires_seconds=ANSWER_SECONDS)
+
+    def _answers(self) -> list[NodeStacks]:
+        return [each for each in self._job.broker.answers(self._request_id).values() if isinstance(each, NodeStacks)]
+
+    def _merged(self, answers: list[NodeStacks]) -> Stacks:
+        stacks = merged(group for answer in answers for group in answer.stacks)
+        seen = {rank for group in stacks for rank in group.ranks}
+        return Stacks(stacks, tuple(rank for rank in range(self._job.world_size) if rank not in seen))
