@@ -11,31 +11,37 @@ from rankwatch.state.job_totals import STEP_BOUNDS_SECONDS
 from rankwatch.state.rank_record import RankRecord
 from rankwatch.views import catalog
 from rankwatch.views.catalog import Metric
-from rankwatch.views.exposition import family, heading, labels, sample, series
-from rankwatch.views.node_series import Lines, NodeSeries, heard_reports, is_by_node
+from rankwatch.views.exposition import Labels, Subjects, family, histogram, labels
+from rankwatch.views.node_series import NodeSeries, heard_reports, is_by_node
 
 T = TypeVar("T")
-Subjects = dict[str, list[T]]  # By their labels.
 
 RESOLVED_SHOWN_SECONDS = 300.0  # Long enough for any scrape interval to see the 0.
-MIN_BLAMED_RANKS = 64  # That keep their own series, however low `series_ranks` is.
+MIN_BLAMED_RANKS = 64  # This many ranks in findings keep their own series, however low `series_ranks` is.
 
 
 def render(
     job: Job, findings: Sequence[Finding], *, run: str, wall_time: float, nodes: NodeSeries | None = None
 ) -> bytes:
+    """The body of `/metrics`. Pass the same `nodes` to every call, since it caches the series' text."""
     opened = [finding for finding in findings if finding.state is State.OPEN]
     shown = [f for f in findings if wall_time - (f.resolved_at or wall_time) < RESOLVED_SHOWN_SECONDS]
-    by_node = list((nodes or NodeSeries(run)).current(job))
+    nodes = nodes or NodeSeries(run)
+    cache, by_node = nodes.cache, nodes.current(job)
+
+    def families(metrics: Sequence[Metric[T]], subjects: Subjects[T], cached: Sequence[Labels] = ()) -> list[str]:
+        cache.update(metrics, subjects)
+        return [cache.family(metric, [*subjects, *cached]) for metric in metrics]
+
     records = _detailed(job, opened)
     memories, links = _hosts(job, run)
     parts = [
-        *_families(catalog.JOB_METRICS, {labels(run=run): [job]}),
+        *families(catalog.JOB_METRICS, {labels(run=run): [job]}),
         _histogram(job, run),
-        *_families(catalog.RANK_METRICS, {labels(run=run, node=t.node, rank=t.rank): [t] for t in records}, by_node),
-        *_families(catalog.NODE_METRICS, memories, by_node),
-        *_families(catalog.LINK_METRICS, links, by_node),
-        *_families(catalog.GPU_METRICS, _gpus(job, records, run), by_node),
+        *families(catalog.RANK_METRICS, {labels(run=run, node=t.node, rank=t.rank): [t] for t in records}, by_node),
+        *families(catalog.NODE_METRICS, memories, by_node),
+        *families(catalog.LINK_METRICS, links, by_node),
+        *families(catalog.GPU_METRICS, _gpus(job, records, run), by_node),
         *_finding_families(shown, opened, run),
     ]
     return "".join(parts).encode()
@@ -58,6 +64,7 @@ def _hosts(job: Job, run: str) -> tuple[Subjects[NodeMemory], Subjects[Link]]:
 
 
 def _gpus(job: Job, records: list[RankRecord], run: str) -> Subjects[GpuReading]:
+    """Each GPU once for every rank that uses it. In a small job, an unused GPU is listed without a rank."""
     users: dict[tuple[str, int | None], list[dict[str, int]]] = {}
     for record in records:
         users.setdefault((record.node, record.report.gpu), []).append({"rank": record.rank})
@@ -71,38 +78,26 @@ def _gpus(job: Job, records: list[RankRecord], run: str) -> Subjects[GpuReading]
     }
 
 
-def _families(metrics: Iterable[Metric[T]], subjects: Subjects[T], by_node: Sequence[Lines] = ()) -> Iterator[str]:
-    for metric in metrics:
-        own = [series(metric, labelled, alike) for labelled, alike in subjects.items()]
-        yield family(metric.name, metric.meaning, own + [lines[metric.name] for lines in by_node])
-
-
 def _histogram(job: Job, run: str) -> str:
-    name, meaning = catalog.STEP_DURATION
-    counts = list(accumulate(job.totals.step_counts))
-    buckets = zip([*STEP_BOUNDS_SECONDS, "+Inf"], counts, strict=True)
-    lines = [sample(f"{name}_bucket", labels(run=run, le=bound), count) for bound, count in buckets]
-    lines += (
-        sample(f"{name}_count", labels(run=run), counts[-1]),
-        sample(f"{name}_sum", labels(run=run), job.totals.step_seconds),
-    )
-    return heading(name, meaning, "histogram") + "".join(lines)
+    bounds = [*map(str, STEP_BOUNDS_SECONDS), "+Inf"]
+    buckets = list(zip(bounds, accumulate(job.totals.step_counts), strict=True))
+    return histogram(*catalog.STEP_DURATION, labels(run=run), buckets, job.totals.step_seconds)
 
 
 def _finding_families(shown: list[Finding], opened: list[Finding], run: str) -> Iterator[str]:
-    def greatest(name: str, meaning: str, values: Iterable[tuple[str, float]]) -> str:
-        merged = dict(sorted(values, key=lambda pair: pair[1]))
-        return heading(name, meaning) + "".join(sample(name, labelled, value) for labelled, value in merged.items())
+    def greatest(name: str, meaning: str, values: Iterable[tuple[Labels, float]]) -> str:
+        """Where findings have the same labels, the series has the greatest of their values."""
+        return family(name, meaning, dict(sorted(values, key=lambda pair: pair[1])).items())
 
     yield greatest(*catalog.FINDING_OPEN, ((own, f.state is State.OPEN) for f in shown for own in _labels(f, run)))
     culprits = [(own, finding) for finding in opened for own in _labels(finding, run)]
-    details = [f"{own},{labels(phase=f.phase.value if f.phase else None, cause=f.cause)}" for own, f in culprits]
+    details = [own + labels(phase=f.phase.value if f.phase else None, cause=f.cause) for own, f in culprits]
     yield greatest(*catalog.FINDING_INFO, ((own, 1.0) for own in details))
     yield greatest(*catalog.FINDING_RATIO, ((own, f.slowdown_ratio) for own, f in culprits if f.slowdown_ratio))
 
 
-def _labels(finding: Finding, run: str) -> list[str]:
-    """A series for each culprit."""
+def _labels(finding: Finding, run: str) -> list[Labels]:
+    """The labels of a finding's series, of which there is one for each culprit."""
     places: list[tuple[object, ...]] = [(place.node, place.rank, place.gpu) for place in finding.places]
     places = places or [(node, None, None) for node in finding.nodes or [None]]
     values = [(finding.kind.value, finding.severity.value, *place) for place in places]
