@@ -12,6 +12,9 @@ from grafana_foundation_sdk.models import dashboard as model
 from grafana_foundation_sdk.models.heatmap import HeatmapColorMode
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 
+from rankwatch.schema.phases import OWN_PHASES, PAUSE_PHASES, Phase
+from rankwatch.views.phase_styles import style_of
+
 Panel = Any  # The SDK's panel builders have the same methods, and no base class that says so.
 Words = Mapping[int, tuple[str, str]]  # A value's text and colour.
 
@@ -20,14 +23,7 @@ MIN_STEP = "10s"  # Makes a rate's window at least 40 s, which holds several ste
 HEIGHT = 8
 # A phase or a use has the same colour everywhere. Work is green or blue, and waiting is red or orange.
 COLOURS = {
-    "data": "yellow",
-    "forward": "green",
-    "backward": "dark-green",
-    "optimizer": "blue",
-    "other": "#8e8e8e",
-    "wait": "red",
-    "eval": "light-purple",
-    "checkpoint": "dark-purple",
+    **{phase.value: style_of(phase).grafana for phase in (*OWN_PHASES, Phase.WAIT, *PAUSE_PHASES)},
     "useful": "green",
     "startup": "#8e8e8e",
     "stragglers": "red",

@@ -5,10 +5,12 @@ In a large job a series with no `rank` stands for a node, and only ranks in find
 
 from collections.abc import Callable
 
+from rankwatch.schema.phases import OWN_PHASES
+
 SCRAPED = 'job=~"$job", instance=~"$instance"'
 RATE = "$__rate_interval"
 MAX_LINES = 8  # One node's ranks, and as many colours as can be told apart.
-OWN_WORK = 'phase=~"data|forward|backward|optimizer|other"'
+OWN_WORK = f'phase=~"{"|".join(phase.value for phase in OWN_PHASES)}"'
 
 
 def series(name: str, *matchers: str) -> str:

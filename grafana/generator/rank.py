@@ -6,8 +6,11 @@ from grafana.generator import verdicts
 from grafana.generator.board import any_of, board, run_variable, variable
 from grafana.generator.panels import Panel, lines, stacked
 from grafana.generator.promql import OWN_WORK, counted_once, named, per_step, rate, series
+from rankwatch.schema.phases import OWN_PHASES, Phase
 
 NODE, RANK = 'node="$node"', 'rank=~"$rank"'
+FIRST_LINE_PANELS = 3  # Own work, waiting and data tell the most, so they get wider panels.
+LINE_PANELS = 4  # With more in a line, their legends no longer fit.
 
 
 def build() -> Dashboard:
@@ -21,23 +24,19 @@ def build() -> Dashboard:
     typical = "quantile by (phase) (0.5, " + per_step('phase!=""', by=by_phase) + ")"
     limit, available = (f"max({series(f'node_memory_{what}_bytes', NODE)})" for what in ("limit", "available"))
     roles = counted_once("sum by (role)", lambda *more: series("process_memory_bytes", NODE, *more))
+    compared = [
+        _against_peers("Own work", OWN_WORK, "All but waiting, evaluation and checkpoints. A straggler has more."),
+        _against_peers("Waiting", 'phase="wait"', f"{Phase.WAIT.spec.meaning} A straggler has less."),
+        *(_against_peers(phase.value.title(), f'phase="{phase.value}"', phase.spec.meaning) for phase in OWN_PHASES),
+    ]
     layout = [
         [verdicts.open_findings(lambda name: series(name, NODE))],
         [
             stacked("A step of this rank", "With all ranks chosen, the mean of the node's.", "s", "phase", chosen),
             stacked("A step of the median rank", "Each phase's median over the whole run.", "s", "phase", typical),
         ],
-        [
-            _against_peers("Own work", OWN_WORK, "All but waiting, evaluation and checkpoints. A straggler has more."),
-            _against_peers("Waiting", 'phase="wait"', "Blocked on other ranks. A straggler has less."),
-            _against_peers("Data", 'phase="data"', "Waiting for the loader."),
-        ],
-        [
-            _against_peers("Forward", 'phase="forward"', "The forward pass."),
-            _against_peers("Backward", 'phase="backward"', "The backward pass, less its waiting."),
-            _against_peers("Optimizer", 'phase="optimizer"', "The optimizer's step."),
-            _against_peers("Other", 'phase="other"', "The rest of the loop, such as logging."),
-        ],
+        compared[:FIRST_LINE_PANELS],
+        *(compared[at : at + LINE_PANELS] for at in range(FIRST_LINE_PANELS, len(compared), LINE_PANELS)),
         [
             lines(
                 "The node's memory",

@@ -1,6 +1,6 @@
 import struct
 import tracemalloc
-from dataclasses import replace
+from dataclasses import astuple, dataclass, replace
 from itertools import accumulate, pairwise
 from random import Random
 
@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from rankwatch.runs import step_log
+from rankwatch.schema.measurements import FORMAT_1_COLUMNS, SAVED_COLUMNS
 from rankwatch.schema.slot import Column
 from rankwatch.state.window import Row
 
@@ -44,12 +45,27 @@ def realistic(step, ranks=2, steps=1):
     """An entry whose phases add up to its step's time, as a job's do."""
     phases = np.random.default_rng(step).uniform(0.01, 0.1, (ranks, 8))
     table = np.column_stack([phases.sum(axis=1), np.full(ranks, 8), np.zeros(ranks), phases])
-    return step_log.Entry(step, steps, 1.7e9 + step, ranks, table.astype("<f4").tobytes())
+    return step_log.Entry(step, steps, 1.7e9 + step, ranks, table.astype("<f4").tobytes(), FORMAT_1_COLUMNS)
+
+
+@pytest.fixture
+def format_1(tmp_path):
+    """Makes `tmp_path` a run folder of the first release."""
+    (tmp_path / "run.json").write_text('{"format": 1}')
+
+
+@dataclass(frozen=True)
+class ReleasedEntry:
+    step: int
+    steps: int
+    time: float
+    ranks: int
+    values: bytes
 
 
 def released_frame(entry):
     """As the first release wrote it, with no checksum."""
-    content = msgspec.msgpack.encode(entry)
+    content = msgspec.msgpack.encode(ReleasedEntry(*astuple(entry)[:5]))
     return struct.pack("<I", len(content)) + content
 
 
@@ -67,7 +83,7 @@ def frames_of(entries, tmp_path, released):
 
 @pytest.mark.parametrize("released", [False, True])
 @pytest.mark.parametrize("harm", ["zeroed", "flipped", "cut", "inserted"])
-def test_damage_anywhere_costs_only_the_damaged_entries(tmp_path, harm, released):
+def test_damage_anywhere_costs_only_the_damaged_entries(tmp_path, format_1, harm, released):
     entries = [realistic(step) for step in range(110, 140)]
     frames = frames_of(entries, tmp_path, released)
     whole, bounds = b"".join(frames), list(pairwise([0, *accumulate(map(len, frames))]))
@@ -100,14 +116,14 @@ def test_damage_anywhere_costs_only_the_damaged_entries(tmp_path, harm, released
 
 
 @pytest.mark.parametrize("wrong_step", [2, 7, 100])
-def test_a_wrong_step_number_in_a_released_log_costs_one_entry(tmp_path, wrong_step):
+def test_a_wrong_step_number_in_a_released_log_costs_one_entry(tmp_path, format_1, wrong_step):
     path, damage = tmp_path / "steps", []
     path.write_bytes(b"".join(released_frame(realistic(wrong_step if s == 5 else s)) for s in range(1, 10)))
     assert [each.step for each in step_log.read(path, damage)] == [1, 2, 3, 4, 6, 7, 8, 9]
     assert [(each.after_step, each.before_step) for each in damage] == [(4, 6)]
 
 
-def test_zeros_that_start_in_a_released_entrys_table_are_not_read_as_its_values(tmp_path):
+def test_zeros_that_start_in_a_released_entrys_table_are_not_read_as_its_values(tmp_path, format_1):
     frames = [released_frame(realistic(step)) for step in range(1, 5)]
     (tmp_path / "steps").write_bytes(frames[0] + frames[1][:-8] + bytes(30) + frames[2][22:] + frames[3])
     assert [each.step for each in step_log.read(tmp_path / "steps")] == [1, 4]
@@ -121,7 +137,7 @@ def test_a_step_is_saved_once_also_after_a_restart(tmp_path):
     assert path.read_bytes() == once.read_bytes()
 
 
-def test_steps_that_the_first_release_saved_twice_are_read_once(tmp_path):
+def test_steps_that_the_first_release_saved_twice_are_read_once(tmp_path, format_1):
     path, damage = tmp_path / "steps", []
     saved = [*map(realistic, (1, 2, 3, 4, 3, 4, 4)), realistic(7, steps=4), realistic(8)]
     path.write_bytes(b"".join(map(released_frame, saved)))
@@ -129,14 +145,16 @@ def test_steps_that_the_first_release_saved_twice_are_read_once(tmp_path):
     assert (found, damage) == ([(1, 1), (2, 1), (3, 1), (4, 1), (7, 3), (8, 1)], [])
 
 
-def test_the_first_release_can_read_an_entry(tmp_path):
+def test_the_first_release_can_read_an_entry(tmp_path, format_1):
     step_log.StepLog(tmp_path / "steps").append([entry(1)])
     content = (tmp_path / "steps").read_bytes()
     assert struct.unpack("<I", content[:4]) == (len(content) - 4,)
-    assert msgspec.msgpack.decode(content[4:], type=step_log.Entry) == entry(1)
+    assert msgspec.msgpack.decode(content[4:], type=ReleasedEntry) == ReleasedEntry(
+        1, 1, 1.0, 4, np.ones((4, 11), "<f4").tobytes()
+    )
 
 
-def test_merging_holds_only_a_small_part_of_the_log_in_memory(tmp_path):
+def test_merging_holds_only_a_small_part_of_the_log_in_memory(tmp_path, format_1):
     path, size = tmp_path / "steps", 16 << 20
     wide, log = realistic(1, ranks=256), step_log.StepLog(path, max_bytes=size)
     last = size // len(wide.values)
@@ -152,7 +170,7 @@ def test_merging_holds_only_a_small_part_of_the_log_in_memory(tmp_path):
 
 def test_merging_keeps_apart_world_sizes_and_leaves_out_unknown_values(tmp_path):
     def saved(step):
-        table = np.full((2 if step <= 31 else 3, 11), 2.0, "<f4")
+        table = np.full((2 if step <= 31 else 3, len(SAVED_COLUMNS)), 2.0, "<f4")
         table[0], table[1] = np.nan, np.nan if step % 2 else 5.0
         return step_log.Entry(step, 1, 0.0, len(table), table.tobytes())
 

@@ -50,7 +50,7 @@ class Fleet:
         self.hub = Hub(Settings(**settings), run, lambda: self.now)
         self.hub.started_at = self._epoch + self.now
         if folder is not None:
-            self.path = run_folder.create(folder, run_folder.Manifest(format=1, run=run))
+            self.path = run_folder.create(folder, run_folder.Manifest(format=run_folder.FORMAT, run=run))
             self.hub.record_in(self.path)
 
     def clock(self):

@@ -84,7 +84,9 @@ class Cluster:
 
     def __init__(self, folder, nodes=1, **settings):
         self.folder, self.now, self.world_size, self.settings = folder, 1000.0, 2 * nodes, Settings(**settings)
-        self.path = run_folder.create(folder, run_folder.Manifest(format=1, run="run", started_at=self.now))
+        self.path = run_folder.create(
+            folder, run_folder.Manifest(format=run_folder.FORMAT, run="run", started_at=self.now)
+        )
         self.nodes = [Node(self, f"node-{number}", (2 * number, 2 * number + 1)) for number in range(nodes)]
         self.hub = None
         self.restart_hub()

@@ -59,7 +59,7 @@ def test_a_hang_of_fewer_than_ten_long_steps_stays_a_pause_once_it_ends(tmp_path
     def five_seconds():
         change = usual()
         change[:, Column.SECONDS] *= 5
-        change[:, Column.PHASES : Column.PHASES + 8] *= 5
+        change[:, Column.PHASES : Column.HOST_BOUND] *= 5
         return change
 
     job.training.next_step = five_seconds

@@ -8,12 +8,30 @@ from dataclasses import dataclass
 import numpy as np
 
 from rankwatch.schema.finding import Kind
+from rankwatch.schema.measurements import FORMAT_1_PHASES
 from rankwatch.schema.rank import RankInfo
 from rankwatch.schema.report import RankReport
+from rankwatch.schema.slot import RECORD_NAMES, record_names
 from rankwatch.state.attempt import Attempt
 from rankwatch.state.job import Job
 from rankwatch.state.job_totals import JobTotals
 from rankwatch.state.rank_record import Process, RankRecord
+from rankwatch.state.window import Floats
+
+# The layout of the totals in a file that doesn't name its columns, as the first release wrote it.
+_FIRST_COLUMNS = record_names(("samples", "tokens", "elements", "gc_seconds", "compile_seconds"), FORMAT_1_PHASES)
+
+
+def _totals(content: bytes, columns: tuple[str, ...]) -> Floats:
+    """Read saved rows of running totals into this release's columns, by name. A column that is new starts at zero."""
+    saved = np.frombuffer(content).reshape(-1, len(columns))
+    if columns == RECORD_NAMES:
+        return saved.copy()
+    totals = np.zeros((len(saved), len(RECORD_NAMES)))
+    for index, name in enumerate(RECORD_NAMES):
+        if name in columns:
+            totals[:, index] = saved[:, columns.index(name)]
+    return totals
 
 
 @dataclass(frozen=True)
@@ -29,8 +47,8 @@ class _Rank:
         totals = record.latest.tobytes() + record.carried.tobytes() + record.warm_up.tobytes()
         return cls(record.info, record.report, record.node, record.agent, totals)
 
-    def rank_record(self, now: float) -> RankRecord:
-        latest, carried, warm_up = np.frombuffer(self.totals).reshape(3, -1)
+    def rank_record(self, now: float, columns: tuple[str, ...]) -> RankRecord:
+        latest, carried, warm_up = _totals(self.totals, columns)
         return RankRecord(
             info=self.info,
             report=self.report,
@@ -59,6 +77,7 @@ class Resume:
     earlier: tuple[int, float, float]  # Steps, samples and tokens.
     kinds_found: set[Kind]
     greeted: bool
+    columns: tuple[str, ...] = _FIRST_COLUMNS  # Of `step_totals` and of each rank's totals.
 
     @classmethod
     def of(cls, job: Job, *, greeted: bool) -> "Resume":
@@ -76,14 +95,14 @@ class Resume:
             earlier=(attempt.earlier_steps, attempt.earlier_samples, attempt.earlier_tokens),
             kinds_found=attempt.check_results.kinds_found,
             greeted=greeted,
+            columns=RECORD_NAMES,
         )
 
     def restore(self, job: Job, now: float) -> None:
-        ranks = {rank.info.rank: rank.rank_record(now) for rank in self.ranks}
+        ranks = {rank.info.rank: rank.rank_record(now, self.columns) for rank in self.ranks}
         attempt = Attempt(self.world_size, min((record.started_at for record in ranks.values()), default=now))
         attempt.ranks, attempt.ignored, attempt.check_results.kinds_found = ranks, self.ignored, self.kinds_found
         attempt.samples, attempt.tokens = self.samples, self.tokens
         attempt.earlier_steps, attempt.earlier_samples, attempt.earlier_tokens = self.earlier
-        totals = np.frombuffer(self.step_totals).reshape(attempt.aligner.totals.shape)
-        attempt.aligner.resume_after(self.step, totals.copy())
-        job.resume(attempt, {rank.info.rank: rank.rank_record(now) for rank in self.absent}, self.tally)
+        attempt.aligner.resume_after(self.step, _totals(self.step_totals, self.columns))
+        job.resume(attempt, {rank.info.rank: rank.rank_record(now, self.columns) for rank in self.absent}, self.tally)

@@ -2,7 +2,7 @@
 
 import csv
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +12,7 @@ from rankwatch.readers.analysis import Analysis
 from rankwatch.readers.replay import RecordedJob, replay
 from rankwatch.readers.sheet import Sheet, check_header, read_sheet
 from rankwatch.schema.finding import Finding
+from rankwatch.schema.measurements import FORMAT_1_COLUMNS, MEASUREMENTS, SAVED_COLUMNS
 from rankwatch.schema.phases import STEP_PHASES, Phase
 from rankwatch.schema.rank import MAX_RANKS, BlindSpot
 from rankwatch.schema.slot import Column
@@ -20,6 +21,7 @@ from rankwatch.state.window import COLUMNS, Floats, Row, column
 READS = "a CSV with the columns step, rank and seconds"
 REQUIRED = ("step", "rank", "seconds")
 OVERRUN = 1.5  # Phases may overlap or be rounded. So far past the step's time, they are in another unit.
+_BLANK_IF_ZERO = {each.name for each in MEASUREMENTS if each.zero_is_unknown}
 
 
 def accepts(path: Path) -> bool:
@@ -66,8 +68,13 @@ def analyze_table(path: Path) -> list[Finding]:
     return replay(job, rows(), np.array(step_seconds), np.array(steps, float))
 
 
+def table_columns(run_columns: Collection[str]) -> tuple[str, ...]:
+    """The columns of a run's step table: those of format 1, then the others that the run has and this release knows."""
+    return tuple(name for name in SAVED_COLUMNS if name in FORMAT_1_COLUMNS or name in run_columns)
+
+
 def write_table(
-    path: Path, names: list[str], entries: Iterable[tuple[int, int, Floats]], roles: Mapping[int, str]
+    path: Path, names: Sequence[str], entries: Iterable[tuple[int, int, Floats]], roles: Mapping[int, str]
 ) -> None:
     """From each entry's last step, number of steps, and table of rank by `names`."""
     stages = {role: number for number, role in enumerate(dict.fromkeys(roles.values()))}
@@ -78,7 +85,7 @@ def write_table(
             for step, steps, table in entries:
                 for rank, numbers in enumerate(table.tolist()):
                     cells = [
-                        "" if math.isnan(number) or (not number and name in ("samples", "tokens")) else f"{number:.7g}"
+                        "" if math.isnan(number) or (not number and name in _BLANK_IF_ZERO) else f"{number:.7g}"
                         for name, number in zip(names, numbers, strict=True)
                     ]
                     if cells[0]:
@@ -92,6 +99,9 @@ def _values(sheet: Sheet) -> Floats:
     values = np.zeros((len(sheet.lines), Column.SIZE))
     for name, numbers in sheet.numbers([name for name in COLUMNS if name in sheet.columns]).items():
         values[:, COLUMNS[name]] = numbers
+    for index, measurement in enumerate(MEASUREMENTS, Column.MEASURED):
+        if not measurement.zero_is_unknown:  # To the detectors, 0 explains nothing, while one NaN would spoil a mean.
+            values[:, index] = np.nan_to_num(values[:, index])
     phases = values[:, Column.PHASES : Column.HOST_BOUND]
     given = [index for index, phase in enumerate(STEP_PHASES) if phase.value in sheet.columns]
     unknown = np.isnan(phases[:, given]).all(axis=1) & bool(given)

@@ -4,7 +4,7 @@ Each file is either replaced whole or only appended to, so the folder opens afte
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 from typing import TypeVar
@@ -13,10 +13,11 @@ import msgspec
 
 from rankwatch.base.errors import InputError
 from rankwatch.schema.finding import Finding
+from rankwatch.schema.measurements import FORMAT_1_COLUMNS, SAVED_COLUMNS
 from rankwatch.schema.status import JobPhase, Status
 
 T = TypeVar("T")
-FORMAT = 1
+FORMAT = 2  # Format 2 lists the step log's columns in run.json. Format 1 always has `FORMAT_1_COLUMNS`.
 MANIFEST, STATUS, FINDINGS, STEPS, RESUME = "run.json", "status.json", "findings.json", "steps.msgpack", "resume.json"
 GAUGES = "gauges.json"
 MAX_NAME_BYTES = 200
@@ -28,6 +29,7 @@ class Manifest:
     run: str = ""
     started_at: float = 0.0
     rankwatch: str = ""  # The release that wrote it.
+    columns: tuple[str, ...] = ()  # Of the step log, in order. Format 1 doesn't list them.
 
 
 @dataclass(frozen=True)
@@ -40,9 +42,13 @@ class Run:
     path: Path
     status: Status
     findings: tuple[Finding, ...]
+    columns: tuple[str, ...] = SAVED_COLUMNS  # Those that its step log holds.
 
 
 def create(parent: Path, manifest: Manifest) -> Path:
+    """Make a folder named after the run, with a number if the name is taken. Its columns default to this release's."""
+    if manifest.format > 1 and not manifest.columns:
+        manifest = replace(manifest, columns=SAVED_COLUMNS)
     name = re.sub(r"[^\w.-]+", "_", manifest.run).encode()[:MAX_NAME_BYTES].decode(errors="ignore").strip(".-") or "run"
     parent.mkdir(parents=True, exist_ok=True)
     for number in count(1):
@@ -90,16 +96,31 @@ def open_run(path: Path) -> Run:
         if not runs:
             raise InputError(f"there is no run in {path}. A job writes to ./rankwatch-runs, or to RANKWATCH_DIR")
         path = max(runs, key=_started_at)
-    manifest = read_json(path / MANIFEST, Manifest)
+    manifest = read_manifest(path)
     assert manifest is not None
+    status = read_json(path / STATUS, Status) or Status(
+        run=manifest.run, state=JobPhase.STARTING, started_at=manifest.started_at, updated_at=manifest.started_at
+    )
+    return Run(path, status, (read_json(path / FINDINGS, SavedFindings) or SavedFindings()).findings, manifest.columns)
+
+
+def read_manifest(path: Path) -> Manifest | None:
+    """Read and check a folder's run.json, with `columns` filled in for every format. None if there is no such file."""
+    manifest = read_json(path / MANIFEST, Manifest)
+    if manifest is None:
+        return None
     if manifest.format > FORMAT:
         raise InputError(
             f"{path} has format {manifest.format}, and this release reads up to {FORMAT}. Upgrade rankwatch"
         )
-    status = read_json(path / STATUS, Status) or Status(
-        run=manifest.run, state=JobPhase.STARTING, started_at=manifest.started_at, updated_at=manifest.started_at
-    )
-    return Run(path, status, (read_json(path / FINDINGS, SavedFindings) or SavedFindings()).findings)
+    if manifest.format <= 1:
+        return replace(manifest, columns=FORMAT_1_COLUMNS)
+    if "seconds" not in manifest.columns or len(set(manifest.columns)) < len(manifest.columns):
+        raise InputError(
+            f"{path / MANIFEST} is damaged: its columns must include seconds, and have no name twice. "
+            "Copy the run folder again, or give another"
+        )
+    return manifest
 
 
 def _started_at(path: Path) -> float:

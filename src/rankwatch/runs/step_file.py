@@ -15,12 +15,11 @@ from typing import BinaryIO
 import msgspec
 import numpy as np
 
-from rankwatch.schema.phases import STEP_PHASES
+from rankwatch.runs.step_columns import Columns
+from rankwatch.schema.measurements import FORMAT_1_COLUMNS, FORMAT_1_PHASES
 from rankwatch.schema.rank import MAX_RANKS
-from rankwatch.state.window import COLUMNS
 
-RANK_BYTES = 4 * len(COLUMNS)
-MAX_ENTRY_BYTES = MAX_RANKS * RANK_BYTES + 128  # The keys and the other values take under 128.
+VALUE_BYTES = 4  # A float32.
 SEARCH_BYTES = 1 << 16  # Read at a time while looking for the next entry.
 MAX_VALUE, MIN_VALUE = 1e15, -1e-3  # No time or count is outside these. Rounding can take a time just below 0.
 PHASES_TOLERANCE = 1e-4  # A rank's phases add up to its step's time, but for the rounding of float32.
@@ -28,6 +27,7 @@ PHASES_TOLERANCE = 1e-4  # A rank's phases add up to its step's time, but for th
 _UINT32 = struct.Struct("<I")
 _FIRST_KEY, _FIRST_KEY_AT = b"\xa4step", 5  # After the length, and the byte that opens the map.
 _MAP_WITHOUT_CHECKSUM = 0x85  # MessagePack's byte for a map of five keys.
+_ZERO_RANK = bytes(VALUE_BYTES * len(FORMAT_1_COLUMNS))
 _CRC_RESIDUE = 0x2144DF1C  # The CRC-32 of any bytes that are followed by their own CRC-32.
 
 
@@ -62,11 +62,15 @@ def encode(step: int, steps: int, time: float, ranks: int, values: bytes) -> byt
     return _UINT32.pack(len(content) + _UINT32.size) + content + _UINT32.pack(zlib.crc32(content))
 
 
-def scan(file: BinaryIO, offset: int = 0, damage: list[Damage] | None = None) -> Iterator[Found]:
+def max_entry_bytes(columns: Columns) -> int:
+    return MAX_RANKS * VALUE_BYTES * len(columns) + 128  # The keys and the other values take under 128.
+
+
+def scan(file: BinaryIO, columns: Columns, offset: int = 0, damage: list[Damage] | None = None) -> Iterator[Found]:
     """The whole entries from `offset` on, with strictly rising steps. What lies between them is added to `damage`."""
     size = os.fstat(file.fileno()).st_size  # What a live hub appends meanwhile is left for the next reader.
     last_step = lost_bytes = 0
-    found = _whole_entries(file, offset, size)
+    found = _whole_entries(file, columns, offset, size)
     following = next(found, None)
     while following is not None:
         (start, end, record), following = following, next(found, None)
@@ -94,13 +98,13 @@ def is_cut_off(tail: bytes) -> bool:
     return _FIRST_KEY.startswith(key) and len(tail) - _UINT32.size < int.from_bytes(tail[: _UINT32.size], "little")
 
 
-def _whole_entries(file: BinaryIO, start: int, size: int) -> Iterator[Found]:
-    search_from = start + 1
+def _whole_entries(file: BinaryIO, columns: Columns, start: int, size: int) -> Iterator[Found]:
+    search_from, max_bytes = start + 1, max_entry_bytes(columns)
     file.seek(start)
     while start < size:
         length = int.from_bytes(file.read(_UINT32.size), "little")
         end = start + _UINT32.size + length
-        if length <= MAX_ENTRY_BYTES and end <= size and (record := _read_record(file, length)):
+        if length <= max_bytes and end <= size and (record := _read_record(file, columns, length)):
             yield start, end, record
             # If bytes were cut out of this entry unnoticed, the next one starts inside it.
             start, search_from = end, start + 1
@@ -119,16 +123,18 @@ def _next_start(file: BinaryIO, offset: int, size: int) -> int:
     return size
 
 
-def _read_record(file: BinaryIO, length: int) -> Record | None:
+def _read_record(file: BinaryIO, columns: Columns, length: int) -> Record | None:
     content = file.read(length)
     try:
         record = _decode(content)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return None
-    if len(record.values) != record.ranks * RANK_BYTES:
+    if len(record.values) != record.ranks * VALUE_BYTES * len(columns):
         return None
     if content[0] != _MAP_WITHOUT_CHECKSUM:
         return record if zlib.crc32(content) == _CRC_RESIDUE else None
+    if columns != FORMAT_1_COLUMNS:  # Only the first release wrote entries without a checksum.
+        return None
     after = file.read(_FIRST_KEY_AT + len(_FIRST_KEY))
     file.seek(-len(after), os.SEEK_CUR)
     # Damage that starts in the table and runs on leaves the entry readable, so one before damage must prove itself.
@@ -137,7 +143,7 @@ def _read_record(file: BinaryIO, length: int) -> Record | None:
 
 def _is_plausible(record: Record) -> bool:
     values = record.values
-    if record.steps < 1 or not 0 <= record.time < 1e11 or bytes(RANK_BYTES) in values or _FIRST_KEY in values:
+    if record.steps < 1 or not 0 <= record.time < 1e11 or _ZERO_RANK in values or _FIRST_KEY in values:
         return False  # A rank's worth of zeros includes a step of no time. The year 5000 is 1e11.
     if max(values[3::4], default=0) < 0x58:  # By their high bytes, all are positive and small. This spares numpy.
         return True
@@ -153,10 +159,10 @@ def _ends_cleanly(content: bytes, after: bytes) -> bool:
 
 
 def _adds_up(record: Record) -> bool:
-    table = np.frombuffer(record.values, "<f4").reshape(record.ranks, len(COLUMNS))
+    table = np.frombuffer(record.values, "<f4").reshape(record.ranks, len(FORMAT_1_COLUMNS))
     with np.errstate(invalid="ignore"):  # Damage can make signalling NaNs.
-        seconds, phases = table[:, 0], table[:, -len(STEP_PHASES) :].sum(axis=1)
-        untimed = np.isnan(table[:, -len(STEP_PHASES) :]).all(axis=1)
+        seconds, phases = table[:, 0], table[:, -len(FORMAT_1_PHASES) :].sum(axis=1)
+        untimed = np.isnan(table[:, -len(FORMAT_1_PHASES) :]).all(axis=1)
         return bool((untimed | (np.abs(phases - seconds) < PHASES_TOLERANCE * seconds)).all())
 
 

@@ -1,5 +1,6 @@
 """The run's steps on disk, in rising order. When the file is full, its older half is merged to half the detail."""
 
+import errno
 import shutil
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -8,7 +9,11 @@ from typing import BinaryIO
 
 import numpy as np
 
-from rankwatch.runs.step_file import MAX_ENTRY_BYTES, Damage, Record, encode, is_cut_off, scan
+from rankwatch.base.errors import InputError
+from rankwatch.runs.run_folder import read_manifest
+from rankwatch.runs.step_columns import Columns, convert
+from rankwatch.runs.step_file import Damage, Record, encode, is_cut_off, max_entry_bytes, scan
+from rankwatch.schema.measurements import SAVED_COLUMNS
 from rankwatch.state.window import COLUMNS, Floats, Row
 
 MAX_BYTES = 64 * 1024 * 1024
@@ -22,32 +27,42 @@ class Entry:
     steps: int
     time: float
     ranks: int
-    values: bytes  # Rank by `COLUMNS`, little-endian float32, for one mean step. NaN where unknown.
+    values: bytes  # Rank by `columns`, little-endian float32, for one mean step. NaN where unknown.
+    columns: Columns = SAVED_COLUMNS
 
     @classmethod
     def of(cls, row: Row, earlier_steps: int, wall_time: float) -> "Entry":
         values = row.values.take(_SAVED, axis=1).astype("<f4")
         return cls(earlier_steps + row.step, row.steps, wall_time, len(values), values.tobytes())
 
-    def table(self) -> Floats:
-        return np.frombuffer(self.values, "<f4").reshape(self.ranks, len(COLUMNS))
+    def table(self, columns: Columns = SAVED_COLUMNS) -> Floats:
+        """The values as rank by `columns`, whichever columns they were saved in."""
+        return convert(np.frombuffer(self.values, "<f4").reshape(self.ranks, len(self.columns)), self.columns, columns)
 
 
 class StepLog:
+    """Appends to a run folder's log, in the columns that its run.json gives. Another release may have created it."""
+
     def __init__(self, path: Path, max_bytes: int = MAX_BYTES) -> None:
         self._path = path
         self._max_bytes = max_bytes
+        self._columns: Columns = ()  # Empty until the first write, so that only the writing thread reads the disk.
         self._last_step: int | None = None  # None until the file has been read, and after a write has failed.
 
     def append(self, entries: list[Entry]) -> None:
         """Save the steps that the file doesn't have yet. An entry that overlaps them counts only for its new steps."""
+        try:
+            self._columns = columns = self._columns or _columns_of(self._path)
+        except InputError as error:  # Entries in guessed columns could never be read.
+            raise OSError(errno.EINVAL, str(error)) from None
         last_step = self._recover() if self._last_step is None else self._last_step
         self._last_step = None
         with self._path.open("ab") as file:
             for entry in entries:
                 if entry.step > last_step:
                     steps = min(entry.steps, entry.step - last_step)
-                    file.write(encode(entry.step, steps, entry.time, entry.ranks, entry.values))
+                    values = entry.values if entry.columns == columns else entry.table(columns).tobytes()
+                    file.write(encode(entry.step, steps, entry.time, entry.ranks, values))
                     last_step = entry.step
             size = file.tell()
         self._last_step = last_step
@@ -58,10 +73,10 @@ class StepLog:
         """The last saved step. Removes an entry that a kill or a full disk cut off, and leaves any other damage."""
         last_step = whole_bytes = 0
         with self._path.open("a+b") as file:
-            for _, end, record in scan(file):
+            for _, end, record in scan(file, self._columns):
                 last_step, whole_bytes = record.step, end
             file.seek(whole_bytes)
-            if is_cut_off(file.read(2 * MAX_ENTRY_BYTES)):
+            if is_cut_off(file.read(2 * max_entry_bytes(self._columns))):
                 file.truncate(whole_bytes)
         return last_step
 
@@ -70,7 +85,7 @@ class StepLog:
         draft = self._path.with_name(f".{self._path.name}.draft")
         try:
             with self._path.open("rb") as file, draft.open("wb") as merged:
-                _merge_older_half(file, size, merged)
+                _merge_older_half(file, self._columns, size, merged)
                 size = merged.tell()
             draft.replace(self._path)
         finally:
@@ -81,24 +96,31 @@ class StepLog:
 def read(path: Path, damage: list[Damage] | None = None) -> Iterator[Entry]:
     """Every whole entry, with each step once. Damaged stretches are skipped, and added to `damage`."""
     if path.exists():
+        columns = _columns_of(path)
         with path.open("rb") as file:
-            for _, _, record in scan(file, damage=damage):
-                yield Entry(record.step, record.steps, record.time, record.ranks, record.values)
+            for _, _, record in scan(file, columns, damage=damage):
+                yield Entry(record.step, record.steps, record.time, record.ranks, record.values, columns)
 
 
-def _merge_older_half(file: BinaryIO, size: int, merged: BinaryIO) -> None:
+def _columns_of(path: Path) -> Columns:
+    """The columns of a log, from the run.json beside it. A log that is in no run folder has this release's."""
+    manifest = read_manifest(path.parent)
+    return manifest.columns if manifest else SAVED_COLUMNS
+
+
+def _merge_older_half(file: BinaryIO, columns: Columns, size: int, merged: BinaryIO) -> None:
     """Merge it into even spans of steps, so that the start keeps as much detail as the middle. Copy the rest."""
-    first = next(scan(file), None)
+    first = next(scan(file, columns), None)
     if first is None:
         return
-    middle = next(scan(file, size // 2), first)[2]
+    middle = next(scan(file, columns, size // 2), first)[2]
     steps_per_byte = (middle.step - middle.steps - (first[2].step - first[2].steps)) / (size / 4)
     if middle is first[2]:  # The newer half is all damage, so the older one holds every step.
-        steps_per_byte = sum(record.steps for _, _, record in scan(file)) / (size / 4)
+        steps_per_byte = sum(record.steps for _, _, record in scan(file, columns)) / (size / 4)
     groups: list[list[Record]] = []
     batch_bytes = missing_steps = ranks = 0
     copy_from = size
-    for start, end, record in scan(file):
+    for start, end, record in scan(file, columns):
         if start >= size // 2:
             copy_from = start
             break

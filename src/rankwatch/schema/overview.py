@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from rankwatch.schema.finding import Finding, Severity
+from rankwatch.schema.measurements import FORMAT_1_PHASES
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.profile import ProfileProgress
 from rankwatch.schema.rank import RankState
@@ -86,7 +87,7 @@ class RankRow:
     device: str | None
     steps: int
     step_seconds: float | None
-    phases: tuple[float, ...] | None  # Seconds, in the order of `STEP_PHASES`.
+    phases: tuple[float, ...] | None  # Seconds, in the order of `Overview.phase_names`.
     behind_ratio: float | None  # Own work past its peers' median, as a share of a step.
     samples_per_second: float | None
     memory_bytes: int | None
@@ -119,6 +120,7 @@ class Overview:
     paused_seconds: float | None  # Since the last step, if that is unusually long ago.
     findings: tuple[Finding, ...]  # Gravest first,
     ranks: tuple[RankRow, ...]  # and worst first.
+    phase_names: tuple[str, ...] = FORMAT_1_PHASES  # A hub of the first release sends none.
     pace: dict[Span, Series]
     heat: dict[Span, HeatMap]
     gauges: Gauges

@@ -60,6 +60,11 @@ class Phase(str, Enum):
         def value(self) -> str: ...
 
     @classmethod
+    def named(cls, name: str) -> "Phase":
+        """`Phase(name)`, which mypy would check against the signature of `__new__`."""
+        return cls(name)  # type: ignore[arg-type]
+
+    @classmethod
     def _missing_(cls, value: object) -> "Phase | None":
         """Make a stand-in for a phase that a later release saved, so that its files open and show the phase's name."""
         if not isinstance(value, str) or not is_phase_name(value):

@@ -4,6 +4,7 @@ It is an array of doubles and then a JSON text. The doubles are the live fields,
 process group, the seconds of each section, and a ring of step records. Times are CLOCK_MONOTONIC.
 """
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Final
 
@@ -65,6 +66,13 @@ class Column:
     HOST_BOUND: Final = PHASES + len(STEP_PHASES)
     SIZE: Final = HOST_BOUND + len(STEP_PHASES)
 
+
+def record_names(measurements: Iterable[str], phases: Sequence[str]) -> tuple[str, ...]:
+    """A name for each column of a step record that holds these measurements and phases."""
+    return ("step", "seconds", "timed_steps", *measurements, *phases, *(f"{phase}.host_bound" for phase in phases))
+
+
+RECORD_NAMES = record_names((each.name for each in MEASUREMENTS), [phase.value for phase in STEP_PHASES])
 
 SEQUENCES_AT = Live.SIZE
 SECTIONS_AT = SEQUENCES_AT + MAX_GROUPS

@@ -9,7 +9,7 @@ from rankwatch.schema.phases import Phase
 from rankwatch.schema.slot import Column
 from rankwatch.schema.status import Use
 from rankwatch.state.throughput_meter import ThroughputMeter
-from rankwatch.state.window import Row, column
+from rankwatch.state.window import PAUSE_COLUMNS, Row, column
 
 # From 1 ms to 800 s, with a step of about a quarter, so that a quantile shows a change of that size.
 STEP_BOUNDS_SECONDS = tuple(
@@ -64,7 +64,7 @@ class JobTotals:
         if not values.size:
             return
         total = values.sum(axis=0).tolist()
-        pause = total[column(Phase.EVAL)] + total[column(Phase.CHECKPOINT)]
+        pause = sum(total[index] for index in PAUSE_COLUMNS)
         communication = float(values[:, _WAIT].min()) * len(values)
         behind = total[_WAIT] - communication
         usual = self.usual_step_seconds or seconds

@@ -7,9 +7,10 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from rankwatch.schema.phases import OWN_PHASES, STEP_PHASES, Phase
+from rankwatch.schema.measurements import SAVED_COLUMNS
+from rankwatch.schema.phases import OWN_PHASES, PAUSE_PHASES, STEP_PHASES, Phase
 from rankwatch.schema.rows import window_rows
-from rankwatch.schema.slot import Column
+from rankwatch.schema.slot import RECORD_NAMES, Column
 
 Floats = NDArray[np.floating]
 
@@ -23,14 +24,9 @@ def column(phase: Phase) -> int:
     return Column.PHASES + STEP_PHASES.index(phase)
 
 
-COLUMNS = {  # Those that are saved, in the step log and in step tables.
-    "seconds": Column.SECONDS,
-    "samples": Column.SAMPLES,
-    "tokens": Column.TOKENS,
-    **{phase.value: column(phase) for phase in STEP_PHASES},
-}
+COLUMNS = {name: RECORD_NAMES.index(name) for name in SAVED_COLUMNS}  # Where a step record has each saved column.
 _OWN_COLUMNS = np.array([column(phase) for phase in OWN_PHASES])
-_EVAL, _CHECKPOINT = column(Phase.EVAL), column(Phase.CHECKPOINT)
+PAUSE_COLUMNS = [column(phase) for phase in PAUSE_PHASES]
 
 
 @dataclass(frozen=True)
@@ -45,7 +41,8 @@ class Row:
     @cached_property
     def pauses(self) -> Floats:
         """Each rank's evaluation and checkpoints."""
-        return self.values[:, _EVAL] + self.values[:, _CHECKPOINT]
+        seconds: Floats = self.values.take(PAUSE_COLUMNS, axis=1).sum(axis=1)
+        return seconds
 
     @cached_property
     def has_pause(self) -> bool:

@@ -6,9 +6,10 @@ from functools import lru_cache
 from typing import Any, Generic, Literal, TypeVar
 
 from rankwatch.schema.hardware import CLOCK_EVENTS
+from rankwatch.schema.measurements import MEASUREMENTS, Measurement
 from rankwatch.schema.phases import STEP_PHASES
 from rankwatch.schema.report import GpuReading, Link, NodeMemory, Usage
-from rankwatch.schema.slot import Column
+from rankwatch.schema.slot import RECORD_NAMES, Column
 from rankwatch.schema.status import JobPhase
 from rankwatch.state.job import Job
 from rankwatch.state.rank_record import RankRecord
@@ -39,6 +40,11 @@ def _by_role(record: RankRecord, read: Callable[[Usage], float]) -> Samples:
 def _phases(record: RankRecord) -> Samples:
     totals = record.totals.tolist()
     return zip(_PHASES, totals[Column.PHASES :], strict=False) if totals[Column.TIMED_STEPS] else []
+
+
+def _counter(measurement: Measurement, meaning: str) -> Metric[RankRecord]:
+    index, if_zero = RECORD_NAMES.index(measurement.name), None if measurement.zero_is_unknown else 0.0
+    return Metric(f"{measurement.name}_total", meaning, lambda record: record.total(index) or if_zero, combine="sum")
 
 
 def _rates(record: RankRecord) -> Samples:
@@ -98,18 +104,7 @@ JOB_METRICS: tuple[Metric[Job], ...] = (
 
 RANK_METRICS: tuple[Metric[RankRecord], ...] = (
     Metric("steps_total", "Steps that the rank has completed.", lambda record: record.total(Column.STEP)),
-    Metric(
-        "samples_total",
-        "Samples that the rank has trained on.",
-        lambda record: record.total(Column.SAMPLES) or None,
-        combine="sum",
-    ),
-    Metric(
-        "tokens_total",
-        "Tokens that the rank has trained on.",
-        lambda record: record.total(Column.TOKENS) or None,
-        combine="sum",
-    ),
+    *(_counter(each, each.metric) for each in MEASUREMENTS if each.metric),
     Metric(
         "progress_age_seconds",
         "Time since the rank ended a step, as of its agent's last report.",

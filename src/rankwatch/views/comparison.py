@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rankwatch.schema.overview import Gauges
-from rankwatch.schema.phases import STEP_PHASES, Phase
+from rankwatch.schema.phases import PAUSE_PHASES, STEP_PHASES
 from rankwatch.schema.status import Status
 from rankwatch.state.window import PAUSE_SHARE, Floats
 from rankwatch.views.status import counted_ratio
@@ -18,7 +18,7 @@ MIN_BLOCKS = 4
 T_VALUES = {4: 3.18, 5: 2.78, 6: 2.57, 7: 2.45, 8: 2.36, 9: 2.31, 10: 2.26}  # Student's, at 95%, by blocks.
 FLOOR_RATIO = 0.01  # Of a step. Two launches of one job differ by this, however steady each is.
 MEMORY_NOISE_RATIO = 0.05  # A peak is one figure, with no spread of its own. Allocators vary by a few percent.
-PAUSES = (Phase.EVAL.value, Phase.CHECKPOINT.value)
+PAUSES = tuple(phase.value for phase in PAUSE_PHASES)
 
 
 @dataclass(frozen=True)
@@ -64,15 +64,17 @@ def measure(
 ) -> Measured | None:
     """From each entry's number of steps and table of rank by `names`. None if no step was timed after the first."""
     at = {name: index for index, name in enumerate(names)}
+    timed_at = [at["seconds"], *(at[phase.value] for phase in STEP_PHASES)]
+    pauses_at = [at[name] for name in PAUSES]
     counts, means, paused = [], [], []
     for steps, table in entries:
-        known = table[np.isfinite(table).all(axis=1)]
+        known = table[np.isfinite(table.take(timed_at, axis=1)).all(axis=1)]
         if not len(known):  # A step whose phases weren't timed still has its length.
             known = table[np.isfinite(table[:, at["seconds"]])]
         if len(known):
             counts.append(steps)
             means.append(known.mean(axis=0, dtype=float))
-            pauses = known[:, at[PAUSES[0]]] + known[:, at[PAUSES[1]]]
+            pauses = known.take(pauses_at, axis=1).sum(axis=1)
             paused.append(bool(pauses.max() > PAUSE_SHARE * means[-1][at["seconds"]]))
     weights = np.array(counts, float)
     warm = weights.cumsum() - weights >= max(min(WARM_UP_SHARE * weights.sum(), WARM_UP_STEPS), 1)

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from rankwatch.base.text import PREFIX, amount, block, duration, line, name_ranks, plural, printable
 from rankwatch.detectors.store import Change
 from rankwatch.schema.finding import Finding, Severity, State
-from rankwatch.schema.phases import STEP_PHASES
 from rankwatch.schema.status import JobPhase, Outcome, Status, Use
 from rankwatch.state.job import Job
 from rankwatch.views import throughput
+from rankwatch.views.phase_styles import phases_of
 
 LISTED_DEVICES = 16  # Ranks. Past this, the first line gives counts.
 RECALLED_FINDINGS = 10
@@ -97,7 +97,8 @@ def headline(status: Status) -> str:
 
 def shares(status: Status) -> list[tuple[str, str]]:
     """Where a step's time went, and all of the ranks' time."""
-    step = {phase.value: sum(rank.phase_seconds[phase.value] or 0 for rank in status.ranks) for phase in STEP_PHASES}
+    names = [phase.value for phase in phases_of(status.ranks)]
+    step = {name: sum(rank.phase_seconds.get(name) or 0 for rank in status.ranks) for name in names}
     rows = throughput.describe(status.throughput)
     if any(step.values()):
         rows.append(("step", _percentages(step, sum(step.values()))))

@@ -7,19 +7,20 @@ from statistics import fmean, median_low
 from rankwatch.base.text import name_ranks, plural
 from rankwatch.schema.finding import Finding, Kind, Severity, State
 from rankwatch.schema.overview import End, Gauges, Overview, RankRow, Verdict
-from rankwatch.schema.phases import OWN_PHASES, STEP_PHASES, Phase
+from rankwatch.schema.phases import OWN_PHASES, Phase
 from rankwatch.schema.rank import RankState
 from rankwatch.schema.status import JobPhase, Outcome, RankStatus, Status
 from rankwatch.state.trend import Trend
 from rankwatch.views.console import ending_text
 from rankwatch.views.pause import open_pause_finding, show_waiting, victims_of
+from rankwatch.views.phase_styles import phases_of
 from rankwatch.views.status import counted_ratio
 
 PAUSE_SECONDS, PAUSE_STEPS = 5.0, 3  # With no step for longer than both, the last rates no longer hold.
 LEVEL_RATIO = 0.02  # Ranks that are less far behind stay in order, or noise would shuffle them every second.
 _GRAVITY = {Severity.CRITICAL: 0, Severity.WARNING: 1, Severity.INFO: 2, None: 2}
 _TONES = {Outcome.FINISHED: "good", Outcome.CANCELLED: Severity.WARNING.value}
-_STEP_PHASES, _OWN_PHASES = [phase.value for phase in STEP_PHASES], [phase.value for phase in OWN_PHASES]
+_OWN_PHASES = [phase.value for phase in OWN_PHASES]
 
 
 def overview_of(
@@ -39,7 +40,8 @@ def overview_of(
         status = show_waiting(status, victims_of(cause))
         pauses[trend.end, end.at if end else status.updated_at] = cause.ranks if cause else ()
     trend = trend.with_pauses(pauses)
-    rows = _rows(status, findings, gauges, is_over=end is not None)
+    phase_names = tuple(phase.value for phase in phases_of(status.ranks))
+    rows = _rows(status, findings, gauges, phase_names, is_over=end is not None)
     blamed = {row.rank for row in rows if row.blamed}
     gpus = sorted(gauges.gpus, key=lambda gpu: gpu.rank not in blamed)
     return Overview(
@@ -51,6 +53,7 @@ def overview_of(
         paused_seconds=paused_seconds,
         findings=tuple(findings),
         ranks=rows,
+        phase_names=phase_names,
         pace=trend.pace(counted_ratio(status)),
         heat=trend.heat(peers_of(status).values()),
         gauges=replace(gauges, rank_bytes={}, gpus=tuple(gpus)),
@@ -94,14 +97,16 @@ def _verdict(status: Status, findings: Sequence[Finding], *, ended: bool, paused
     return Verdict("No step lately", "plain") if paused else Verdict(f"Healthy{past}", "good")
 
 
-def _rows(status: Status, findings: Sequence[Finding], gauges: Gauges, *, is_over: bool) -> tuple[RankRow, ...]:
+def _rows(
+    status: Status, findings: Sequence[Finding], gauges: Gauges, phase_names: Sequence[str], *, is_over: bool
+) -> tuple[RankRow, ...]:
     blamed = {
         rank: finding.severity
         for finding in reversed(findings)
         if finding.state is State.OPEN and finding.severity is not Severity.INFO
         for rank in finding.ranks
     }
-    timed = [rank for rank in status.ranks if rank.phase_seconds.get("wait") is not None]
+    timed = [rank for rank in status.ranks if any(seconds is not None for seconds in rank.phase_seconds.values())]
     own = {rank.rank: sum(rank.phase_seconds.get(phase) or 0 for phase in _OWN_PHASES) for rank in timed}
     usual = {
         role: median_low([own[rank] for rank in ranks if rank in own] or [0])
@@ -115,6 +120,7 @@ def _rows(status: Status, findings: Sequence[Finding], gauges: Gauges, *, is_ove
             own[rank.rank] - usual[rank.role] if rank.rank in own else None,
             blamed.get(rank.rank),
             gauges,
+            phase_names,
         )
         for rank in status.ranks
     ]
@@ -131,12 +137,17 @@ def _doing(rank: RankStatus, *, failed_itself: bool) -> str:
 
 
 def _row(
-    rank: RankStatus, doing: str, excess_seconds: float | None, blamed: Severity | None, gauges: Gauges
+    rank: RankStatus,
+    doing: str,
+    excess_seconds: float | None,
+    blamed: Severity | None,
+    gauges: Gauges,
+    phase_names: Sequence[str],
 ) -> RankRow:
     """Figures are rounded, which makes a large job's reply a fraction of the size once it is compressed."""
     step, phases, behind = rank.step_seconds, None, None
     if step and excess_seconds is not None:
-        phases = tuple(round(rank.phase_seconds.get(phase) or 0.0, 5) for phase in _STEP_PHASES)
+        phases = tuple(round(rank.phase_seconds.get(phase) or 0.0, 5) for phase in phase_names)
         behind = round(max(excess_seconds, 0) / step, 3)
     return RankRow(
         rank=rank.rank,

@@ -8,6 +8,8 @@ from importlib import resources
 import msgspec
 
 from rankwatch.schema.overview import Overview, Series, Span
+from rankwatch.schema.phases import STEP_PHASES
+from rankwatch.views.phase_styles import style_of
 from rankwatch.views.profile import Table
 
 _SCRIPTS = (
@@ -35,12 +37,21 @@ def saved_page(overview: Overview, ranks: Mapping[int, dict[Span, Series]], prof
 
 
 def _page(content: str, *, connect: str) -> bytes:
-    style, script = _asset("page.css"), '"use strict";\n' + "".join(map(_asset, _SCRIPTS))
+    style, script = _phase_colours() + _asset("page.css"), '"use strict";\n' + "".join(map(_asset, _SCRIPTS))
     policy = (
         f"default-src 'none'; img-src data:; base-uri 'none'; form-action 'none'; connect-src {connect}; "
         f"style-src {_digest(style)}; script-src {_digest(script)}"
     )
     return _asset("page.html").format(policy=policy, style=style, script=script, content=content).encode()
+
+
+def _phase_colours() -> str:
+    """CSS that gives each phase a colour variable and a class. It comes before page.css, which may override it."""
+    colours = {phase.value: style_of(phase).page for phase in STEP_PHASES}
+    return "".join(
+        f":root {{ --{name}: {colour}; }} i.{name} {{ background: var(--{name}); }}\n"
+        for name, colour in colours.items()
+    )
 
 
 def _asset(name: str) -> str:

@@ -8,10 +8,11 @@ from rich.text import Text
 
 from rankwatch.base.text import PREFIX, amount, plural, printable
 from rankwatch.schema.finding import Finding, Severity, State
-from rankwatch.schema.phases import STEP_PHASES
+from rankwatch.schema.phases import Phase
 from rankwatch.schema.status import RankStatus, Status
 from rankwatch.views.console import finding_block, headline, shares
-from rankwatch.views.terminal import HEADINGS, milliseconds
+from rankwatch.views.phase_styles import phases_of, style_of
+from rankwatch.views.terminal import milliseconds
 
 LISTED_RANKS = 32
 _STYLES = {Severity.INFO: "cyan", Severity.WARNING: "yellow", Severity.CRITICAL: "red"}
@@ -22,7 +23,9 @@ def render(status: Status, findings: Sequence[Finding]) -> RenderableType:
     parts += [Text(f"  {label:<8} {printable(text)}") for label, text in shares(status)] + [""]
     parts += [render_findings(findings), ""]
     blamed = {rank for finding in findings for rank in finding.ranks}
-    ranks = sorted(status.ranks, key=lambda rank: (rank.rank not in blamed, rank.phase_seconds.get("wait") or 0))
+    ranks = sorted(
+        status.ranks, key=lambda rank: (rank.rank not in blamed, rank.phase_seconds.get(Phase.WAIT.value) or 0)
+    )
     parts.append(_table(sorted(ranks[:LISTED_RANKS], key=lambda rank: rank.rank)))
     if len(ranks) > LISTED_RANKS:
         parts.append(f"{plural(len(ranks) - LISTED_RANKS, 'rank')} that waited longer are left out. --json has all.")
@@ -39,9 +42,9 @@ def render_findings(findings: Sequence[Finding]) -> RenderableType:
 
 
 def _table(ranks: list[RankStatus]) -> Table:
-    phases = [phase for phase in STEP_PHASES if any(rank.phase_seconds.get(phase.value) for rank in ranks)]
+    phases = [phase for phase in phases_of(ranks) if any(rank.phase_seconds.get(phase.value) for rank in ranks)]
     table = Table(title="Milliseconds per step", title_justify="left", box=None, padding=(0, 1, 0, 0))
-    for heading in ("rank", "node", "steps", "step", *(HEADINGS.get(p, p.value) for p in phases), "samples/s"):
+    for heading in ("rank", "node", "steps", "step", *(style_of(phase).heading for phase in phases), "samples/s"):
         table.add_column(heading, justify="left" if heading == "node" else "right", no_wrap=heading != "node")
     for rank in ranks:
         times = (rank.step_seconds, *(rank.phase_seconds.get(phase.value) for phase in phases))

@@ -6,9 +6,6 @@ import sys
 from rich.console import Console, RenderableType
 
 from rankwatch.base.text import size as known_size
-from rankwatch.schema.phases import Phase
-
-HEADINGS = {Phase.FORWARD: "fwd", Phase.BACKWARD: "bwd", Phase.OPTIMIZER: "optim", Phase.CHECKPOINT: "ckpt"}
 
 
 def open_console() -> Console:

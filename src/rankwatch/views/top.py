@@ -9,28 +9,18 @@ from rich.text import Text
 from rankwatch.base.text import amount, duration, plural, printable
 from rankwatch.schema.finding import Finding, State
 from rankwatch.schema.overview import GpuRow, Overview, RankRow, Span
-from rankwatch.schema.phases import STEP_PHASES, Phase
+from rankwatch.schema.phases import OWN_PHASES, Phase
 from rankwatch.schema.rank import RankState
 from rankwatch.schema.status import Use
-from rankwatch.views.terminal import HEADINGS, milliseconds, size
+from rankwatch.views.phase_styles import style_of
+from rankwatch.views.terminal import milliseconds, size
 
 FINDINGS_SHARE = 0.45  # Of the screen's lines, at most, so that the worst ranks always show.
 NODE_WIDTH = 12  # At 80 columns. A wider terminal gives it a quarter of the rest.
 _TONES = {"good": "green", "info": "cyan", "warning": "yellow", "critical": "red", "plain": "default"}
-# The nearest of 256 colours to the page's, and a letter for a terminal with no colour.
-_BARS = {
-    Phase.DATA: ("d", "color(214)"),
-    Phase.FORWARD: ("f", "color(74)"),
-    Phase.BACKWARD: ("b", "color(25)"),
-    Phase.OPTIMIZER: ("o", "color(36)"),
-    Phase.EVAL: ("e", "color(227)"),
-    Phase.CHECKPOINT: ("c", "color(175)"),
-    Phase.OTHER: ("-", "color(244)"),
-    Phase.WAIT: (".", "dim"),
-}
-_Marks = dict[Phase, tuple[str, str]]
+_Marks = dict[Phase, tuple[str, str]]  # The character and the style of each phase's bar, in the order of drawing.
 _SPARKS = "▁▂▃▄▅▆▇"
-_PLAIN_PHASES = (Phase.DATA, Phase.FORWARD, Phase.BACKWARD)
+_PLAIN_PHASES = (Phase.DATA, Phase.FORWARD, Phase.BACKWARD)  # Those that always get a column where there are no bars.
 
 
 def screen(overview: Overview, console: Console, *, first: int = 0, lost: bool = False) -> RenderableType:
@@ -45,7 +35,7 @@ def screen(overview: Overview, console: Console, *, first: int = 0, lost: bool =
     for line in lines:
         line.no_wrap, line.overflow = True, "ellipsis"
     rows = overview.ranks[first : first + max(height - len(lines) - 2, 1)]
-    marks = _marks(console)
+    marks = _marks(overview, console)
     keys = (
         f"{first + 1}-{first + len(rows)} of {len(overview.ranks):,}, j/k scroll, "
         if len(rows) < len(overview.ranks)
@@ -53,8 +43,8 @@ def screen(overview: Overview, console: Console, *, first: int = 0, lost: bool =
     )
     footer = Text(no_wrap=True, overflow="ellipsis").append(f"{keys}q quits ", "dim")
     for phase, (mark, style) in marks.items():
-        if any(_seconds(row, phase) for row in rows):
-            footer.append(f" {mark}", style).append(f" {HEADINGS.get(phase, phase.value)}")
+        if any(_seconds(overview, row, phase) for row in rows):
+            footer.append(f" {mark}", style).append(f" {style_of(phase).heading}")
     return Group(*lines, _table(overview, rows, width, marks), footer)
 
 
@@ -67,10 +57,18 @@ def plain(overview: Overview, console: Console) -> str:
     return "\n".join(line.plain.rstrip() for line in lines)
 
 
-def _marks(console: Console) -> _Marks:
+def _marks(overview: Overview, console: Console) -> _Marks:
+    phases = sorted(map(Phase.named, overview.phase_names), key=lambda phase: phase is Phase.WAIT)
     if console.color_system is None or console.no_color or console.options.ascii_only:
-        return _BARS
-    return {phase: ("·" if phase is Phase.WAIT else "▆", style) for phase, (_, style) in _BARS.items()}
+        return {phase: (style_of(phase).letter, style_of(phase).terminal) for phase in phases}
+    return {phase: ("·" if phase is Phase.WAIT else "▆", style_of(phase).terminal) for phase in phases}
+
+
+def _plain_phases(overview: Overview) -> list[Phase]:
+    """The phases that get a column of figures: the usual ones, and any own work that the script marks as a section."""
+    marked = [phase for phase in OWN_PHASES if phase.spec.set_by_section]
+    used = [phase for phase in marked if any(_seconds(overview, row, phase) for row in overview.ranks)]
+    return [*_PLAIN_PHASES, *used, Phase.WAIT]
 
 
 def _title(overview: Overview, lost: bool) -> Text:
@@ -151,8 +149,8 @@ def _table(overview: Overview, rows: tuple[RankRow, ...], width: int, marks: _Ma
         "last in" if overview.end else "now in": _doing_cell,
         "step ms": lambda row: milliseconds(row.step_seconds),
     }
-    for phase in (Phase.WAIT,) if bars else (*_PLAIN_PHASES, Phase.WAIT):
-        columns[HEADINGS.get(phase, phase.value)] = _phase_cell(phase)
+    for phase in [Phase.WAIT] if bars else _plain_phases(overview):
+        columns[style_of(phase).heading] = _phase_cell(overview, phase)
     columns["behind"] = lambda row: "-" if row.behind_ratio is None else f"{row.behind_ratio:.0%}"
     columns["memory"] = lambda row: size(row.memory_bytes).replace(" ", "").removesuffix("iB")
     if gpus:
@@ -174,28 +172,30 @@ def _table(overview: Overview, rows: tuple[RankRow, ...], width: int, marks: _Ma
     for row, texts in zip(rows, cells, strict=True):
         text.append("\n" + line(texts), f"bold {_TONES[row.blamed.value]}" if row.blamed else "")
         if marks and row.phases and longest and bar_width > 0:
-            text.append(" ").append(_bar(row, bar_width / longest, marks))
+            text.append(" ").append(_bar(overview, row, bar_width / longest, marks))
     return text
 
 
-def _bar(row: RankRow, cells_per_second: float, marks: _Marks) -> Text:
+def _bar(overview: Overview, row: RankRow, cells_per_second: float, marks: _Marks) -> Text:
     bar, seconds = Text(), 0.0
     for phase, (mark, style) in marks.items():
-        seconds += _seconds(row, phase) or 0
+        seconds += _seconds(overview, row, phase) or 0
         bar.append(mark * (round(seconds * cells_per_second) - len(bar)), style)
     return bar
 
 
-def _seconds(row: RankRow, phase: Phase) -> float | None:
-    return row.phases[STEP_PHASES.index(phase)] if row.phases else None
+def _seconds(overview: Overview, row: RankRow, phase: Phase) -> float | None:
+    if not row.phases:
+        return None
+    return row.phases[overview.phase_names.index(phase.value)] if phase.value in overview.phase_names else 0.0
 
 
 def _doing_cell(row: RankRow) -> str:
-    return HEADINGS.get(row.phase, row.doing) if row.doing == row.phase.value else row.doing
+    return style_of(row.phase).heading if row.doing == row.phase.value else row.doing
 
 
-def _phase_cell(phase: Phase) -> Callable[[RankRow], str]:
-    return lambda row: milliseconds(_seconds(row, phase))
+def _phase_cell(overview: Overview, phase: Phase) -> Callable[[RankRow], str]:
+    return lambda row: milliseconds(_seconds(overview, row, phase))
 
 
 def _gpu_cell(gpu: GpuRow | None) -> str:

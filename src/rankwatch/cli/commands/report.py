@@ -27,10 +27,9 @@ def execute(options: argparse.Namespace) -> int:
     import msgspec
 
     from rankwatch.cli.html_report import write_html
-    from rankwatch.readers.step_table import write_table
+    from rankwatch.readers.step_table import table_columns, write_table
     from rankwatch.runs.run_folder import as_json, open_run
     from rankwatch.runs.saved import entries_of, warn_of_damage
-    from rankwatch.state.window import COLUMNS
     from rankwatch.views.pause import with_saved_pause
     from rankwatch.views.report import render
     from rankwatch.views.terminal import show
@@ -40,8 +39,9 @@ def execute(options: argparse.Namespace) -> int:
     if options.html:
         write_html(options.html, shown)
     if options.csv:
-        entries = ((entry.step, entry.steps, entry.table()) for entry in entries_of(run))
-        write_table(options.csv, list(COLUMNS), entries, {rank.rank: rank.role for rank in run.status.ranks})
+        columns = table_columns(run.columns)
+        entries = ((entry.step, entry.steps, entry.table(columns)) for entry in entries_of(run))
+        write_table(options.csv, columns, entries, {rank.rank: rank.role for rank in run.status.ranks})
     if options.json:
         print(as_json(msgspec.to_builtins(run.status) | {"findings": run.findings}).decode(), end="")
     else:

@@ -8,9 +8,15 @@ from rankwatch.probe.slot import SlotWriter
 from rankwatch.probe.timing import buckets
 from rankwatch.probe.timing.buckets import GAP, STEP_PHASE_COUNT
 from rankwatch.probe.timing.device_clock import DeviceClock
-from rankwatch.schema.slot import SECTIONS_AT, Column, Live
+from rankwatch.schema.measurements import MEASUREMENTS, measurement_index
+from rankwatch.schema.slot import SECTIONS_AT, Live
 
-SAMPLES, TOKENS, ELEMENTS, GC_SECONDS, COMPILE_SECONDS = range(5)  # Indices into `counts`, in the order of `Column`.
+# Indices into `Clock.counts`.
+SAMPLES = measurement_index("samples")
+TOKENS = measurement_index("tokens")
+ELEMENTS = measurement_index("elements")
+GC_SECONDS = measurement_index("gc_seconds")
+COMPILE_SECONDS = measurement_index("compile_seconds")
 _NO_HOST_BOUND = (0.0,) * STEP_PHASE_COUNT  # Only the device's clock can fill these columns.
 
 
@@ -23,7 +29,7 @@ class Clock:
         self.bucket = self.shown = buckets.STARTUP
         self.at = monotonic()  # The time of the last switch.
         self.seconds = [0.0] * buckets.COUNT
-        self.counts = [0.0] * (Column.PHASES - Column.SAMPLES)
+        self.counts = [0.0] * len(MEASUREMENTS)
         slot.live[Live.PHASE] = self.shown
         slot.live[Live.MARK_AT] = slot.live[Live.STEP_AT] = self.at
 

@@ -1,21 +1,21 @@
 // The table of ranks, and one rank's detail.
 
-const PHASES = ["data", "forward", "backward", "optimizer", "wait", "eval", "checkpoint", "other"]; // As in a row.
-const WAIT_LAST = [...PHASES.filter((phase) => phase !== "wait"), "wait"];
 const SHOWN_RANKS = 12;
 
-const secondsIn = (row, phase) => row.phases?.[PHASES.indexOf(phase)];
+// `names` is the overview's phase_names, which gives the order of each row's `phases`.
+const secondsIn = (names, row, phase) => row.phases?.[names.indexOf(phase)];
+const waitLast = (names) => [...names.filter((phase) => phase !== "wait"), "wait"];
 const doingLabel = (end) => (end ? "last in" : "now in");
 const phaseName = (phase) => [el("i", { class: phase }), phase === "wait" ? "waiting for others" : phase];
 
-function phaseBar(row, longest) {
+function phaseBar(names, row, longest) {
   const part = (phase) => el("i", {
-    class: phase, title: `${phase}: ${duration(secondsIn(row, phase))}`, css: `width: ${(99 * secondsIn(row, phase)) / longest}%`,
+    class: phase, title: `${phase}: ${duration(secondsIn(names, row, phase))}`, css: `width: ${(99 * secondsIn(names, row, phase)) / longest}%`,
   });
-  return el("div", { class: "stack" }, WAIT_LAST.filter((phase) => secondsIn(row, phase) > longest / 1000).map(part));
+  return el("div", { class: "stack" }, waitLast(names).filter((phase) => secondsIn(names, row, phase) > longest / 1000).map(part));
 }
 
-function drawRanks({ ranks, end, paused_seconds }) {
+function drawRanks({ ranks, end, paused_seconds, phase_names: names }) {
   fill(byId("ranks-title"), `Each rank's step${paused_seconds ? ", before the pause" : ""}`);
   const wanted = byId("filter").value.trim().toLowerCase().replace(/^rank\s*/, "");
   let rows = ranks.filter((row) => (/^\d+$/.test(wanted) ? row.rank === +wanted : row.node.toLowerCase().includes(wanted)));
@@ -23,14 +23,14 @@ function drawRanks({ ranks, end, paused_seconds }) {
   if (rows.length <= SHOWN_RANKS) rows = rows.sort((a, b) => !a.blamed - !b.blamed || a.rank - b.rank);
   const longest = ranks.reduce((most, row) => Math.max(most, row.phases?.reduce((a, b) => a + b) ?? 0), 0);
   byId("filter").hidden = ranks.length <= SHOWN_RANKS && !wanted;
-  fill(byId("legend"), WAIT_LAST.filter((phase) => ranks.some((row) => secondsIn(row, phase))).map((phase) => el("span", {}, phaseName(phase))));
+  fill(byId("legend"), waitLast(names).filter((phase) => ranks.some((row) => secondsIn(names, row, phase))).map((phase) => el("span", {}, phaseName(phase))));
   const columns = [
     ["rank", (row) => rankLink(row.rank)],
     ["node", (row) => row.node, "text"],
     [doingLabel(end), (row) => row.doing, "text now"],
-    ["own work, then waiting", (row) => phaseBar(row, longest), "fill"],
+    ["own work, then waiting", (row) => phaseBar(names, row, longest), "fill"],
     ["step", (row) => duration(row.step_seconds)],
-    ["wait", (row) => duration(secondsIn(row, "wait"))],
+    ["wait", (row) => duration(secondsIn(names, row, "wait"))],
     ["behind", (row) => percent(row.behind_ratio)],
     ["memory", (row) => bytes(row.memory_bytes)],
   ];
@@ -38,7 +38,7 @@ function drawRanks({ ranks, end, paused_seconds }) {
   fill(byId("ranks"), rows.length ? paged("ranks", rows, SHOWN_RANKS, "worst first", render) : note("No rank matches."));
 }
 
-function drawDetail({ ranks, findings, gauges, end }, rank, series) {
+function drawDetail({ ranks, findings, gauges, end, phase_names: names }, rank, series) {
   const row = ranks.find((each) => each.rank === rank), gpu = gauges.gpus.find((each) => each.rank === rank);
   fill(byId("detail-title"), `Rank ${rank}`);
   fill(byId("detail-facts"),
@@ -52,9 +52,9 @@ function drawDetail({ ranks, findings, gauges, end }, rank, series) {
     findings.filter((finding) => finding.state === "open" && finding.ranks.includes(rank)).map(findingCard));
   fill(byId("detail-phases"), row?.phases && table([
     ["phase", phaseName, "text"],
-    ["in a step", (phase) => duration(secondsIn(row, phase))],
-    ["share", (phase) => share(secondsIn(row, phase) / row.step_seconds)],
-  ], WAIT_LAST.filter((phase) => secondsIn(row, phase))));
+    ["in a step", (phase) => duration(secondsIn(names, row, phase))],
+    ["share", (phase) => share(secondsIn(names, row, phase) / row.step_seconds)],
+  ], waitLast(names).filter((phase) => secondsIn(names, row, phase))));
   byId("detail-chart").hidden = !series;
   if (!series) return;
   lineChart(byId("detail-chart"), {
