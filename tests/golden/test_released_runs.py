@@ -72,6 +72,11 @@ def test_report_csv_has_every_step_and_can_be_analyzed(rankwatch, run, tmp_path)
 
 
 @pytest.mark.parametrize("run", RUNS)
+def test_analyze(rankwatch, run):
+    golden.check(f"runs/{run}/analyze-folder.txt", rankwatch("analyze", run))
+
+
+@pytest.mark.parametrize("run", RUNS)
 def test_compare(rankwatch, run):
     golden.check(f"runs/{run}/compare.txt", rankwatch("compare", RUNS[0], run))
 

@@ -61,6 +61,14 @@ def test_missing_dumps_are_named_and_blamed_only_if_nothing_else_explains(tmp_pa
     assert (finding.ranks, dict(finding.details)["missing"]) == ((4,), "no dump from rank 4")
 
 
+@pytest.mark.parametrize("start", ["```json\n", "// From node-1.\n"])
+def test_a_dump_with_text_before_it_is_named_as_unread(tmp_path, start):
+    save(tmp_path, play("blocked", 4), lambda dump: json.dumps(dump).encode(), "trace_{}.json")
+    (tmp_path / "trace_4.json").write_text(start + (tmp_path / "trace_4.json").read_text())
+    (finding,) = analyze_dumps(tmp_path)
+    assert dict(finding.details).get("unread") == "trace_4.json: it is neither a pickle nor plain JSON"
+
+
 def test_a_job_with_nothing_pending_has_no_finding(tmp_path):
     dumps = play("blocked", 0)
     for dump in dumps:

@@ -1,5 +1,6 @@
 """Writes a run as one HTML file, with the page's views."""
 
+import dataclasses
 from collections import Counter
 from itertools import accumulate, groupby
 from pathlib import Path
@@ -18,6 +19,7 @@ from rankwatch.state.trend import Trend
 from rankwatch.state.window import COLUMNS, Row
 from rankwatch.views.overview import overview_of, peers_of
 from rankwatch.views.page import saved_page
+from rankwatch.views.pause import with_saved_pause
 from rankwatch.views.profile import Table, table_of
 
 CHARTED_RANKS = 64  # The worst ones. Each adds some kilobytes to a file that is meant for a ticket.
@@ -25,16 +27,22 @@ PROFILE_ROWS = 4000  # About 2 MB. Past them, whole ranks are left out of the pr
 
 
 def write_html(path: Path, run: Run) -> None:
+    page = page_of(run)
+    try:
+        path.write_bytes(page)
+    except OSError as error:
+        raise InputError(f"can't write {path}: {error.strerror}") from None
+
+
+def page_of(run: Run) -> bytes:
+    run = dataclasses.replace(run, status=with_saved_pause(run.status, run.findings))
     trend = Trend()
     for wall_time, entries in groupby(entries_of(run), lambda entry: entry.time):
         trend.add([_row(entry) for entry in entries], wall_time)
     overview = overview_of(run.status, run.findings, trend, gauges_of(run), ended=True)
     peers = {rank: ranks for ranks in peers_of(run.status).values() for rank in ranks}
     charts = {row.rank: trend.of_rank(row.rank, peers[row.rank]) for row in overview.ranks[:CHARTED_RANKS]}
-    try:
-        path.write_bytes(saved_page(overview, charts, _profile(run)))
-    except OSError as error:
-        raise InputError(f"can't write {path}: {error.strerror}") from None
+    return saved_page(overview, charts, _profile(run))
 
 
 def _profile(run: Run) -> Table:

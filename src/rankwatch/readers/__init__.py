@@ -1,1 +1,1 @@
-"""Reads step tables and Flight Recorder dumps, and feeds them to the detectors."""
+"""The inputs of `rankwatch analyze`, one reader for each kind. `analysis.py` says how to add one."""

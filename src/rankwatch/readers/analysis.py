@@ -24,7 +24,7 @@ from rankwatch.schema.finding import Finding
 @dataclass(frozen=True)
 class Analysis:
     findings: list[Finding]
-    heading: str = ""  # Shown above the findings, where the path alone doesn't say what was read.
+    notes: tuple[str, ...] = ()  # Sentences to show below the findings, such as which run of a folder was read.
 
 
 def analyze(path: Path) -> Analysis:

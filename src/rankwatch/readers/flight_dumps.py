@@ -8,10 +8,25 @@ from rankwatch.base.errors import InputError
 from rankwatch.base.text import name_ranks, plural
 from rankwatch.detectors.liveness.hang_words import Culprit, hang_finding, in_call, stuck_device
 from rankwatch.detectors.liveness.waits import Blame, Cause, Position, follow
-from rankwatch.readers.flight_files import DEFAULT_GROUP, Dump, read_folder
+from rankwatch.readers.analysis import Analysis
+from rankwatch.readers.flight_files import DEFAULT_GROUP, Dump, has_dump, read_folder, skipped_files
 from rankwatch.schema.finding import Finding, Kind, Place, Severity
 
-LISTED_PROBLEMS = 3
+READS = "a folder of Flight Recorder dumps"
+LISTED_PROBLEMS = 3  # Unreadable dumps usually share one cause, so a few show it.
+
+
+def accepts(path: Path) -> bool:
+    return path.is_dir() and has_dump(path)
+
+
+def check(path: Path) -> None:
+    if path.is_dir():
+        read_folder(path)
+
+
+def read(path: Path) -> Analysis:
+    return Analysis(analyze_dumps(path))
 
 
 def analyze_dumps(folder: Path) -> list[Finding]:
@@ -21,6 +36,7 @@ def analyze_dumps(folder: Path) -> list[Finding]:
     members = {key: ranks for dump in dumps.values() for key, ranks in dump.members.items()}
     world_size = 1 + max(*dumps, *problems, *(max(ranks) for ranks in members.values()), 0)
     missing = [rank for rank in range(world_size) if rank not in dumps]
+    problems = skipped_files(folder, missing) | problems if missing else problems
     # Gloo lists no members, so a group's are the ranks that have used it.
     users = Counter(key for dump in dumps.values() for key in dump.flight.enqueued)
     sizes = {key: max(count, 2) for key, count in users.items()} | {DEFAULT_GROUP: world_size}

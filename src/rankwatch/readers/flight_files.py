@@ -5,17 +5,22 @@ import json
 import pickle
 import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from rankwatch.base.errors import InputError
+from rankwatch.runs.run_folder import MANIFEST
 from rankwatch.schema.flight import Flight, read_flight
 from rankwatch.schema.rank import MAX_RANKS
 
 MAX_DUMP_BYTES = 64 * 1024 * 1024  # Torch's 2,000 entries, each with a deep stack, make a few MB.
 _NUMBERED = re.compile(r"(.*?)(\d+)((?:\.[a-z]+)*)", re.I | re.S)
 DEFAULT_GROUP = "0"
+# A dump's top-level keys, in a pickle or in JSON. Only short values come before the first of them.
+_DUMP_KEY = re.compile(rb"pg_config|pg_status|nccl_comm_state|[\"\x07]entries")
+_KEY_WITHIN_BYTES = 64 * 1024
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,11 @@ class Dump:
 class _DataOnly(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         raise pickle.UnpicklingError(f"it refers to {module}.{name}, and a dump holds only plain data")
+
+
+def has_dump(folder: Path) -> bool:
+    """Whether a file in the folder, or one level down, is named like a dump and starts like one."""
+    return any(_has_dump_key(path) for path, _ in _candidates(folder))
 
 
 def read_folder(folder: Path) -> tuple[dict[int, Dump], dict[int, str]]:
@@ -56,16 +66,25 @@ def read_folder(folder: Path) -> tuple[dict[int, Dump], dict[int, str]]:
     return dumps, problems
 
 
+def skipped_files(folder: Path, ranks: list[int]) -> dict[int, str]:
+    """Why the file of any of these ranks was not read, if it is named like the dumps but doesn't start like one."""
+    problems = {}
+    for parent, prefix, suffix in sorted({(path.parent, match[1], match[3]) for path, match in _candidates(folder)}):
+        for path in sorted(parent.iterdir()):
+            match = _NUMBERED.fullmatch(path.name)
+            if match and (match[1], match[3]) == (prefix, suffix) and int(match[2]) in ranks:
+                problems[int(match[2])] = f"{path.name}: it is neither a pickle nor plain JSON"
+    return problems
+
+
 def _files(folder: Path) -> dict[int, Path]:
-    """A dump's name ends with its rank. Logs and the like may lie beside them, and each node may have a folder."""
+    """Each rank's dump file."""
     try:
-        paths = sorted(path for pattern in ("*", "*/*") for path in folder.glob(pattern) if path.is_file())
-        named = [(path, match) for path in paths if (match := _NUMBERED.fullmatch(path.name)) and _may_be_dump(path)]
+        named = list(_candidates(folder))
     except OSError as error:
         raise InputError(f"can't read {error.filename}: {error.strerror}") from None
     if not named:
-        hint = "For a run folder, use `rankwatch report`" if (folder / "run.json").exists() else "Give a CSV, or dumps"
-        raise InputError(f"{folder} has no Flight Recorder dump, named like nccl_trace_rank_0. {hint}")
+        raise InputError(f"{folder} has no Flight Recorder dump, named like nccl_trace_rank_0")
     if len(prefixes := Counter(match[1] for _, match in named)) > 1 and len({m[2] for _, m in named}) < len(named):
         raise InputError(
             f"{folder} has several sets of dumps ({', '.join(sorted(prefixes)[:4])}). Keep one to a folder"
@@ -79,9 +98,24 @@ def _files(folder: Path) -> dict[int, Path]:
     return files
 
 
+def _candidates(folder: Path) -> Iterator[tuple[Path, re.Match[str]]]:
+    """The files that may be dumps, whose names end with a rank. Each node may have a subfolder of its own."""
+    for path in sorted(path for pattern in ("*", "*/*") for path in folder.glob(pattern)):
+        if (match := _NUMBERED.fullmatch(path.name)) and path.is_file() and _may_be_dump(path):
+            yield path, match
+
+
+def _has_dump_key(path: Path) -> bool:
+    with path.open("rb") as file:
+        return bool(_DUMP_KEY.search(file.read(_KEY_WITHIN_BYTES).replace(b"\0", b"")))  # UTF-16 pads with zeros.
+
+
 def _may_be_dump(path: Path) -> bool:
+    """Whether a file is a pickle, JSON or empty, as a damaged dump may be. Logs and checkpoints are left out."""
     if path.name.startswith(".") or path.suffix.lower() in (".log", ".txt", ".out", ".err", ".pt", ".pth", ".csv"):
         return False
+    if path.suffix == ".json" and path.with_name(MANIFEST).exists():  # A run folder has files such as hang-1.json.
+        return _has_dump_key(path)
     with path.open("rb") as file:
         start = file.read(64)
     return not start or start.startswith(b"\x80") or start.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"{")

@@ -32,6 +32,8 @@ LONE_JUMPS = 3  # The warm-up makes one and a spike two. In a short table they w
 RISE_JITTERS, ALWAYS_A_RISE = 2.0, 0.9
 TIE_MARGIN = 1.0001  # Equal steps would add up to exactly a detector's seconds, and leave the verdict to rounding.
 
+TOO_SHORT = "too_short"  # The cause of the `not_measuring` finding for an input with too few steps.
+
 
 class RecordedJob(Job):
     """A job whose detectors judge with the tolerance that suits its table."""
@@ -50,8 +52,13 @@ class RecordedJob(Job):
         return self._scaled_step_times
 
 
-def replay(job: RecordedJob, rows: Iterable[Row], step_seconds: Floats, steps: Floats) -> list[Finding]:
-    """Judge the rows, given the time of a step in each and its number of steps. Findings keep the table's own times."""
+def replay(
+    job: RecordedJob, rows: Iterable[Row], step_seconds: Floats, steps: Floats, source: str = "table"
+) -> list[Finding]:
+    """Judge the rows, given each row's step time and number of steps. Findings' times are seconds of training.
+
+    `source` is what a finding calls the input if it is too short to judge.
+    """
     job.tolerance = _tolerance(step_seconds, steps)
     scale = job.tolerance.time_scale
     ends = np.cumsum(step_seconds * steps).tolist()
@@ -76,7 +83,7 @@ def replay(job: RecordedJob, rows: Iterable[Row], step_seconds: Floats, steps: F
     findings = detectors.findings.all
     if was_enough or any(f.kind is not Kind.NOT_MEASURING and f.severity is not Severity.INFO for f in findings):
         return findings
-    return [*findings, _too_short(findings, usable_rows)]
+    return [*findings, too_short(findings, usable_rows, source)]
 
 
 def _tolerance(step_seconds: Floats, steps: Floats) -> Tolerance:
@@ -107,14 +114,15 @@ def _merged(run: list[Row]) -> Row:
     return Row(run[-1].step, sum(steps), np.average([row.values for row in run], axis=0, weights=steps))
 
 
-def _too_short(others: list[Finding], usable_rows: int) -> Finding:
+def too_short(others: list[Finding], usable_rows: int, source: str) -> Finding:
+    """The finding that says that there are too few steps to rule out a fault."""
     number = 1 + sum(finding.kind is Kind.NOT_MEASURING for finding in others)
     return Finding(
         id=f"{Kind.NOT_MEASURING.value}-{number}",
         kind=Kind.NOT_MEASURING,
         severity=Severity.WARNING,
-        cause="too_short",
-        summary=f"the table is too short to judge: it has {plural(usable_rows, 'usable step')}, "
+        cause=TOO_SHORT,
+        summary=f"the {source} is too short to judge: it has {plural(usable_rows, 'usable step')}, "
         f"and it takes {imbalance.MIN_ROWS} with a time above 0 to rule out a fault",
         advice="Record more steps. The first step doesn't count, nor do those with evaluation or a checkpoint.",
         evidence={"usable_steps": usable_rows, "needed_steps": imbalance.MIN_ROWS},

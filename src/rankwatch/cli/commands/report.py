@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 from rankwatch.base.text import printable
@@ -35,9 +34,8 @@ def execute(options: argparse.Namespace) -> int:
     from rankwatch.views.terminal import show
 
     run = open_run(options.run)
-    shown = replace(run, status=with_saved_pause(run.status, run.findings))  # --json gives what was saved.
     if options.html:
-        write_html(options.html, shown)
+        write_html(options.html, run)
     if options.csv:
         columns = table_columns(run.columns)
         entries = ((entry.step, entry.steps, entry.table(columns)) for entry in entries_of(run))
@@ -45,7 +43,7 @@ def execute(options: argparse.Namespace) -> int:
     if options.json:
         print(as_json(msgspec.to_builtins(run.status) | {"findings": run.findings}).decode(), end="")
     else:
-        show(render(shown.status, run.findings))
+        show(render(with_saved_pause(run.status, run.findings), run.findings))
     if options.html:
         wrote = f"Wrote {printable(str(options.html))}. Open it in a browser."
         print(wrote, file=sys.stderr if options.json else sys.stdout)  # JSON stays alone on its stream.
