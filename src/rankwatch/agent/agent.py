@@ -17,8 +17,7 @@ from rankwatch.agent.leftovers import sweep
 from rankwatch.agent.ranks.ranks import POLL_SECONDS, Ranks
 from rankwatch.agent.requests.captures import Captures
 from rankwatch.agent.requests.dispatcher import Dispatcher
-from rankwatch.agent.uplink.hub_choice import choose_hub
-from rankwatch.agent.uplink.hub_link import HubLink
+from rankwatch.agent.uplink.hub_link import HubLink, choose_hub
 from rankwatch.agent.uplink.hub_outage import HubOutageReporter
 from rankwatch.agent.uplink.local_hub import LocalHub
 from rankwatch.base.node_folder import NodeFolder

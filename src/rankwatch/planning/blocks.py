@@ -10,10 +10,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from rankwatch.planning.errors import PlanError
+from rankwatch.planning.errors import PlanError, layer
 from rankwatch.planning.nested import uncompiled
 from rankwatch.planning.replay import Call, call_plainly, thread
-from rankwatch.planning.words import layer
 
 
 @dataclass(frozen=True)

@@ -9,3 +9,8 @@ class PlanError(InputError):
     def __init__(self, message: str, least_bytes: int | None = None) -> None:
         super().__init__(message)
         self.least_bytes = least_bytes  # The least budget that can be met, where the budget is at fault.
+
+
+def layer(name: str, kind: str) -> str:
+    """How an error names a module, given its name in the model and its class."""
+    return f"layer {name} ({kind})" if name else f"the model ({kind})"

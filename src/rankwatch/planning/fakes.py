@@ -9,9 +9,8 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.nn.parameter import is_lazy
 
 from rankwatch.planning import blocks
-from rankwatch.planning.errors import PlanError
+from rankwatch.planning.errors import PlanError, layer
 from rankwatch.planning.nested import replace_tensors, tensors_in
-from rankwatch.planning.words import layer
 
 _REAL_BYTES = 64 << 20  # Holds the token ids and masks of millions of tokens, and is no burden on any device.
 

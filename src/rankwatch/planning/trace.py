@@ -18,12 +18,11 @@ from torch.utils._python_dispatch import _disable_current_modes
 from rankwatch.base.text import printable
 from rankwatch.planning import blocks
 from rankwatch.planning.conditions import version
-from rankwatch.planning.errors import PlanError
+from rankwatch.planning.errors import PlanError, layer
 from rankwatch.planning.fakes import Fakes
 from rankwatch.planning.meter import NEEDS_VALUES, NEVER, Meter, Storage
 from rankwatch.planning.nested import tensors_in
 from rankwatch.planning.replay import call_plainly
-from rankwatch.planning.words import layer
 
 _LISTED_SHAPES = 4  # More no longer fit a line.
 

@@ -1,4 +1,4 @@
-"""Posts reports to the hub."""
+"""Chooses the hub that this agent reports to, and posts its reports there."""
 
 import http.client
 import time
@@ -6,7 +6,12 @@ import time
 import msgspec
 
 from rankwatch.agent.console import Console
+from rankwatch.agent.ranks.ranks import Ranks
 from rankwatch.agent.uplink.hub_source import HubSource
+from rankwatch.agent.uplink.local_hub import LocalHub
+from rankwatch.agent.uplink.remote_hub import RemoteHub
+from rankwatch.base.node_folder import NodeFolder
+from rankwatch.schema.hub_files import HUB_PLAN
 from rankwatch.schema.report import REPORT_ROUTE, HubFacts, NodeReport, Reply
 from rankwatch.schema.settings import Address
 
@@ -14,6 +19,27 @@ TIMEOUT_SECONDS = 3.0
 SAY_AFTER_SECONDS = 30.0  # Finding the hub takes two imports of torch, one after the other.
 
 _decode_reply = msgspec.msgpack.Decoder(Reply).decode
+
+
+def choose_hub(folder: NodeFolder, ranks: Ranks, console: Console, *, waited: bool) -> HubSource | None:
+    """None while it is too early to tell whether rank 0, or every rank, is on this node."""
+    launch = ranks.launch
+    settings = launch.settings
+    if settings.hub and settings.token:
+        return HubSource((settings.hub, settings.token))
+    info = min((view.info for view in ranks.views.values()), key=lambda info: info.rank.rank)
+    rank, world_size = info.rank.rank, info.rank.world_size
+    if launch.local_world_size is not None:
+        first_is_here, many_nodes = rank == (info.launch.local_rank or 0), launch.local_world_size < world_size
+    elif waited or len(ranks.views) >= world_size:
+        first_is_here, many_nodes = rank == 0, len(ranks.views) < world_size
+    else:
+        return None
+    if folder.read(HUB_PLAN) is not None:  # This agent is a restarted one, wherever rank 0 has gone since.
+        return LocalHub(folder, ranks, console, many_nodes=many_nodes)
+    if not first_is_here or (many_nodes and launch.elastic):
+        return RemoteHub(ranks)
+    return LocalHub(folder, ranks, console, many_nodes=many_nodes or launch.elastic)
 
 
 class HubLink:
