@@ -81,22 +81,22 @@ def work(steps: int) -> None:
     rankwatch.init()
     model = nn.parallel.DistributedDataParallel(Model(), init_sync=False)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
-    ballast, probe = torch.ones(EVICTED_BYTES // 4), api._probe
-    if probe:
-        probe.checks.data.take = stopwatch.timed("checks", probe.checks.data.take)
-        probe.timeline.check = stopwatch.timed("checks", probe.timeline.check)
+    ballast, context = torch.ones(EVICTED_BYTES // 4), api._probe and api._probe.context
+    if context:
+        context.checks.data.take = stopwatch.timed("checks", context.checks.data.take)
+        context.timeline.check = stopwatch.timed("checks", context.timeline.check)
     loader = DataLoader(torch.randn(8 * (WARM_UP_STEPS + steps), WIDTH), 8, shuffle=True)
     began = ended = time.perf_counter()
     for step, batch in enumerate(loader, 1):
-        if probe:
-            probe.checks.reads_losses = step % 2 == 0
+        if context:
+            context.checks.reads_losses = step % 2 == 0
         with model.no_sync():  # Copying 400 MB of gradients into buckets would take longer than the step.
             loss = model(batch).square().mean()
         optimizer.zero_grad()
         ballast.sum()
         loss.backward()
         ballast.sum()
-        time.sleep(max(ended + STEP_SECONDS - time.perf_counter(), 0.0) if probe else 0.0)
+        time.sleep(max(ended + STEP_SECONDS - time.perf_counter(), 0.0) if context else 0.0)
         optimizer.step()
         ended += STEP_SECONDS if time.perf_counter() - ended < 2 * STEP_SECONDS else time.perf_counter() - ended
         stopwatch.steps.append(Counter())
@@ -107,8 +107,8 @@ def work(steps: int) -> None:
     for parameter in model.parameters():
         weights.update(parameter.detach().numpy())
     print(weights.hexdigest())
-    if probe:
-        if probe.info.broken_hooks or probe.slot.live[CheckLive.WRITTEN] < WARM_UP_STEPS:
+    if context:
+        if context.info.broken_hooks or context.slot.live[CheckLive.WRITTEN] < WARM_UP_STEPS:
             raise SystemExit("the checks didn't run")
         print(f"parameters              {sum(p.numel() for p in model.parameters()) / 1e6:6.1f} million")
         print(f"step                    {seconds * 1e3:6.1f} ms")

@@ -42,13 +42,13 @@ def init(**settings: object) -> None:
 def step(samples: int | None = None, tokens: int | None = None) -> None:
     """End a step by hand. From the first call on, optimizers no longer end steps."""
     if _probe is not None:
-        _probe.manual.step(samples, tokens)
+        _probe.context.script_calls.step(samples, tokens)
 
 
 def count(samples: int | None = None, tokens: int | None = None) -> None:
     """State this step's size on this rank, where the batch doesn't show it. Calls within a step add up."""
     if _probe is not None:
-        _probe.manual.count(samples, tokens)
+        _probe.context.script_calls.count(samples, tokens)
 
 
 class section(ContextDecorator):
@@ -59,8 +59,8 @@ class section(ContextDecorator):
 
     def __enter__(self) -> None:
         if _probe is not None:
-            _probe.manual.enter_section(self.name)
+            _probe.context.script_calls.enter_section(self.name)
 
     def __exit__(self, *exception: object) -> None:
         if _probe is not None:
-            _probe.manual.leave_section(self.name)
+            _probe.context.script_calls.leave_section(self.name)

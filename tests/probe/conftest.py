@@ -23,13 +23,14 @@ class Watched:
     def __init__(self, time, world_size=1):
         self.time, self.spend = time, time.spend
         self.probe = Probe()
-        self.probe.joined = True
-        self.probe.info = replace(self.probe.info, world_size=world_size)
+        self.context = self.probe.context
+        self.context.joined = True
+        self.context.info = replace(self.context.info, world_size=world_size)
         self.probe.arm(Settings())
 
     @property
     def live(self):
-        return self.probe.slot.live
+        return self.context.slot.live
 
     @property
     def steps(self):
@@ -41,7 +42,7 @@ class Watched:
 
     def rates(self, step):
         at = slot.record_at(step) + Column.SIZE
-        return dict(zip(self.probe.info.rate_labels, self.live[at + 1 : at + 1 + int(self.live[at])], strict=False))
+        return dict(zip(self.context.info.rate_labels, self.live[at + 1 : at + 1 + int(self.live[at])], strict=False))
 
     def change(self, step):
         before = self.totals(self.steps if step == "closing" else step - 1)
@@ -61,7 +62,7 @@ class Watched:
 
     def sections(self):
         seconds = self.live[slot.SECTIONS_AT : slot.RING_AT]
-        return {name: round(value * 1e3, 2) for name, value in zip(self.probe.info.sections, seconds, strict=False)}
+        return {name: round(value * 1e3, 2) for name, value in zip(self.context.info.sections, seconds, strict=False)}
 
 
 @pytest.fixture
@@ -92,8 +93,10 @@ def watch(monkeypatch):
 
     yield start
     gc.callbacks[:] = callbacks
+    for watched, _ in started:
+        watched.context.imports.stop()
     for watched, faults in started:
-        assert watched.probe.info.broken_hooks == faults
+        assert watched.context.info.broken_hooks == faults
         assert watched.device is None or not watched.device.misuses
 
 

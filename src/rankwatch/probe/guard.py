@@ -2,13 +2,11 @@
 
 import functools
 import signal
-import sys
 import traceback
 from collections.abc import Callable, Iterable
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any, TypeVar
 
-import torch
 from torch.compiler import is_dynamo_compiling
 
 T = TypeVar("T")
@@ -88,27 +86,3 @@ class Hook:
 def is_in_handler(walk: Iterable[tuple[FrameType, int]], signals: Iterable[int]) -> bool:
     handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signals}
     return any(frame.f_code in handlers for frame, _ in walk)
-
-
-def run_uncompiled(code: CodeType) -> None:
-    """Have Dynamo run a frame as it is. The C functions are used because importing `torch._dynamo` takes seconds."""
-    frames: Any = torch._C._dynamo.eval_frame
-    if hasattr(frames, "set_code_exec_strategy"):
-        actions = frames._FrameAction
-        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(actions.SKIP, actions.DEFAULT))
-    else:
-        frames.skip_code(code)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            run_uncompiled(constant)
-
-
-def hide_from_dynamo() -> None:
-    """Inside `torch.compile`, each of the probe's functions that is called after a graph break would be compiled."""
-    for name, module in list(sys.modules.items()):
-        if name.startswith(("rankwatch.probe.", "rankwatch.profiling.", "rankwatch.api")):
-            for member in vars(module).values():
-                if getattr(member, "__module__", None) == name:
-                    for function in vars(member).values() if isinstance(member, type) else [member]:
-                        if hasattr(function, "__code__"):
-                            run_uncompiled(function.__code__)

@@ -52,7 +52,7 @@ class Rank:
             RankReport(
                 rank=self.number,
                 pid=self.number,
-                info=self.watched.probe.info,
+                info=self.watched.context.info,
                 steps=self.watched.steps,
                 records=tuple(self._reader.backlog),
                 newest=self._reader.newest(),
@@ -88,9 +88,9 @@ def run(watch, tmp_path, monkeypatch):
         for number in range(ranks):
             watched = watch(world_size=ranks, gpu=gpu)
             dist.init_process_group("fake", store=FakeStore(), rank=number, world_size=ranks)
-            watched.probe.describe(rank=number)
-            watched.probe.checks.configure(settings)
-            watched.probe.slot.share(path := tmp_path / f"{next(slots)}.slot")
+            watched.context.update_info(rank=number)
+            watched.context.checks.configure(settings)
+            watched.context.slot.share(path := tmp_path / f"{next(slots)}.slot")
             run.ranks.append(rank := Rank(number, watched, SlotReader(path)))
             torch.manual_seed(0)
             try:
@@ -246,7 +246,7 @@ def test_a_model_that_was_built_before_init_is_found(run):
         model = ddp()
         for hook in rank.watched.probe.hooks:
             hook.on = True
-        rank.watched.probe.checks.configure(read_settings({}, {}))
+        rank.watched.context.checks.configure(read_settings({}, {}))
         optimizer = sgd(model)
         for batch in rank.batches():
             rank.train(model.module, optimizer, batch)

@@ -8,6 +8,7 @@ import warnings
 import zlib
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 
 import msgspec
 import pytest
@@ -34,14 +35,27 @@ class Rig:
     """A probe, and the agent's end of its channel."""
 
     def __init__(self, watched, path):
-        self.probe, self.folder = watched.probe, NodeFolder(path)
+        self.context, self.folder = watched.context, NodeFolder(path)
         self.agent = Captures(self.folder)
-        self.probe.profiler.start(self.folder, 0)
+        self.join(profile_every=0)
+
+    def join(self, profile_every):
+        self.context.settings = replace(self.context.settings, profile_every=profile_every)
+        for on_join in self.context.on_join:
+            on_join(self.folder)
+
+    def poll(self):
+        for task in self.context.background_tasks:
+            task()
+
+    def close(self, failed=False):
+        for on_close in self.context.on_close:
+            on_close(failed)
 
     def ask(self, steps):
         """The window's first step is the seventh."""
         self.agent.delivered(ProfileOrder(id=1, after_step=0, steps=steps, ranks=(0,)))
-        self.probe.profiler.keep()
+        self.poll()
 
     @property
     def capture(self):
@@ -63,7 +77,7 @@ def has_global_hooks():
 @pytest.fixture
 def rig(watch, tmp_path):
     yield (made := Rig(watch(), tmp_path))
-    made.probe.profiler.close()
+    made.close()
     assert not torch.autograd._profiler_enabled()
     assert not has_global_hooks()
 
@@ -164,7 +178,7 @@ def test_twelve_layers_over_twenty_steps_are_240_calls(rig):
     assert rig.rows()["(optimizer)", "forward"].calls in ({20} if torch.__version__ >= "2.13" else {19, 20})
     assert rig.calls(unfold=True)["encoder.layers.11.mlp", "backward"] == 20
     assert (rig.capture.first_step, rig.capture.steps, rig.capture.notes) == (7, 20, ())
-    assert rig.probe.info.profiled_steps == ((6, 28),)
+    assert rig.context.info.profiled_steps == ((6, 28),)
 
 
 def test_known_sleeps(rig):
@@ -310,7 +324,7 @@ def test_it_does_not_start_while_the_scripts_profiler_warms_up_or_runs(rig):
             found.step()
     assert linear_calls(found) == 3
     assert (rig.capture.layers, rig.capture.notes) == ((), ("the script's own profiler is on",))
-    assert rig.probe.info.profiled_steps == ()
+    assert rig.context.info.profiled_steps == ()
 
 
 @pytest.mark.parametrize(("before", "recorded"), [(5, 0), (8, 2)], ids=["warming up", "recording"])
@@ -323,7 +337,7 @@ def test_it_stops_when_the_scripts_profiler_starts_and_works_again_after(rig, be
     assert linear_calls(found) == 3
     assert rig.capture.notes == (f"stopped after {recorded} of 5 steps, as the script's own profiler started",)
     rig.agent.delivered(ProfileOrder(id=2, after_step=0, steps=2, ranks=(0,)))
-    rig.probe.profiler.keep()
+    rig.poll()
     repeat(step, 4)
     assert rig.calls() == both(Linear=2)
 
@@ -341,8 +355,8 @@ def test_a_forked_worker_inherits_no_profiler_and_the_window_begins_again(rig):
 
 
 def test_between_windows_nothing_is_hooked_or_called(rig):
-    rig.probe.profiler.start(rig.folder, 20)
-    timeline, woken, hooked = rig.probe.timeline, [], []
+    rig.join(profile_every=20)
+    timeline, woken, hooked = rig.context.timeline, [], []
     wake, step = timeline.on_wake, trainer(nn.Linear(WIDTH, 1))
     timeline.on_wake = lambda: (woken.append(timeline.steps), wake())
     for number in range(1, 51):
@@ -354,7 +368,7 @@ def test_between_windows_nothing_is_hooked_or_called(rig):
 
 
 def test_captures_do_not_pile_up_for_an_absent_agent(rig):
-    rig.probe.profiler.start(rig.folder, 5)
+    rig.join(profile_every=5)
     repeat(trainer(nn.Linear(WIDTH, 1)), 28)
     assert [capture.first_step for capture in rig.agent.waiting()] == [17, 22, 27]
 
@@ -393,14 +407,14 @@ def test_a_fault_in_the_profiler_leaves_training_as_it_was(watch, tmp_path, monk
     monkeypatch.setattr(window.Window, "end_step", lambda *_: 1 / 0)
     rig.ask(2)
     repeat(trainer(nn.Linear(WIDTH, 1)), 10)
-    assert rig.probe.timeline.steps == 10
+    assert rig.context.timeline.steps == 10
     assert not torch.autograd._profiler_enabled() and not has_global_hooks()
 
 
 def test_a_failed_rank_leaves_without_reading_its_events(rig):
     rig.ask(5)
     repeat(trainer(nn.Linear(WIDTH, 1)), 8)
-    rig.probe.profiler.close(failed=True)
+    rig.close(failed=True)
     assert (torch.autograd._profiler_enabled(), rig.agent.waiting()) == (False, ())
 
 
@@ -451,8 +465,8 @@ def test_reading_the_events_is_progress_for_a_while(rig, monkeypatch, seconds, p
         later = time.monotonic() + seconds
         with monkeypatch.context() as patch:
             patch.setattr(profiler, "monotonic", lambda: later)
-            rig.probe.profiler.keep()
-        seen.append(rig.probe.slot.live[Live.STEP_AT] == later)
+            rig.poll()
+        seen.append(rig.context.slot.live[Live.STEP_AT] == later)
         stop(self, wait=wait)
 
     monkeypatch.setattr(window.Window, "stop", slow_stop)

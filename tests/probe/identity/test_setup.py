@@ -30,7 +30,7 @@ def test_the_allocators_retries_reach_the_slot(watch, monkeypatch):
     monkeypatch.setattr(torch.cuda, "memory_stats_as_nested_dict", lambda _index: stats)
     list(train(loader(3)))
     assert watched.live[Live.ALLOCATOR_RETRIES] == 7
-    assert watched.probe.info.setup.torch == torch.__version__
+    assert watched.context.info.setup.torch == torch.__version__
 
 
 def test_a_stray_context_is_seen_without_touching_the_other_gpus(monkeypatch):

@@ -20,7 +20,7 @@ def parts(watched):
 
 def drain(watched):
     watched.device.item()
-    watched.probe.timeline.clock.device.read()
+    watched.context.timeline.clock.device.read()
 
 
 def test_phases_are_the_devices_and_are_read_later(watch):
@@ -33,7 +33,7 @@ def test_phases_are_the_devices_and_are_read_later(watch):
     assert watched.live[Live.PUBLISHED] == 10
     assert watched.milliseconds(10) == COMPUTE
     assert watched.size(10) == (BATCH, 0)
-    assert watched.probe.info.device == "cuda:0"
+    assert watched.context.info.device == "cuda:0"
     assert [watched.live[field] for field in (Live.ALLOCATED_BYTES, Live.RESERVED_BYTES)] == [300, 900]
 
 
@@ -155,7 +155,7 @@ def test_exit_does_not_wait_for_a_busy_device(watch):
     for batch in loader(10, 0.0, watched.spend):
         train_step(model, optimizer, batch)
     before = watched.time.now()
-    watched.probe.timeline.close()
+    watched.context.timeline.close()
     assert watched.time.now() - before < 1e-4
     totals = watched.totals("closing")
     assert (totals[Column.STEP], totals[Column.SAMPLES], totals[Column.TIMED_STEPS]) == (10, 10 * BATCH, 1)

@@ -146,7 +146,7 @@ def test_what_follows_the_last_step_is_kept(watched, parts):
         for batch in batches(4):
             model(batch)
     watched.time.sleep(5)
-    watched.probe.timeline.close()
+    watched.context.timeline.close()
     assert watched.milliseconds("closing") == {"eval": 12}
 
 
@@ -399,5 +399,5 @@ def test_compiling_adds_no_graph_and_counts_steps(watch, compiled):
     unwatched = run()
     watched = watch()
     assert run() == unwatched
-    watched.probe.timeline.close()
+    watched.context.timeline.close()
     assert watched.steps == 4

@@ -1,7 +1,5 @@
 """Answers the agent's stack requests from a thread of the rank, while the training thread is stuck."""
 
-from __future__ import annotations
-
 import faulthandler
 import json
 import os
@@ -12,13 +10,14 @@ import threading
 import traceback
 from contextlib import suppress
 from dataclasses import asdict, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from rankwatch.base.node_folder import NodeFolder
 from rankwatch.base.text import encodable
 from rankwatch.probe.background import failures
+from rankwatch.probe.context import HookContext
 from rankwatch.probe.guard import Hook
 from rankwatch.schema.flight import Flight, read_flight
 from rankwatch.schema.stack_request import (
@@ -31,16 +30,13 @@ from rankwatch.schema.stack_request import (
     StackRequest,
 )
 
-if TYPE_CHECKING:
-    from rankwatch.probe.probe import Probe
-
 THREAD = "rankwatch-witness"
 _RECORDERS = ("_dump_nccl_trace", "_dump_fr_trace")  # NCCL's, and the one that gloo shares with other backends.
 
 
 class StackResponder:
-    def __init__(self, probe: Probe, folder: NodeFolder, hook: Hook) -> None:
-        self._probe, self._folder, self._hook = probe, folder, hook
+    def __init__(self, context: HookContext, folder: NodeFolder, hook: Hook) -> None:
+        self._context, self._folder, self._hook = context, folder, hook
         self._asked = folder.read(STACK_REQUEST_FILE)
         self._thread: threading.Thread | None = None
         hook.guarded(self._offer_stack)()
@@ -50,7 +46,7 @@ class StackResponder:
             return
         assert asked is not None
         self._asked, stack_request = asked, StackRequest(**json.loads(asked))
-        timeline = self._probe.timeline
+        timeline = self._context.timeline
         error = _exception_of(timeline.thread)
         account = Account(
             id=stack_request.id,
@@ -73,11 +69,11 @@ class StackResponder:
             faulthandler.register(STACK_SIGNAL, file, all_threads=False)  # Reading other threads can segfault.
 
     def _add_device(self, account: Account) -> None:
-        device = self._probe.timeline.clock.device
+        device = self._context.timeline.clock.device
         flight = device_waits = None
         with suppress(RuntimeError):  # A device that has faulted refuses every call.
             flight = self._flight()
-            device_waits = device.is_waiting(self._probe.timeline.clock.bucket) if device else None
+            device_waits = device.is_waiting(self._context.timeline.clock.bucket) if device else None
         self._give(replace(account, is_whole=True, flight=flight, device_waits=device_waits))
 
     def _flight(self) -> Flight | None:
@@ -87,7 +83,7 @@ class StackResponder:
             if dump := getattr(c10d, name, None):
                 entries += pickle.loads(dump()).get("entries", ())
         entries.sort(key=lambda entry: entry["time_created_ns"])
-        keys = {group.key.rpartition("@")[0]: group.key for group in self._probe.info.groups}
+        keys = {group.key.rpartition("@")[0]: group.key for group in self._context.info.groups}
         entries = [entry for entry in entries if entry["process_group"][0] in keys]
         return read_flight(entries, keys.__getitem__) if entries else None  # With none, the recorder is off.
 

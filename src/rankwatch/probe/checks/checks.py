@@ -1,11 +1,10 @@
 """Tells the checks what the hooks see, and runs their rounds."""
 
-from __future__ import annotations
-
 import math
+from collections.abc import Callable
 from threading import get_ident
 from time import thread_time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakSet
 
 import torch
@@ -19,12 +18,11 @@ from rankwatch.probe.checks.outbox import Outbox, digest
 from rankwatch.probe.checks.parameter_index import Built, ParameterIndex, index_parameters
 from rankwatch.probe.checks.weights import Weights, parameters_of
 from rankwatch.probe.guard import Hook
+from rankwatch.probe.timing.timeline import Timeline
 from rankwatch.schema.checks import Topic
 from rankwatch.schema.finding import Kind
+from rankwatch.schema.rank import RankInfo
 from rankwatch.schema.settings import Settings
-
-if TYPE_CHECKING:
-    from rankwatch.probe.probe import Probe
 
 MAX_INDEX_BUILDS = 8  # A script may build a new optimizer or model in every step.
 MAX_OWNERS = 64
@@ -34,11 +32,11 @@ _ROUND_KINDS = {Kind.STEP_MISMATCH, Kind.WEIGHT_DIVERGENCE, Kind.DUPLICATE_DATA}
 class Checks:
     """Every way in is guarded by a hook of its own, so that a fault here leaves the timing on."""
 
-    def __init__(self, probe: Probe, hook: Hook) -> None:
-        self._probe, self._timeline = probe, probe.timeline
-        self._outbox = Outbox(probe.slot)
-        self.data = Data(probe.timeline, self._outbox)
-        self.losses = Losses(probe.timeline, self._outbox)
+    def __init__(self, timeline: Timeline, rank_info: Callable[[], RankInfo], hook: Hook) -> None:
+        self._timeline, self._rank_info = timeline, rank_info
+        self._outbox = Outbox(timeline.slot)
+        self.data = Data(timeline, self._outbox)
+        self.losses = Losses(timeline, self._outbox)
         self.group = 0  # The digest of the data-parallel group.
         self.model: Any = None  # A weak reference to the DDP model.
         self._cadence = Cadence()
@@ -56,7 +54,7 @@ class Checks:
         self.see_optimizer = hook.guarded(self._see_optimizer)
         self.see_all_reduce = hook.guarded(self._see_all_reduce)
         self.close = hook.guarded(self._outbox.poll)
-        probe.timeline.check = hook.guarded(self._end_step)
+        timeline.check = hook.guarded(self._end_step)
 
     def configure(self, settings: Settings) -> None:
         self._choose(settings)
@@ -121,7 +119,7 @@ class Checks:
 
     def _end_step(self) -> None:
         """Called after the step of a round, and after the one before it."""
-        timeline, cadence, info = self._timeline, self._cadence, self._probe.info
+        timeline, cadence, info = self._timeline, self._cadence, self._rank_info()
         self.data.release()
         compares = info.world_size > 1 and not info.uneven_steps
         if timeline.steps >= cadence.due:

@@ -4,37 +4,35 @@ DDP and FSDP wait in callbacks that autograd runs after the last node, in the or
 queued from the first node runs ahead of theirs, and so marks the end of the rank's own work.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from rankwatch.probe.context import HookContext
 from rankwatch.probe.guard import Hook
 from rankwatch.probe.timing.buckets import BACKWARD
+from rankwatch.probe.timing.timeline import Resume
 from rankwatch.schema.phases import OPERATIONS
 from rankwatch.schema.rank import BlindSpot
-
-if TYPE_CHECKING:
-    from rankwatch.probe.probe import Probe
-    from rankwatch.probe.timing.timeline import Resume
 
 _REDUCTION = OPERATIONS.index("gradient reduction")
 _PASSES_WITH_NO_STEP = 32  # Trial passes before the optimizer is built are far fewer.
 _CREATE_GRAPH = 3  # Its position among the engine's arguments.
 
 
-def install(probe: Probe, hook: Hook) -> None:
+def install(context: HookContext, hook: Hook) -> None:
     # The engine's entry serves `backward` and `grad` under any import, and leaves their identity alone.
-    hooks = _Backward(probe, hook)
+    hooks = _Backward(context, hook)
     hook.bracket(torch.autograd, "_engine_run_backward", hooks.before, hooks.after)
     # An enabled scaler makes its scale when it first scales a loss.
-    hook.bracket(torch.amp.GradScaler, "_lazy_init_scale_growth_tracker", lambda *_: probe.checks.losses.note_scaler())
+    hook.bracket(
+        torch.amp.GradScaler, "_lazy_init_scale_growth_tracker", lambda *_: context.checks.losses.note_scaler()
+    )
 
 
 class _Backward:
-    def __init__(self, probe: Probe, hook: Hook) -> None:
-        self._probe = probe
+    def __init__(self, context: HookContext, hook: Hook) -> None:
+        self._context = context
         self._queue_callback = torch.autograd.Variable._execution_engine.queue_callback
         self._on_first_node = hook.guarded(self._queue_own_end)
         self._on_own_end = hook.guarded(self._begin_wait)
@@ -42,11 +40,11 @@ class _Backward:
         self._passes = 0
 
     def before(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bool, Any] | None:
-        probe = self._probe
+        context = self._context
         accumulates = kwargs.get("accumulate_grad")
         if not accumulates and (args[_CREATE_GRAPH] or torch.compiler.is_compiling()):
             return None  # A gradient that the loss is built from, or that is being traced, is part of forward.
-        timeline = probe.timeline
+        timeline = context.timeline
         outermost = timeline.begin_backward()
         if not outermost and timeline.clock.bucket != BACKWARD:
             return None
@@ -56,18 +54,18 @@ class _Backward:
             if batches.will_sync:
                 batches.will_sync = False
                 batches.synced_passes += 1
-            probe.checks.see_backward(loss)
+            context.checks.see_backward(loss)
         if not timeline.steps:
             self._count_pass()
-        if probe.seeks_device and isinstance(loss, torch.Tensor):
-            probe.note_device(loss)
+        if context.seeks_device and isinstance(loss, torch.Tensor):
+            context.note_device(loss)
         # Reentrant checkpointing nests passes, and DDP waits at the end of the one that gave the last gradient.
-        node = getattr(loss, "grad_fn", None) if probe.info.world_size > 1 else None
+        node = getattr(loss, "grad_fn", None) if context.info.world_size > 1 else None
         return outermost, node.register_prehook(self._on_first_node) if node is not None else None
 
     def after(self, token: tuple[bool, Any], _result: object) -> None:
         outermost, handle = token
-        timeline = self._probe.timeline
+        timeline = self._context.timeline
         if handle is not None:
             handle.remove()
         if self._resume is not None:
@@ -79,15 +77,15 @@ class _Backward:
     def _count_pass(self) -> None:
         self._passes += 1
         if self._passes == _PASSES_WITH_NO_STEP and not _was_built(torch.optim.Optimizer):
-            self._probe.admit(BlindSpot.NO_STEPS)
-            self._probe.join()
+            self._context.report_blind_spot(BlindSpot.NO_STEPS)
+            self._context.join()
 
     def _queue_own_end(self, _gradients: object) -> None:
         self._queue_callback(self._on_own_end)
 
     def _begin_wait(self) -> None:
-        self._probe.groups.refresh()
-        self._resume = self._probe.timeline.begin_wait(_REDUCTION) or self._resume
+        self._context.groups.refresh()
+        self._resume = self._context.timeline.begin_wait(_REDUCTION) or self._resume
 
 
 def _was_built(kind: Any) -> bool:

@@ -1,26 +1,22 @@
 """Times `torch.save` and its kin."""
 
-from __future__ import annotations
-
 import io
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from rankwatch.probe.context import HookContext
 from rankwatch.probe.guard import Hook
 from rankwatch.probe.timing.buckets import CHECKPOINT
-
-if TYPE_CHECKING:
-    from rankwatch.probe.probe import Probe
-    from rankwatch.probe.timing.timeline import Resume
+from rankwatch.probe.timing.timeline import Resume
 
 
-def install(probe: Probe, hook: Hook) -> None:
+def install(context: HookContext, hook: Hook) -> None:
     def before(_args: object, _kwargs: object) -> Resume | None:
-        return probe.timeline.interrupt(CHECKPOINT)
+        return context.timeline.interrupt(CHECKPOINT)
 
     def after(resume: Resume, _result: object) -> None:
-        probe.timeline.resume(resume)
+        context.timeline.resume(resume)
 
     def bracket(module: object, *names: str) -> None:
         for name in names:
@@ -37,5 +33,5 @@ def install(probe: Probe, hook: Hook) -> None:
     bracket(torch.serialization._open_zipfile_writer_file, "__init__", "__exit__")
     hook.bracket(torch.serialization, "_legacy_save", before_legacy, after)
     saver = "torch.distributed.checkpoint.state_dict_saver"
-    probe.when_imported(saver, hook, lambda module: bracket(module, "_save_state_dict"))
-    probe.when_imported("safetensors.torch", hook, lambda module: bracket(module, "serialize_file"))
+    context.when_imported(saver, hook, lambda module: bracket(module, "_save_state_dict"))
+    context.when_imported("safetensors.torch", hook, lambda module: bracket(module, "serialize_file"))

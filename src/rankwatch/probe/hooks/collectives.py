@@ -1,22 +1,18 @@
 """Times waiting for other ranks, wherever it happens outside the end of a backward pass."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from rankwatch.probe.context import HookContext
 from rankwatch.probe.guard import Hook
 from rankwatch.probe.hooks.disguises import NativeOnly, SameOperator
+from rankwatch.probe.timing.timeline import Resume
 from rankwatch.schema.phases import OPERATIONS
 from rankwatch.schema.rank import BlindSpot
-
-if TYPE_CHECKING:
-    from rankwatch.probe.probe import Probe
-    from rankwatch.probe.timing.timeline import Resume
 
 # The methods of ProcessGroup for each operation. They vary between releases of torch.
 _METHODS = {
@@ -49,10 +45,10 @@ _POLLS_IN_A_STEP, _POLLING_STEPS = 3, 3  # One look at a collective before a wai
 _UNNAMED = OPERATIONS.index("a collective")
 
 
-def install(probe: Probe, hook: Hook) -> None:
+def install(context: HookContext, hook: Hook) -> None:
     if not dist.is_available():
         return
-    waits = _Waits(probe)
+    waits = _Waits(context)
     # The call itself is timed because NCCL runs a synchronous collective on the current stream, with no Work.
     for operation, methods in _METHODS.items():
         for method in methods:
@@ -83,8 +79,8 @@ def install(probe: Probe, hook: Hook) -> None:
 
 
 class _Waits:
-    def __init__(self, probe: Probe) -> None:
-        self._probe = probe
+    def __init__(self, context: HookContext) -> None:
+        self._context = context
         self._last_operation = _UNNAMED
         self._polled_step = self._misses = self._polling_steps = 0
 
@@ -92,62 +88,62 @@ class _Waits:
         index, is_transfer = OPERATIONS.index(operation), operation in ("send", "recv")
 
         def before(args: tuple[Any, ...], _kwargs: object) -> tuple[Resume | None] | None:
-            if not self._probe.timeline.is_training_flow():
+            if not self._context.timeline.is_training_flow():
                 return None
             self._last_operation = index
             if is_transfer and args[1:] and args[1] and args[1][0].is_cpu:
-                self._probe.groups.distrust(args[0])
+                self._context.groups.distrust(args[0])
             if operation == "all_reduce":
-                self._probe.checks.see_all_reduce(args)
+                self._context.checks.see_all_reduce(args)
             elif operation == "all_to_all":
-                self._probe.checks.see_all_to_all()
-            if is_transfer and not self._probe.timeline.steps:
-                self._probe.topology.see_transfer(operation)
-            return (self._probe.timeline.begin_wait(index),)
+                self._context.checks.see_all_to_all()
+            if is_transfer and not self._context.timeline.steps:
+                self._context.topology.see_transfer(operation)
+            return (self._context.timeline.begin_wait(index),)
 
         return before
 
     def after_call(self, token: tuple[Resume | None], _result: object) -> None:
         if token[0] is not None:
-            self._probe.timeline.end_wait(token[0])
-        self._probe.groups.refresh()
+            self._context.timeline.end_wait(token[0])
+        self._context.groups.refresh()
 
     def before_work(self, _args: object, _kwargs: object) -> Resume | None:
-        return self._probe.timeline.begin_wait(self._last_operation) if self._probe.info.world_size > 1 else None
+        return self._context.timeline.begin_wait(self._last_operation) if self._context.info.world_size > 1 else None
 
     def before_group(self, _args: object, _kwargs: object) -> Resume | None:
-        return self._probe.timeline.begin_wait(OPERATIONS.index("init_process_group"))
+        return self._context.timeline.begin_wait(OPERATIONS.index("init_process_group"))
 
     def before_tensor(self, _args: object, _kwargs: object) -> Resume | None:
-        resume = None if torch.compiler.is_compiling() else self._probe.timeline.begin_wait(_UNNAMED)
+        resume = None if torch.compiler.is_compiling() else self._context.timeline.begin_wait(_UNNAMED)
         if resume is not None:
-            self._probe.groups.refresh()
+            self._context.groups.refresh()
         return resume
 
     def before_stream(self, args: tuple[Any, ...], _kwargs: object) -> Resume | None:
-        device = self._probe.timeline.clock.device
+        device = self._context.timeline.clock.device
         # The script's own streams, as for prefetching, are its own work. Frame 1 is the guard's.
         caller = sys._getframe(2).f_globals.get("__name__", "")
         if device is None or not caller.startswith("torch.distributed.") or args[0] != device.stream:
             return None
-        return self._probe.timeline.begin_wait(_UNNAMED)
+        return self._context.timeline.begin_wait(_UNNAMED)
 
     def after(self, resume: Resume, _result: object) -> None:
-        self._probe.timeline.end_wait(resume)
+        self._context.timeline.end_wait(resume)
 
     def after_poll(self, _token: bool, done: object) -> None:
         """Between polls a script may work or merely sleep, and there is no telling which."""
-        timeline = self._probe.timeline
-        if done is False and self._probe.info.world_size > 1 and timeline.is_training_flow():
+        timeline = self._context.timeline
+        if done is False and self._context.info.world_size > 1 and timeline.is_training_flow():
             self._misses = self._misses + 1 if timeline.steps == self._polled_step else 1
             self._polled_step = timeline.steps
             self._polling_steps += self._misses == _POLLS_IN_A_STEP
             if self._polling_steps == _POLLING_STEPS:
-                self._probe.admit(BlindSpot.POLLING)
+                self._context.report_blind_spot(BlindSpot.POLLING)
 
     def after_new_world(self, args: tuple[Any, ...], _result: object) -> None:
         if args and args[0] is None:
-            self._probe.timeline.leave_world()
+            self._context.timeline.leave_world()
         else:
-            self._probe.groups.forget()
-            self._probe.join_world()
+            self._context.groups.forget()
+            self._context.join_world()

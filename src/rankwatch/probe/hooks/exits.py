@@ -1,7 +1,5 @@
 """Notes how a rank leaves, and the exception that makes it, before its peers or the launcher can end it."""
 
-from __future__ import annotations
-
 import os
 import signal
 import sys
@@ -10,94 +8,94 @@ import traceback
 from collections.abc import Iterable
 from time import monotonic
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch.distributed as dist
 
 from rankwatch.probe.background import failures
+from rankwatch.probe.context import HookContext
 from rankwatch.probe.guard import Hook, is_in_handler
 from rankwatch.probe.hooks.disguises import NativeOnly
 from rankwatch.schema.ending import STOP_SIGNALS
 from rankwatch.schema.slot import FAILED, FINISHED, ExitNotice, Live
 
-if TYPE_CHECKING:
-    from rankwatch.probe.probe import Probe
+
+def install(context: HookContext, hook: Hook) -> None:
+    exits = _Exits(context)
+    context.has_failed = exits.has_failed
+    context.on_fork.append(exits.forget_status)
+    context.background_tasks.append(exits.notice_script_end)
+    hook.bracket(sys, "exit", exits.before_exit)
+    hook.bracket(os, "_exit", exits.before_abrupt_exit)
+    hook.bracket(sys, "excepthook", exits.before_traceback)
+    # The start of `destroy_process_group`. In a `finally`, it cuts the peers off before the exception surfaces.
+    if dist.is_available() and hasattr(dist.ProcessGroup, "shutdown"):
+        hook.bracket(dist.ProcessGroup, "shutdown", exits.before_shutdown, exits.after_shutdown, NativeOnly)
+    elif dist.is_available():  # Torch 2.6.
+        hook.bracket(dist.distributed_c10d, "_shutdown_backend", exits.before_shutdown, exits.after_shutdown)
 
 
-class Exits:
-    def __init__(self, probe: Probe, hook: Hook) -> None:
-        self._probe = probe
-        self.reset()
-        hook.guarded(self._install)(hook)
-
-    def reset(self) -> None:
-        self.exit_notice: ExitNotice | None = None
+class _Exits:
+    def __init__(self, context: HookContext) -> None:
+        self._context = context
         self._status: tuple[int, int] | None = None  # What the script asked to exit with, and after which step.
+
+    def forget_status(self) -> None:
+        self._status = None
 
     def has_failed(self) -> bool:
         """For an exit handler, which can't see the status."""
         # Python sets `last_value` for an exception that nothing caught. Under multiprocessing it is still in flight.
-        error = sys.exc_info()[1] or (None if self._probe.info.interactive else getattr(sys, "last_value", None))
+        error = sys.exc_info()[1] or (None if self._context.info.interactive else getattr(sys, "last_value", None))
         if error is not None and not isinstance(error, SystemExit):
             self._stamp(error, fatal=True)
             return True
-        asked = self._status is not None and self._status[0] != 0 and self._status[1] == self._probe.timeline.steps
+        asked = self._status is not None and self._status[0] != 0 and self._status[1] == self._context.timeline.steps
         return asked or bool(error and error.code)
 
     def notice_script_end(self) -> None:
         """Python waits for the script's threads before it runs any exit handler, so the supervisor checks for this."""
-        live = self._probe.slot.live
+        live = self._context.slot.live
         if getattr(threading, "_SHUTTING_DOWN", False) and not live[Live.LEFT_AT]:
             live[Live.LEFT_AT] = monotonic()
 
-    def _install(self, hook: Hook) -> None:
-        hook.bracket(sys, "exit", self._before_exit)
-        hook.bracket(os, "_exit", self._before_abrupt_exit)
-        hook.bracket(sys, "excepthook", self._before_traceback)
-        # The start of `destroy_process_group`. In a `finally`, it cuts the peers off before the exception surfaces.
-        if dist.is_available() and hasattr(dist.ProcessGroup, "shutdown"):
-            hook.bracket(dist.ProcessGroup, "shutdown", self._before_shutdown, self._after_shutdown, NativeOnly)
-        elif dist.is_available():  # Torch 2.6.
-            hook.bracket(dist.distributed_c10d, "_shutdown_backend", self._before_shutdown, self._after_shutdown)
-
-    def _before_exit(self, args: tuple[Any, ...], _kwargs: object) -> None:
+    def before_exit(self, args: tuple[Any, ...], _kwargs: object) -> None:
         if threading.current_thread() is threading.main_thread():
             self._note_status(args[0] if args else None)
 
-    def _before_abrupt_exit(self, args: tuple[Any, ...], _kwargs: object) -> None:
+    def before_abrupt_exit(self, args: tuple[Any, ...], _kwargs: object) -> None:
         self._note_status(args[0] if args else None)
         # The last steps aren't flushed here, since any call to a stuck device could block the exit.
-        self._probe.slot.live[Live.ENDING] = FAILED if args and args[0] else FINISHED
+        self._context.slot.live[Live.ENDING] = FAILED if args and args[0] else FINISHED
 
     def _note_status(self, code: object) -> None:
-        self._status = code if isinstance(code, int) else int(code is not None), self._probe.timeline.steps
+        self._status = code if isinstance(code, int) else int(code is not None), self._context.timeline.steps
         stack = list(traceback.walk_stack(sys._getframe()))
         if is_in_handler(stack, STOP_SIGNALS):
             self._say(ExitNotice(at=monotonic(), asked_to_stop=True, handled_signal=_handled_signal(stack)))
         else:
             self._stamp(sys.exc_info()[1], fatal=False)
 
-    def _before_traceback(self, args: tuple[Any, ...], _kwargs: object) -> None:
+    def before_traceback(self, args: tuple[Any, ...], _kwargs: object) -> None:
         """A script may call this hook itself to print an exception, and then carry on."""
-        if len(args) > 1 and args[1] is getattr(sys, "last_value", None) and not self._probe.info.interactive:
+        if len(args) > 1 and args[1] is getattr(sys, "last_value", None) and not self._context.info.interactive:
             self._stamp(args[1], fatal=True)
 
-    def _before_shutdown(self, _args: object, _kwargs: object) -> float:
+    def before_shutdown(self, _args: object, _kwargs: object) -> float:
         """NCCL can block in here, which is a hang at exit."""
         self._stamp(sys.exc_info()[1], fatal=False)
-        live = self._probe.slot.live
+        live = self._context.slot.live
         before, live[Live.LEFT_AT] = live[Live.LEFT_AT], monotonic()
         return float(before)
 
-    def _after_shutdown(self, left_at: float, _result: object) -> None:
-        self._probe.slot.live[Live.LEFT_AT] = left_at
+    def after_shutdown(self, left_at: float, _result: object) -> None:
+        self._context.slot.live[Live.LEFT_AT] = left_at
 
     def _stamp(self, error: BaseException | None, *, fatal: bool) -> None:
-        if error is None or isinstance(error, SystemExit) or (self.exit_notice and self.exit_notice.fatal):
+        notice = self._context.exit_notice
+        if error is None or isinstance(error, SystemExit) or (notice and notice.fatal):
             return
-        earlier = (
-            self.exit_notice if self.exit_notice and self.exit_notice.at > self._probe.slot.live[Live.STEP_AT] else None
-        )
+        earlier = notice if notice and notice.at > self._context.slot.live[Live.STEP_AT] else None
         asked = is_in_handler(traceback.walk_tb(error.__traceback__), STOP_SIGNALS)
         asked |= bool(earlier and earlier.asked_to_stop)
         at = earlier.at if earlier else monotonic()
@@ -106,8 +104,8 @@ class Exits:
         self._say(ExitNotice(at=at, failure=failure, fatal=fatal, asked_to_stop=asked, handled_signal=number))
 
     def _say(self, exit_notice: ExitNotice) -> None:
-        self.exit_notice = exit_notice
-        self._probe.describe()
+        self._context.exit_notice = exit_notice
+        self._context.update_info()
 
 
 def _handled_signal(walk: Iterable[tuple[FrameType, int]]) -> int | None:

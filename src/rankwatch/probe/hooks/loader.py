@@ -1,40 +1,32 @@
 """Times the `DataLoader`, sizes its batches, and shows some of them to the checks."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.utils.data import dataloader
 
+from rankwatch.probe.context import HookContext
 from rankwatch.probe.guard import RAISED, Hook
 from rankwatch.probe.timing.batch_size import batch_size
 
-if TYPE_CHECKING:
-    from rankwatch.probe.probe import Probe
 
-
-def install(probe: Probe, hook: Hook) -> None:
+def install(context: HookContext, hook: Hook) -> None:
     # A loader is known by its sampler, the one thing that it shares with its iterators and with no other loader.
     def before_fetch(args: tuple[Any, ...], _kwargs: object) -> Any:
-        return args[0]._index_sampler if probe.timeline.begin_fetch() else None
-
-    def before_start(args: tuple[Any, ...], kwargs: object) -> Any:
-        probe.hook_new_modules()
-        return before_fetch(args, kwargs)
+        return args[0]._index_sampler if context.timeline.begin_fetch() else None
 
     def after_start(sampler: Any, _iterator: object) -> None:
-        probe.timeline.end_empty_fetch(id(sampler), exhausted=False)
-        probe.checks.see_epoch(sampler)
+        context.timeline.end_empty_fetch(id(sampler), exhausted=False)
+        context.checks.see_epoch(sampler)
 
     def after_fetch(sampler: Any, batch: Any) -> None:
         if batch is RAISED:
-            probe.timeline.end_empty_fetch(id(sampler), exhausted=True)
+            context.timeline.end_empty_fetch(id(sampler), exhausted=True)
         else:
             source, expected = id(sampler), getattr(sampler, "batch_size", None)
-            probe.timeline.end_fetch(source, batch_size(batch, expected if type(expected) is int else None))
-            data = probe.checks.data
+            context.timeline.end_fetch(source, batch_size(batch, expected if type(expected) is int else None))
+            data = context.checks.data
             if data.wanted or source == data.epoch_source:
                 data.hold_batch(source, batch)
 
-    hook.bracket(dataloader.DataLoader, "__iter__", before_start, after_start)
+    hook.bracket(dataloader.DataLoader, "__iter__", before_fetch, after_start)
     hook.bracket(dataloader._BaseDataLoaderIter, "__next__", before_fetch, after_fetch)

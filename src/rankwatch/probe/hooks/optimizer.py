@@ -1,14 +1,12 @@
 """Times optimizers, reads their learning rates, and ends a step when the main one returns."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import math
 import types
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 import torch
@@ -16,20 +14,18 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from rankwatch.probe import cuda
-from rankwatch.probe.guard import Hook, run_uncompiled
+from rankwatch.probe.context import HookContext
+from rankwatch.probe.dynamo import run_uncompiled
+from rankwatch.probe.guard import Hook
 from rankwatch.probe.timing.buckets import EVAL, OPTIMIZER
-from rankwatch.probe.timing.timeline import STEP_WRAPPER, optimizer_depth
+from rankwatch.probe.timing.timeline import STEP_WRAPPER, Resume, Timeline, optimizer_depth
 from rankwatch.schema.slot import MAX_RATES
-
-if TYPE_CHECKING:
-    from rankwatch.probe.probe import Probe
-    from rankwatch.probe.timing.timeline import Resume, Timeline
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def install(probe: Probe, hook: Hook) -> None:
-    hooks = _Optimizers(probe, hook)
+def install(context: HookContext, hook: Hook) -> None:
+    hooks = _Optimizers(context, hook)
     register_optimizer_step_pre_hook(hook.guarded(hooks.before))
     register_optimizer_step_post_hook(hook.guarded(hooks.after))
     hook.bracket(
@@ -80,11 +76,11 @@ class _Closure:
 class _Optimizers:
     """The main optimizer is the first to step, until another steps twice without it."""
 
-    def __init__(self, probe: Probe, hook: Hook) -> None:
-        self._probe = probe
-        self._enter_closure = hook.guarded(lambda: probe.timeline.return_to_script())
-        self._leave_closure = hook.guarded(lambda: probe.timeline.begin_optimizer())
-        self._start(probe.timeline)
+    def __init__(self, context: HookContext, hook: Hook) -> None:
+        self._context = context
+        self._enter_closure = hook.guarded(lambda: context.timeline.return_to_script())
+        self._leave_closure = hook.guarded(lambda: context.timeline.begin_optimizer())
+        self._start(context.timeline)
 
     def _start(self, timeline: Timeline) -> None:
         self._timeline = timeline
@@ -94,9 +90,9 @@ class _Optimizers:
         self._resume: Resume | None = None
 
     def before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
-        probe = self._probe
-        if probe.timeline is not self._timeline:
-            self._start(probe.timeline)
+        context = self._context
+        if context.timeline is not self._timeline:
+            self._start(context.timeline)
         timeline, main = self._timeline, self._main
         clock = timeline.clock
         if clock.bucket == EVAL or cuda.is_capturing():  # A captured step doesn't run.
@@ -106,10 +102,10 @@ class _Optimizers:
             if self._depth > 1:
                 return None
             timeline.return_to_script()  # The last step raised.
-        if not probe.joined:
-            probe.join()
-        if (main is None or main.optimizer() is not optimizer) and probe.info.world_size > 1:
-            probe.checks.see_optimizer(optimizer)
+        if not context.joined:
+            context.join()
+        if (main is None or main.optimizer() is not optimizer) and context.info.world_size > 1:
+            context.checks.see_optimizer(optimizer)
         self._depth = 1
         self._resume = timeline.begin_optimizer()
         if kwargs and callable(closure := kwargs.get("closure")):
@@ -151,13 +147,13 @@ class _Optimizers:
 
     def _make_main(self, optimizer: Optimizer, known: _Known) -> None:
         self._main = known
-        probe = self._probe
-        probe.checks.see_main_optimizer(known.name, optimizer)
+        context = self._context
+        context.checks.see_main_optimizer(known.name, optimizer)
         for group in optimizer.param_groups[:1]:
             for parameter in group["params"][:1]:
-                probe.note_device(parameter)
-        if not probe.timeline.steps:
-            probe.topology.see_parameters(optimizer)
+                context.note_device(parameter)
+        if not context.timeline.steps:
+            context.topology.see_parameters(optimizer)
 
     def _read_rates(self, optimizer: Optimizer, known: _Known) -> None:
         groups = optimizer.param_groups
@@ -180,8 +176,8 @@ class _Optimizers:
         return rate.detach().to("cpu", non_blocking=True) if self._timeline.clock.device else math.nan
 
     def _place_rates(self, known: _Known, groups: int) -> None:
-        probe = self._probe
-        labels = list(probe.info.rate_labels)
+        context = self._context
+        labels = list(context.info.rate_labels)
         for group in range(len(known.positions), groups):
             label = (known.name, group)
             if label not in labels and len(labels) < MAX_RATES:
@@ -189,6 +185,6 @@ class _Optimizers:
                 self._timeline.rates.append(math.nan)
             known.positions.append(labels.index(label) if label in labels else MAX_RATES)
         if known.positions[-1] == MAX_RATES:
-            probe.say_once("many-rates", f"only the first {MAX_RATES} parameter groups' learning rates are watched.")
-        if len(labels) > len(probe.info.rate_labels):
-            probe.describe(rate_labels=tuple(labels))
+            context.say_once("many-rates", f"only the first {MAX_RATES} parameter groups' learning rates are watched.")
+        if len(labels) > len(context.info.rate_labels):
+            context.update_info(rate_labels=tuple(labels))

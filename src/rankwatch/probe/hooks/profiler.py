@@ -3,28 +3,24 @@
 Between windows nothing here runs on the training thread: the timeline compares its step with `wake_at`.
 """
 
-from __future__ import annotations
-
-import base64
 import json
 import os
-from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import asdict
 from threading import get_ident
 from time import monotonic
-from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.autograd import profiler as torch_profiler
 
+from rankwatch.base.node_folder import NodeFolder
 from rankwatch.probe import cuda
-from rankwatch.probe.timing.timeline import NEVER
+from rankwatch.probe.context import HookContext
+from rankwatch.probe.guard import Hook
+from rankwatch.probe.timing.timeline import NEVER, Resume
+from rankwatch.profiling.capture_files import CaptureFiles
 from rankwatch.profiling.window import Window
 from rankwatch.schema.phases import OPERATIONS
 from rankwatch.schema.profile import (
-    CAPTURE_SUFFIX,
     DEFAULT_STEPS,
     ORDER_FILE,
     SETTLING_STEPS,
@@ -37,53 +33,53 @@ from rankwatch.schema.profile import (
 )
 from rankwatch.schema.slot import Live
 
-if TYPE_CHECKING:
-    from rankwatch.base.node_folder import NodeFolder
-    from rankwatch.probe.probe import Probe
-    from rankwatch.probe.timing.timeline import Resume
-
 MAX_RANGES = 25_000  # With their operators, about a million events, which take half a minute to read.
 MAX_BUSY_SECONDS = 120.0  # For so long, starting the profiler or reading its events is progress, and no hang.
 MAX_FORKS = 2  # A window that forks end before its first whole step is begun again so often.
 PERIODIC_SHARE = 4  # `profile_every` records at most one step in this many.
 REMEMBERED_WINDOWS = 64  # More than fit between two of the agent's reports.
-WAITING_CAPTURES = 3  # In the node's folder, which is memory, for a hub that is out of reach.
 
 
-class Profiler:
-    def __init__(self, probe: Probe) -> None:
-        self._probe = probe
-        self._hook, self._layers = probe.hook("profiler"), probe.hook("layers")
+def install(context: HookContext, hook: Hook) -> None:
+    profiler = _Profiler(context, hook)
+    context.on_join.append(profiler.start)
+    context.on_close.append(profiler.close)
+    context.background_tasks.append(hook.guarded(profiler.poll))
+    profiler.hook_torch()
+
+
+class _Profiler:
+    def __init__(self, context: HookContext, hook: Hook) -> None:
+        self._context = context
+        self._hook, self._layers = hook, context.new_hook("layers")
         self.window: Window | None = None
         self._every = 0
         self._folder: NodeFolder | None = None
         self._asked: ProfileOrder | None = None
         self._again: ProfileOrder | None = None  # One that a fork interrupted.
         self._served = self._forks = self._thread = self._first_step = 0
-        self._saved: deque[str] = deque()
+        self._files = CaptureFiles()
         self._busy_since: float | None = None  # While torch's profiler is being driven from here.
         self._theirs = False  # The script's own is warming up or running.
-        self.keep = self._hook.guarded(self._keep)
-        self._hook.guarded(self._install)()
 
-    def start(self, folder: NodeFolder, every: int) -> None:
+    def start(self, folder: NodeFolder) -> None:
         """Once the process is a rank."""
-        self._folder, self._every = folder, every
-        self._probe.timeline.on_wake = self._entry(self._at_step)
+        self._folder, self._every = folder, self._context.settings.profile_every
+        self._context.timeline.on_wake = self._entry(self._at_step)
         self._sleep()
 
-    def _keep(self) -> None:
+    def poll(self) -> None:
         """On the supervisor's thread. It sets the alarm each time, since the training thread may be setting it too."""
         if (since := self._busy_since) is not None and (now := monotonic()) - since < MAX_BUSY_SECONDS:
-            self._probe.slot.live[Live.STEP_AT] = self._probe.slot.live[Live.MARK_AT] = now
+            self._context.slot.live[Live.STEP_AT] = self._context.slot.live[Live.MARK_AT] = now
         if self._folder is not None and (text := self._folder.read(ORDER_FILE)):
             fields = json.loads(text)
             order = ProfileOrder(**fields | {"ranks": tuple(fields["ranks"])})
-            if order.id != self._served and self._probe.info.rank in order.ranks:
+            if order.id != self._served and self._context.info.rank in order.ranks:
                 self._asked = order
-                self._probe.timeline.wake_at = 0
+                self._context.timeline.wake_at = 0
 
-    def _install(self) -> None:
+    def hook_torch(self) -> None:
         step_aside = self._entry(self._step_aside)
         for name in ("_prepare_profiler", "_enable_profiler"):
             self._hook.bracket(torch_profiler, name, lambda *_: None if self._busy_since else step_aside())
@@ -101,7 +97,7 @@ class Profiler:
             try:
                 function()
             except BaseException:
-                self._probe.timeline.wake_at = NEVER
+                self._context.timeline.wake_at = NEVER
                 self._stop(wait=False)
                 raise
             finally:
@@ -110,13 +106,13 @@ class Profiler:
 
         return self._hook.guarded(call)
 
-    def close(self, *, failed: bool = False) -> None:
+    def close(self, failed: bool) -> None:
         """Torch can crash at exit if its profiler is running. A failed rank must go at once: its GPU may hang."""
         if self._can_stop():
             self._entry(lambda: self._stop(wait=False) if failed else self._finish("the job ended"))()
 
     def _at_step(self) -> None:
-        timeline, window = self._probe.timeline, self.window
+        timeline, window = self._context.timeline, self.window
         if window is None:
             if (order := self._due(timeline.steps)) is not None:
                 self._open(order)
@@ -125,7 +121,7 @@ class Profiler:
         elif self._theirs:
             self._finish("the script's own profiler started")
         elif not window.recording:
-            window.start(timeline.steps, self._probe.manual.open_sections())
+            window.start(timeline.steps, self._context.open_sections())
             self._watch_waits(window)
         else:
             window.end_step(timeline.steps)
@@ -134,16 +130,16 @@ class Profiler:
         self._sleep()
 
     def _sleep(self) -> None:
-        timeline = self._probe.timeline
+        timeline = self._context.timeline
         alarms = [NEVER if self.window is None else 0]
         if self._asked is not None and self._asked.id != self._served:
             alarms.append(self._asked.after_step)
-        if self._every and self._probe.info.rank in spread_ranks(self._probe.info.world_size):
+        if self._every and self._context.info.rank in spread_ranks(self._context.info.world_size):
             alarms.append((timeline.steps // self._every + 1) * self._every)
         timeline.wake_at = min(alarms)
 
     def _due(self, step: int) -> ProfileOrder | None:
-        asked, info = self._asked, self._probe.info
+        asked, info = self._asked, self._context.info
         if self._again is not None:
             again, self._again = self._again, None
             return again
@@ -158,24 +154,25 @@ class Profiler:
 
     def _open(self, order: ProfileOrder) -> None:
         if self._theirs or torch.autograd._profiler_enabled():
-            self._save(Capture(order=order, rank=self._probe.info.rank, notes=("the script's own profiler is on",)))
+            self._save(Capture(order=order, rank=self._context.info.rank, notes=("the script's own profiler is on",)))
             return
-        timeline = self._probe.timeline
+        timeline = self._context.timeline
         self._thread, self._first_step = get_ident(), timeline.steps + 1
         self._disown(timeline.steps + WARM_UP_STEPS + order.steps)
         device = timeline.clock.device
         gpu = device.index if device is not None and torch.cuda.is_available() else None
         self.window = Window(order, gpu, self._layers.guarded, self._check_size)
+        self._context.profile_ranges = self.window.ranges
 
     def _disown(self, last_step: int) -> None:
         """Tell the hub which steps say nothing of the job's speed."""
-        earlier = [steps for steps in self._probe.info.profiled_steps if steps[0] != self._first_step]
+        earlier = [steps for steps in self._context.info.profiled_steps if steps[0] != self._first_step]
         latest = self._first_step, last_step + SETTLING_STEPS
-        self._probe.describe(profiled_steps=(*earlier, latest)[-REMEMBERED_WINDOWS:])
+        self._context.update_info(profiled_steps=(*earlier, latest)[-REMEMBERED_WINDOWS:])
 
     def _watch_waits(self, window: Window) -> None:
         """Waiting gets rows of its own, or the victims' layers would look as slow as the straggler's."""
-        timeline = self._probe.timeline
+        timeline = self._context.timeline
         begin, end = timeline.begin_wait, timeline.end_wait
         enter, leave = self._layers.guarded(window.ranges.enter), self._layers.guarded(window.ranges.leave)
 
@@ -201,7 +198,7 @@ class Profiler:
     def _cut_short(self) -> None:
         limit = f"a window holds only {MAX_RANGES:,} calls of modules"
         if self.window is not None and not self.window.steps:
-            self.window.end_step(self._probe.timeline.steps + 1)
+            self.window.end_step(self._context.timeline.steps + 1)
             limit += ". This is only the start of that step"
         self._finish(limit)
 
@@ -230,11 +227,12 @@ class Profiler:
 
     def _stop(self, *, wait: bool = True) -> Window | None:
         window, self.window = self.window, None
+        self._context.profile_ranges = None
         if window is not None:
             for name in ("begin_wait", "end_wait"):
-                vars(self._probe.timeline).pop(name, None)
+                vars(self._context.timeline).pop(name, None)
             window.stop(wait=wait)
-            self._disown(self._probe.timeline.steps)
+            self._disown(self._context.timeline.steps)
         return window
 
     def _finish(self, cut_by: str | None) -> None:
@@ -242,22 +240,12 @@ class Profiler:
             return
         self._forks = 0
         notes = (f"stopped after {window.steps} of {window.order.steps} steps, as {cut_by}",) if cut_by else ()
-        rank = self._probe.info.rank
+        rank = self._context.info.rank
         self._save(window.capture(rank, notes) if window.steps else Capture(order=window.order, rank=rank, notes=notes))
 
     def _save(self, capture: Capture) -> None:
         assert self._folder is not None
-        self._saved.append(f"{self._probe.timeline.steps:012}-{capture.order.id}-{os.getpid()}{CAPTURE_SUFFIX}")
         try:
-            if len(self._saved) > WAITING_CAPTURES:
-                (self._folder.path / self._saved.popleft()).unlink(missing_ok=True)
-            self._folder.write(self._saved[-1], json.dumps(asdict(capture), default=_as_text).encode())
+            self._files.save(self._folder, capture, self._context.timeline.steps)
         except OSError as error:
-            self._probe.say_once("no-capture", f"can't keep a profile in {self._folder.path} ({error.strerror}).")
-            for draft in self._folder.path.glob(f"{self._saved[-1]}.*"):
-                with suppress(OSError):
-                    draft.unlink()
-
-
-def _as_text(content: Any) -> str:
-    return base64.b64encode(content).decode()
+            self._context.say_once("no-capture", f"can't keep a profile in {self._folder.path} ({error.strerror}).")

@@ -1,9 +1,7 @@
 """Sees where the forward pass of DDP or FSDP begins, and learns the job's layout from the parallel wrappers."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import ref
 
 import torch
@@ -11,21 +9,19 @@ from torch.nn.modules import module as modules
 from torch.nn.parallel import DistributedDataParallel
 
 from rankwatch.probe.checks.parameter_index import group_of, group_of_process_group
+from rankwatch.probe.context import HookContext
 from rankwatch.probe.guard import Hook
 from rankwatch.probe.timing.batch_size import batch_size
 
-if TYPE_CHECKING:
-    from rankwatch.probe.probe import Probe
 
-
-def install(probe: Probe, hook: Hook) -> None:
+def install(context: HookContext, hook: Hook) -> None:
     def begin_forward(replicas: int, group: Any, inputs: object, syncs: bool) -> None:
         """`group` is the data-parallel ranks' process group or mesh."""
-        timeline, checks = probe.timeline, probe.checks
-        if replicas > (probe.topology.replicas or 0):
-            probe.topology.replicas = replicas
-            probe.describe(replicas=replicas)
-            checks.group = _digest_of(group, replicas, probe.info.world_size)
+        timeline, checks = context.timeline, context.checks
+        if replicas > (context.topology.replicas or 0):
+            context.topology.replicas = replicas
+            context.update_info(replicas=replicas)
+            checks.group = _digest_of(group, replicas, context.info.world_size)
         if timeline.lacks_batch():
             timeline.begin_forward(batch_size(inputs))
         if replicas > 1 and torch.is_grad_enabled():
@@ -36,8 +32,8 @@ def install(probe: Probe, hook: Hook) -> None:
     def before_ddp(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         wrapper = args[0]
         group = wrapper.process_group
-        if not probe.timeline.steps:
-            probe.checks.model = ref(wrapper)
+        if not context.timeline.steps:
+            context.checks.model = ref(wrapper)
         begin_forward(group.size(), group, args[1:] or kwargs, wrapper.require_backward_grad_sync)
 
     def before_fsdp2(args: tuple[Any, ...], _kwargs: object) -> None:
@@ -56,22 +52,22 @@ def install(probe: Probe, hook: Hook) -> None:
             begin_forward(replicas, wrapper.process_group, args[1:] or kwargs, wrapper._sync_gradients)
 
     def before_stage(args: tuple[Any, ...], _kwargs: object) -> None:
-        if probe.topology.stage is None:
-            probe.topology.stage = args[0].stage_index
+        if context.topology.stage is None:
+            context.topology.stage = args[0].stage_index
 
     def before_join(args: tuple[Any, ...], _kwargs: object) -> None:
-        if args[0]._enable and not probe.info.uneven_steps:
-            probe.describe(uneven_steps=True)
+        if args[0]._enable and not context.info.uneven_steps:
+            context.update_info(uneven_steps=True)
 
     def before_averaging(_args: object, _kwargs: object) -> None:
-        probe.checks.see_averager()
+        context.checks.see_averager()
 
     def note_built(item: object, *_: object) -> None:
-        probe.checks.built.add(item)
+        context.checks.built.add(item)
 
     def later(module: str, owner: str, method: str, before: Callable[[Any, Any], None]) -> None:
         name = f"torch.distributed.{module}"
-        probe.when_imported(name, hook, lambda found: hook.bracket(getattr(found, owner), method, before))
+        context.when_imported(name, hook, lambda found: hook.bracket(getattr(found, owner), method, before))
 
     hook.bracket(DistributedDataParallel, "_pre_forward", before_ddp)
     # These run as a model is built, and unlike global forward hooks they leave its calls alone.
