@@ -155,9 +155,7 @@ class Probe:
             context.housekeeping.guarded(self._supervisor.admit_agent)()
         self._turn_off()
         self.armed, self._supervisor = False, None
-        self._parents_timeline = (
-            context.timeline
-        )  # Freeing its CUDA events in a forked child would be an error.
+        self._parents_timeline = context.timeline  # Freeing its CUDA events in a forked child would be an error.
         context.slot.unshare()
         context.reset()
         for on_fork in context.on_fork:

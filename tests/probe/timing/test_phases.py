@@ -13,7 +13,7 @@ from support.training import BATCH, WIDTH, CostlySGD, Layer, loader, train_step
 from torch.nn.parallel import DistributedDataParallel
 
 import rankwatch
-from rankwatch.schema.phases import PHASES
+from rankwatch.schema.phases import PHASES, Phase
 from rankwatch.schema.slot import MAX_RATES, MAX_SECTIONS, Column, Live
 
 PLAIN = {"data": 1, "forward": 2, "backward": 4, "optimizer": 8}
@@ -265,6 +265,18 @@ def test_every_step_is_written_however_short(watched):
         assert watched.steps == watched.live[Live.PUBLISHED] == step
         assert watched.milliseconds(step) == {"forward": 0.1, "backward": 0.2}
     assert watched.totals(21)[Column.SAMPLES] == 21 * BATCH
+
+
+@pytest.mark.parametrize("phase", Phase, ids=lambda phase: phase.value)
+def test_a_section_sets_a_phase_only_if_the_phase_is_declared_so(watched, parts, phase):
+    model, optimizer, batches = parts
+    for batch in batches(2):
+        with rankwatch.section(phase.value):
+            watched.time.sleep(0.032)
+        train_step(model, optimizer, batch)
+    charged = phase.value if phase.spec.set_by_section else "forward"
+    assert watched.milliseconds(2) == PLAIN | {charged: PLAIN.get(charged, 0) + 32}
+    assert watched.sections() == {phase.value: 64}
 
 
 def test_rates_are_those_that_the_step_used(watched):

@@ -6,13 +6,14 @@ from threading import get_ident
 from rankwatch.base.text import encodable
 from rankwatch.probe.context import HookContext
 from rankwatch.probe.guard import Hook
-from rankwatch.probe.timing.buckets import CHECKPOINT, EVAL
 from rankwatch.probe.timing.timeline import Resume
+from rankwatch.schema.phases import PHASES, SECTION_PHASES
 from rankwatch.schema.profile import RowKind
 from rankwatch.schema.settings import MAX_NAME_LENGTH
 from rankwatch.schema.slot import MAX_SECTIONS
 
-_PHASES = {"eval": EVAL, "checkpoint": CHECKPOINT}
+# The bucket of each phase that a section can set, by name.
+_PHASE_BUCKETS = {phase.value: PHASES.index(phase) for phase in SECTION_PHASES}
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class _Sections:
         # A section inside itself, as in recursion, is counted once.
         index = None if any(section.name == text for section in self._open) else self._index(text)
         opened_at = timeline.clock.open_section() if index is not None else 0.0
-        resume = timeline.interrupt(_PHASES[text]) if text in _PHASES else None
+        resume = timeline.interrupt(_PHASE_BUCKETS[text]) if text in _PHASE_BUCKETS else None
         self._open.append(_OpenSection(text, index, opened_at, resume))
         if (ranges := self._context.profile_ranges) is not None:
             ranges.enter(RowKind.SECTION, text)

@@ -125,7 +125,7 @@ class Timeline:
         return self.clock.bucket, self.clock.shown
 
     def interrupt(self, phase: int) -> Resume | None:
-        """Begin `eval` or `checkpoint`, which last until `resume` whatever is fetched or computed."""
+        """Begin a phase, such as `checkpoint`, that lasts until `resume` whatever is fetched or computed meanwhile."""
         if self.clock.bucket == WAIT or get_ident() != self.thread:
             return None
         resume = self.here()
