@@ -1,11 +1,12 @@
-# Critical alerts go to `page`, and warnings to `ticket`. Both are empty: docs/guides/alerts.md shows how to fill them.
+# Critical alerts go to the receiver `page`, and warnings to `ticket`.
+# Both are empty. docs/guides/alerts.md shows how to fill them in.
 receivers:
   - name: page
   - name: ticket
 
 route:
   receiver: ticket
-  # All the culprits of one fault make one notification.
+  # Group by run and alert, so that one notification lists all the culprits of a fault.
   group_by: [namespace, run, alertname]
   group_wait: 1m
   group_interval: 5m
@@ -13,18 +14,18 @@ route:
   routes:
     - receiver: page
       matchers: [severity="critical"]
-      group_wait: 15s # Long enough for a cause to arrive and mute its effects.
+      group_wait: 15s # Gives the alert for a cause time to arrive, and to mute the alerts for its effects.
       group_interval: 1m
       repeat_interval: 4h
 
-# A cause mutes its effects in the same run. Nothing that a job can live with mutes the news that it has stopped,
-# except a faulty GPU on the very node.
+# The alert for a cause mutes the alerts for its effects in the same run.
+# A fault that the job can survive never mutes a hang or a crash. The exception is a GPU fault on the same node.
 inhibit_rules:
   - source_matchers: [alertname="RankwatchNodeLost"]
     target_matchers: ['alertname=~"Rankwatch(Hang|RankLost)"']
     equal: [namespace, run]
 
-  # A hang ends in a timeout or an abort.
+  # A hang ends in a collective timeout or an abort, and both look like a crash.
   - source_matchers: [alertname="RankwatchHang"]
     target_matchers: [alertname="RankwatchRankLost"]
     equal: [namespace, run]

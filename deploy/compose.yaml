@@ -1,5 +1,5 @@
 # GRAFANA_PASSWORD=... docker compose -f deploy/compose.yaml up -d
-# The services share the host's network, to reach a job on 127.0.0.1, and listen on 127.0.0.1 alone.
+# The services use the host's network, so that they can reach a job on 127.0.0.1. They listen only on 127.0.0.1.
 name: rankwatch
 
 x-service: &service

@@ -1,11 +1,13 @@
 # Recording rules and alerts. docs/guides/alerts.md explains them, and `make generated` copies them for Kubernetes.
-# A run is known by `run`, and on Kubernetes by `namespace` too. Its hub's address changes when it is requeued.
+# Rules identify a run by `run`, plus `namespace` on Kubernetes. They avoid `instance`, which changes on a requeue.
 groups:
   - name: rankwatch-alerts
-    interval: 5s # No longer than the scrape interval, so that a job's last scrape is seen.
+    interval: 5s # At most the scrape interval, so that the rules see a job's last scrape.
     rules:
-      # Open findings above `info`, held through failed scrapes and after the hub has gone, so a crash stays an alert.
-      # Thousands of ranks can share a fault, so 64 stand for them. Those that were chosen before count double.
+      # Open findings of severity warning or critical. They are kept for 10 minutes after the last successful scrape,
+      # so that a crash stays an alert after the hub has exited.
+      # Thousands of ranks can share a fault, so only 64 are kept for each kind. Ranks that are already kept get the
+      # value 2 in topk, so that the same 64 stay chosen.
       - record: rankwatch:finding_held
         expr: |
           clamp_max(topk by (namespace, run, kind) (64,
@@ -22,13 +24,15 @@ groups:
       - record: run:rankwatch_running:max
         expr: max by (namespace, run) (rankwatch_job_state{state=~"starting|running"})
 
-      # Findings about speed, for as long as there is a job to slow down. RankwatchHubVanished outlasts them.
+      # Findings about speed, while the job is running. The 8 minutes are less than RankwatchHubVanished's 9,
+      # so that alert mutes these until they end.
       - record: rankwatch:slowness_held
         expr: |
           rankwatch:finding_held{kind=~"straggler|imbalance|slowdown|input_bound"}
           and on (namespace, run) last_over_time(run:rankwatch_running:max[8m]) == 1
 
-      # Those that cost a tenth of the time. Once one has paged it stays here, so a cost near the line pages once.
+      # Findings about speed that cost 10% of the job's time or more. One that has paged is kept even if its cost
+      # drops, so that a cost near 10% doesn't page again and again.
       - record: rankwatch:slowness_costly
         expr: |
           rankwatch:slowness_held and (1 - 1 / avg_over_time(rankwatch_finding_slowdown_ratio[1m]) >= 0.1)
@@ -38,7 +42,7 @@ groups:
       - alert: RankwatchHang
         expr: rankwatch:finding_held{kind="hang"}
         annotations:
-          # The one place that says where the docs are. Prometheus serves them at /user with --web.user-assets=docs.
+          # Every alert uses this link. Prometheus serves the manual at /user if it has --web.user-assets=docs.
           runbook_url: &runbook >-
             {{ $externalURL }}/user/{{ with $labels.kind }}reference/findings.md#{{ . }}
             {{- else }}guides/alerts.md#a-hub-that-vanished{{ end }}
@@ -71,7 +75,8 @@ groups:
           summary: *summary
           description: This node's agent has stopped reporting. Check that the node is up and can be reached.
 
-      # Its window is shorter than the hold on findings, so a finding that explains it outlasts it.
+      # The 9 minutes are less than the 10 for which findings are kept. So a hang or a crash that mutes this alert
+      # does so until the alert ends.
       - alert: RankwatchHubVanished
         expr: |
           max without (state) (last_over_time(rankwatch_job_state{state=~"starting|running"}[9m])) == 1
@@ -198,7 +203,7 @@ groups:
           summary: *summary
           description: Several ranks use one GPU while others sit idle.
 
-      # Every other kind, so that a new one needs no rule.
+      # Covers every other kind of finding, so that a new kind alerts without a rule of its own.
       - alert: RankwatchFinding
         expr: |
           rankwatch:finding_held{

@@ -34,7 +34,7 @@ def _resource(version: str, kind: str, source: str, spec: object) -> tuple[Path,
 
 
 def _as_the_operator_spells_it(value: Any) -> Any:
-    """Keys are in camel case, and a matcher is a record."""
+    """Converts Alertmanager's config to the operator's form: keys in camel case, and matchers as mappings."""
     if isinstance(value, dict):
         return {
             _RENAMED.get(key) or re.sub(r"_(\w)", lambda match: match[1].upper(), key): _as_the_operator_spells_it(item)

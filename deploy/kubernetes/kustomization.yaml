@@ -1,9 +1,10 @@
-# What Prometheus, Alertmanager and Grafana need, once for each namespace that trains. The jobs are in the folders below.
+# Configures Prometheus, Alertmanager and Grafana. Apply it once in each namespace that runs jobs.
+# Example jobs are in the subfolders.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 labels:
   - pairs:
-      release: kube-prometheus-stack # That chart takes only monitors and rules that name its Helm release.
+      release: kube-prometheus-stack # The chart's Prometheus ignores monitors and rules without its Helm release name.
 resources:
   - podmonitor.yaml
   - prometheusrule.yaml

@@ -13,8 +13,9 @@ export RANKWATCH_LISTEN=${RANKWATCH_LISTEN:-0.0.0.0:29590}
 export RANKWATCH_DISCOVERY_DIR=${RANKWATCH_DISCOVERY_DIR:-$HOME/rankwatch-targets}
 export RANKWATCH_RUN=${RANKWATCH_RUN:-$SLURM_JOB_NAME-$SLURM_JOB_ID}
 
-# Slurm ends every process of a step with its task, so `rankwatch exec` stays for the verdict and the last scrape.
-# The two options keep another node's exit from cutting that short. This script runs on the job's first node.
+# When a task exits, Slurm kills its remaining processes. So the task is `rankwatch exec`, which waits for the summary
+# and the last scrape. The two srun options stop Slurm from ending that wait when another node's task exits.
+# This script runs on the job's first node, so `hostname` names the rendezvous host.
 srun --kill-on-bad-exit=0 --wait=0 \
   rankwatch exec -- torchrun \
   --nnodes="$SLURM_JOB_NUM_NODES" \

@@ -25,7 +25,7 @@ spec:
     spec:
       subdomain: train
       restartPolicy: Never
-      terminationGracePeriodSeconds: 60 # Time for the verdict and the last scrape.
+      terminationGracePeriodSeconds: 60 # Leaves time for the summary and the last scrape.
       containers:
         - name: trainer
           image: training-image

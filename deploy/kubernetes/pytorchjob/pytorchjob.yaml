@@ -6,7 +6,7 @@ metadata:
 spec:
   nprocPerNode: "8"
   runPolicy:
-    cleanPodPolicy: None # When a worker fails, the master stays for the verdict.
+    cleanPodPolicy: None # When a worker fails, keep the master running so that it can print the finding.
   pytorchReplicaSpecs:
     Master:
       replicas: 1
@@ -14,9 +14,9 @@ spec:
       template:
         metadata:
           labels:
-            rankwatch: watched # The master alone, since it has the hub.
+            rankwatch: watched # Only the master has this label, because only it serves metrics.
         spec: &pod
-          terminationGracePeriodSeconds: 60 # Time for the verdict and the last scrape.
+          terminationGracePeriodSeconds: 60 # Leaves time for the summary and the last scrape.
           containers:
             - name: pytorch
               image: training-image

@@ -23,7 +23,7 @@ spec:
                   labels:
                     rankwatch: watched
                 spec:
-                  terminationGracePeriodSeconds: 60 # Time for the verdict and the last scrape.
+                  terminationGracePeriodSeconds: 60 # Leaves time for the summary and the last scrape.
                   containers:
                     - name: node
                       image: training-image
