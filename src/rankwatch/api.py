@@ -18,8 +18,8 @@ _probe: Probe | None = None
 def init(**settings: object) -> None:
     """Start watching this process. A second call does nothing.
 
-    Each keyword is also a `RANKWATCH_*` variable, which wins. A bad value raises `SettingError`,
-    and nothing else is ever raised.
+    Each keyword can also be set by a `RANKWATCH_*` environment variable, which overrides it. A bad value raises
+    `SettingError`. No other exception is ever raised.
     """
     global _probe
     if _probe is not None and _probe.armed:
@@ -46,13 +46,16 @@ def step(samples: int | None = None, tokens: int | None = None) -> None:
 
 
 def count(samples: int | None = None, tokens: int | None = None) -> None:
-    """State this step's size on this rank, where the batch doesn't show it. Calls within a step add up."""
+    """Report this step's size on this rank, for when the batch's shape doesn't give it. Calls in a step add up."""
     if _probe is not None:
         _probe.context.script_calls.count(samples, tokens)
 
 
 class section(ContextDecorator):
-    """A named range of time, as a context manager or a decorator. `eval` and `checkpoint` set that phase."""
+    """Time a named part of the script, as a context manager or a decorator.
+
+    Some names, such as `eval` and `checkpoint`, also put the rank in the phase of that name.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name

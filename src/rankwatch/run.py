@@ -1,4 +1,4 @@
-"""Watch a script unchanged: `torchrun --nproc-per-node=8 -m rankwatch.run train.py ARGS`."""
+"""Runs a script under rankwatch without editing it: `torchrun --nproc-per-node=8 -m rankwatch.run train.py ARGS`."""
 
 import runpy
 import sys
@@ -25,7 +25,7 @@ def main() -> int:
         say(f"there is no script {script}")
         return 2
     sys.argv = arguments
-    sys.path[0] = str(script.resolve().parent)  # As under `python SCRIPT`.
+    sys.path[0] = str(script.resolve().parent)  # As `python SCRIPT` does, so that it can import its neighbours.
     init()
     runpy.run_path(str(script.absolute()), run_name="__main__")
     return 0

@@ -1,1 +1,4 @@
-"""The code that runs inside each rank. It reads clocks and stores to the slot, and must never harm the job."""
+"""The code that runs inside each rank. It must never harm the job.
+
+It times the training loop, and writes the results to the rank's slot: a file in shared memory that the agent reads.
+"""

@@ -8,7 +8,7 @@ from rankwatch.schema.rank import AllocatorMemory
 
 
 def index_of(tensor: torch.Tensor) -> int | None:
-    """The GPU that holds a tensor."""
+    """The index of the GPU that holds a tensor, or None if it isn't on one."""
     return tensor.device.index if tensor.is_cuda else None
 
 
@@ -21,6 +21,7 @@ def index_in_use() -> int | None:
 
 
 def is_capturing() -> bool:
+    """Whether a CUDA graph is being captured. No event may be recorded or queried meanwhile."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
@@ -47,6 +48,7 @@ def contexts() -> list[bool]:
 
 
 def allocator_memory(index: int) -> AllocatorMemory | None:
+    """The caching allocator's statistics, or None if it reports none."""
     stats = torch.cuda.memory_stats_as_nested_dict(index)
     if "allocated_bytes" not in stats:
         return None

@@ -8,7 +8,10 @@ import torch
 
 
 def run_uncompiled(code: CodeType) -> None:
-    """Have Dynamo run a frame as it is. The C functions are used because importing `torch._dynamo` takes seconds."""
+    """Tell Dynamo never to compile this code, or the functions defined in it.
+
+    It calls Dynamo's C functions, because importing `torch._dynamo` takes seconds.
+    """
     frames: Any = torch._C._dynamo.eval_frame
     if hasattr(frames, "set_code_exec_strategy"):
         actions = frames._FrameAction
@@ -21,7 +24,7 @@ def run_uncompiled(code: CodeType) -> None:
 
 
 def hide_from_dynamo() -> None:
-    """Inside `torch.compile`, each of the probe's functions that is called after a graph break would be compiled."""
+    """Mark all the probe's functions as not to be compiled. Dynamo would compile any that runs after a graph break."""
     for name, module in list(sys.modules.items()):
         if name.startswith(("rankwatch.probe.", "rankwatch.profiling.", "rankwatch.api")):
             for member in vars(module).values():

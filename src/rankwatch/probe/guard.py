@@ -1,4 +1,4 @@
-"""The guard around every hook: the one place where the probe swallows an exception."""
+"""The guard around every hook. It catches a hook's exception and turns that hook off, so that training goes on."""
 
 import functools
 import signal
@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 from torch.compiler import is_dynamo_compiling
 
 T = TypeVar("T")
-RAISED = object()  # The result of a call that raised.
+RAISED = object()  # What `after` gets as the result, if the wrapped call raised.
 
 
 class Hook:
-    """A named hook, which its first fault turns off."""
+    """Guards the functions of one named hook. The first exception from any of them turns them all off."""
 
     def __init__(self, name: str, on_fault: Callable[[str, Exception], None]) -> None:
         self.name = name
@@ -23,7 +23,10 @@ class Hook:
         self._on_fault = on_fault
 
     def fail(self, error: Exception) -> None:
-        """An exception from a signal handler is the script's, though it surfaced in the probe."""
+        """Turn the hook off, and report its first fault.
+
+        An exception from a signal handler is raised again. It is the script's own, and only passed through the probe.
+        """
         if is_in_handler(traceback.walk_tb(error.__traceback__), signal.valid_signals()):
             raise error
         self.on = False
@@ -32,7 +35,7 @@ class Hook:
             self._on_fault(self.name, error)
 
     def guarded(self, function: Callable[..., T]) -> Callable[..., T | None]:
-        """The function, made unable to raise and invisible to `torch.compile`."""
+        """Wrap a function so that it returns None if it raises, if the hook is off, or while Dynamo traces it."""
 
         def call(*args: Any) -> T | None:
             if is_dynamo_compiling() or not self.on:
@@ -53,9 +56,10 @@ class Hook:
         after: Callable[[T, Any], None] | None = None,
         disguise: Callable[[Any, Any], object] | None = None,
     ) -> None:
-        """Wrap `owner.name`. Unless `before` returns None, `after` gets what it returned and the call's result.
+        """Replace `owner.name` with a wrapper that calls `before(args, kwargs)` first and `after(token, result)` last.
 
-        `disguise` makes what is put in place from the wrapper and the original, where torch would notice a function.
+        `token` is what `before` returned. If that is None, `after` is skipped. Where a plain function would change
+        what torch does, pass a `disguise`: `disguise(wrapper, original)` is then put in place of the wrapper.
         """
         original = getattr(owner, name)
 
@@ -84,5 +88,6 @@ class Hook:
 
 
 def is_in_handler(walk: Iterable[tuple[FrameType, int]], signals: Iterable[int]) -> bool:
+    """Whether any of these frames runs the Python handler of one of these signals."""
     handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signals}
     return any(frame.f_code in handlers for frame, _ in walk)

@@ -1,4 +1,4 @@
-"""The profiler's events as plain records. Torch's own `events()` builds a tree of objects, which takes far longer."""
+"""Reads the profiler's events into plain records. Torch's `events()` builds a tree, which takes far longer."""
 
 import re
 from collections.abc import Iterable
@@ -50,7 +50,7 @@ class Events:
 
 
 def read_events(found: Iterable[Any], *, with_gpu: bool) -> Events:
-    """Each call on an event takes a microsecond, while the job waits. So none is made that isn't needed."""
+    """Convert Kineto's events. Each method call takes a microsecond while the job waits, so it makes few."""
     events = Events()
     for event in found:
         name, start = event.name(), event.start_ns()
@@ -59,7 +59,7 @@ def read_events(found: Iterable[Any], *, with_gpu: bool) -> Events:
             events.allocations.append(Allocation(start, event.start_thread_id(), event.nbytes(), on_gpu))
             continue
         end = start + max(event.duration_ns(), 0)
-        if name == _OUT_OF_MEMORY or (on_gpu and event.is_user_annotation()):  # The latter spans other kernels.
+        if name == _OUT_OF_MEMORY or (on_gpu and event.is_user_annotation()):  # An annotation is no kernel.
             continue
         if on_gpu:
             events.kernels.append(Kernel(name, start, end, event.device_resource_id(), event.linked_correlation_id()))

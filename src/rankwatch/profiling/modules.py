@@ -1,7 +1,7 @@
 """Sees each call of a module while a window is open, through torch's global hooks.
 
-Dynamo guards on there being no such hook. So they are taken away whenever compiled code runs, and that code is one
-range. Dynamo then neither recompiles nor traces them.
+Compiled code is guarded on there being no global hook. So the hooks are removed while it runs, and it is recorded as
+one range. Dynamo then neither recompiles the code nor traces the hooks.
 """
 
 import sys
@@ -64,7 +64,7 @@ class ModuleWatch:
         return frame.f_globals is vars(self._dynamo) and "callback" in frame.f_code.co_freevars
 
     def _follow_dynamo(self, frame: FrameType, callback: object) -> None:
-        """The wrapper switches Dynamo on as it begins, and back as it ends."""
+        """Note that compiled code begins or ends. Its wrapper sets Dynamo's callback at both moments."""
         if frame in self._compiled:
             if (opened := self._compiled.pop(frame)) is not None:
                 self._ranges.leave(*opened)
@@ -75,6 +75,7 @@ class ModuleWatch:
             self._compiled[frame] = None if self._compiled else self._enter_compiled(frame.f_locals.get("fn"))
 
     def _enter_compiled(self, function: object) -> tuple[RowKind, object] | None:
+        """Begin a range for compiled code, and return it. None if it is a compiled module, which already has one."""
         if isinstance(self._ranges.innermost(), self._dynamo.OptimizedModule):
             return None
         owner = getattr(function, "__self__", None)
@@ -87,7 +88,7 @@ class ModuleWatch:
     def _hook(self) -> None:
         if self._handles or not self._watching:
             return
-        if self._has_any_hook is not None:  # A compiled module would warn of hooks that it will never meet.
+        if self._has_any_hook is not None:  # A compiled module would warn about these hooks, though they are removed.
             others = self._has_any_hook()
             torch_module._has_any_global_hook = lambda: others
         self._handles = [

@@ -1,4 +1,4 @@
-"""Names the modules that ran by their place in the model, and gives repeated layers one name between them."""
+"""Names the modules that ran by their place in the model, and gives repeated layers a shared, folded name."""
 
 import gc
 from collections import Counter
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-MIN_REPEATS = 3  # Among unlike siblings. Two linear layers around an activation are not a repeated layer.
+MIN_REPEATS = 3  # Where siblings differ in class. Two linear layers around an activation aren't a repeated layer.
 _WRAPPED = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 _WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
@@ -21,7 +21,10 @@ class Name(NamedTuple):
 
 
 def name_modules(called: Iterable[nn.Module]) -> dict[int, Name]:
-    """By `id`. The model with the most of them has bare paths. Any other's begin with its class."""
+    """The name of each called module, by its `id`.
+
+    In the model that holds most of them, a name is the module's path. In any other, it starts with the model's class.
+    """
     left = {id(module): module for module in called}
     names: dict[int, Name] = {}
     taken: Counter[str] = Counter()
@@ -39,7 +42,10 @@ def name_modules(called: Iterable[nn.Module]) -> dict[int, Name]:
 
 
 def _roots(called: dict[int, nn.Module]) -> list[nn.Module]:
-    """Best first. A module doesn't know its parent, and the parent may never be called, so the heap is searched."""
+    """The modules that contain a called one: those that contain the most first, and among those the smallest.
+
+    It searches the heap, because a module doesn't know its parent and the parent may never be called.
+    """
     modules = {id(found): found for found in gc.get_objects() if issubclass(type(found), nn.Module)} | called
     scores = {}
     for key, module in modules.items():
@@ -51,7 +57,7 @@ def _roots(called: dict[int, nn.Module]) -> list[nn.Module]:
 
 
 def _children(module: nn.Module) -> dict[str, nn.Module]:
-    """Not by `named_children`, which a module that is half built lacks the fields for."""
+    """A module's children. `named_children` would raise on a module that is only half built."""
     return {key: child for key, child in vars(module).get("_modules", {}).items() if child is not None}
 
 
@@ -66,14 +72,14 @@ def _unwrap(module: nn.Module) -> nn.Module:
 
 
 def _class_name(module: nn.Module) -> str:
-    """FSDP2 swaps a module's class for a subclass with a prefix."""
+    """The name of the class inside any wrappers, without the prefix of the subclass that FSDP2 swaps in."""
     kind = type(_unwrap(module))
     plain = kind.__name__.removeprefix("FSDP")
     return plain if any(base.__name__ == plain for base in kind.__bases__) else kind.__name__
 
 
 def _walk(module: nn.Module, name: Name | None, seen: set[int]) -> Iterator[tuple[nn.Module, Name]]:
-    """A wrapper has the name of what it wraps. Without a name to start from, none is worked out."""
+    """Yield a module and all inside it, named unless `name` is None. A wrapper has the name of what it wraps."""
     if id(module) in seen:
         return
     seen.add(id(module))
@@ -86,6 +92,7 @@ def _walk(module: nn.Module, name: Name | None, seen: set[int]) -> Iterator[tupl
 
 
 def _fold(children: dict[str, nn.Module]) -> dict[str, str]:
+    """The folded name, such as `*`, of each numbered child whose class repeats."""
     classes = {key: _class_name(child) for key, child in children.items() if key.isdecimal()}
     counts = Counter(classes.values())
     least = MIN_REPEATS if len(counts) > 1 else 2

@@ -1,6 +1,7 @@
 """Marks ranges for the profiler, and notes which of autograd's nodes were made in each.
 
-A backward pass is charged by those numbers. Backward hooks would add nodes to the graph, and fail on in-place changes.
+The nodes' sequence numbers tell which module a part of the backward pass belongs to. Backward hooks aren't used,
+because they add nodes to the graph and fail on in-place changes.
 """
 
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import torch
 
 from rankwatch.schema.profile import RowKind
 
-LABEL = "rankwatch#"  # And the range's index. A module's name is known only when the window is over.
+LABEL = "rankwatch#"  # The range's index follows it, since a module's name is known only when the window is over.
 
 _next_node = torch._C._autograd._get_sequence_nr
 
@@ -32,9 +33,9 @@ class Ranges:
         self._open: dict[int, list[tuple[Range, Any]]] = {}  # By thread.
 
     def enter(self, kind: RowKind, subject: object, calls: int = 1) -> None:
-        if not torch.autograd._profiler_enabled():  # It sees only the thread that started it, and autograd's.
+        if not torch.autograd._profiler_enabled():  # It is on only in the thread that started it, and autograd's.
             return
-        # `record_function` is an operator, which costs more, and which dispatch modes would see.
+        # Not `record_function`: that is an operator, so it costs more and dispatch modes would see it.
         record = torch._C._profiler._RecordFunctionFast(f"{LABEL}{len(self.all)}")
         node = _next_node()
         self.all.append(Range(kind, subject, node, node, calls, torch._C._current_graph_task_id() != -1))
@@ -55,7 +56,7 @@ class Ranges:
         return stack[-1][0].subject if stack else None
 
     def mark(self) -> int:
-        """A moment, as the index of an empty range."""
+        """Mark this moment with an empty range, and return the range's index."""
         index = len(self.all)
         self.enter(RowKind.OTHER, "(end of step)")
         self.leave(RowKind.OTHER)

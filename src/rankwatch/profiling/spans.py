@@ -1,4 +1,4 @@
-"""Nests a window's ranges and autograd's steps as they ran, and finds the rows that each one's cost belongs to."""
+"""Nests a window's ranges and autograd nodes as they ran, and finds the table rows that each one's cost goes to."""
 
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping
@@ -14,7 +14,7 @@ _TORCH_RANGES = {"Optimizer.step#": "(optimizer)", "enumerate(DataLoader)#": "(d
 
 
 class Key(NamedTuple):
-    """Of a row."""
+    """Identifies a row of the profile's table."""
 
     kind: RowKind
     name: str
@@ -28,21 +28,23 @@ class Key(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Span:
+    """The time for which one range or one autograd node ran."""
+
     start: int
     end: int
     thread: int
-    key: Key | None = None  # None for a step of autograd.
+    key: Key | None = None  # None for an autograd node.
     range: Range | None = None
     node: tuple[int, int] | None = None
     parent: "Span | None" = None
-    rows: tuple[Key, ...] = ()  # It is in the total of each, and in the self cost of the last.
+    rows: tuple[Key, ...] = ()  # Its cost is in the total of each of these, and in the self cost of the last.
     layers: tuple["Span", ...] = ()  # The calls of the layers that it is work for, outermost first.
     outside: tuple[Key, ...] | None = None  # In a backward pass: the rows around that pass.
     calls: int = 0
 
 
 class Innermost:
-    """Finds the innermost of nested intervals, which come in the order in which they begin."""
+    """Finds the innermost of the nested intervals around a point. They must be given in the order of their starts."""
 
     def __init__(self, intervals: Iterable[tuple[int, int, Span]]) -> None:
         self._points: list[int] = []
@@ -69,7 +71,7 @@ class Spans:
     def __init__(
         self, operations: Iterable[Operation], marked: Mapping[str, tuple[Key, Range]], start: Operation, end: int
     ) -> None:
-        """`marked` is by label. `start` is the window's first mark, and `end` is when its last step ended."""
+        """`marked` has the ranges by label. `start` is the window's first mark, and `end` is its last step's end."""
         self.root = Span(start.end, end, start.thread)
         spans = (span for op in operations if start.end <= op.start < end and (span := _span(op, marked, end)))
         self.all = sorted(spans, key=lambda span: (span.start, -span.end))
@@ -94,11 +96,12 @@ class Spans:
                 self._place_range(span, span.key, parent)
 
     def at(self, thread: int, time: int) -> Span | None:
-        """None outside the window."""
+        """The innermost span at a time, on this thread or else on the training thread. None outside the window."""
         found = self._by_time[thread].at(time) if thread in self._by_time else None
         return found or self._by_time[self.root.thread].at(time)
 
     def _place_node(self, span: Span, parent: Span) -> None:
+        """Charge an autograd node to the layers whose forward pass made it."""
         assert span.node is not None
         thread, number = span.node
         if number < 0:  # A parameter's gradient is accumulated straight after the node that completed it.
@@ -112,7 +115,7 @@ class Spans:
         layers = parent.layers
         if key.kind in _LAYERS:
             if parent.key is None and parent.outside is not None and key in self._last_forward:
-                layers = self._last_forward[key].layers[:-1]  # Recomputed, for whichever node first needed it.
+                layers = self._last_forward[key].layers[:-1]  # Checkpointing reruns it, under an unrelated node.
             if all(layer.key != key for layer in layers):  # A wrapper and what it wraps are one call.
                 layers = (*layers, span)
             if parent.outside is not None:

@@ -9,8 +9,9 @@ from rankwatch.schema.profile import Cost, Layer, RowKind
 
 _CPU, _CUDA, _CPU_BYTES, _CUDA_BYTES = range(4)
 _REST = Key.other("(other)")
-_LAST = (RowKind.OTHER, RowKind.WAIT)  # They turn up in many places, so they are listed below the model.
-# Its kernels run until the last rank arrives, and DDP launches them from a layer's backward pass.
+_LAST = (RowKind.OTHER, RowKind.WAIT)  # These occur in many places, so their rows are listed after the model's.
+# NCCL's kernels have their own row. They run until the last rank arrives, so they would inflate the layer from whose
+# backward pass DDP launches them.
 _NCCL = Key(RowKind.WAIT, "(nccl kernels)", "(nccl kernels)")
 
 Rows = tuple[Key, ...]
@@ -65,7 +66,7 @@ def _amounts(spans: Spans, events: Events) -> dict[Rows, list[int]]:
 
 
 def _calls(spans: Spans) -> Counter[Key]:
-    """A layer's backward calls are those of its forward calls that autograd went back through."""
+    """Count each row's calls. A layer's backward calls are those of its forward calls that autograd reached."""
     calls: Counter[Key] = Counter()
     reached: set[Span] = set()
     for span in spans.all:

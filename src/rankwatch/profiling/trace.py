@@ -1,4 +1,4 @@
-"""One rank's part of the merged trace, in the Chrome trace format. The rank is a process there."""
+"""Writes one rank's part of the merged trace, in the Chrome trace format. Each rank appears as a process."""
 
 import json
 import zlib
@@ -10,7 +10,7 @@ from rankwatch.profiling.events import NODE, Events, Kernel, Operation
 from rankwatch.profiling.spans import Key, Spans
 from rankwatch.schema.settings import MAX_NAME_LENGTH
 
-LANES = 10_000  # For each rank, since Perfetto wants no two processes to have a thread of the same number.
+LANES = 10_000  # Thread ids set aside for each rank, since Perfetto needs them to be unique across processes.
 
 Slice = tuple[int, int, str, str]  # Its start, end, name and category.
 
@@ -18,7 +18,7 @@ Slice = tuple[int, int, str, str]  # Its start, end, name and category.
 def write_trace(
     rank: int, events: Events, spans: Spans, labels: Mapping[str, Key], steps: Mapping[int, int], limit: int
 ) -> tuple[bytes, int]:
-    """`steps` holds when each ended. Returns the deflated events, and how many short ones were left out."""
+    """Returns the deflated events, and how many short ones were left out. `steps` has each step's end time."""
     first, last = spans.root.start, spans.root.end
     every: list[Operation | Kernel] = [*(op for op in events.operations if first <= op.start < last), *events.kernels]
     kept = sorted(every, key=lambda event: event.start - event.end)[:limit]
@@ -40,7 +40,7 @@ def write_trace(
 def _lanes(events: list[Operation | Kernel], spans: Spans, labels: Mapping[str, Key]) -> dict[str, list[Slice]]:
     owners = {(span.thread, span.start): span.rows[-1].name for span in spans.all if span.node is not None}
     lanes: defaultdict[str, list[Slice]] = defaultdict(list)
-    busy: list[int] = []  # Until when, for each lane of operations that overlap.
+    busy: list[int] = []  # For each lane of overlapping operations, when its last one ends.
     for event in events:
         name, start, end = event.name, event.start, event.end
         if isinstance(event, Kernel):
@@ -61,7 +61,10 @@ def _lanes(events: list[Operation | Kernel], spans: Spans, labels: Mapping[str, 
 
 
 def _nested(slices: list[Slice], place: str) -> Iterator[str]:
-    """A viewer drops a slice that outlasts the one around it. Whole microseconds stay exact as doubles."""
+    """Yield each slice as JSON, cut to end within the one around it, since a viewer would drop it otherwise.
+
+    Times are whole microseconds, which stay exact as doubles.
+    """
     quoted = cache(lambda name: json.dumps(name[:MAX_NAME_LENGTH]))
     ends: list[int] = []
     for start_ns, end_ns, name, category in slices:

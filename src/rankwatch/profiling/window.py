@@ -54,7 +54,7 @@ class Window:
         self._marks[step] = self.ranges.mark()
 
     def stop(self, *, wait: bool = True) -> None:
-        """On a GPU, the last kernels are missing unless it waits for the device."""
+        """Stop the profiler. On a GPU, the last kernels are missing unless `wait` lets it wait for the device."""
         self._modules.stop()
         self.ranges.close()
         if not self.recording:
@@ -66,10 +66,10 @@ class Window:
             self._profiler.stop_trace()
 
     def capture(self, rank: int, notes: tuple[str, ...]) -> Capture:
-        """Of the whole steps, once the window is stopped."""
+        """Build the table and the trace of the steps that were recorded whole. Call it after `stop`."""
         recorder: Any = self._profiler.profiler
         events = read_events(recorder.kineto_results.events(), with_gpu=self._gpu is not None)
-        recorder.kineto_results = None  # Or the garbage collector frees them, in some step that is being judged.
+        recorder.kineto_results = None  # Free them here, or the garbage collector would slow some later step.
         labelled = {operation.name: operation for operation in events.operations if operation.name.startswith(LABEL)}
         start, *ends = (labelled[f"{LABEL}{index}"] for index in self._marks.values())
         steps = {step: end.start for step, end in zip(list(self._marks)[1:], ends, strict=True)}
@@ -111,7 +111,7 @@ class Window:
 
 @contextmanager
 def _quiet_kineto() -> Iterator[None]:
-    """Or each rank prints two lines for each window. The level is read once, as the profiler first starts."""
+    """Silence the two lines that Kineto prints for each window. It reads its log level once, as it first starts."""
     unset = _LOG_LEVEL not in os.environ
     os.environ.setdefault(_LOG_LEVEL, "6")
     try:

@@ -1,4 +1,7 @@
-"""The rank's one thread. It starts the node's agent, and again if it dies. Any rank may; a lock picks one."""
+"""Starts the node's agent, and restarts it if it dies. Every rank does this, and a file lock lets only one succeed.
+
+It owns the probe's background thread, which also runs the hooks' background tasks.
+"""
 
 import ctypes
 import os
@@ -16,10 +19,10 @@ from rankwatch.base.text import say
 from rankwatch.probe.guard import Hook, is_in_handler
 from rankwatch.schema.signals import stop_signals_blocked
 
-CHECK_EVERY_SECONDS = 0.5
+CHECK_EVERY_SECONDS = 0.5  # Soon enough to answer the agent, and too seldom to compete with training for the GIL.
 START_WITHIN_SECONDS = 30.0  # Python can start this slowly from a cold network file system.
-RETRY_SECONDS = 2.0  # After a start that failed, as when the node is short of memory or of processes.
-MAX_CRASHES = 3  # An agent that keeps raising won't mend. One that was killed is always restarted.
+RETRY_SECONDS = 2.0  # The pause after a failed start, as when the node is short of memory or of processes.
+MAX_CRASHES = 3  # An agent that has raised this often will raise again. One that was killed is always restarted.
 
 _PR_SET_PTRACER = 0x59616D61
 
@@ -34,7 +37,7 @@ class AgentSupervisor:
         self._agent_pid = 0
         self._prctl = ctypes.PyDLL(None).prctl
         self._check()  # Here and not on the thread, so that even a job that ends at once has an agent.
-        threading.Thread(target=hook.guarded(self._keep), name="rankwatch-keeper", daemon=True).start()
+        threading.Thread(target=hook.guarded(self._run), name="rankwatch-keeper", daemon=True).start()
 
     def stop(self) -> None:
         self._stopping.set()
@@ -44,7 +47,7 @@ class AgentSupervisor:
         if self._agent_pid:
             self._prctl(_PR_SET_PTRACER, ctypes.c_ulong(self._agent_pid), 0, 0, 0)
 
-    def _keep(self) -> None:
+    def _run(self) -> None:
         try:
             while not self._stopping.wait(CHECK_EVERY_SECONDS):
                 for chore in self._chores:
@@ -54,13 +57,13 @@ class AgentSupervisor:
                     self._agent_pid = pid
                     self.admit_agent()
         finally:
-            self._release()  # Or no other rank could start an agent.
+            self._release()  # Otherwise no other rank could start an agent.
 
     def _check(self) -> None:
         folder = self._folder
         running = folder.is_locked("agent")
         if self._start_lock is not None:
-            # The agent removes the mark once it holds its lock.
+            # The agent removes the file `starting` once it holds its lock.
             if folder.read("starting") is not None and time.monotonic() - self._started_at < START_WITHIN_SECONDS:
                 return
             self._release()

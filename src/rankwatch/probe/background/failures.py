@@ -1,4 +1,4 @@
-"""Puts an exception into words and frames."""
+"""Turns an exception into a `Failure`: its message, its root cause and its stack frames."""
 
 import re
 import traceback
@@ -9,15 +9,15 @@ from rankwatch.base.frames import Frame, users_frame
 from rankwatch.base.text import encodable
 from rankwatch.schema.ending import Failure
 
-MAX_ERROR_LENGTH = 1000
+MAX_ERROR_LENGTH = 1000  # Characters, which is room for CUDA's long out-of-memory message.
 MAX_FRAMES = 30  # With the two texts, this stays far inside the slot.
 _MAX_NAME_LENGTH = 300
-_MAX_CHAIN = 10
+_MAX_CHAIN = 10  # A chain of causes can be a loop.
 _TRACEBACK_LINE = re.compile(r'^  File "(.+)", line (\d+), in (.+)$', re.M)
 
 
 def frames_of(walk: Iterable[tuple[FrameType, int]]) -> list[Frame]:
-    """This reads no source file, since the disk may be what is stuck."""
+    """The frames as records. It reads no source file, since the disk may be what is stuck."""
     return [Frame(_text(frame.f_code.co_filename), line or 0, _text(frame.f_code.co_name)) for frame, line in walk]
 
 
@@ -41,7 +41,7 @@ def describe(error: BaseException) -> Failure:
 
 
 def _words(error: BaseException) -> str:
-    """Python's own formatting, which stands a `__str__` that raises."""
+    """The exception's type and message, by Python's own formatting, which copes with a `__str__` that raises."""
     lines = traceback.TracebackException(type(error), error, None, lookup_lines=False).format_exception_only()
     return "".join(lines).strip()
 

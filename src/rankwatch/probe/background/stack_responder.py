@@ -39,9 +39,10 @@ class StackResponder:
         self._context, self._folder, self._hook = context, folder, hook
         self._asked = folder.read(STACK_REQUEST_FILE)
         self._thread: threading.Thread | None = None
-        hook.guarded(self._offer_stack)()
+        hook.guarded(self._register_signal)()
 
     def listen(self) -> None:
+        """Answer the agent's stack request, if there is a new one."""
         if (asked := self._folder.read(STACK_REQUEST_FILE)) in (None, self._asked):
             return
         assert asked is not None
@@ -55,26 +56,30 @@ class StackResponder:
             out_of_data=timeline.exhausted_after == timeline.steps,
             handling=failures.describe(error) if isinstance(error, Exception) else None,
         )
-        self._give(account)
-        # Asking the device can block for good, so that has a thread of its own.
+        self._write_answer(account)
+        # A query to the device can block forever, so it runs on a separate thread.
         if stack_request.hung and not (self._thread and self._thread.is_alive()):
             self._thread = threading.Thread(target=self._hook.guarded(self._add_device), args=(account,), name=THREAD)
             self._thread.daemon = True
             self._thread.start()
 
-    def _offer_stack(self) -> None:
-        """For where py-spy is denied and the GIL is held. The file's presence tells the agent that it may signal."""
+    def _register_signal(self) -> None:
+        """Let the agent get a stack by sending a signal, for when py-spy is denied and the GIL is held.
+
+        The agent sends the signal only if the file exists.
+        """
         if signal.getsignal(STACK_SIGNAL) == signal.SIG_DFL:
             file = os.open(self._folder.path / f"{os.getpid()}.stack", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
             faulthandler.register(STACK_SIGNAL, file, all_threads=False)  # Reading other threads can segfault.
 
     def _add_device(self, account: Account) -> None:
+        """Answer again, adding the flight recorder's collectives and whether the GPU is waiting for other ranks."""
         device = self._context.timeline.clock.device
         flight = device_waits = None
         with suppress(RuntimeError):  # A device that has faulted refuses every call.
             flight = self._flight()
             device_waits = device.is_waiting(self._context.timeline.clock.bucket) if device else None
-        self._give(replace(account, is_whole=True, flight=flight, device_waits=device_waits))
+        self._write_answer(replace(account, is_whole=True, flight=flight, device_waits=device_waits))
 
     def _flight(self) -> Flight | None:
         c10d = getattr(torch._C, "_distributed_c10d", None)
@@ -87,7 +92,7 @@ class StackResponder:
         entries = [entry for entry in entries if entry["process_group"][0] in keys]
         return read_flight(entries, keys.__getitem__) if entries else None  # With none, the recorder is off.
 
-    def _give(self, account: Account) -> None:
+    def _write_answer(self, account: Account) -> None:
         with suppress(OSError):  # The folder is full, or the job has just ended.
             self._folder.write(f"{os.getpid()}.account", json.dumps(asdict(account)).encode())
 
@@ -106,5 +111,6 @@ def _stacks() -> tuple[Stack, ...]:
 
 
 def _exception_of(thread: int) -> object:
+    """The exception that a thread is handling, if any."""
     found: object = sys._current_exceptions().get(thread)
     return found[1] if isinstance(found, tuple) else found  # A triple before Python 3.12.

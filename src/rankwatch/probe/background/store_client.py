@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from rankwatch.schema.slot import Store
 
-TIMEOUT = timedelta(seconds=60)
+TIMEOUT = timedelta(seconds=60)  # For connecting, which is slow while every rank of a large job does the same.
 LIFETIME_SECONDS = 180  # Longer than the agent waits. It ends a client whose agent was killed.
 
 

@@ -1,17 +1,19 @@
-"""Picks the steps of the rounds.
+"""Chooses the steps in which a round of checks runs.
 
-Ranks can't confer, so each takes the multiples of a power of two that suits its own costs. Whatever the others
-take, all meet at the multiples of the largest.
+Ranks can't agree on the steps without a collective. So each picks a power of two that suits its own costs, and checks
+at its multiples. All ranks then check at the multiples of the largest of those powers.
 """
 
 from collections import deque
 from statistics import median_low
 
-STEP_SHARE = 0.0005  # Of the time, at most, for rounds. That is half of what all the checks may cost.
-MIN_SECONDS = 0.25  # Between rounds. The slot's ring of checks is sized for it.
-MAX_SECONDS = 30.0  # A launch spins while the device's queue is full, which passes for cost and loses no time.
-RANKS_PER_SECOND = 256  # Whose rounds the hub compares, which takes it about a twentieth of a core.
-_COSTS = 5  # A round that had to load a kernel or collect garbage is outvoted by the others.
+STEP_SHARE = 0.0005  # The largest share of the time that rounds may take: half of what all the checks may cost.
+MIN_SECONDS = 0.25  # The shortest time between rounds. The slot's ring of checks is sized for it.
+# The longest time between rounds that their cost can cause. A kernel launch spins while the device's queue is full,
+# which looks like a high cost though the job loses no time.
+MAX_SECONDS = 30.0
+RANKS_PER_SECOND = 256  # Comparing this many ranks' rounds a second takes the hub about a twentieth of a core.
+_COSTS = 5  # The median of this many rounds' costs ignores one that loaded a kernel or collected garbage.
 
 
 class Cadence:
@@ -21,7 +23,7 @@ class Cadence:
         self._step, self._at = 0, 0.0
 
     def advance(self, step: int, at: float, cost_seconds: float, world_size: int) -> None:
-        """A round has ended. Early ones come sooner, so that a job that is set up wrong hears of it early."""
+        """Set `due` to the next round's step. Early rounds are closer together, to report a wrong setup soon."""
         self._costs.append(cost_seconds)
         seconds = min(max(median_low(self._costs) / STEP_SHARE, MIN_SECONDS), MAX_SECONDS)
         seconds = max(seconds, world_size / RANKS_PER_SECOND)

@@ -1,4 +1,4 @@
-"""Tells the checks what the hooks see, and runs their rounds."""
+"""Passes what the hooks see to the checks of weights, data and losses, and runs a round of them when one is due."""
 
 import math
 from collections.abc import Callable
@@ -25,12 +25,12 @@ from rankwatch.schema.rank import RankInfo
 from rankwatch.schema.settings import Settings
 
 MAX_INDEX_BUILDS = 8  # A script may build a new optimizer or model in every step.
-MAX_OWNERS = 64
+MAX_OWNERS = 64  # Optimizers or models whose parameters are looked at. Some scripts have an optimizer per parameter.
 _ROUND_KINDS = {Kind.STEP_MISMATCH, Kind.WEIGHT_DIVERGENCE, Kind.DUPLICATE_DATA}
 
 
 class Checks:
-    """Every way in is guarded by a hook of its own, so that a fault here leaves the timing on."""
+    """The checks have their own guard, apart from the hooks that call them, so a fault here leaves timing on."""
 
     def __init__(self, timeline: Timeline, rank_info: Callable[[], RankInfo], hook: Hook) -> None:
         self._timeline, self._rank_info = timeline, rank_info
@@ -58,26 +58,30 @@ class Checks:
 
     def configure(self, settings: Settings) -> None:
         self._choose(settings)
-        # No wrapper or mesh can be older than the process group.
+        # Look for models built before `init()`. No DDP wrapper or mesh can exist yet unless the process group does.
         if self._kinds & _ROUND_KINDS and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
             self._search()
 
     def _choose(self, settings: Settings) -> None:
-        """A kind that is ignored costs nothing."""
+        """Turn off the checks whose findings the settings ignore, so that they cost nothing."""
         self._kinds = set(Kind) - set(settings.ignore)
         self.reads_losses = Kind.NONFINITE in self._kinds
         self._weights = Weights(self._outbox, settings.exempt_weights)
         self._timeline.check_at = 1 if self._kinds & _ROUND_KINDS else math.inf
 
     def see_averager(self) -> None:
+        """Note that the script averages its weights now and then, as in local SGD, so they may differ in between."""
         self._averages = True
 
     def see_all_to_all(self) -> None:
-        """Experts and split sequences use it, so ranks may rightly hold other weights or the same batch."""
+        """Note an all-to-all. With expert or sequence parallelism, ranks may differ in weights or share a batch."""
         self._exchanges = True
 
     def see_main_optimizer(self, name: str, optimizer: Any) -> None:
-        """A rank that steps an optimizer of its own for a while numbers its steps differently from then on."""
+        """Add the new main optimizer to the key under which ranks' step counts are compared.
+
+        A rank that steps an optimizer of its own for a while numbers its steps differently from then on.
+        """
         self._numbering = digest(self._numbering, name, [len(group["params"]) for group in optimizer.param_groups])
 
     def _see_backward(self, loss: Any) -> None:
@@ -95,6 +99,7 @@ class Checks:
             self.data.begin_epoch(index_sampler)
 
     def _see_optimizer(self, owner: Any, unstepped: bool = True) -> None:
+        """Choose the weights to compare, the first time that an optimizer, or a model without one, is seen."""
         if self._owners == MAX_OWNERS or owner in self._met or not self._kinds & _ROUND_KINDS:
             return
         self._met.add(owner)
@@ -110,7 +115,7 @@ class Checks:
             self._weights.meet(owner, self._parameter_index, unstepped=unstepped)
 
     def _see_all_reduce(self, args: tuple[Any, ...]) -> None:
-        """However a script averages its weights, some call of its own carries as much as the largest of them."""
+        """Detect hand-written weight averaging: the script all-reduces a tensor as big as its largest parameter."""
         tensors = args[1] if len(args) > 1 else ()
         for tensor in tensors if isinstance(tensors, list | tuple) else [tensors]:
             if 0 < self._weights.largest <= tensor.numel() and tensor.is_floating_point():
@@ -118,7 +123,7 @@ class Checks:
                 self._averages |= get_ident() == self._timeline.thread and torch._C._current_graph_task_id() == -1
 
     def _end_step(self) -> None:
-        """Called after the step of a round, and after the one before it."""
+        """Run a round if one is due. It is also called one step earlier, to ask for the batch of the round's step."""
         timeline, cadence, info = self._timeline, self._cadence, self._rank_info()
         self.data.release()
         compares = info.world_size > 1 and not info.uneven_steps

@@ -9,26 +9,27 @@ import torch
 
 from rankwatch.probe.checks.outbox import digest, is_readable
 
-SAMPLED = 251  # Elements of each field.
-MAX_FIELDS = 8
+SAMPLED = 251  # About this many elements are read from each field: enough to tell batches apart, and cheap to copy.
+MAX_FIELDS = 8  # With MAX_DEPTH, this bounds the cost of a large or deeply nested batch.
 MAX_DEPTH = 4
 
 Field = torch.Tensor | bytes
 
 
 def sample_fields(batch: Any) -> list[Field] | None:
-    """None if a part can't be read: the rest might be a mask that all ranks share."""
+    """A sample of each field. None if any can't be read, since the rest might be a mask that all ranks share."""
     fields: list[Field] = []
     return fields if _collect(batch, fields, 0) and fields else None
 
 
 def digest_fields(fields: list[bytes | None], copies: list[torch.Tensor]) -> list[int]:
-    """Each None stands for the next of the copies, which are on the host."""
+    """A digest of each field. A field that is None is a tensor, whose copy on the host is the next of `copies`."""
     contents = (ctypes.string_at(copy.data_ptr(), copy.nbytes) for copy in copies)
     return [digest(next(contents) if field is None else field) for field in fields]
 
 
 def _collect(item: Any, fields: list[Field], depth: int) -> bool:
+    """Append samples of an item's fields. Returns False if one can't be read."""
     if item is None or len(fields) >= MAX_FIELDS:
         return True
     if isinstance(item, torch.Tensor):
@@ -55,7 +56,7 @@ def _collect(item: Any, fields: list[Field], depth: int) -> bool:
 
 
 def _spacing(length: int) -> int:
-    """Odd, so that the samples seldom fall in one column, which may be all padding."""
+    """The distance between samples. It is odd, so that they seldom fall in one column, which may be all padding."""
     return length // SAMPLED | 1
 
 

@@ -1,4 +1,8 @@
-"""Takes digests of batches that train: one in each round, and the first few of each shuffled epoch."""
+"""Takes digests of training batches.
+
+One in each round finds ranks that train on the same data. The first few of each shuffled epoch find an epoch that
+repeats an earlier one's order.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,9 +19,9 @@ from rankwatch.probe.timing.batches import MODEL_INPUT
 from rankwatch.probe.timing.timeline import Timeline
 from rankwatch.schema.checks import Topic
 
-EPOCH_BATCHES = 4  # So many don't come again by chance, and a look at one batch before training is no epoch.
-MIN_LABELS = 8  # In a batch. Four batches of fewer coin flips can come again by chance.
-MAX_INPUTS = 4  # Calls of the model before one backward pass.
+EPOCH_BATCHES = 4  # This many don't repeat by chance, and a look at one batch before training isn't an epoch.
+MIN_LABELS = 8  # With fewer labels in a batch, four batches of binary labels can repeat by chance.
+MAX_INPUTS = 4  # The most calls of the model whose inputs are held for one backward pass, to bound the memory.
 _SHUFFLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 
 
@@ -31,11 +35,11 @@ class _Epoch:
 
 
 class Data:
-    """A batch is held from its fetch until the next backward pass shows that it trains."""
+    """Holds a batch from its fetch until the next backward pass, which shows whether it was used for training."""
 
     def __init__(self, timeline: Timeline, outbox: Outbox) -> None:
         self._timeline, self._outbox = timeline, outbox
-        self.wanted = False  # By this step's round.
+        self.wanted = False  # Whether this step's round needs a batch.
         self.epoch_source: int | None = None  # The loader whose epoch has just begun.
         self.holding = False
         self._epoch = _Epoch(0, 0)
@@ -61,7 +65,7 @@ class Data:
         self._batch, self._inputs, self.holding = None, [], False
 
     def take(self, group: int) -> None:
-        """A backward pass has begun."""
+        """As a backward pass begins: digest the held batch if the pass trains on it, and release it."""
         (source, batch), inputs = self._batch or (MODEL_INPUT, None), self._inputs
         self.release()
         if source != self._timeline.batches.last_claimed:
@@ -83,11 +87,11 @@ class Data:
         tensors = [part for part in fields if isinstance(part, torch.Tensor)]
         plain = [part if isinstance(part, bytes) else None for part in fields]  # A view would keep the batch alive.
 
-        def landed(copies: list[torch.Tensor]) -> None:
+        def on_copied(copies: list[torch.Tensor]) -> None:
             digests = digest_fields(plain, copies)
             then(digest(digests), digests[-1] * has_labels)
 
-        self._outbox.fetch(tensors, landed)
+        self._outbox.fetch(tensors, on_copied)
 
     def _write_batch(self, step: int, group: int, whole: int, _labels: int) -> None:
         self._outbox.write(Topic.BATCH, step, group, whole)
@@ -102,6 +106,9 @@ class Data:
 
 
 def _is_slice(inputs: Any, batch: Any) -> bool:
-    """Ranks may load the same batch and each take a part of it, as under context parallelism."""
+    """Whether the model's input may be only a part of the batch.
+
+    Ranks may load the same batch and each take a different part of it, as under context parallelism.
+    """
     part, whole = batch_size(inputs), batch_size(batch)
     return part is None or whole is None or 0 < 3 * (part[2] or part[0]) <= 2 * (whole[2] or whole[0])

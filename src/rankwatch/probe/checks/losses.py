@@ -1,4 +1,7 @@
-"""Reads the loss of every backward pass, since a NaN is one rank's for a single step and then everyone's."""
+"""Checks the loss of every backward pass for NaN and infinity.
+
+No pass may be skipped: a NaN is on one rank for a single step, and then the gradients spread it to all the others.
+"""
 
 from typing import Any
 
@@ -7,16 +10,16 @@ from rankwatch.probe.checks.outbox import Outbox, is_readable
 from rankwatch.probe.timing.timeline import Timeline
 from rankwatch.schema.checks import CheckLive
 
-LASTING_STEPS = 3  # Weights that hold a NaN never give a finite loss again, so one that passes sooner did no harm.
-# Steps under a loss scaler, or passes with no step. Halving a scale of 2**32 for this long leaves none.
+LASTING_STEPS = 3  # Weights that hold a NaN never give a finite loss again, so a shorter run did no harm.
+# The limit on bad steps under a loss scaler, and on bad passes in a row. By then a scale of 2**32 is halved to 1.
 LASTING_TRIES = 32
 
 
 class Losses:
     def __init__(self, timeline: Timeline, outbox: Outbox) -> None:
         self._timeline, self._outbox = timeline, outbox
-        self.first_step = self._last_step = 0  # Of the run of steps that had a bad loss.
-        self._bad_passes = 0  # In a row.
+        self.first_step = self._last_step = 0  # The ends of the current run of steps with a non-finite loss.
+        self._bad_passes = 0  # Consecutive backward passes with a non-finite loss.
 
     def note_scaler(self) -> None:
         self._timeline.slot.live[CheckLive.SCALED] = 1

@@ -12,12 +12,12 @@ from rankwatch.probe.slot import SlotWriter
 from rankwatch.schema.checks import ENTRY, MAX_NAME_BYTES, RING_CHECKS, CheckLive, Topic
 from rankwatch.schema.slot import CHECKS_AT
 
-MAX_IN_FLIGHT = 1024  # A launch queue holds about as many kernels, so a host never leads by more copies.
+MAX_IN_FLIGHT = 1024  # A launch queue holds about as many kernels, so no more copies can be pending.
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def digest(*parts: object) -> int:
-    """Never 0, and small enough for a double."""
+    """A hash of the parts. It is never 0, and is small enough for a double to hold exactly."""
     hashed = blake2b(digest_size=6)
     for part in parts:
         hashed.update(part if isinstance(part, bytes) else repr(part).encode())
@@ -25,7 +25,7 @@ def digest(*parts: object) -> int:
 
 
 def is_readable(tensor: Any) -> bool:
-    """Whether it is plain memory, on a device whose progress can be asked after."""
+    """Whether it is an ordinary dense tensor on the CPU or a CUDA device, which `Outbox.fetch` can copy."""
     if type(tensor) not in _PLAIN or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         return False
     return bool(tensor.is_cpu or tensor.is_cuda) and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
@@ -51,15 +51,16 @@ class Outbox:
             self.poll()
 
     def poll(self) -> None:
-        """Only the training thread may call this, and not during graph capture."""
+        """Deliver the completed copies. Only the training thread may call this, and not during graph capture."""
         while self.in_flight and all(event.query() for event in self.in_flight[0][0]):
             _, copies, then = self.in_flight.popleft()
             then(copies)
 
     def write(self, topic: Topic, step: int, group: int, key: int, *values: float, name: str = "") -> None:
+        """Append one check to the slot's ring, for the agent to send on."""
         live = self._slot.live
         written = int(live[CheckLive.WRITTEN])
         at = 8 * CHECKS_AT + written % RING_CHECKS * ENTRY.size
-        text = name.encode(errors="replace")[-MAX_NAME_BYTES:]  # A name's end tells it from its neighbours.
+        text = name.encode(errors="replace")[-MAX_NAME_BYTES:]  # Parameters' names differ most at their ends.
         ENTRY.pack_into(live, at, topic, step, group, key, *(*values, 0.0, 0.0, 0.0, 0.0, 0.0)[:5], text)
         live[CheckLive.WRITTEN] = written + 1

@@ -18,21 +18,25 @@ _SEQUENCE_WORDS = {"cp", "sp", "context", "seq", "sequence", "ring", "ulysses"}
 
 
 def group_of(ranks: Iterable[int]) -> int:
+    """A number that identifies a set of ranks."""
     return digest(sorted(ranks))
 
 
 def group_of_process_group(group: Any) -> int:
-    """0 for a group that torch's registry lacks, or that has been destroyed."""
+    """The number of a process group's set of ranks. 0 if torch's registry lacks the group, as once it is destroyed."""
     ranks = dist.distributed_c10d._world.pg_group_ranks.get(group)
     return group_of(ranks) if ranks else 0
 
 
 @dataclass
 class ParameterIndex:
-    """Parameters are known by their ids. A reference would keep them alive, and a weak one breaks `swap_tensors`."""
+    """What is known about each parameter, by its `id`.
+
+    A reference would keep the parameter alive, and a weak one breaks `swap_tensors`.
+    """
 
     names: dict[int, str] = field(default_factory=dict)
-    groups: dict[int, int] = field(default_factory=dict)  # Of the parameters that DDP reduces.
+    groups: dict[int, int] = field(default_factory=dict)  # For each parameter that DDP reduces, its set of ranks.
     ignored: set[int] = field(default_factory=set)  # Those that DDP was told to leave alone.
     widest: tuple[int, int] = (0, 0)  # The size and digest of the largest DDP group.
     splits_sequences: bool = False
@@ -49,7 +53,7 @@ class Built:
 
     def search(self) -> None:
         """Find those that were built before `init()`. It costs about as much as one full garbage collection."""
-        for item in _instances({id(kind) for root in (nn.Module, dist.DeviceMesh) for kind in _family(root)}):
+        for item in _instances({id(kind) for root in (nn.Module, dist.DeviceMesh) for kind in _with_subclasses(root)}):
             self.add(item)
 
     def items(self) -> list[Any]:
@@ -77,14 +81,18 @@ def index_parameters(built: Built) -> ParameterIndex:
 
 
 def _instances(kinds: set[int]) -> list[Any]:
-    """In one call to C. If another thread ran meanwhile, a tuple that it was building could no longer be resized."""
+    """Every live object whose type's `id` is in `kinds`.
+
+    The search is a single call into C, so that no other thread runs during it. The list of all objects refers to any
+    tuple that another thread is still building, and that thread would fail to resize it.
+    """
     items, twins = tee(chain.from_iterable(starmap(gc.get_objects, [()])))
     return list(compress(items, map(kinds.__contains__, map(id, map(type, twins)))))
 
 
-def _family(kind: type) -> list[type]:
+def _with_subclasses(kind: type) -> list[type]:
     children: list[type] = type.__subclasses__(kind)
-    return [kind, *(member for child in children for member in _family(child))]
+    return [kind, *(member for child in children for member in _with_subclasses(child))]
 
 
 def _splits_sequences(mesh: Any) -> bool:

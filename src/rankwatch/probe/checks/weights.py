@@ -14,9 +14,9 @@ from rankwatch.probe.checks.outbox import Outbox, digest, is_readable
 from rankwatch.probe.checks.parameter_index import ParameterIndex, group_of
 from rankwatch.schema.checks import Topic
 
-PER_TURN = 16  # Most of a turn's cost is its first parameter's, whose code is cold.
+PER_TURN = 16  # Parameters read in one round. The first costs the most, since the code isn't in the CPU's cache.
 RUNS, RUN_LENGTH = 16, 256  # A parameter with more elements than these cover is sampled in evenly spread runs.
-MAX_INFERRED = 512  # Of an optimizer's parameters. Each is read once before the first step.
+MAX_INFERRED = 512  # The most inferred parameters of one optimizer, since each is read before the first step.
 MAX_FAMILIES = 7  # So that a round has under 128 checks.
 # How Megatron and DeepSpeed mark experts and hand-made shards.
 _OWN_MARKS = (("allreduce", False), ("tensor_model_parallel", True), ("expert", True))
@@ -33,7 +33,11 @@ class _Member:
 
 @dataclass
 class _Family:
-    """Parameters of one optimizer that take turns. Ranks compare them only if their families have the same key."""
+    """Parameters of one optimizer, which are read a few at a time. Ranks compare families that have the same key.
+
+    A family is inferred if neither DDP nor a DTensor says that its parameters are replicated. Those are compared only
+    if they began equal, which each member's `origin` shows.
+    """
 
     owner: ref[Any]
     key: int
@@ -42,7 +46,7 @@ class _Family:
 
 
 def parameters_of(owner: Any) -> list[Any]:
-    """Of an optimizer, or of a model that is stepped by hand."""
+    """The parameters of an optimizer, or of a model that is stepped by hand."""
     if isinstance(owner, torch.nn.Module):
         return list(owner.parameters())
     return [parameter for group in owner.param_groups for parameter in group["params"]]
@@ -56,7 +60,7 @@ class Weights:
         self.largest = 0  # The elements of the largest parameter that is watched.
 
     def meet(self, owner: Any, parameter_index: ParameterIndex, *, unstepped: bool) -> None:
-        """Choose what to watch. Only before its first step does a parameter show how it began."""
+        """Choose which parameters to compare. Some are inferred only if `unstepped`, as that needs initial values."""
         self._families = [family for family in self._families if family.owner() is not None]
         parameters = parameters_of(owner)
         declared, inferred = [], []
@@ -64,7 +68,7 @@ class Weights:
         for position, parameter in enumerate(parameters):
             identity = id(parameter)
             name = parameter_index.names.get(identity) or f"parameter {position} of {type(owner).__name__}"
-            name = name.replace("_orig_mod.", "")  # Compiling a model leaves its parameters' names alone.
+            name = name.replace("_orig_mod.", "")  # So that a name is the same with and without `torch.compile`.
             if not _is_watchable(parameter) or any(fnmatchcase(name, pattern) for pattern in self._exempt):
                 continue
             if hasattr(parameter, "placements"):
@@ -84,6 +88,7 @@ class Weights:
                 self._add_family(owner, members, parameters, inferred=members is not declared)
 
     def check(self, step: int, *, infer: bool) -> None:
+        """Write the fingerprints of the parameters whose turn it is in this step."""
         for family in self._families:
             if (owner := family.owner()) is None or (family.inferred and not infer):
                 continue
@@ -97,7 +102,7 @@ class Weights:
         sizes = [_local(parameters[member.position]).numel() for member in members]
         # Inferred parameters' names depend on what else a rank has built, and their origins tell them apart.
         shape = digest([(member.position, inferred or member.name) for member in members], sizes)
-        self._met[shape] += 1  # Two models may be of one design.
+        self._met[shape] += 1  # Two models may have the same architecture, and need different keys.
         self._families.append(_Family(ref(owner), digest(shape, self._met[shape]), members, inferred))
         self.largest = max(self.largest, *sizes)
         if inferred:
@@ -123,7 +128,11 @@ class Weights:
 
 
 def _note_origins(sizes: list[int], members: list[_Member], figures: list[float]) -> None:
-    """An expert's bias begins as zeros on every rank too. So a constant began equal only if all the others did."""
+    """Record a digest of each member's initial values.
+
+    A constant one, such as an expert's bias of zeros, is equal on all ranks even if it isn't replicated. So it gets
+    the digest of all the members, and counts as having begun equal only if they all did.
+    """
     for member, size, total, norm in zip(members, sizes, figures[::2], figures[1::2], strict=True):
         is_constant = total * total >= (1 - 1e-9) * min(size, RUNS * RUN_LENGTH) * norm * norm
         member.origin = digest(figures) if is_constant else digest(total, norm)
@@ -139,11 +148,12 @@ def _is_watchable(parameter: Any) -> bool:
 
 
 def _is_own(parameter: Any) -> bool:
+    """Whether a framework has marked the parameter as different on each rank."""
     return any(getattr(parameter, mark, None) is value for mark, value in _OWN_MARKS)
 
 
 def _is_in_place(member: _Member, parameters: list[Any]) -> bool:
-    """A script may replace a parameter, or free its memory between steps."""
+    """Whether the parameter can still be read. A script may replace it, or free its memory between steps."""
     if member.position >= len(parameters) or id(parameters[member.position]) != member.identity:
         return False
     local = _local(parameters[member.position])
@@ -153,7 +163,7 @@ def _is_in_place(member: _Member, parameters: list[Any]) -> bool:
 def _sample(tensor: torch.Tensor) -> torch.Tensor:
     tensor = tensor.detach()
     if (count := tensor.numel()) > RUNS * RUN_LENGTH:
-        # In the order of memory, which serves for any dense layout, such as channels last.
+        # Sample in memory order, which works for any dense layout, such as channels last.
         tensor = tensor.as_strided((RUNS, RUN_LENGTH), ((count - RUN_LENGTH) // (RUNS - 1), 1))
     return tensor.double()
 

@@ -1,1 +1,1 @@
-"""Wrappers around torch, one file for each thing that is hooked."""
+"""Wrappers around torch. Each module that defines `install(context, hook)` is a hook: see `probe/context.py`."""

@@ -1,7 +1,7 @@
 """Times the backward pass, and the wait for other ranks' gradients at its end.
 
-DDP and FSDP wait in callbacks that autograd runs after the last node, in the order that they were queued. One
-queued from the first node runs ahead of theirs, and so marks the end of the rank's own work.
+DDP and FSDP wait in callbacks that autograd runs after the last node, in the order that they were queued. This hook
+queues its own callback from the first node. That runs before theirs, and so marks the end of the rank's own work.
 """
 
 from typing import Any
@@ -16,15 +16,15 @@ from rankwatch.schema.phases import OPERATIONS
 from rankwatch.schema.rank import BlindSpot
 
 _REDUCTION = OPERATIONS.index("gradient reduction")
-_PASSES_WITH_NO_STEP = 32  # Trial passes before the optimizer is built are far fewer.
-_CREATE_GRAPH = 3  # Its position among the engine's arguments.
+_PASSES_WITH_NO_STEP = 32  # Scripts make far fewer trial passes than this before they build their optimizer.
+_CREATE_GRAPH = 3  # The position of `create_graph` among the arguments of `_engine_run_backward`.
 
 
 def install(context: HookContext, hook: Hook) -> None:
-    # The engine's entry serves `backward` and `grad` under any import, and leaves their identity alone.
+    # `backward` and `grad` both call this function, however they were imported, so they need no wrapper themselves.
     hooks = _Backward(context, hook)
     hook.bracket(torch.autograd, "_engine_run_backward", hooks.before, hooks.after)
-    # An enabled scaler makes its scale when it first scales a loss.
+    # An enabled GradScaler calls this method when it first scales a loss.
     hook.bracket(
         torch.amp.GradScaler, "_lazy_init_scale_growth_tracker", lambda *_: context.checks.losses.note_scaler()
     )
@@ -40,6 +40,7 @@ class _Backward:
         self._passes = 0
 
     def before(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bool, Any] | None:
+        """Returns whether this is the outermost pass and the handle of its node hook, or None to ignore the pass."""
         context = self._context
         accumulates = kwargs.get("accumulate_grad")
         if not accumulates and (args[_CREATE_GRAPH] or torch.compiler.is_compiling()):
@@ -75,6 +76,7 @@ class _Backward:
             timeline.return_to_script()
 
     def _count_pass(self) -> None:
+        """Report a script that runs many backward passes with no torch optimizer, since its steps can't be seen."""
         self._passes += 1
         if self._passes == _PASSES_WITH_NO_STEP and not _was_built(torch.optim.Optimizer):
             self._context.report_blind_spot(BlindSpot.NO_STEPS)
@@ -89,5 +91,5 @@ class _Backward:
 
 
 def _was_built(kind: Any) -> bool:
-    """Torch marks an optimizer class's `step` when the first of that class is built."""
+    """Whether an optimizer of this class or a subclass has been built. Torch then marks the class's `step`."""
     return getattr(kind.step, "hooked", False) or any(map(_was_built, kind.__subclasses__()))

@@ -1,4 +1,4 @@
-"""Times `torch.save` and its kin."""
+"""Times the saving of checkpoints by `torch.save`, `torch.distributed.checkpoint` and safetensors."""
 
 import io
 from typing import Any
@@ -24,11 +24,11 @@ def install(context: HookContext, hook: Hook) -> None:
                 hook.bracket(module, name, before, after)
 
     def before_legacy(args: tuple[Any, ...], kwargs: object) -> Resume | None:
-        # Into memory, this is how pickle serialises a tensor, as in `all_gather_object`.
+        # A save into memory is no checkpoint: pickle serialises a tensor that way, as in `all_gather_object`.
         return None if isinstance(args[1], io.BytesIO) else before(args, kwargs)
 
-    # Inner functions only: they serve any way of importing the public ones, which pickle and TorchScript know
-    # by identity.
+    # Only inner functions are wrapped. That works however the public ones were imported, and pickle and TorchScript
+    # recognise the public ones by identity.
     bracket(torch.serialization, "_save")
     bracket(torch.serialization._open_zipfile_writer_file, "__init__", "__exit__")
     hook.bracket(torch.serialization, "_legacy_save", before_legacy, after)

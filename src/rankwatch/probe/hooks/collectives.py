@@ -41,7 +41,9 @@ _METHODS = {
     "scatter": ("scatter",),
     "send": ("send",),
 }
-_POLLS_IN_A_STEP, _POLLING_STEPS = 3, 3  # One look at a collective before a wait for it hides nothing.
+# A script counts as polling once it has found a collective unfinished this many times in each of this many steps.
+# A single check before a `wait` hides no waiting, so it doesn't count.
+_POLLS_IN_A_STEP, _POLLING_STEPS = 3, 3
 _UNNAMED = OPERATIONS.index("a collective")
 
 
@@ -56,14 +58,14 @@ def install(context: HookContext, hook: Hook) -> None:
                 hook.bracket(dist.ProcessGroup, method, waits.before_call(operation), waits.after_call, NativeOnly)
     hook.bracket(dist.Work, "wait", waits.before_work, waits.after, NativeOnly)
     hook.bracket(torch._C.Future, "wait", waits.before_work, waits.after)
-    for name in ("wait", "get"):  # Hand-written barriers.
+    for name in ("wait", "get"):  # Scripts build barriers of their own from these.
         hook.bracket(dist.Store, name, waits.before_work, waits.after, NativeOnly)
     hook.bracket(dist.Work, "is_completed", lambda *_: True, waits.after_poll, NativeOnly)
     hook.bracket(torch._C.Future, "done", lambda *_: True, waits.after_poll)
-    # DDP's buffers and its first checks, which call the backend from C++.
+    # DDP broadcasts its buffers and verifies its parameters from C++, which bypasses the methods above.
     for name in ("_broadcast_coalesced", "_verify_params_across_processes"):
         hook.bracket(dist, name, waits.before_call("broadcast"), waits.after_call)
-    # DTensor, eager or compiled.
+    # DTensor waits in this operator, whether it is eager or compiled.
     wait_tensor = torch.ops._c10d_functional.wait_tensor
     for operator in (wait_tensor, wait_tensor.default):
         hook.bracket(operator, "_op", waits.before_tensor, waits.after, SameOperator)
@@ -122,7 +124,8 @@ class _Waits:
 
     def before_stream(self, args: tuple[Any, ...], _kwargs: object) -> Resume | None:
         device = self._context.timeline.clock.device
-        # The script's own streams, as for prefetching, are its own work. Frame 1 is the guard's.
+        # Only torch.distributed's waits count: a wait for the script's own stream, as in prefetching, is own work.
+        # Frame 1 is the guard's wrapper, and frame 2 its caller.
         caller = sys._getframe(2).f_globals.get("__name__", "")
         if device is None or not caller.startswith("torch.distributed.") or args[0] != device.stream:
             return None
@@ -132,7 +135,7 @@ class _Waits:
         self._context.timeline.end_wait(resume)
 
     def after_poll(self, _token: bool, done: object) -> None:
-        """Between polls a script may work or merely sleep, and there is no telling which."""
+        """Report a script that polls its collectives. The probe can't tell whether it works or waits between polls."""
         timeline = self._context.timeline
         if done is False and self._context.info.world_size > 1 and timeline.is_training_flow():
             self._misses = self._misses + 1 if timeline.steps == self._polled_step else 1
@@ -142,6 +145,7 @@ class _Waits:
                 self._context.report_blind_spot(BlindSpot.POLLING)
 
     def after_new_world(self, args: tuple[Any, ...], _result: object) -> None:
+        """Follow the default process group: it has just been made or, if it is None, destroyed."""
         if args and args[0] is None:
             self._context.timeline.leave_world()
         else:

@@ -9,10 +9,10 @@ from torch.compiler import is_dynamo_compiling
 
 
 class SameOperator:
-    """For an operator's `_op`.
+    """Replaces an operator's `_op`, and keeps the original's hash and equality.
 
-    An operator hashes as its `_op`. With another hash it would drop out of every table built before `init()`,
-    Inductor's lowerings among them, and compiled code would compute wrong results.
+    An operator hashes as its `_op`. With another hash it would be missing from every table built before `init()`,
+    such as Inductor's lowerings, and compiled code would compute wrong results.
     """
 
     def __init__(self, wrapper: Callable[..., Any], original: Any) -> None:
@@ -34,10 +34,10 @@ class SameOperator:
 
 
 class NativeOnly:
-    """For a virtual method of a class that Python may subclass.
+    """Replaces a virtual method of a C++ class, but leaves the original in place for Python subclasses.
 
     In a subclass, pybind would take the wrapper for an override, and the two would call each other without end.
-    Only such a subclass's instances have a `__dict__`.
+    An instance of a Python subclass is recognised by its `__dict__`.
     """
 
     def __init__(self, wrapper: Callable[..., Any], original: Any) -> None:

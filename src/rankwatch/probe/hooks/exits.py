@@ -1,4 +1,7 @@
-"""Notes how a rank leaves, and the exception that makes it, before its peers or the launcher can end it."""
+"""Records how a rank exits, and the exception that caused it.
+
+It writes an exit notice to the slot as early as it can, because the launcher may kill the rank at any moment after.
+"""
 
 import os
 import signal
@@ -28,7 +31,8 @@ def install(context: HookContext, hook: Hook) -> None:
     hook.bracket(sys, "exit", exits.before_exit)
     hook.bracket(os, "_exit", exits.before_abrupt_exit)
     hook.bracket(sys, "excepthook", exits.before_traceback)
-    # The start of `destroy_process_group`. In a `finally`, it cuts the peers off before the exception surfaces.
+    # `destroy_process_group` begins with this call. When a script calls it in a `finally`, the other ranks lose their
+    # connections and fail before this rank's exception is printed.
     if dist.is_available() and hasattr(dist.ProcessGroup, "shutdown"):
         hook.bracket(dist.ProcessGroup, "shutdown", exits.before_shutdown, exits.after_shutdown, NativeOnly)
     elif dist.is_available():  # Torch 2.6.
@@ -44,17 +48,21 @@ class _Exits:
         self._status = None
 
     def has_failed(self) -> bool:
-        """For an exit handler, which can't see the status."""
+        """Whether the process is exiting with an error. An exit handler isn't told the status, so this infers it."""
         # Python sets `last_value` for an exception that nothing caught. Under multiprocessing it is still in flight.
         error = sys.exc_info()[1] or (None if self._context.info.interactive else getattr(sys, "last_value", None))
         if error is not None and not isinstance(error, SystemExit):
-            self._stamp(error, fatal=True)
+            self._note_error(error, fatal=True)
             return True
         asked = self._status is not None and self._status[0] != 0 and self._status[1] == self._context.timeline.steps
         return asked or bool(error and error.code)
 
     def notice_script_end(self) -> None:
-        """Python waits for the script's threads before it runs any exit handler, so the supervisor checks for this."""
+        """Record when the script's main thread ended.
+
+        It is polled from the background thread, because Python waits for the script's other threads before it runs
+        any exit handler.
+        """
         live = self._context.slot.live
         if getattr(threading, "_SHUTTING_DOWN", False) and not live[Live.LEFT_AT]:
             live[Live.LEFT_AT] = monotonic()
@@ -72,18 +80,18 @@ class _Exits:
         self._status = code if isinstance(code, int) else int(code is not None), self._context.timeline.steps
         stack = list(traceback.walk_stack(sys._getframe()))
         if is_in_handler(stack, STOP_SIGNALS):
-            self._say(ExitNotice(at=monotonic(), asked_to_stop=True, handled_signal=_handled_signal(stack)))
+            self._write_notice(ExitNotice(at=monotonic(), asked_to_stop=True, handled_signal=_handled_signal(stack)))
         else:
-            self._stamp(sys.exc_info()[1], fatal=False)
+            self._note_error(sys.exc_info()[1], fatal=False)
 
     def before_traceback(self, args: tuple[Any, ...], _kwargs: object) -> None:
-        """A script may call this hook itself to print an exception, and then carry on."""
+        """Record an uncaught exception. A script may also call `sys.excepthook` only to print one, and carry on."""
         if len(args) > 1 and args[1] is getattr(sys, "last_value", None) and not self._context.info.interactive:
-            self._stamp(args[1], fatal=True)
+            self._note_error(args[1], fatal=True)
 
     def before_shutdown(self, _args: object, _kwargs: object) -> float:
-        """NCCL can block in here, which is a hang at exit."""
-        self._stamp(sys.exc_info()[1], fatal=False)
+        """Mark the rank as leaving for the length of the call, so that NCCL blocking in it shows as a hang at exit."""
+        self._note_error(sys.exc_info()[1], fatal=False)
         live = self._context.slot.live
         before, live[Live.LEFT_AT] = live[Live.LEFT_AT], monotonic()
         return float(before)
@@ -91,7 +99,8 @@ class _Exits:
     def after_shutdown(self, left_at: float, _result: object) -> None:
         self._context.slot.live[Live.LEFT_AT] = left_at
 
-    def _stamp(self, error: BaseException | None, *, fatal: bool) -> None:
+    def _note_error(self, error: BaseException | None, *, fatal: bool) -> None:
+        """Write an exit notice for an exception. A fatal notice stays, and one from this same step keeps its time."""
         notice = self._context.exit_notice
         if error is None or isinstance(error, SystemExit) or (notice and notice.fatal):
             return
@@ -101,15 +110,15 @@ class _Exits:
         at = earlier.at if earlier else monotonic()
         number = _handled_signal(traceback.walk_tb(error.__traceback__)) or (earlier and earlier.handled_signal) or None
         failure = failures.describe(error)
-        self._say(ExitNotice(at=at, failure=failure, fatal=fatal, asked_to_stop=asked, handled_signal=number))
+        self._write_notice(ExitNotice(at=at, failure=failure, fatal=fatal, asked_to_stop=asked, handled_signal=number))
 
-    def _say(self, exit_notice: ExitNotice) -> None:
+    def _write_notice(self, exit_notice: ExitNotice) -> None:
         self._context.exit_notice = exit_notice
         self._context.update_info()
 
 
 def _handled_signal(walk: Iterable[tuple[FrameType, int]]) -> int | None:
-    """The stop signal whose handler is among these frames. If it handles several, its arguments say which."""
+    """The stop signal whose handler is among these frames, or None. A shared handler's arguments say which."""
     for frame, _ in walk:
         code = frame.f_code
         numbers = [number for number in STOP_SIGNALS if getattr(signal.getsignal(number), "__code__", None) is code]

@@ -1,4 +1,4 @@
-"""Times the `DataLoader`, sizes its batches, and shows some of them to the checks."""
+"""Times the `DataLoader`, reads the size of its batches, and passes some of them to the checks."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from rankwatch.probe.timing.batch_size import batch_size
 
 
 def install(context: HookContext, hook: Hook) -> None:
-    # A loader is known by its sampler, the one thing that it shares with its iterators and with no other loader.
+    # A loader is identified by its index sampler: its iterators share that object with it, and no other loader does.
     def before_fetch(args: tuple[Any, ...], _kwargs: object) -> Any:
         return args[0]._index_sampler if context.timeline.begin_fetch() else None
 

@@ -35,10 +35,10 @@ def install(context: HookContext, hook: Hook) -> None:
 
 
 def _keep_hooks_eager(kind: Any) -> None:
-    """Dynamo would trace the hooks of a compiled optimizer, and there they can do nothing.
+    """Keep the step hooks of torch's own optimizers out of `torch.compile`. Traced by Dynamo, they would do nothing.
 
-    Torch's own optimizers break the graph anyway, so their wrapper is given code of its own that isn't compiled.
-    A custom one is left alone, since it may be compiled with `fullgraph`.
+    Those optimizers break the graph anyway, so their `step` wrapper gets its own copy of its code, which isn't
+    compiled. A custom optimizer is left alone, since it may be compiled with `fullgraph`.
     """
     step = kind.step
     if getattr(step, "__code__", None) is STEP_WRAPPER and inspect.unwrap(step).__module__.startswith("torch.optim."):
@@ -49,15 +49,15 @@ def _keep_hooks_eager(kind: Any) -> None:
 
 
 @dataclass(slots=True)
-class _Known:
+class _KnownOptimizer:
     name: str
     optimizer: ref[Optimizer]
-    positions: list[int] = field(default_factory=list)  # Of each group's rate in a record.
+    positions: list[int] = field(default_factory=list)  # Where each parameter group's rate goes in a step record.
     last_step: int = -1  # The job's step in which it last ran.
 
 
 class _Closure:
-    """A closure runs forward and backward from inside the optimizer."""
+    """Wraps the closure given to `step`, so that its forward and backward passes aren't timed as optimizer."""
 
     def __init__(self, closure: Callable[..., Any], enter: Callable[[], object], leave: Callable[[], object]) -> None:
         self._closure, self._enter, self._leave = closure, enter, leave
@@ -74,7 +74,10 @@ class _Closure:
 
 
 class _Optimizers:
-    """The main optimizer is the first to step, until another steps twice without it."""
+    """Follows every optimizer's `step`. Only the main optimizer ends a training step.
+
+    The main one is the first to step. Another takes over if it steps twice while the main one doesn't.
+    """
 
     def __init__(self, context: HookContext, hook: Hook) -> None:
         self._context = context
@@ -83,9 +86,10 @@ class _Optimizers:
         self._start(context.timeline)
 
     def _start(self, timeline: Timeline) -> None:
+        """Forget all optimizers. It is called again after a fork, which replaces the timeline."""
         self._timeline = timeline
-        self._known: WeakKeyDictionary[Optimizer, _Known] = WeakKeyDictionary()
-        self._main: _Known | None = None
+        self._known: WeakKeyDictionary[Optimizer, _KnownOptimizer] = WeakKeyDictionary()
+        self._main: _KnownOptimizer | None = None
         self._depth = 0  # ZeRO and subclasses nest one step in another.
         self._resume: Resume | None = None
 
@@ -95,13 +99,13 @@ class _Optimizers:
             self._start(context.timeline)
         timeline, main = self._timeline, self._main
         clock = timeline.clock
-        if clock.bucket == EVAL or cuda.is_capturing():  # A captured step doesn't run.
+        if clock.bucket == EVAL or cuda.is_capturing():  # CUDA graph capture only records the step.
             return None
         if clock.bucket == OPTIMIZER:
             self._depth = optimizer_depth()
             if self._depth > 1:
                 return None
-            timeline.return_to_script()  # The last step raised.
+            timeline.return_to_script()  # The previous call of `step` raised, so its `after` never ran.
         if not context.joined:
             context.join()
         if (main is None or main.optimizer() is not optimizer) and context.info.world_size > 1:
@@ -120,7 +124,7 @@ class _Optimizers:
             return
         self._depth = 0
         timeline = self._timeline
-        known = self._known.get(optimizer) or self._meet(optimizer)
+        known = self._known.get(optimizer) or self._register(optimizer)
         self._read_rates(optimizer, known)
         if self._resume is None:
             timeline.return_to_script()
@@ -132,8 +136,8 @@ class _Optimizers:
         if known is self._main and not timeline.ended_by_hand:
             timeline.end_step()
 
-    def _meet(self, optimizer: Optimizer) -> _Known:
-        """Name an optimizer by its class. One that replaces a discarded one takes over its name and its part."""
+    def _register(self, optimizer: Optimizer) -> _KnownOptimizer:
+        """Name a new optimizer after its class. If the main one has been discarded, this one can become the main."""
         taken = {known.name for known in self._known.values()}
         name = base = type(optimizer).__name__
         number = 1
@@ -142,10 +146,10 @@ class _Optimizers:
             name = f"{base}-{number}"
         if self._main is not None and self._main.name not in taken:
             self._main = None
-        self._known[optimizer] = _Known(name, ref(optimizer))
+        self._known[optimizer] = _KnownOptimizer(name, ref(optimizer))
         return self._known[optimizer]
 
-    def _make_main(self, optimizer: Optimizer, known: _Known) -> None:
+    def _make_main(self, optimizer: Optimizer, known: _KnownOptimizer) -> None:
         self._main = known
         context = self._context
         context.checks.see_main_optimizer(known.name, optimizer)
@@ -155,7 +159,7 @@ class _Optimizers:
         if not context.timeline.steps:
             context.topology.see_parameters(optimizer)
 
-    def _read_rates(self, optimizer: Optimizer, known: _Known) -> None:
+    def _read_rates(self, optimizer: Optimizer, known: _KnownOptimizer) -> None:
         groups = optimizer.param_groups
         if len(groups) > len(known.positions):
             self._place_rates(known, len(groups))
@@ -166,16 +170,18 @@ class _Optimizers:
                 rates[position] = rate if type(rate) is float else self._unusual_rate(rate)
 
     def _unusual_rate(self, rate: Any) -> Any:
+        """Read a learning rate that isn't a float, without waiting for the GPU. It is NaN if it can't be read."""
         if not isinstance(rate, torch.Tensor):
             return float(rate) if hasattr(rate, "__float__") else math.nan
         if rate.numel() != 1:
             return math.nan
         if rate.device.type == "cpu":
             return float(rate.detach())
-        # The device clock reads the copy once it has landed.
+        # The device clock reads the copy once it has completed.
         return rate.detach().to("cpu", non_blocking=True) if self._timeline.clock.device else math.nan
 
-    def _place_rates(self, known: _Known, groups: int) -> None:
+    def _place_rates(self, known: _KnownOptimizer, groups: int) -> None:
+        """Give each new parameter group a position in the step record, or `MAX_RATES` if there is no room."""
         context = self._context
         labels = list(context.info.rate_labels)
         for group in range(len(known.positions), groups):

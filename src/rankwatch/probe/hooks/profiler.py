@@ -1,6 +1,6 @@
-"""Opens and closes the profiler's windows at the ends of steps, and leaves each capture for the agent.
+"""Decides when to profile. A window is one run of `torch.profiler`, and it starts and stops at the end of a step.
 
-Between windows nothing here runs on the training thread: the timeline compares its step with `wake_at`.
+Between windows nothing here runs on the training thread: the timeline only compares its step with `wake_at`.
 """
 
 import json
@@ -34,8 +34,8 @@ from rankwatch.schema.profile import (
 from rankwatch.schema.slot import Live
 
 MAX_RANGES = 25_000  # With their operators, about a million events, which take half a minute to read.
-MAX_BUSY_SECONDS = 120.0  # For so long, starting the profiler or reading its events is progress, and no hang.
-MAX_FORKS = 2  # A window that forks end before its first whole step is begun again so often.
+MAX_BUSY_SECONDS = 120.0  # Starting the profiler or reading its events may take this long before it counts as a hang.
+MAX_FORKS = 2  # How often a window is begun again when a fork stops it before its first whole step.
 PERIODIC_SHARE = 4  # `profile_every` records at most one step in this many.
 REMEMBERED_WINDOWS = 64  # More than fit between two of the agent's reports.
 
@@ -56,20 +56,23 @@ class _Profiler:
         self._every = 0
         self._folder: NodeFolder | None = None
         self._asked: ProfileOrder | None = None
-        self._again: ProfileOrder | None = None  # One that a fork interrupted.
+        self._again: ProfileOrder | None = None  # An order that a fork interrupted, to be begun again.
         self._served = self._forks = self._thread = self._first_step = 0
         self._files = CaptureFiles()
-        self._busy_since: float | None = None  # While torch's profiler is being driven from here.
-        self._theirs = False  # The script's own is warming up or running.
+        self._busy_since: float | None = None  # Set while this class is calling torch's profiler.
+        self._script_profiles = False  # Whether the script's own profiler is warming up or running.
 
     def start(self, folder: NodeFolder) -> None:
-        """Once the process is a rank."""
+        """Begin to take orders and periodic profiles. It is called once the process is a rank."""
         self._folder, self._every = folder, self._context.settings.profile_every
-        self._context.timeline.on_wake = self._entry(self._at_step)
-        self._sleep()
+        self._context.timeline.on_wake = self._protected(self._at_step)
+        self._schedule_wake()
 
     def poll(self) -> None:
-        """On the supervisor's thread. It sets the alarm each time, since the training thread may be setting it too."""
+        """On the background thread: look for the hub's order, and report progress while the profiler is busy.
+
+        It sets `wake_at` on every call until the order is served, since the training thread may overwrite it.
+        """
         if (since := self._busy_since) is not None and (now := monotonic()) - since < MAX_BUSY_SECONDS:
             self._context.slot.live[Live.STEP_AT] = self._context.slot.live[Live.MARK_AT] = now
         if self._folder is not None and (text := self._folder.read(ORDER_FILE)):
@@ -80,15 +83,19 @@ class _Profiler:
                 self._context.timeline.wake_at = 0
 
     def hook_torch(self) -> None:
-        step_aside = self._entry(self._step_aside)
+        """Stop a window when the script starts its own profiler, or forks."""
+        step_aside = self._protected(self._step_aside)
         for name in ("_prepare_profiler", "_enable_profiler"):
             self._hook.bracket(torch_profiler, name, lambda *_: None if self._busy_since else step_aside())
-        self._hook.bracket(torch_profiler, "_disable_profiler", self._note_their_end)
-        before_fork = self._entry(self._before_fork)
+        self._hook.bracket(torch_profiler, "_disable_profiler", self._note_script_profiler_end)
+        before_fork = self._protected(self._before_fork)
         os.register_at_fork(before=self._hook.guarded(lambda: before_fork() if self._can_stop() else None))
 
-    def _entry(self, function: Callable[[], object]) -> Callable[[], None]:
-        """Out of Dynamo's sight, since a step can end inside compiled code. A fault leaves no profiler running."""
+    def _protected(self, function: Callable[[], object]) -> Callable[[], None]:
+        """Wrap a function that drives the profiler, so that the profiler is stopped if it raises.
+
+        Dynamo is off during the call, since a step can end inside compiled code.
+        """
 
         def call() -> None:
             set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
@@ -107,9 +114,12 @@ class _Profiler:
         return self._hook.guarded(call)
 
     def close(self, failed: bool) -> None:
-        """Torch can crash at exit if its profiler is running. A failed rank must go at once: its GPU may hang."""
+        """Stop the window at exit, since torch can crash if its profiler is still running.
+
+        A failed rank saves no profile and doesn't wait for its GPU, which may hang.
+        """
         if self._can_stop():
-            self._entry(lambda: self._stop(wait=False) if failed else self._finish("the job ended"))()
+            self._protected(lambda: self._stop(wait=False) if failed else self._finish("the job ended"))()
 
     def _at_step(self) -> None:
         timeline, window = self._context.timeline, self.window
@@ -118,7 +128,7 @@ class _Profiler:
                 self._open(order)
         elif get_ident() != self._thread:
             return
-        elif self._theirs:
+        elif self._script_profiles:
             self._finish("the script's own profiler started")
         elif not window.recording:
             window.start(timeline.steps, self._context.open_sections())
@@ -127,18 +137,20 @@ class _Profiler:
             window.end_step(timeline.steps)
             if window.steps == window.order.steps:
                 self._finish(None)
-        self._sleep()
+        self._schedule_wake()
 
-    def _sleep(self) -> None:
+    def _schedule_wake(self) -> None:
+        """Set the step at whose end the timeline next calls `_at_step`."""
         timeline = self._context.timeline
-        alarms = [NEVER if self.window is None else 0]
+        wake_steps = [NEVER if self.window is None else 0]
         if self._asked is not None and self._asked.id != self._served:
-            alarms.append(self._asked.after_step)
+            wake_steps.append(self._asked.after_step)
         if self._every and self._context.info.rank in spread_ranks(self._context.info.world_size):
-            alarms.append((timeline.steps // self._every + 1) * self._every)
-        timeline.wake_at = min(alarms)
+            wake_steps.append((timeline.steps // self._every + 1) * self._every)
+        timeline.wake_at = min(wake_steps)
 
     def _due(self, step: int) -> ProfileOrder | None:
+        """The order to begin after this step, if there is one."""
         asked, info = self._asked, self._context.info
         if self._again is not None:
             again, self._again = self._again, None
@@ -153,32 +165,33 @@ class _Profiler:
         return None
 
     def _open(self, order: ProfileOrder) -> None:
-        if self._theirs or torch.autograd._profiler_enabled():
+        if self._script_profiles or torch.autograd._profiler_enabled():
             self._save(Capture(order=order, rank=self._context.info.rank, notes=("the script's own profiler is on",)))
             return
         timeline = self._context.timeline
         self._thread, self._first_step = get_ident(), timeline.steps + 1
-        self._disown(timeline.steps + WARM_UP_STEPS + order.steps)
+        self._mark_profiled_steps(timeline.steps + WARM_UP_STEPS + order.steps)
         device = timeline.clock.device
         gpu = device.index if device is not None and torch.cuda.is_available() else None
         self.window = Window(order, gpu, self._layers.guarded, self._check_size)
         self._context.profile_ranges = self.window.ranges
 
-    def _disown(self, last_step: int) -> None:
-        """Tell the hub which steps say nothing of the job's speed."""
+    def _mark_profiled_steps(self, last_step: int) -> None:
+        """Tell the hub which steps the profiler slows down, so that it doesn't judge the job's speed by them."""
         earlier = [steps for steps in self._context.info.profiled_steps if steps[0] != self._first_step]
         latest = self._first_step, last_step + SETTLING_STEPS
         self._context.update_info(profiled_steps=(*earlier, latest)[-REMEMBERED_WINDOWS:])
 
     def _watch_waits(self, window: Window) -> None:
-        """Waiting gets rows of its own, or the victims' layers would look as slow as the straggler's."""
+        """Give waiting its own rows. Otherwise the ranks that wait for a straggler would seem to have slow layers."""
         timeline = self._context.timeline
         begin, end = timeline.begin_wait, timeline.end_wait
         enter, leave = self._layers.guarded(window.ranges.enter), self._layers.guarded(window.ranges.leave)
 
         def begin_wait(operation: int) -> Resume | None:
             resume = begin(operation)
-            # A range must end on the thread that began it, and a GPU's gradients are waited for on the device.
+            # A range must end on the thread that began it. On a GPU the wait for gradients begins on autograd's
+            # thread, and it is the device that waits, so it gets no range.
             if resume is not None and (get_ident() == self._thread or OPERATIONS[operation] != "gradient reduction"):
                 enter(RowKind.WAIT, f"(waiting in {OPERATIONS[operation]})")
             return resume
@@ -190,10 +203,11 @@ class _Profiler:
         vars(timeline).update(begin_wait=begin_wait, end_wait=end_wait)
 
     def _check_size(self) -> None:
+        """End a window that has grown too large, unless a backward pass is running."""
         window = self.window
         full = window is not None and len(window.ranges.all) > MAX_RANGES
         if full and self._can_stop() and torch._C._current_graph_task_id() == -1:
-            self._entry(self._cut_short)()
+            self._protected(self._cut_short)()
 
     def _cut_short(self) -> None:
         limit = f"a window holds only {MAX_RANGES:,} calls of modules"
@@ -206,17 +220,18 @@ class _Profiler:
         return self.window is not None and get_ident() == self._thread and not cuda.is_capturing()
 
     def _step_aside(self) -> None:
-        self._theirs = True
+        """End the window because the script is starting its own profiler. Torch can run only one."""
+        self._script_profiles = True
         if self._can_stop():
             flag = torch_profiler._is_profiler_enabled
             self._finish("the script's own profiler started")
             vars(torch_profiler)["_is_profiler_enabled"] = flag  # `emit_nvtx` has set it already.
 
-    def _note_their_end(self, _args: object, _kwargs: object) -> None:
-        self._theirs = self._theirs and self._busy_since is not None
+    def _note_script_profiler_end(self, _args: object, _kwargs: object) -> None:
+        self._script_profiles = self._script_profiles and self._busy_since is not None
 
     def _before_fork(self) -> None:
-        """A loader's worker would inherit the running profiler, and fill its memory with events."""
+        """Stop recording. A loader's worker would inherit the running profiler, and fill its memory with events."""
         if self.window is None or not self.window.recording:
             return
         if self.window.steps or self._forks == MAX_FORKS:
@@ -232,10 +247,11 @@ class _Profiler:
             for name in ("begin_wait", "end_wait"):
                 vars(self._context.timeline).pop(name, None)
             window.stop(wait=wait)
-            self._disown(self._context.timeline.steps)
+            self._mark_profiled_steps(self._context.timeline.steps)
         return window
 
     def _finish(self, cut_by: str | None) -> None:
+        """Stop the window and save its capture. `cut_by` is the reason, if it ends early."""
         if (window := self._stop()) is None:
             return
         self._forks = 0

@@ -68,6 +68,7 @@ class _Sections:
                 return
 
     def _index(self, name: str) -> int | None:
+        """The section's position in the slot, which a new name is given here. None if the slot is full."""
         name = encodable(name[:MAX_NAME_LENGTH])
         known = self._context.info.sections
         if name in known:

@@ -16,7 +16,7 @@ from rankwatch.probe.timing.batch_size import batch_size
 
 def install(context: HookContext, hook: Hook) -> None:
     def begin_forward(replicas: int, group: Any, inputs: object, syncs: bool) -> None:
-        """`group` is the data-parallel ranks' process group or mesh."""
+        """Note a wrapper's forward pass. `group` is the process group or mesh of the data-parallel ranks."""
         timeline, checks = context.timeline, context.checks
         if replicas > (context.topology.replicas or 0):
             context.topology.replicas = replicas
@@ -70,7 +70,7 @@ def install(context: HookContext, hook: Hook) -> None:
         context.when_imported(name, hook, lambda found: hook.bracket(getattr(found, owner), method, before))
 
     hook.bracket(DistributedDataParallel, "_pre_forward", before_ddp)
-    # These run as a model is built, and unlike global forward hooks they leave its calls alone.
+    # These find the script's modules as they are built. Unlike global forward hooks, they add nothing to a call.
     modules.register_module_module_registration_hook(hook.guarded(note_built))
     modules.register_module_parameter_registration_hook(hook.guarded(note_built))
     if torch.distributed.is_available():
@@ -87,7 +87,10 @@ def install(context: HookContext, hook: Hook) -> None:
 
 
 def _first_parameter_group(root: Any) -> Any:
-    """The root may hold no parameter of its own. Its states are listed from its first forward pass on."""
+    """The first FSDP2 parameter group under a root, which may have none of its own.
+
+    `all_states` is empty until the root's first forward pass.
+    """
     for state in root._state_ctx.all_states or [root]:
         for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]:
             if group is not None:
@@ -96,6 +99,7 @@ def _first_parameter_group(root: Any) -> Any:
 
 
 def _digest_of(group: Any, replicas: int, world_size: int) -> int:
+    """A number that identifies the set of ranks in a process group or mesh."""
     if replicas == world_size:
         return group_of(range(world_size))
     return group_of(group.mesh.flatten().tolist()) if hasattr(group, "mesh") else group_of_process_group(group)

@@ -13,16 +13,17 @@ from rankwatch.schema.slot import MAX_GROUPS, SEQUENCES_AT
 
 
 class Groups:
-    """Holds names and never a group, which would outlive `destroy_process_group`."""
+    """Tracks groups by name. A reference to a group would keep it alive after `destroy_process_group`."""
 
     def __init__(self, slot: SlotWriter, on_change: Callable[[tuple[Group, ...]], None]) -> None:
         self._slot = slot
         self._on_change = on_change
         self._known: list[Group] = []
         self._positions: dict[str, int | None] = {}
-        self._devices: dict[str, torch.device | None] = {}  # Whose backend is asked, where the group can't answer.
+        self._devices: dict[str, torch.device | None] = {}  # The device whose backend has the number, if any.
 
     def refresh(self) -> None:
+        """Write every group's current sequence number to the slot."""
         live = self._slot.live
         for group, name in tuple(dist.distributed_c10d._world.pg_names.items()):
             if name not in self._positions:
@@ -31,7 +32,7 @@ class Groups:
                 live[position] = _sequence(group, self._devices[name])
 
     def distrust(self, group: Any) -> None:
-        """Gloo counts sends and receives too, and then one rank's number can't be compared with another's."""
+        """Stop counting a group. Gloo counts sends and receives too, so after one the ranks' numbers differ."""
         name = dist.distributed_c10d._world.pg_names.get(group, "")
         if name not in self._positions:
             self.refresh()
@@ -39,7 +40,7 @@ class Groups:
             self._slot.live[position], self._positions[name] = UNCOUNTED, None
 
     def forget(self) -> None:
-        """A new default group starts its names, and its numbers, again."""
+        """Forget all groups. With a new default group, torch starts their names and numbers again."""
         if self._positions:
             self._known.clear()
             self._positions.clear()
@@ -51,7 +52,7 @@ class Groups:
             return
         # In torch 2.6 a group with a backend for each device has no number of its own.
         for device in (None, *sorted(group._device_types, key=lambda device: device.type == "cpu")):
-            with suppress(RuntimeError):  # Only gloo, NCCL, UCC and XCCL count.
+            with suppress(RuntimeError):  # Only gloo, NCCL, UCC and XCCL have sequence numbers.
                 _sequence(group, device)
                 self._devices[name] = device
                 break

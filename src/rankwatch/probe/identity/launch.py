@@ -18,7 +18,7 @@ from rankwatch.base.text import printable
 from rankwatch.schema.settings import Settings
 from rankwatch.schema.slot import SLOT_BYTES, Launch, Store
 
-ROOM_BYTES = 16 * SLOT_BYTES  # For every rank of a node, so that all of them choose alike.
+ROOM_BYTES = 16 * SLOT_BYTES  # Room for all of a node's ranks, so that they all choose the same folder.
 _OWNER = "_RANKWATCH_RANK_PID"  # Tells a rank's children, which inherit torchrun's variables, that they are no ranks.
 
 
@@ -61,7 +61,7 @@ def find_membership(settings: Settings) -> Membership:
         launch = replace(launch, elastic=_is_elastic(launcher))
         return Membership(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), _key(launcher), launch)
     if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
-        # With no launcher in common, the store names the job: no two jobs can have the same one at once.
+        # These ranks share no launcher, so their store identifies the job. No two jobs can use one store at once.
         found = _default_store()
         shared = (found.port, found.path or found.host) if found else process.parent()
         key = hashlib.sha256(repr((Path("/proc/self/ns/net").stat().st_ino, shared)).encode()).hexdigest()[:16]
@@ -103,7 +103,7 @@ def _launcher_of(process: ProcessId) -> ProcessId:
 
 
 def _is_elastic(launcher: ProcessId) -> bool:
-    """torchrun tells its workers neither its range of nodes nor its kind of rendezvous, so read its arguments."""
+    """Whether nodes may join and leave. torchrun doesn't tell its workers, so this reads its command line."""
     try:
         words = Path(f"/proc/{launcher.pid}/cmdline").read_text(errors="replace").replace("\0", " ")
     except OSError:

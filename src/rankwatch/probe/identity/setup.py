@@ -1,4 +1,4 @@
-"""What the rank runs on, and the GPUs that it has touched besides its own."""
+"""Reads the rank's torch version and GPU, and finds other GPUs on which it has created a CUDA context."""
 
 import math
 from time import monotonic
@@ -8,7 +8,7 @@ import torch
 from rankwatch.probe import cuda
 from rankwatch.schema.rank import Setup
 
-SURVEY_EVERY_SECONDS = 10.0  # A stray context can come at any time, such as with a checkpoint that is loaded.
+SURVEY_EVERY_SECONDS = 10.0  # A stray context can appear at any time, as when a checkpoint is loaded.
 
 
 class Survey:
@@ -18,6 +18,7 @@ class Survey:
         self._gpu: int | None = None
 
     def has_changed(self, gpu: int | None) -> bool:
+        """Read the setup again if that is due, and return whether it differs from the last reading."""
         if (gpu == self._gpu and monotonic() - self._at < SURVEY_EVERY_SECONDS) or cuda.is_capturing():
             return False
         self._at, self._gpu = monotonic(), gpu

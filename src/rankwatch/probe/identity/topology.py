@@ -12,9 +12,9 @@ MAX_TRANSFERS = 4  # Enough to tell a pipeline's first, middle and last stages a
 class Topology:
     """What the parallel wrappers, the optimizer and the first step's transfers have shown."""
 
-    replicas: int | None = None  # The largest data-parallel group.
+    replicas: int | None = None  # The size of the largest data-parallel group.
     stage: int | None = None  # The first pipeline stage on this rank.
-    shards: int = 1  # How many ranks share a batch, for where no data-parallel wrapper says how many don't.
+    shards: int = 1  # How many ranks share a batch. It is used when no data-parallel wrapper has set `replicas`.
     shapes: list[tuple[int, ...]] = field(default_factory=list)
     transfers: list[str] = field(default_factory=list)
 
@@ -27,11 +27,15 @@ class Topology:
         self.shards = max((mesh.size() for mesh in meshes if mesh is not None), default=1)
 
     def see_transfer(self, operation: str) -> None:
-        """A hand-written pipeline's first stage begins by sending, and its last stage never turns twice."""
+        """Record the order of sends and receives, which tells the stages of a hand-written pipeline apart.
+
+        The first stage begins by sending. A middle stage and the last differ in how they alternate.
+        """
         if len(self.transfers) < MAX_TRANSFERS and self.transfers[-1:] != [operation]:
             self.transfers.append(operation)
 
     def role(self, world_size: int) -> str:
+        """A label that is the same on ranks that do the same work. It is empty in plain data parallelism."""
         if self.stage is not None:
             return f"stage {self.stage}"
         if self.replicas == world_size:

@@ -17,9 +17,9 @@ Size = tuple[int, int, int]  # Samples, tokens and elements. What is unknown is 
 
 
 def batch_size(batch: Any, expected: int | None = None, depth: int = 0) -> Size | None:
-    """From the first tensor. `expected` is the loader's `batch_size`."""
+    """The size of a batch, read from its first tensor, or None. `expected` is the loader's `batch_size`."""
     if type(batch) in _SEQUENCES and batch and type(first := batch[0]) is _TENSOR and len(batch) != expected:
-        try:  # The commonest batch, without the general search.
+        try:  # Most batches are a list of tensors, and their shapes repeat, so the size is cached.
             if size := _known_size(first.shape, first.dtype, expected):
                 return size
         except (RuntimeError, TypeError):  # It has no shape, or a symbolic one, which can't be hashed.
@@ -37,7 +37,7 @@ def batch_size(batch: Any, expected: int | None = None, depth: int = 0) -> Size 
     elif hasattr(batch, "__dataclass_fields__"):
         items = (getattr(batch, name, None) for name in batch.__dataclass_fields__)
     else:
-        shape = getattr(batch, "shape", None)  # An array.
+        shape = getattr(batch, "shape", None)  # Such as a NumPy array.
         return (shape[0], 0, 0) if isinstance(shape, tuple) and shape and isinstance(shape[0], int) else None
     for item in islice(items, _MAX_ITEMS):
         if size := batch_size(item, expected, depth + 1):
@@ -57,7 +57,7 @@ def _shape_size(shape: torch.Size, dtype: torch.dtype, expected: int | None) -> 
         return None
     if len(shape) == 1:
         return shape[0], 0, 0
-    if type(shape[1]) is not int:  # Jagged.
+    if type(shape[1]) is not int:  # A jagged nested tensor.
         return shape[0], 0, 0
     time_first = expected is not None and shape[0] > expected and shape[1] == expected
     tokens = shape[0] * shape[1] if len(shape) == 2 and dtype in _TOKEN_TYPES else 0

@@ -1,7 +1,8 @@
 """Decides which batches trained the model, and which were evaluation.
 
-A batch that a backward pass follows is training. One that another fetch follows is parked until the step ends,
-since it may be evaluation, but may as well have been fetched ahead or be one of two inputs.
+The current batch is the one that was fetched last. If a backward pass follows, it "claims" that batch as training.
+If another fetch follows, the batch is "parked": its time and size are set aside until the step ends. Only then is it
+clear whether it was evaluation, was fetched ahead, or was one of two inputs to the step.
 """
 
 from dataclasses import dataclass
@@ -22,6 +23,8 @@ _graph_nodes = torch._C._autograd._get_sequence_nr
 
 @dataclass(slots=True)
 class _Parked:
+    """The totals of one source's parked batches in this step."""
+
     bucket: int
     batches: int = 0
     samples: int = 0
@@ -35,31 +38,31 @@ class _Parked:
 class Batches:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
-        self.source: int | None = None  # Of the batch in hand.
-        self._step_size = _NOTHING  # Of what trained the model in this step.
+        self.source: int | None = None  # Where the current batch came from. None if there is no current batch.
+        self._step_size = _NOTHING  # The size of the batches that have trained the model in this step.
         self._size: Size | None = None
         self._grad_enabled = True
         self._nodes_at_fetch: int | None = None
         self._nodes_of_claimed = 0
-        self._backward_passes = self._empty_passes = 0  # The latter had no loader's batch in hand.
-        self._ahead = _NOTHING  # Of a batch that was fetched ahead of its step, and isn't counted yet.
+        self._backward_passes = self._empty_passes = 0  # In this step. An empty pass had no loader's batch.
+        self._ahead = _NOTHING  # The size of a batch that was fetched ahead of its step, and isn't counted yet.
         self.last_claimed = MODEL_INPUT  # The last loader whose batch trained, once there is one.
         self._parked: dict[tuple[int, bool], _Parked] = {}
         self._training_sources: set[int] = set()
-        self.will_sync = False  # The model has been called in a way that makes the next backward pass a collective.
-        self.synced_passes = 0  # In this step.
+        self.will_sync = False  # Whether the next backward pass reduces gradients, which it doesn't under `no_sync`.
+        self.synced_passes = 0  # Backward passes in this step that reduced gradients.
         self.first_synced_step = 0
         self._steps = self._last_passes = 0
         self._usual_passes = self._usual_unused = 0  # The last step's synced passes and unused batches.
         self._changes = self._changed_at = self._last_change = 0
-        self._passes_before = self._unused_before = 0  # Their totals, up to the last change.
+        self._passes_before = self._unused_before = 0  # The totals of those two, up to their last change.
 
     def take(self, source: int, size: Size | None) -> bool:
-        """A batch is now in hand. Returns whether it looks like evaluation so far."""
+        """Make a new batch the current one. Returns whether it looks like evaluation so far."""
         self.source = source
         self._size = size
         self._grad_enabled = torch.is_grad_enabled()
-        self._nodes_at_fetch = _graph_nodes() if self._parked else None  # A plain loop is spared the call.
+        self._nodes_at_fetch = _graph_nodes() if self._parked else None  # Only needed to judge parked batches.
         if not self._grad_enabled:
             return True
         if not self._parked or source in self._training_sources:
@@ -67,7 +70,7 @@ class Batches:
         return (parked := self._parked.get((source, True))) is not None and parked.batches > 1
 
     def park(self) -> None:
-        """The batch in hand was followed by something other than a backward pass."""
+        """Set the current batch aside, because something other than a backward pass followed it."""
         if self.source is None:
             return
         parked = self._park_time(self.source, self._grad_enabled)
@@ -81,7 +84,7 @@ class Batches:
         self.source = None
 
     def park_overhead(self, source: int, *, exhausted: bool) -> None:
-        """A loader started or ran out, which took time and gave no batch."""
+        """Set aside the time that a loader took to start or to run out, which gave no batch."""
         if source in self._training_sources:
             self._clock.slot.live[Live.PAST_FIRST_EPOCH] = 1
         parked = self._park_time(source, torch.is_grad_enabled())
@@ -89,7 +92,7 @@ class Batches:
         parked.restarted = True
 
     def claim(self) -> None:
-        """A backward pass follows the batch in hand, if there is one."""
+        """Count a backward pass, and count the current batch, if there is one, as training."""
         self._backward_passes += 1
         source = self.source
         if not source:  # None, or a model's input.
@@ -140,7 +143,7 @@ class Batches:
         return size
 
     def counts(self) -> tuple[int, int, int, int, int]:
-        """As of the last step, in the order of `Count`."""
+        """The counts that ranks compare to find a step mismatch, as of the last step and in the order of `Count`."""
         return *self._totals(self._steps), self._changes, self._changed_at, self._last_passes
 
     def _add(self, size: Size) -> None:
@@ -148,7 +151,10 @@ class Batches:
         self._step_size = samples + size[0], tokens + size[1], elements + size[2]
 
     def _allow_for_prefetch(self, parked: _Parked) -> None:
-        """A loop that fetches one batch ahead, as Accelerate's does, trains on it only if the loader runs out."""
+        """Correct the step's size in a loop that fetches one batch ahead, as Accelerate's does.
+
+        The extra batch at the start of an epoch is held back, and is counted only if the loader runs out.
+        """
         extra = parked.batches - self._empty_passes
         if parked.exhausted or (extra > 0 and not parked.restarted):
             self._add(self._ahead)
@@ -159,22 +165,27 @@ class Batches:
             self._add((-self._ahead[0], -self._ahead[1], -self._ahead[2]))
 
     def _totals(self, step: int) -> tuple[int, int]:
+        """The synced backward passes and the unused batches, from the first step to this one."""
         steps = step - self._last_change + 1
         return self._passes_before + steps * self._usual_passes, self._unused_before + steps * self._usual_unused
 
     def _note_change(self, unused: int) -> None:
-        """A plain loop's steps are all alike, so totals are brought up to date only when one differs."""
+        """Record a step whose synced passes or unused batches differ from the previous step's.
+
+        In most loops all steps are alike, so the totals are brought up to date only here.
+        """
         step = self._steps
         self._passes_before, self._unused_before = self._totals(step - 1)
         self._usual_passes, self._usual_unused = self.synced_passes, unused
         if self.synced_passes and not self.first_synced_step:
             self.first_synced_step = step
-        if step > 2:  # The first step has a loop's preparations in it, and the second shows the rule.
+        if step > 2:  # The first step includes the loop's setup, so the second is the first normal one.
             self._changed_at = self._changed_at if self._changes and self._last_change == step - 1 else step
             self._changes += 1
         self._last_change = step
 
     def _count_unused(self) -> int:
+        """How many batches this step fetched from a training loader with no backward pass after them."""
         own = [parked for (source, grad), parked in self._parked.items() if grad and source in self._training_sources]
         # Where a loader starts again, a loop may rightly fetch ahead, look at a batch, or evaluate on the training set.
         if not self._steps or any(parked.restarted for parked in own):
@@ -182,6 +193,7 @@ class Batches:
         return sum(parked.batches for parked in own)
 
     def _trained(self, source: int, parked: _Parked) -> bool:
+        """Whether a source's parked batches trained the model. If not, they were evaluation."""
         if source == MODEL_INPUT:
             return True
         if source in self._training_sources:
@@ -192,6 +204,7 @@ class Batches:
         return parked.batches <= self._backward_passes and not parked.exhausted
 
     def _park_time(self, source: int, grad_enabled: bool) -> _Parked:
+        """Move the current fetch and work time to the source's pair of parked buckets."""
         parked = self._parked.get((source, grad_enabled))
         if parked is None:
             if len(self._parked) == MAX_PARKED:

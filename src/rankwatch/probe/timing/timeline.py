@@ -1,4 +1,8 @@
-"""Turns what the hooks see into phases and steps."""
+"""Turns what the hooks see into phases and steps.
+
+The hooks call the `begin_*` and `end_*` methods, which switch the clock between buckets (see `buckets.py`). A
+phase that interrupts another, such as a wait, returns a `Resume` for going back to it.
+"""
 
 import sys
 from collections.abc import Callable
@@ -30,11 +34,12 @@ from rankwatch.probe.timing.buckets import (
 from rankwatch.probe.timing.clock import ELEMENTS, SAMPLES, TOKENS, Clock
 from rankwatch.schema.slot import Live
 
-# By bucket: whether it is the script's own code, where a fetch or a pass begins a phase. Elsewhere it is part of one.
-_OPEN = tuple(bucket in (WORK, GAP, STARTUP) for bucket in range(COUNT))
+# For each bucket, whether the script's own code is running. Only then does a fetch or a backward pass begin a phase.
+# Inside another phase, such as a checkpoint, it is part of that phase.
+_IN_SCRIPT = tuple(bucket in (WORK, GAP, STARTUP) for bucket in range(COUNT))
 
-CHORES_EVERY_SECONDS = 0.02  # At the end of every step, unless steps are so short that it would show.
-NEVER = 2**30 - 1  # As a step. It is the largest integer that Python compares by its quickest path.
+CHORES_EVERY_SECONDS = 0.02  # Chores follow every step, but no more often than this, or they would slow tiny steps.
+NEVER = 2**30 - 1  # A step that never comes. It is the largest integer that Python compares by its quickest path.
 STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 
 Resume = tuple[int, int]  # The bucket and the shown phase to go back to.
@@ -70,8 +75,9 @@ class Timeline:
         return get_ident() == self.thread or torch._C._current_graph_task_id() != -1
 
     def begin_fetch(self) -> bool:
+        """Begin `data`. Returns False if the fetch is on another thread, or is part of another phase."""
         clock = self.clock
-        if get_ident() != self.thread or not (_OPEN[clock.bucket] or self._optimizer_raised()):
+        if get_ident() != self.thread or not (_IN_SCRIPT[clock.bucket] or self._optimizer_raised()):
             return False
         clock.end_gap(FETCH, DATA, OTHER)
         if self.batches.source is not None:
@@ -84,13 +90,16 @@ class Timeline:
         self.clock.switch(WORK, EVAL if self.batches.take(source, size) else FORWARD)
 
     def end_empty_fetch(self, source: int, *, exhausted: bool) -> None:
+        """End a call to a loader that gave no batch: it started an epoch, or ran out."""
         self.clock.switch(GAP, OTHER)
         self.batches.park_overhead(source, exhausted=exhausted)
         self.exhausted_after = self.steps if exhausted else None
 
     def lacks_batch(self) -> bool:
-        """Whether a model that is called now works on something that no loader was seen to give."""
-        return self.batches.source in (None, MODEL_INPUT) and _OPEN[self.clock.bucket] and get_ident() == self.thread
+        """Whether a model that is called at this point has an input that came from no `DataLoader`."""
+        return (
+            self.batches.source in (None, MODEL_INPUT) and _IN_SCRIPT[self.clock.bucket] and get_ident() == self.thread
+        )
 
     def begin_forward(self, size: Size | None) -> None:
         self.clock.end_gap(WORK, FORWARD if torch.is_grad_enabled() else EVAL, OTHER)
@@ -98,8 +107,9 @@ class Timeline:
         self.batches.take(MODEL_INPUT, size)
 
     def begin_backward(self) -> bool:
+        """Begin `backward`. Returns False if the pass is nested in another, or is part of another phase."""
         clock = self.clock
-        if not (_OPEN[clock.bucket] or self._optimizer_raised()):
+        if not (_IN_SCRIPT[clock.bucket] or self._optimizer_raised()):
             return False
         self.thread = get_ident()
         self._passed_backward = True
@@ -116,8 +126,8 @@ class Timeline:
             self.clock.switch(WORK, FORWARD)
 
     def begin_optimizer(self) -> Resume | None:
-        """Returns where to resume, or None if the script itself called the optimizer."""
-        resume = None if _OPEN[self.clock.bucket] else self.here()
+        """Begin `optimizer`. Returns the phase to resume, or None if the script's own code called the optimizer."""
+        resume = None if _IN_SCRIPT[self.clock.bucket] else self.here()
         self.clock.end_gap(OPTIMIZER, OPTIMIZER, OTHER)
         return resume
 
@@ -136,7 +146,10 @@ class Timeline:
         self.clock.switch(*resume)
 
     def begin_wait(self, operation: int) -> Resume | None:
-        """The rank goes on showing the phase that the wait interrupts."""
+        """Begin to wait in an operation. Returns None if the rank already waits, or this isn't its training flow.
+
+        The time goes to `wait`, but the rank goes on showing the phase that the wait interrupts.
+        """
         if self.slot.live[Live.OPERATION] or not self.is_training_flow():
             return None
         resume = self.here()
@@ -149,11 +162,12 @@ class Timeline:
         self.clock.switch(*resume)
 
     def abandon_phase(self) -> None:
-        """After a hook's fault. It must not raise, so it leaves the device alone."""
-        if not _OPEN[self.clock.bucket]:
+        """Leave the phase that a failed hook began. It must not raise, so it makes no call to the device."""
+        if not _IN_SCRIPT[self.clock.bucket]:
             self.clock.bucket = GAP
 
     def state_size(self, samples: float | None, tokens: float | None) -> None:
+        """Add to the step's size as the script reports it, which overrides the size read from its batches."""
         self._stated = self._stated or [None, None]
         for index, stated in enumerate((samples, tokens)):
             if stated is not None:
@@ -179,9 +193,10 @@ class Timeline:
             self.on_wake()
 
     def end_step_by_hand(self) -> None:
+        """End a step for `rankwatch.step()`. From the first call on, optimizers don't end steps."""
         first, self.ended_by_hand = not self.ended_by_hand, True
         if first and self.steps and not self._passed_backward and self.batches.source is None:
-            # The optimizer has just ended this same step, so only its size is news.
+            # The optimizer has just ended this same step, so only correct its size.
             for index, seen in enumerate(self._last_size):
                 self.clock.counts[index] -= seen
             self._add_size(self._last_size)
@@ -189,13 +204,13 @@ class Timeline:
         self.thread = get_ident()
         if self.clock.device is not None:
             self.clock.device.follow_stream()  # A graph is warmed up on another stream than it is replayed on.
-        bucket = GAP if _OPEN[self.clock.bucket] else self.clock.bucket
+        bucket = GAP if _IN_SCRIPT[self.clock.bucket] else self.clock.bucket
         self.clock.end_gap(bucket, SHOWN_AS[bucket], OTHER)
         self.end_step()
 
     def leave_world(self) -> None:
-        """The script has destroyed its process group, so what it does next keeps no rank waiting."""
-        if self.steps and _OPEN[self.clock.bucket]:
+        """Show `exit` once the script has destroyed its process group, since no rank can be waiting for it."""
+        if self.steps and _IN_SCRIPT[self.clock.bucket]:
             self.clock.switch(self.clock.bucket, EXIT)
 
     def close(self) -> None:
@@ -205,7 +220,7 @@ class Timeline:
         self.clock.publish(self.steps, self.rates, closing=True)
 
     def _optimizer_raised(self) -> bool:
-        """An optimizer that raises, as when memory runs out, calls no hook on its way out."""
+        """Whether an optimizer's step ended by raising, as when memory runs out. Torch calls no hook in that case."""
         return self.clock.bucket == OPTIMIZER and get_ident() == self.thread and not optimizer_depth()
 
     def _add_size(self, seen: Size) -> None:
