@@ -197,7 +197,7 @@ class Timeline:
         first, self.ended_by_hand = not self.ended_by_hand, True
         if first and self.steps and not self._passed_backward and self.batches.source is None:
             # The optimizer has just ended this same step, so only correct its size.
-            for index, seen in enumerate(self._last_size):
+            for index, seen in zip((SAMPLES, TOKENS, ELEMENTS), self._last_size, strict=True):
                 self.clock.counts[index] -= seen
             self._add_size(self._last_size)
             return
