@@ -11,7 +11,7 @@ from grafana.generator.promql import SCRAPED
 
 TAG = "rankwatch"
 GRID_WIDTH = 24
-MAX_ANNOTATED = 5  # Culprits of one kind at one time. Hundreds of ranks can share a fault.
+MAX_ANNOTATED = 5  # Annotations for one kind of finding at one time. Hundreds of ranks can share a fault.
 
 
 def board(
@@ -23,7 +23,7 @@ def board(
     layout: Sequence[Sequence[Panel]],
     since: str = "now-30m",
 ) -> model.Dashboard:
-    """The panels in each line of `layout` share its width equally."""
+    """Build a dashboard. The panels in each line of `layout` share its width equally."""
     others = dashboard.DashboardLink(TAG).type(model.DashboardLinkType.DASHBOARDS).tags([TAG])
     builder = (
         dashboard.Dashboard(f"rankwatch / {title}")
@@ -61,7 +61,7 @@ def variable(label: str, selector: str) -> dashboard.QueryVariable:
 
 
 def any_of(builder: dashboard.QueryVariable, pattern: str) -> dashboard.QueryVariable:
-    """With "All", which is chosen at first."""
+    """Give a variable the option "All", and select it by default."""
     return builder.include_all(True).all_value(pattern).current(model.VariableOption(text="All", value="$__all"))
 
 
@@ -70,7 +70,7 @@ def run_variable() -> dashboard.QueryVariable:
 
 
 def url(name: str, *labels: str) -> str:
-    """To a dashboard, from a table's row that has these labels."""
+    """The URL of a dashboard for a table's row, with these labels of the row as its variables."""
     chosen = "".join(f"&var-{label}=${{__data.fields.{label}:percentencode}}" for label in labels)
     return f"/d/rankwatch-{name}?${{datasource:queryparam}}&${{__url_time_range}}{chosen}"
 

@@ -19,7 +19,7 @@ def build() -> Dashboard:
         "A pause counts once the step that holds it has ended.",
         ["run"],
         [
-            Column("health", verdicts.health_or_fate(every_run), "none", verdicts.HEALTH),
+            Column("health", verdicts.health_or_outcome(every_run), "none", verdicts.HEALTH),
             Column("ranks", f"max by (run) (last_over_time({every_run('ranks_expected')}[$__range]))", "none"),
             Column("samples/s", samples, "short"),
             Column("tokens/s", tokens, "short"),

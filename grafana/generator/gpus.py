@@ -56,7 +56,11 @@ def build() -> Dashboard:
 
 
 def _used(name: str, function: Callable[[str], str] = str, by: str = "node, rank", only: str | None = None) -> str:
-    """A GPU that has an index and no rank isn't the job's. A series with neither stands for a node's GPUs."""
+    """Query a metric of the job's GPUs.
+
+    A series with an index and no rank is a GPU that the job doesn't use. One with neither stands for all of a node's
+    GPUs.
+    """
     matchers = ['node=~"$node"', *([only] if only else [])]
     ranks, nodes = (function(series(f"gpu_{name}", *matchers, level)) for level in ('rank!=""', 'gpu=""'))
     return f"max by ({by}) ({ranks} or {nodes})"
@@ -87,7 +91,7 @@ def _counter(
 
 
 def _xids() -> Panel:
-    """An Xid's counter is born at 1, which `increase` doesn't see. So one that wasn't there before counts as one."""
+    """The panel of Xid errors. A counter starts at 1, which `increase` misses, so a new series counts as one error."""
     by = "node, rank, xid"
     now = _used("xid_errors_total", _new, by)
     before = _used("xid_errors_total", lambda selector: f"increase({selector}[{RATE}] offset {RATE})", by)

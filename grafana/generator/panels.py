@@ -1,4 +1,4 @@
-"""The kinds of panel, with what the SDK leaves out: query ids, a data source, legends and tooltips."""
+"""Builds each kind of panel, and adds what the SDK leaves out: query ids, a data source, legends and tooltips."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ Words = Mapping[int, tuple[str, str]]  # A value's text and colour.
 
 DATASOURCE = options.DataSourceRef(type_val="prometheus", uid="${datasource}")
 MIN_STEP = "10s"  # Makes a rate's window at least 40 s, which holds several steps of most jobs.
-HEIGHT = 8
+HEIGHT = 8  # Grafana's default, in grid rows.
 # A phase or a use has the same colour everywhere. Work is green or blue, and waiting is red or orange.
 COLOURS = {
     **{phase.value: style_of(phase).grafana for phase in (*OWN_PHASES, Phase.WAIT, *PAUSE_PHASES)},
@@ -42,7 +42,7 @@ class Column:
 
 
 def lines(title: str, about: str, unit: str, queries: Mapping[str, str], *, floor: float | None = 0) -> Panel:
-    """`queries` is by legend. The lines called median and limit are dashed."""
+    """A line chart. `queries` maps each legend to its query. Lines named median or limit are dashed."""
     panel = _chart(title, about, unit, queries).fill_opacity(0)
     dashed = _set({"custom.lineStyle": {"fill": "dash", "dash": [10, 10]}, "color": _fixed("text")})
     for name in sorted(queries.keys() & {"median", "limit"}):
@@ -58,7 +58,7 @@ def stacked(title: str, about: str, unit: str, label: str, query: str) -> Panel:
 
 
 def number(title: str, about: str, unit: str, query: str, words: Words | None = None) -> Panel:
-    """The latest value in the time range, so that a run which has ended still shows one."""
+    """A single figure: the latest value in the time range, so that a run which has ended still shows one."""
     panel = (
         _described(stat.Panel(), title, about, unit, [_query(query).range().legend_format(title)])
         .height(3)
@@ -113,7 +113,7 @@ def timeline(title: str, about: str, legend: str, query: str, words: Words) -> P
 
 
 def heat_map(title: str, about: str, unit: str, legend: str, query: str) -> Panel:
-    """A row for each series."""
+    """A heat map with a row for each series."""
     colours = heatmap.HeatmapColorOptions().mode(HeatmapColorMode.SCHEME).scheme("Oranges").steps(64)
     return (
         _described(heatmap.Panel(), title, about, unit, [_query(query).range().legend_format(legend)])

@@ -1,4 +1,4 @@
-"""Pieces of queries. They read the hub's own series, so the dashboards need no recording rule.
+"""Builds PromQL queries. They read the hub's own series, so the dashboards need no recording rule.
 
 In a large job a series with no `rank` stands for a node, and only ranks in findings have their own.
 """
@@ -14,7 +14,7 @@ OWN_WORK = f'phase=~"{"|".join(phase.value for phase in OWN_PHASES)}"'
 
 
 def series(name: str, *matchers: str) -> str:
-    """Of the chosen run."""
+    """A selector for a metric of the chosen run."""
     return every_run(name, 'run="$run"', *matchers)
 
 
@@ -27,7 +27,7 @@ def rate(selector: str) -> str:
 
 
 def in_range(function: str, selector: str) -> str:
-    """One value for the whole time range, so that a choice made by it is the same at every point of a chart."""
+    """Apply a function over the whole time range, so that series chosen by it are the same all along a chart."""
     return f"{function}({selector}[$__range] @ end())"
 
 
@@ -42,17 +42,17 @@ def per_step(phases: str, *matchers: str, by: str = "node, rank", change: Callab
 
 
 def counted_once(aggregate: str, query: Callable[..., str]) -> str:
-    """Over nodes where they stand for ranks, and otherwise over ranks. `query` takes further matchers."""
+    """Aggregate over node series if the job has them, and otherwise over ranks. `query` takes further matchers."""
     of_nodes = query('rank=""')
     return f"({aggregate} ({of_nodes}) or {aggregate} ({query()}))"
 
 
 def named(query: str) -> str:
-    """Adds `who`, such as "node-3 rank 25", or "node-3" where there is no rank."""
+    """Add the label `who`, such as "node-3 rank 25", or "node-3" for a series with no rank."""
     joined = f'label_join({query}, "who", " rank ", "node", "rank")'
     return f'label_replace({joined}, "who", "$1", "who", "(.*) rank ")'
 
 
 def extremes(query: str, score: str, pick: str = "topk") -> str:
-    """The few ranks or nodes with the highest score, or the lowest."""
+    """Keep the few ranks or nodes with the highest score, or with the lowest if `pick` is `bottomk`."""
     return named(f"({query}) and on (node, rank) {pick}({MAX_LINES}, {score})")

@@ -30,7 +30,7 @@ def build() -> Dashboard:
     layout = [
         [verdicts.open_findings(series)],
         [
-            number("Health", "The worst open finding.", "none", verdicts.health_or_fate(series), verdicts.HEALTH),
+            number("Health", "The worst open finding.", "none", verdicts.health_or_outcome(series), verdicts.HEALTH),
             number("Ranks", "The world size.", "none", f"max({series('ranks_expected')})"),
             number("Ranks reporting", "Alive, and heard from.", "none", f"max({series('ranks_reporting')})"),
             number("Since the last step", "Of any rank.", "s", f"min({series('progress_age_seconds')})"),

@@ -6,7 +6,7 @@ from grafana.generator import panels
 from grafana.generator.board import url
 from grafana.generator.panels import Column, Panel
 
-# The higher one wins.
+# Health levels. If several apply, the highest is shown.
 FINISHED, STARTING, HEALTHY, WARNING, VANISHED, CRITICAL, FAILED = range(1, 8)
 HEALTH = {
     FINISHED: ("Finished", "blue"),
@@ -21,7 +21,7 @@ _LABELS = ("severity", "kind", "run", "node", "rank", "gpu", "phase", "cause")
 
 
 def health(select: Callable[..., str]) -> str:
-    """While the hub is scraped."""
+    """Query each run's health level. It has a value only while the hub is being scraped."""
     levels = [
         ("job_state", 'state="finished"', FINISHED),
         ("job_state", 'state="starting"', STARTING),
@@ -33,10 +33,10 @@ def health(select: Callable[..., str]) -> str:
     return f"max by (run) ({' or '.join(f'({select(name, which)} == 1) * {n}' for name, which, n in levels)})"
 
 
-def health_or_fate(select: Callable[..., str]) -> str:
-    """Once the hub has gone, what its last scrape said."""
-    fates = [('state="finished"', FINISHED), ('state="failed"', FAILED), ('state=~"starting|running"', VANISHED)]
-    last = [f"(last_over_time({select('job_state', which)}[$__range]) == 1) * {n}" for which, n in fates]
+def health_or_outcome(select: Callable[..., str]) -> str:
+    """Query each run's health level or, once its hub is gone, how the run ended according to the last scrape."""
+    outcomes = [('state="finished"', FINISHED), ('state="failed"', FAILED), ('state=~"starting|running"', VANISHED)]
+    last = [f"(last_over_time({select('job_state', which)}[$__range]) == 1) * {n}" for which, n in outcomes]
     return f"{health(select)} or min by (run) ({' or '.join(last)})"
 
 

@@ -19,16 +19,20 @@ class SlotWriter:
         self.unshare()
 
     def unshare(self) -> None:
+        """Start again with an empty slot in private memory."""
         self._use(mmap.mmap(-1, layout.SLOT_BYTES, flags=mmap.MAP_PRIVATE))
 
     def withdraw(self) -> None:
-        """Go on in private memory, with all that has been written."""
+        """Stop sharing: copy the slot to private memory and continue there."""
         content = self._memory[:]
         self.unshare()
         self._memory[:] = content
 
     def share(self, path: Path) -> None:
-        """Move to a file. Its blocks are claimed first, since a store to a hole in a full tmpfs is SIGBUS."""
+        """Move the slot to a file.
+
+        Its blocks are allocated first, since a write to a hole in a full tmpfs is SIGBUS.
+        """
         draft = path.with_suffix(".draft")
         descriptor = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         try:
@@ -42,6 +46,7 @@ class SlotWriter:
         self._use(shared)
 
     def write_info(self, info: SlotInfo) -> None:
+        """Write the rank's description. The version is odd meanwhile, so that the agent can discard a partial read."""
         text = json.dumps(asdict(info)).encode()
         if len(text) > layout.MAX_INFO_BYTES:
             raise ValueError(f"the rank's description is over {layout.MAX_INFO_BYTES} bytes")

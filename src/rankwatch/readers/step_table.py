@@ -1,4 +1,4 @@
-"""A step table: a CSV with a row for each step and rank."""
+"""Reads and writes step tables: CSV files with a row for each step and rank."""
 
 import csv
 import math
@@ -20,7 +20,7 @@ from rankwatch.state.window import COLUMNS, Floats, Row, column
 
 READS = "a CSV with the columns step, rank and seconds"
 REQUIRED = ("step", "rank", "seconds")
-OVERRUN = 1.5  # Phases may overlap or be rounded. So far past the step's time, they are in another unit.
+OVERRUN = 1.5  # Phases may overlap or be rounded, but a sum this far past the step's time means a wrong unit.
 _BLANK_IF_ZERO = {each.name for each in MEASUREMENTS if each.zero_is_unknown}
 
 
@@ -43,7 +43,7 @@ def read(path: Path) -> Analysis:
 
 
 def analyze_table(path: Path) -> list[Finding]:
-    """A finding's times are seconds of training since the table's start."""
+    """Run the detectors on a step table. A finding's times are seconds of training since the table's start."""
     sheet = read_sheet(path, REQUIRED, ("stage", "steps", *COLUMNS))
     ranks, values = sheet.whole_numbers("rank"), _values(sheet)
     if max(ranks) >= MAX_RANKS:
@@ -76,7 +76,7 @@ def table_columns(run_columns: Collection[str]) -> tuple[str, ...]:
 def write_table(
     path: Path, names: Sequence[str], entries: Iterable[tuple[int, int, Floats]], roles: Mapping[int, str]
 ) -> None:
-    """From each entry's last step, number of steps, and table of rank by `names`."""
+    """Write a step table. Each entry is its last step, its number of steps, and an array of rank by `names`."""
     stages = {role: number for number, role in enumerate(dict.fromkeys(roles.values()))}
     try:
         with path.open("w", newline="") as file:
@@ -95,7 +95,10 @@ def write_table(
 
 
 def _values(sheet: Sheet) -> Floats:
-    """Row by `Column`. Time that no column accounts for is `wait` if the row has none, and else `other`."""
+    """Return the sheet as an array of row by `Column`.
+
+    Time that no phase accounts for is counted as `wait` if the row has no wait, and otherwise as `other`.
+    """
     values = np.zeros((len(sheet.lines), Column.SIZE))
     for name, numbers in sheet.numbers([name for name in COLUMNS if name in sheet.columns]).items():
         values[:, COLUMNS[name]] = numbers
@@ -116,7 +119,7 @@ def _values(sheet: Sheet) -> Floats:
 
 
 def _groups(sheet: Sheet, ranks: list[int]) -> Iterator[tuple[int, list[int]]]:
-    """Each step, in order, with its rows."""
+    """Yield each step in order, with the indices of its rows."""
     steps: dict[int, dict[int, int]] = {}
     for row, (step, rank) in enumerate(zip(sheet.whole_numbers("step"), ranks, strict=True)):
         if (first := steps.setdefault(step, {}).setdefault(rank, row)) != row:

@@ -14,20 +14,21 @@ from rankwatch.runs.recorder import Recorder
 from rankwatch.schema.profile import Capture, SavedProfile
 
 NEWEST = "profile.json"
-KEPT = 3  # Profiles that were asked for, and as many periodic ones. A trace is up to 50 MB.
+KEPT = 3  # This many requested profiles are kept, and as many periodic ones. A trace is up to 50 MB.
 WRITE_SECONDS = 5.0  # Enough to write the largest trace to a network disk.
-MAX_FILE_BYTES = 256 * 1024 * 1024  # Over the largest tables of the most ranks.
+MAX_FILE_BYTES = 256 * 1024 * 1024  # More than the largest profile of the most ranks takes.
 
 
 class ProfileFiles:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self.folder = str(recorder.path)
-        self._kept: dict[bool, list[tuple[str, str]]] = {True: [], False: []}  # By whether asked for.
+        # File names, keyed by whether the profile was requested.
+        self._kept: dict[bool, list[tuple[str, str]]] = {True: [], False: []}
         self._newest_names: tuple[str, str] | None = None
 
     def read_newest(self) -> SavedProfile | None:
-        """What an earlier hub of this run left."""
+        """Return the newest profile that an earlier hub of this run saved, if it can be read."""
         file = self._recorder.path / NEWEST
         try:
             return open_saved(file)[0] if file.is_file() else None
@@ -35,9 +36,9 @@ class ProfileFiles:
             return None
 
     def keep(self, profile: SavedProfile, captures: list[Capture], *, asked: bool, newest: bool) -> SavedProfile:
-        """Returns the profile with the name of its trace, which is made from the whole captures.
+        """Save a profile and the merged trace of its captures. Returns the profile with the trace's file name.
 
-        `newest`: it is the one to show from now on. That one's files are never removed to make room.
+        `newest` makes it the profile to show from now on, whose files are never removed to make room.
         """
         name = f"step-{captures[0].first_step}-{profile.id}.json"
         names, trace, kept = (f"profile-{name}", f"trace-{name}"), _merge(captures), self._kept[asked]
@@ -55,7 +56,7 @@ class ProfileFiles:
         return profile
 
     def find_trace(self, profile_id: int) -> Path | None:
-        """It blocks, since the trace of a profile that has just come may still be on its way to the disk."""
+        """Return the path of a profile's trace. It blocks, since a new trace may still be waiting to be written."""
         self._recorder.flush(WRITE_SECONDS)
         own = re.compile(rf"trace-step-[0-9]+-{profile_id}\.json")
         paths = (path for path in self._recorder.path.glob("trace-step-*.json") if own.fullmatch(path.name))
@@ -63,7 +64,7 @@ class ProfileFiles:
 
 
 def open_saved(path: Path) -> tuple[SavedProfile, Path]:
-    """The newest profile of a run, or a profile's own file, and the folder that it is in."""
+    """Read a run's newest profile, or one profile file. Returns the profile and the folder that it is in."""
     file = path if path.is_file() else run_folder.open_run(path).path / NEWEST
     if file.exists() and file.stat().st_size > MAX_FILE_BYTES:
         raise InputError(f"{file} is no profile: it is over {MAX_FILE_BYTES >> 20} MiB")

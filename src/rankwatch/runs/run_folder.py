@@ -20,7 +20,7 @@ T = TypeVar("T")
 FORMAT = 2  # Format 2 lists the step log's columns in run.json. Format 1 always has `FORMAT_1_COLUMNS`.
 MANIFEST, STATUS, FINDINGS, STEPS, RESUME = "run.json", "status.json", "findings.json", "steps.msgpack", "resume.json"
 GAUGES = "gauges.json"
-MAX_NAME_BYTES = 200
+MAX_NAME_BYTES = 200  # File systems allow 255, which leaves room for a number.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +67,7 @@ def as_json(content: object) -> bytes:
 
 
 def replace_file(path: Path, content: bytes) -> None:
+    """Replace a file atomically, so that a reader sees either the old content or the new."""
     draft = path.with_name(f".{path.name}.draft")
     try:
         draft.write_bytes(content)
@@ -76,7 +77,7 @@ def replace_file(path: Path, content: bytes) -> None:
 
 
 def read_json(path: Path, kind: type[T]) -> T | None:
-    """None if there is no such file."""
+    """Decode a JSON file, or return None if it doesn't exist. Raises `InputError` if it is unreadable or damaged."""
     try:
         return msgspec.json.decode(path.read_bytes().removeprefix(b"\xef\xbb\xbf"), type=kind)
     except (FileNotFoundError, NotADirectoryError):

@@ -1,4 +1,4 @@
-"""Reads the parts of a run folder that can be large, shows how far it is, and warns of damage."""
+"""Reads the large parts of a run folder, shows progress, and warns of damage."""
 
 import sys
 import time
@@ -12,20 +12,21 @@ from rankwatch.runs.run_folder import GAUGES, STEPS, Run, read_json
 from rankwatch.runs.step_file import Damage
 from rankwatch.schema.overview import Gauges
 
-PROGRESS_SECONDS = 0.5  # Whatever is done sooner shows no progress.
-LISTED_DAMAGE = 5  # More stretches than this no longer fit a line or two.
+PROGRESS_SECONDS = 0.5  # A read that ends sooner shows no progress line.
+LISTED_DAMAGE = 5  # More damaged ranges than this don't fit in a line or two.
 
-# A command may read a run's steps twice, also through a copy of the run. Each opening of a run has its own path object.
-_checked: dict[int, Path] = {}  # By id.
+# The runs whose damage has been reported. A command may read a run's steps twice, also through a copy of its `Run`.
+# Copies share one path object and each `open_run` makes a new one, so the key is that object's id.
+_checked: dict[int, Path] = {}
 
 
 def gauges_of(run: Run) -> Gauges:
-    """Empty for a run of a release that kept none."""
+    """Read the run's gauges. They are empty if its release saved none."""
     return read_json(run.path / GAUGES, Gauges) or Gauges()
 
 
 def entries_of(run: Run) -> Iterator[step_log.Entry]:
-    """The run's whole entries. After the last, says on stderr what was damaged, once for each run."""
+    """Yield the run's intact entries. After the last, report any damage on stderr, once for each run."""
     damage: list[Damage] = []
     show_at, shown = time.monotonic() + PROGRESS_SECONDS, ""
     try:
@@ -47,7 +48,7 @@ def entries_of(run: Run) -> Iterator[step_log.Entry]:
 
 
 def warn_of_damage(run: Run) -> None:
-    """For a command that may have had no need of the steps. It reads them, unless that was done."""
+    """Report damage in the step log, for a command that may not have read it. Does nothing if it was read."""
     if id(run.path) not in _checked:
         try:
             for _ in entries_of(run):

@@ -1,4 +1,4 @@
-"""The step log's bytes: how an entry is written, and how the whole ones are found in a damaged file.
+"""The step log's encoding: how an entry is written, and how the intact ones are found in a damaged file.
 
 An entry is a 32-bit length and a MessagePack map. The map always starts with the key `step`, so after damage the reader
 searches for that key. The map ends with a checksum, except in logs of the first release, whose entries are checked by
@@ -44,14 +44,14 @@ class Record(msgspec.Struct, gc=False):
 
 @dataclass(frozen=True)
 class Damage:
-    """A stretch of the file that holds no whole entry."""
+    """A range of bytes in the file that holds no intact entry."""
 
     size_bytes: int
     after_step: int  # The last step before it, or 0.
     before_step: int | None  # The first step after it. None at the end of the file.
 
 
-Found = tuple[int, int, Record]  # Where it starts and ends in the file.
+Found = tuple[int, int, Record]  # An entry's start and end in the file, and the entry.
 
 _decode = msgspec.msgpack.Decoder(Record).decode
 _encode = msgspec.msgpack.Encoder().encode
@@ -67,7 +67,7 @@ def max_entry_bytes(columns: Columns) -> int:
 
 
 def scan(file: BinaryIO, columns: Columns, offset: int = 0, damage: list[Damage] | None = None) -> Iterator[Found]:
-    """The whole entries from `offset` on, with strictly rising steps. What lies between them is added to `damage`."""
+    """Yield the intact entries from `offset` on, with strictly rising steps. Skipped ranges are added to `damage`."""
     size = os.fstat(file.fileno()).st_size  # What a live hub appends meanwhile is left for the next reader.
     last_step = lost_bytes = 0
     found = _whole_entries(file, columns, offset, size)
@@ -137,15 +137,17 @@ def _read_record(file: BinaryIO, columns: Columns, length: int) -> Record | None
         return None
     after = file.read(_FIRST_KEY_AT + len(_FIRST_KEY))
     file.seek(-len(after), os.SEEK_CUR)
-    # Damage that starts in the table and runs on leaves the entry readable, so one before damage must prove itself.
+    # Damage that starts in the values leaves the entry decodable. So if damage follows it, its phases must add up.
     return record if _is_plausible(record) and (_ends_cleanly(content, after) or _adds_up(record)) else None
 
 
 def _is_plausible(record: Record) -> bool:
+    """Whether an entry without a checksum has values that a real job could have written."""
     values = record.values
     if record.steps < 1 or not 0 <= record.time < 1e11 or _ZERO_RANK in values or _FIRST_KEY in values:
-        return False  # A rank's worth of zeros includes a step of no time. The year 5000 is 1e11.
-    if max(values[3::4], default=0) < 0x58:  # By their high bytes, all are positive and small. This spares numpy.
+        return False  # A rank's row of zeros would be a step that took no time. 1e11 is about the year 5000.
+    # The high bytes show that all values are positive and small, without the cost of numpy.
+    if max(values[3::4], default=0) < 0x58:
         return True
     numbers = np.frombuffer(values, "<f4")
     return not ((numbers >= MAX_VALUE) | (numbers < MIN_VALUE)).any()
@@ -159,6 +161,7 @@ def _ends_cleanly(content: bytes, after: bytes) -> bool:
 
 
 def _adds_up(record: Record) -> bool:
+    """Whether each rank's phases add up to its step time, in an entry of format 1."""
     table = np.frombuffer(record.values, "<f4").reshape(record.ranks, len(FORMAT_1_COLUMNS))
     with np.errstate(invalid="ignore"):  # Damage can make signalling NaNs.
         seconds, phases = table[:, 0], table[:, -len(FORMAT_1_PHASES) :].sum(axis=1)
@@ -167,6 +170,6 @@ def _adds_up(record: Record) -> bool:
 
 
 def _has_wrong_step(record: Record, last_step: int, following: Record) -> bool:
-    """Whether its neighbours contradict its step. One that is too high would make all later entries repeats."""
+    """Whether an entry's neighbours contradict its step number. One that is too high would hide all later entries."""
     neighbours_agree = following.step - following.steps - record.steps == last_step
     return neighbours_agree or last_step < following.step < record.step

@@ -1,4 +1,4 @@
-"""The run's steps on disk, in rising order. When the file is full, its older half is merged to half the detail."""
+"""Stores the run's steps in rising order. When the file is full, its older half is merged to half the detail."""
 
 import errno
 import shutil
@@ -16,14 +16,14 @@ from rankwatch.runs.step_file import Damage, Record, encode, is_cut_off, max_ent
 from rankwatch.schema.measurements import SAVED_COLUMNS
 from rankwatch.state.window import COLUMNS, Floats, Row
 
-MAX_BYTES = 64 * 1024 * 1024
-BATCH_BYTES = 256 * 1024  # Merged at a time. It bounds memory, and is enough to make numpy's cost per call small.
+MAX_BYTES = 64 * 1024 * 1024  # Keeps the folder of a run of any length small enough to copy.
+BATCH_BYTES = 256 * 1024  # How much is merged at a time. It bounds memory, and still makes numpy's cost per call small.
 _SAVED = np.array(list(COLUMNS.values()))
 
 
 @dataclass(frozen=True)
 class Entry:
-    step: int  # The last of its steps, counted over all attempts.
+    step: int  # The last step that it covers, counted across restarts.
     steps: int
     time: float
     ranks: int
@@ -70,7 +70,7 @@ class StepLog:
             size = merged_size
 
     def _recover(self) -> int:
-        """The last saved step. Removes an entry that a kill or a full disk cut off, and leaves any other damage."""
+        """Return the last saved step. Removes an entry that a kill or a full disk cut off, and leaves other damage."""
         last_step = whole_bytes = 0
         with self._path.open("a+b") as file:
             for _, end, record in scan(file, self._columns):
@@ -94,7 +94,7 @@ class StepLog:
 
 
 def read(path: Path, damage: list[Damage] | None = None) -> Iterator[Entry]:
-    """Every whole entry, with each step once. Damaged stretches are skipped, and added to `damage`."""
+    """Yield every intact entry, with each step once. Damaged ranges are skipped, and added to `damage`."""
     if path.exists():
         columns = _columns_of(path)
         with path.open("rb") as file:
@@ -109,7 +109,10 @@ def _columns_of(path: Path) -> Columns:
 
 
 def _merge_older_half(file: BinaryIO, columns: Columns, size: int, merged: BinaryIO) -> None:
-    """Merge it into even spans of steps, so that the start keeps as much detail as the middle. Copy the rest."""
+    """Write the log to `merged`, with its older half averaged into fewer entries and its newer half copied.
+
+    The merged entries cover equal numbers of steps, so that the start of a run keeps as much detail as its middle.
+    """
     first = next(scan(file, columns), None)
     if first is None:
         return

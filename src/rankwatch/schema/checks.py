@@ -1,23 +1,24 @@
-"""Checks: what a rank says of itself so that it can be compared with other ranks. None holds a sample's data.
+"""Checks are digests and counts that a rank writes so that the hub can compare it with other ranks.
 
-They are kept in a ring in the slot. A round is all the checks of one step, and its `COUNTS` comes last.
+No check holds a sample's data. They are kept in a ring buffer in the slot. A round is all the checks of one step, and
+its `COUNTS` check is written last.
 """
 
 import struct
 from enum import IntEnum
 from typing import Final
 
-RING_CHECKS = 1024  # Eight of the largest rounds, and four at most pass between an agent's reports.
-MAX_NAME_BYTES = 112
+RING_CHECKS = 1024  # Holds eight of the largest rounds. At most four pass between an agent's reports.
+MAX_NAME_BYTES = 112  # Of a parameter's name. Few are longer, and it keeps an entry a whole number of doubles.
 ENTRY = struct.Struct(f"4q5d{MAX_NAME_BYTES}s")  # The fields of `Check`, in order.
 RING_DOUBLES = RING_CHECKS * ENTRY.size // 8
 
 
 class CheckLive:
-    """More of the slot's live fields."""
+    """Indices of the slot's live fields that belong to the checks. They continue `slot.Live`."""
 
-    WRITTEN: Final = 16  # Checks, since the start.
-    NONFINITE_STEP: Final = 17  # With the next two, the fields of `Nonfinite`. 0 while losses are finite.
+    WRITTEN: Final = 16  # The number of checks written since the start.
+    NONFINITE_STEP: Final = 17  # This and the next two are the fields of `Nonfinite`. 0 while losses are finite.
     NONFINITE_LASTS: Final = 18
     SCALED: Final = 19
 
@@ -31,15 +32,19 @@ class Topic(IntEnum):
 
 
 class Count:
+    """Indices into the values of a `COUNTS` check."""
+
     SYNCED_PASSES: Final = 0  # Backward passes that reduced gradients, since the start.
     UNUSED_BATCHES: Final = 1  # Training batches that no backward pass followed, since the start.
-    CHANGES: Final = 2  # Steps that differed from the step before in either of those.
-    CHANGED_AT: Final = 3  # The step at which the latest run of such steps began.
-    PASSES: Final = 4  # Of any kind, in this step.
+    CHANGES: Final = 2  # Steps whose number of synced passes or unused batches differed from the step before.
+    CHANGED_AT: Final = 3  # The step at which the latest series of changed steps began.
+    PASSES: Final = 4  # Backward passes in this step, synced or not.
 
 
 class Weight:
+    """Indices into the values of a `WEIGHT` check."""
+
     SUM: Final = 0
     NORM: Final = 1
-    ORIGIN: Final = 2  # A digest of how it began, where nothing says that it is replicated. Else 0.
-    POSITION: Final = 3  # Among its optimizer's parameters.
+    ORIGIN: Final = 2  # A digest of its initial value, if nothing else shows that it is replicated. Otherwise 0.
+    POSITION: Final = 3  # Its index among its optimizer's parameters.

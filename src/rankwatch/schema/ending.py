@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rankwatch.base.frames import Frame
 
-# What people and schedulers send to end a job, or to warn that it is about to be ended.
+# The signals that people and schedulers send to end a job, or to warn that they are about to.
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
 
@@ -15,7 +15,7 @@ class Failure:
     """An exception, as the rank itself saw it."""
 
     error: str  # Its class and message.
-    origin: str | None = None  # The same for the first exception of its chain.
+    origin: str | None = None  # The class and message of the first exception in its chain.
     where: Frame | None = None
     frames: tuple[Frame, ...] = ()  # Innermost first.
 
@@ -24,11 +24,12 @@ class Failure:
 class Ending:
     age_seconds: float = 0.0
     failure: Failure | None = None
-    status: int | None = None  # Both this and the signal are None if the launcher reaped the process too quickly.
+    # The exit status. It and `signal` are both None if the launcher reaped the process too quickly.
+    status: int | None = None
     signal: int | None = None
-    oom_killed: bool = False  # The kernel had just killed one of the job's processes for want of memory.
-    asked_to_stop: bool = False  # It left from its own handler for SIGTERM or the like.
-    handled_signal: int | None = None  # The one that the handler was called for.
+    oom_killed: bool = False  # The kernel's OOM killer had just killed one of the job's processes.
+    asked_to_stop: bool = False  # The rank exited from its own handler for a stop signal, such as SIGTERM.
+    handled_signal: int | None = None  # The signal that this handler was called for.
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,7 @@ class Place:
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
-    """A detector gives the verdict. The hub adds the id, the state, the times and the places."""
+    """One fault. A detector describes it, and the hub adds the id, the state, the times and the places."""
 
     id: str = ""
     kind: Kind

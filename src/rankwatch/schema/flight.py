@@ -1,4 +1,4 @@
-"""What a dump of torch's Flight Recorder says: which collectives a rank has begun, and which have completed."""
+"""Parses a dump of torch's Flight Recorder: which collectives a rank has begun, and which have completed."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -13,9 +13,9 @@ _NAMES = {
     "_reduce_scatter_base": "reduce_scatter",
     "all_reduce_barrier": "barrier",
 }
-# Ranks must give these the same number and type of elements. Elsewhere sizes may rightly differ.
+# Collectives to which all ranks must pass the same number and type of elements. In others, sizes may differ.
 _SAME_SIZE = {"all_reduce", "broadcast", "reduce", "_all_gather_base", "_allgather_base", "_reduce_scatter_base"}
-_MAX_TENSORS = 4  # Of one call, in its description.
+_MAX_TENSORS = 4  # Listed in a call's description. More would not fit on a line.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,9 +23,9 @@ class Call:
     group: str
     sequence: int
     name: str
-    is_transfer: bool = False  # A send or a receive, whose numbers mean nothing to another rank.
-    tensors: str = ""  # As `Float[8, 16]`.
-    size: str | None = None  # What must be equal on all ranks.
+    is_transfer: bool = False  # A send or a receive. Its sequence number can't be compared between ranks.
+    tensors: str = ""  # Such as `Float[8, 16]`.
+    size: str | None = None  # The types and element counts, if they must be equal on all ranks.
     where: Frame | None = None
     is_routine: bool = False  # This rank has completed the same call from the same line before.
 
@@ -35,13 +35,13 @@ class Call:
 
 @dataclass(frozen=True, kw_only=True)
 class Flight:
-    pending: tuple[Call, ...] = ()  # The oldest of each group, oldest first.
-    enqueued: dict[str, int] = field(default_factory=dict)  # By group, as far as the dump shows.
+    pending: tuple[Call, ...] = ()  # Each group's oldest unfinished call, oldest first.
+    enqueued: dict[str, int] = field(default_factory=dict)  # Each group's last sequence number in the dump.
     completed: dict[str, int] = field(default_factory=dict)
 
 
 def read_flight(entries: Sequence[Mapping[str, Any]], key_of: Callable[[str], str]) -> Flight:
-    """`key_of` gives a group's key from torch's name for it. A malformed entry raises."""
+    """Summarize a dump's entries, and raise on a malformed one. `key_of` maps torch's name for a group to its key."""
     enqueued: dict[str, int] = {}
     completed: dict[str, int] = {}
     pending: dict[tuple[str, bool], Mapping[str, Any]] = {}
@@ -60,7 +60,11 @@ def read_flight(entries: Sequence[Mapping[str, Any]], key_of: Callable[[str], st
 
 
 def _is_done(entry: Mapping[str, Any]) -> bool:
-    """Gloo has no events, so it only retires an entry. NCCL retires one that failed, too."""
+    """Whether an entry's call has completed.
+
+    Gloo has no events, so it only marks an entry as retired. That says nothing under NCCL, which also retires failed
+    ones.
+    """
     on_host = entry["profiling_name"].startswith("gloo:")
     return bool(entry.get("state") == "completed" or (on_host and entry.get("retired")))
 

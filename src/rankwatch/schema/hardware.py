@@ -16,7 +16,7 @@ CLOCK_EVENTS = {
     0x40: "hardware_thermal",
     0x80: "power_brake",
 }
-# Those that are faults, in words. The rest are routine.
+# The clock events that are faults, with the words that a finding uses. The rest are routine.
 SLOWED_BY = {
     "hardware_slowdown": "hardware slowdown",
     "software_thermal": "heat",
@@ -33,13 +33,13 @@ class Holder(str, Enum):
 
 @dataclass(frozen=True, kw_only=True)
 class Growth:
-    """Memory that has been rising steadily, until now."""
+    """A steady rise in memory that is still going on."""
 
     bytes_per_second: float
     seconds: float
     readings: int
     first_step: int
-    later_seconds: float = 0.0  # Those that came after the first epoch.
+    later_seconds: float = 0.0  # The part of `seconds` that came after the first epoch.
 
 
 class GpuRoom(Message, frozen=True, kw_only=True):
@@ -52,5 +52,5 @@ class GpuRoom(Message, frozen=True, kw_only=True):
 class RankMemory(Message, frozen=True, kw_only=True):
     growth: tuple[tuple[Holder, Growth], ...] = ()
     gpu: GpuRoom | None = None
-    readings: int = 0  # That this agent has taken.
+    readings: int = 0  # How many readings this agent has taken.
     recent_retries: int = 0  # Readings in the last two minutes at which the allocator had retried since the last.

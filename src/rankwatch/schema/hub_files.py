@@ -1,4 +1,4 @@
-"""The files in a node's folder by which its agent starts the hub, and finds it."""
+"""The files in a node's folder that its agent uses to start the hub and to find it."""
 
 from dataclasses import dataclass
 
@@ -10,18 +10,19 @@ HUB_ADDRESSES = "hub-seat.json"
 
 @dataclass(frozen=True, kw_only=True)
 class HubPlan:
-    """What the agent on rank 0's node starts the hub with."""
+    """The arguments with which the agent on rank 0's node starts the hub."""
 
     settings: Settings
     run: str
     token: str
     many_nodes: bool
-    run_folder: str | None = None  # That of a hub on a node that is gone, to go on in if this node can see it.
+    # The folder of a hub whose node is gone. The new hub continues it, if this node can see it.
+    run_folder: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class HubAddresses:
-    """What the hub chose, so that agents find it and a restarted hub takes the same place."""
+    """The hub's addresses and run folder, so that agents find it and a restarted hub reuses them."""
 
     http: Address
     agents: Address

@@ -1,4 +1,4 @@
-"""The base of the records that agents send by the thousand. The probe imports none of them."""
+"""The base class of the records that agents send in large numbers. The probe imports none of them."""
 
 from typing import Any
 
@@ -6,8 +6,11 @@ import msgspec
 
 
 class Message(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
-    """It is decoded and copied several times faster than a dataclass. It holds no cycle, so the collector skips it."""
+    """A record that is decoded and copied several times faster than a dataclass.
+
+    It must hold no reference cycle, because the garbage collector doesn't track it.
+    """
 
     def whole(self) -> dict[str, Any]:
-        """With the fields that are at their defaults too, for a finding's evidence."""
+        """Return all fields as a dict, including those at their defaults. Findings use it for their evidence."""
         return msgspec.structs.asdict(self)

@@ -1,4 +1,4 @@
-"""What the page and `top` show. It may change in any release, except for `Gauges`, which a run folder keeps."""
+"""The data that the page and `top` show. Any release may change it, except `Gauges`, which run folders save."""
 
 from dataclasses import dataclass, field
 from enum import Enum
@@ -22,7 +22,7 @@ class Span(str, Enum):
 
 @dataclass(frozen=True)
 class Series:
-    """Means over equal stretches of time. None where nothing was measured."""
+    """A chart's lines, as means over equal intervals of time. A value is None where nothing was measured."""
 
     start: float = 0.0  # A Unix time.
     width_seconds: float = 1.0
@@ -31,10 +31,13 @@ class Series:
 
 @dataclass(frozen=True)
 class HeatMap:
-    """Band by stretch of time. A cell stands for the rank of its band that was furthest behind its peers."""
+    """How far ranks are behind their peers, by band of ranks and interval of time.
+
+    A cell shows its band's worst rank.
+    """
 
     ranks_per_band: int
-    percent: list[list[int]]  # Of a step, or -1 if unknown.
+    percent: list[list[int]]  # How far behind, in percent of a step, or -1 if unknown.
     rank: list[list[int]]
 
 
@@ -58,19 +61,19 @@ class RateRow:
     optimizer: str
     group: int
     value: float
-    ranks: str  # In words.
+    ranks: str  # The ranks that use this value, as text.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Gauges:
-    """What the step log lacks, as it last was while the job ran."""
+    """Memory, GPU readings and learning rates, as last read while the job ran. The step log has none of these."""
 
     history: dict[Span, Series] = field(default_factory=dict)
     rank_bytes: dict[int, int] = field(default_factory=dict)  # Each trainer with its workers.
     peak_rank_bytes: int | None = None
     peak_gpu_bytes: int | None = None
-    node_limit_bytes: int | None = None  # Of the fullest node,
-    gpu_limit_bytes: int | None = None  # and GPU.
+    node_limit_bytes: int | None = None  # The memory limit of the fullest node.
+    gpu_limit_bytes: int | None = None  # The memory size of the fullest GPU.
     gpus: tuple[GpuRow, ...] = ()
     no_gpus: str | None = None
     rates: tuple[RateRow, ...] = ()
@@ -88,7 +91,7 @@ class RankRow:
     steps: int
     step_seconds: float | None
     phases: tuple[float, ...] | None  # Seconds, in the order of `Overview.phase_names`.
-    behind_ratio: float | None  # Own work past its peers' median, as a share of a step.
+    behind_ratio: float | None  # How much its own work exceeds its peers' median, as a share of a step.
     samples_per_second: float | None
     memory_bytes: int | None
     blamed: Severity | None
@@ -104,7 +107,7 @@ class Verdict:
 class End:
     """How the job ended, or that it was last seen running."""
 
-    text: str  # What follows "The job".
+    text: str  # The words that follow "The job".
     tone: str
     at: float  # A Unix time.
     is_known: bool  # False if the job was last seen running.
@@ -114,12 +117,12 @@ class End:
 class Overview:
     verdict: Verdict
     end: End | None = None  # None while the job is followed live.
-    status: Status  # Without its ranks.
+    status: Status  # Its `ranks` are left empty.
     ended: bool
     step_seconds: float | None
     paused_seconds: float | None  # Since the last step, if that is unusually long ago.
-    findings: tuple[Finding, ...]  # Gravest first,
-    ranks: tuple[RankRow, ...]  # and worst first.
+    findings: tuple[Finding, ...]  # Open ones first, and then by severity.
+    ranks: tuple[RankRow, ...]  # Worst first.
     phase_names: tuple[str, ...] = FORMAT_1_PHASES  # A hub of the first release sends none.
     pace: dict[Span, Series]
     heat: dict[Span, HeatMap]

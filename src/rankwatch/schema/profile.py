@@ -5,15 +5,15 @@ from enum import Enum
 
 PROFILE_ROUTE = "/api/v1/profile"
 TRACE_ROUTE = f"{PROFILE_ROUTE}/trace"
-ORDER_FILE = "profile-order.json"  # In the node's folder, as are the captures.
+ORDER_FILE = "profile-order.json"  # It is in the node's folder, like the captures.
 CAPTURE_SUFFIX = ".capture"
-JOB_ENDED = "the job ended"  # The last words of a capture's note, if that is what stopped its window.
+JOB_ENDED = "the job ended"  # Ends a capture's note if the job's end stopped the recording.
 
-SKIPPED_STEPS = 5  # Allocators, autotuners and DDP's buckets settle in these.
-DEFAULT_STEPS, MAX_STEPS = 5, 100
+SKIPPED_STEPS = 5  # The first steps aren't profiled, since allocators, autotuners and DDP's buckets are still settling.
+DEFAULT_STEPS, MAX_STEPS = 5, 100  # A few steps even out noise. The limit bounds the profiler's memory in a rank.
 # One step warms the profiler up, one reads its events, and a pipeline's other stages feel that a step later.
 WARM_UP_STEPS, SETTLING_STEPS = 1, 2
-MIN_EVERY = 5  # The shortest window, and one step that is left alone.
+MIN_EVERY = 5  # The least `profile_every`: the shortest window, plus one step that isn't slowed.
 DEFAULT_RANKS, MAX_PROFILED_RANKS = 16, 64  # Each rank's table is up to 2 MB on the hub.
 TRACE_EVENTS, MAX_RANK_TRACE_EVENTS = 400_000, 50_000  # About 50 MB of JSON in all, and 1 MB in a report.
 
@@ -52,10 +52,10 @@ class Cost:
 
 @dataclass(frozen=True, kw_only=True)
 class Layer:
-    """One pass of one module, or a section, over a whole window."""
+    """The cost of one module's forward or backward pass, or of a section, summed over the profiled steps."""
 
     name: str
-    folded: str  # The name that it shares with its repeats.
+    folded: str  # The name that it shares with repeats of the same block, under which they are summed.
     kind: RowKind = RowKind.MODULE
     backward: bool = False
     depth: int = 0
@@ -66,21 +66,21 @@ class Layer:
 
 @dataclass(frozen=True, kw_only=True)
 class Capture:
-    """One rank's window. It has no layers if the rank couldn't profile, and then the note says why."""
+    """One rank's profile. If the rank couldn't profile, it has no layers and a note says why."""
 
     order: ProfileOrder
     rank: int
     first_step: int = 0
     steps: int = 0
     on_gpu: bool = False
-    layers: tuple[Layer, ...] = ()  # Each before those that ran inside it.
+    layers: tuple[Layer, ...] = ()  # A layer comes before those that ran inside it.
     notes: tuple[str, ...] = ()
     trace: bytes = b""  # Events of the Chrome trace format, joined by commas and deflated.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Difference:
-    """Where a rank takes longer than its peers."""
+    """The layer in which a rank takes longer than its peers."""
 
     rank: int
     name: str | None  # None if no layer has half of the excess.
@@ -102,15 +102,15 @@ class SavedProfile:
 
 @dataclass(frozen=True, kw_only=True)
 class ProfileProgress:
-    """What every viewer of the page is told, so that no browser has to remember a request."""
+    """The state of profile requests. Every viewer of the page gets it, so no browser has to remember a request."""
 
-    asked_id: int | None = None  # Of the last request.
+    asked_id: int | None = None  # The id of the last request.
     waiting: str | None = None  # What that request waits for, while it is pending.
-    problem: str | None = None  # Why its answer is not the profile on show.
-    shown_id: int | None = None  # Of the newest profile that is worth showing.
+    problem: str | None = None  # Why the profile on show is not that request's answer.
+    shown_id: int | None = None  # The id of the newest profile that is worth showing.
 
 
 def spread_ranks(world_size: int) -> tuple[int, ...]:
-    """All of a small job, and evenly spaced ranks of a large one, which meets each stage of a pipeline."""
+    """The ranks to profile by default: all of a small job, or evenly spaced ones, which cover a pipeline's stages."""
     count = min(world_size, DEFAULT_RANKS)
     return tuple(index * world_size // count for index in range(count))

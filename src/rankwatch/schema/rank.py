@@ -1,15 +1,16 @@
-"""What a rank says of itself."""
+"""What a rank reports about itself."""
 
 from dataclasses import dataclass
 from enum import Enum
 
+# Four times the largest job that is benchmarked. It bounds the memory that a bad rank number can take.
 MAX_RANKS = 65_536
-UNCOUNTED = -1  # In place of a group's sequence number.
+UNCOUNTED = -1  # Stands for the sequence number of a group whose collectives can't be counted.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
-    """What only the rank itself can tell."""
+    """Facts about the rank's setup that can only be read inside its process."""
 
     torch: str | None = None
     gpu_bytes: int | None = None  # Under MIG, the instance's.
@@ -26,7 +27,7 @@ class RankState(str, Enum):
 
 
 class BlindSpot(str, Enum):
-    POLLING = "polling"  # The script polls for collectives, so its waiting passes for work.
+    POLLING = "polling"  # The script polls for its collectives, so its waiting is measured as work.
     NO_STEPS = "no_steps"  # Backward passes run, and no optimizer ends a step.
     NO_PHASES = "no_phases"  # A step table that doesn't say how much of a step was waiting.
 
@@ -42,7 +43,7 @@ class Group:
 
 @dataclass(frozen=True, kw_only=True)
 class RankInfo:
-    """What seldom changes."""
+    """The facts about a rank that seldom change. They are sent only when they do, or when the hub asks."""
 
     rank: int
     world_size: int
@@ -55,7 +56,7 @@ class RankInfo:
     role: str = ""  # Ranks with the same role do the same work.
     replicas: int | None = None  # The size of the data-parallel group, if a wrapper shows it.
     shards: int = 1  # How many ranks share a batch by tensor parallelism.
-    uneven_steps: bool = False  # Under `join`, so one rank's step number needn't be another's.
+    uneven_steps: bool = False  # True under DDP's `join`, where ranks may be at different step numbers.
     profiled_steps: tuple[tuple[int, int], ...] = ()  # The first and last step that each recent profile slowed.
     broken_hooks: tuple[str, ...] = ()
     blind_spots: tuple[BlindSpot, ...] = ()
@@ -67,4 +68,4 @@ class AllocatorMemory:
     allocated_bytes: int
     reserved_bytes: int
     peak_bytes: int
-    retries: int = 0  # Times that it had to empty its cache to find room.
+    retries: int = 0  # How often the allocator had to empty its cache to find room.

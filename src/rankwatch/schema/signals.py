@@ -14,7 +14,7 @@ from rankwatch.schema.ending import STOP_SIGNALS, ReceivedSignal
 
 @contextmanager
 def stop_signals_blocked() -> Iterator[None]:
-    """Block them in this thread for a moment, so that a process which it starts begins with them blocked."""
+    """Block the stop signals in this thread for a moment, so that a process it starts begins with them blocked."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
     try:
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
@@ -24,7 +24,7 @@ def stop_signals_blocked() -> Iterator[None]:
 
 
 class SignalWatch:
-    """Blocks signals for good, and remembers the last one that arrived. Make it on the main thread."""
+    """Blocks signals permanently, and remembers the last one that arrived. Create it on the main thread."""
 
     def __init__(self, numbers: Iterable[int] = STOP_SIGNALS) -> None:
         self._numbers = tuple(numbers)
@@ -34,7 +34,7 @@ class SignalWatch:
             signal.signal(number, self._note)  # A thread that a library started earlier may not have it blocked.
 
     def latest(self) -> ReceivedSignal | None:
-        """Call this often: a signal's age counts from the call that first finds it."""
+        """Return the last signal, if any. Call it often: a signal's age counts from the call that first finds it."""
         for number in signal.sigpending().intersection(self._numbers):
             signal.sigtimedwait([number], 0)
             self._note(number)

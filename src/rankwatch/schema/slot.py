@@ -1,7 +1,8 @@
-"""The slot: a mapped file that one rank writes and its node's agent reads.
+"""The layout of the slot: a memory-mapped file that one rank writes and its node's agent reads.
 
-It is an array of doubles and then a JSON text. The doubles are the live fields, the sequence number of each
-process group, the seconds of each section, and a ring of step records. Times are CLOCK_MONOTONIC.
+It is an array of doubles followed by a JSON text. The doubles are the live fields, the sequence number of each process
+group, the seconds of each section, a ring buffer of step records, and a ring buffer of checks. Times are
+CLOCK_MONOTONIC.
 """
 
 from collections.abc import Iterable, Sequence
@@ -17,9 +18,9 @@ from rankwatch.schema.rank import RankInfo
 from rankwatch.schema.settings import Settings
 
 MAX_GROUPS = 64  # Megatron with every kind of parallelism puts a rank in about 30.
-MAX_SECTIONS = 32  # Each is a series for every rank.
+MAX_SECTIONS = 32  # Each section adds a Prometheus series for every rank.
 MAX_RATES = 128  # Layer-wise decay on a 60-layer model makes about this many parameter groups.
-RING_RECORDS = 512  # Lasts between the agent's quickest polls at up to 5,000 steps a second.
+RING_RECORDS = 512  # Enough for up to 5,000 steps a second at the agent's fastest polling.
 
 
 class Live:
@@ -62,7 +63,7 @@ class Column:
     GC_SECONDS: Final = MEASURED + measurement_index("gc_seconds")
     COMPILE_SECONDS: Final = MEASURED + measurement_index("compile_seconds")
     PHASES: Final = MEASURED + len(MEASUREMENTS)  # The first of `STEP_PHASES`. On a GPU, they are timed by its clock.
-    # The part of each phase at whose end the device had caught up with the host. Zero where there is no device.
+    # For each phase, the time in intervals that ended with the GPU waiting for the host. Zero without a GPU.
     HOST_BOUND: Final = PHASES + len(STEP_PHASES)
     SIZE: Final = HOST_BOUND + len(STEP_PHASES)
 
@@ -78,7 +79,7 @@ SEQUENCES_AT = Live.SIZE
 SECTIONS_AT = SEQUENCES_AT + MAX_GROUPS
 RING_AT = SECTIONS_AT + MAX_SECTIONS
 RECORD_DOUBLES = Column.SIZE + 1 + MAX_RATES  # The columns, the number of rates, and the rates.
-CLOSING_AT = RING_AT + RING_RECORDS * RECORD_DOUBLES  # One more record, for what follows the last step.
+CLOSING_AT = RING_AT + RING_RECORDS * RECORD_DOUBLES  # One more record, which includes the time after the last step.
 CHECKS_AT = CLOSING_AT + RECORD_DOUBLES
 INFO_OFFSET = 8 * (CHECKS_AT + RING_DOUBLES)
 MAX_INFO_BYTES = 64 * 1024
@@ -101,7 +102,7 @@ class Store:
 
 @dataclass(frozen=True, kw_only=True)
 class Launch:
-    """What the agent needs to know, and which stays on the node."""
+    """How a rank was launched. The agent reads this, and doesn't send it to the hub."""
 
     settings: Settings
     process: ProcessId
@@ -115,7 +116,7 @@ class Launch:
 
 @dataclass(frozen=True, kw_only=True)
 class ExitNotice:
-    """Why a rank seems to be leaving. Unless it is fatal, the rank may yet carry on."""
+    """Why a rank seems to be exiting. Unless `fatal` is set, the rank may still carry on."""
 
     at: float
     failure: Failure | None = None

@@ -27,7 +27,7 @@ class JobEnding:
     """How and when the job ended."""
 
     outcome: Outcome
-    signal: str | None = None  # The one that ended it, as "SIGTERM", if that is known.
+    signal: str | None = None  # The signal that ended the job, such as "SIGTERM", if it is known.
     at: float  # Unix time.
 
 
@@ -82,10 +82,11 @@ class Status:
     samples_per_second: float | None = None
     tokens_per_second: float | None = None
     throughput: Throughput | None = None
-    counted_ratios: dict[str, float] = field(default_factory=dict)  # By rate. See `views.status.counted_ratio`.
-    rank_seconds: dict[str, float] = field(default_factory=dict)  # By `Use`.
+    # Keyed by the rate's field name. See `views.status.counted_ratio`.
+    counted_ratios: dict[str, float] = field(default_factory=dict)
+    rank_seconds: dict[str, float] = field(default_factory=dict)  # Keyed by `Use`.
     ranks: tuple[RankStatus, ...] = ()
     ending: JobEnding | None = None  # None while the job runs, and if the hub was killed before it saw the end.
-    # Since the last step, if that is a hang or another pause, and else 0. The rates and `rank_seconds` include it.
-    # None in a run folder of a release that didn't count it.
+    # The time since the last step during a hang or other pause, and otherwise 0. The rates and `rank_seconds`
+    # include it. It is None in a run folder of a release that didn't count it.
     paused_seconds: float | None = None

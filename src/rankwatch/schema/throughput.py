@@ -7,7 +7,7 @@ from dataclasses import dataclass
 class Rate:
     """Samples or tokens in a second, over all ranks."""
 
-    total: float  # With evaluation and checkpoints.
+    total: float  # Including the time of evaluation and checkpoints.
     training: float
     training_per_device: float
     p5: float  # Percentiles of the training steps' own rates.
@@ -17,11 +17,11 @@ class Rate:
 
 @dataclass(frozen=True, kw_only=True)
 class Throughput:
-    steps: int  # Those that are counted,
-    seconds: float  # and their wall time.
+    steps: int  # The number of steps that these figures cover.
+    seconds: float  # The wall time of those steps.
     devices: int  # GPUs, or ranks where there are none.
     on_gpus: bool = False
     samples_per_second: Rate | None = None
     tokens_per_second: Rate | None = None
-    mfu_ratio: float | None = None  # Of training alone.
-    peak_flops: float | None = None  # Of one device, in a second.
+    mfu_ratio: float | None = None  # Model FLOPs utilization, without evaluation and checkpoints.
+    peak_flops: float | None = None  # One device's peak FLOPs per second.

@@ -8,17 +8,21 @@ import numpy as np
 from rankwatch.schema.overview import Series, Span
 from rankwatch.state.window import Floats
 
-MAX_BUCKETS, MIN_BUCKETS = 120, 30  # More are no longer told apart on a screen.
+# A chart can't show more points than the maximum, and is too coarse with fewer than the minimum.
+MAX_BUCKETS, MIN_BUCKETS = 120, 30
 MAX_CELLS = 1 << 19  # Buckets times values, so that 16,384 ranks take 4 MiB.
-RECENT_SECONDS = 480.0  # A fault that has just begun fills a visible part of this.
+RECENT_SECONDS = 480.0  # Short enough that a fault which has just begun fills a visible part of the chart.
 
 
 class Buckets:
-    """When they are full, pairs merge. Once they cover `limit_seconds`, the oldest are dropped instead."""
+    """Means over equal intervals of time, called buckets.
+
+    When all are used, neighbouring pairs merge. Once they cover `limit_seconds`, the oldest are dropped instead.
+    """
 
     def __init__(self, size: int, limit_seconds: float = math.inf) -> None:
         count = min(max(MAX_CELLS // max(size, 1), MIN_BUCKETS), MAX_BUCKETS) // 2 * 2
-        self._sums = np.zeros((2, count, size), np.float32)  # Of value times seconds, and of seconds.
+        self._sums = np.zeros((2, count, size), np.float32)  # Sums of value times seconds, and sums of seconds.
         self._limit_seconds = limit_seconds
         self._start: float | None = None
         self._width = 1.0
@@ -26,7 +30,7 @@ class Buckets:
         self.dropped = False
 
     def add(self, start: float, end: float, values: Floats) -> None:
-        """The values held from start to end. NaN is unknown."""
+        """Record that these values held from `start` to `end`. NaN means unknown."""
         if not -math.inf < start < end < math.inf:
             return
         origin = self._make_room(start, end)
@@ -41,7 +45,7 @@ class Buckets:
             self._used = max(self._used, index + 1)
 
     def means(self, values: slice | list[int] = slice(None)) -> Floats:
-        """Bucket by value."""
+        """Return the means as an array of bucket by value."""
         totals, seconds = self._sums[:, : self._used, values]
         means: Floats = np.divide(totals, seconds, out=np.full_like(totals, np.nan), where=seconds > 0)
         return means
@@ -71,7 +75,7 @@ class Buckets:
 
 
 class Spans:
-    """The whole run, and its last minutes in more detail."""
+    """Buckets for the whole run, and finer ones for its last minutes."""
 
     def __init__(self, size: int) -> None:
         self._all = {Span.RUN: Buckets(size), Span.RECENT: Buckets(size, RECENT_SECONDS)}
@@ -81,5 +85,5 @@ class Spans:
             buckets.add(start, end, values)
 
     def distinct(self) -> dict[Span, Buckets]:
-        """In a short run the two are the same."""
+        """Return the buckets of each span. The recent span is left out while it is the same as the whole run."""
         return {span: buckets for span, buckets in self._all.items() if span is Span.RUN or buckets.dropped}

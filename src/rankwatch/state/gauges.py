@@ -1,4 +1,4 @@
-"""Keeps what the step log lacks: memory, GPUs and learning rates."""
+"""Keeps the history of memory, GPU readings and learning rates, which the step log doesn't hold."""
 
 import math
 from collections.abc import Iterator
@@ -12,9 +12,10 @@ from rankwatch.schema.status import JobPhase
 from rankwatch.state.buckets import Spans
 from rankwatch.state.job import Job
 
-READ_SECONDS_PER_RANK = 0.0005  # So that reading takes the same share of a core in a job of any size.
-LISTED_GROUPS = 8  # Of parameters. Layer-wise decay makes dozens.
-LISTED_VALUES = 4  # Of one group's rate.
+# The wait between readings, so that they take the same share of a core in a job of any size.
+READ_SECONDS_PER_RANK = 0.0005
+LISTED_GROUPS = 8  # Parameter groups that are shown. Layer-wise decay makes dozens.
+LISTED_VALUES = 4  # Different rates that are shown for one group. More than one is already a fault.
 _LINES = ("node_bytes", "rank_bytes", "usual_rank_bytes", "gpu_bytes", "lowest_rate", "highest_rate")
 
 
@@ -35,7 +36,7 @@ class GaugeHistory:
                 self._spans.add(start, start + series.width_seconds, np.array(values, float))
 
     def read(self, job: Job, wall_time: float) -> None:
-        """Not after the end, when memory is freed and the GPUs are idle."""
+        """Take a reading, unless the job has ended: by then its memory is freed and its GPUs are idle."""
         since = wall_time if self._read_at is None else self._read_at
         if 0 < wall_time - since < READ_SECONDS_PER_RANK * job.world_size:
             return
@@ -84,13 +85,13 @@ class GaugeHistory:
 
 
 def _fullest(sizes: list[tuple[int | None, int | None]]) -> tuple[int, int]:
-    """Of pairs of used and total bytes."""
+    """Return the pair of used and total bytes with the highest share in use, or zeros."""
     known = [(used, total) for used, total in sizes if used and total]
     return max(known, key=lambda pair: pair[0] / pair[1], default=(0, 0))
 
 
 def _aligned_rates(job: Job) -> tuple[tuple[float, ...], ...]:
-    """By rank, and all of one step. Under a schedule, ranks' newest rates differ though nothing is wrong."""
+    """Each rank's learning rates at one and the same step. Under a schedule, their newest rates would differ."""
     return job.window.rates[-1][1] if job.window.rates else ()
 
 

@@ -1,4 +1,4 @@
-"""The job's pace over time, and the share of it that each rank spent on its own work."""
+"""Keeps the job's speed over time, and the share of each step that each rank spent on its own work."""
 
 import copy
 import math
@@ -14,8 +14,8 @@ from rankwatch.state.buckets import Buckets, Spans
 from rankwatch.state.step_aligner import LATE_SECONDS
 from rankwatch.state.window import Floats, Row, column
 
-MAX_BANDS = 64  # So that a band is a few pixels high, and one slow rank of thousands still shows.
-JITTER_SECONDS = 3.0  # Steps that reach the hub this near to when they were due follow the last ones with no gap.
+MAX_BANDS = 64  # Rows of the heat map. Each is then a few pixels high, so one slow rank of thousands still shows.
+JITTER_SECONDS = 3.0  # Steps that reach the hub within this of when they were due are drawn with no gap before them.
 MAX_GAPS = 256  # More than a chart has points.
 _STEPS, _SAMPLES, _RANKS = range(3)
 _READ = [Column.SECONDS, Column.SAMPLES, *(column(phase) for phase in OWN_PHASES)]
@@ -25,11 +25,11 @@ class Trend:
     def __init__(self) -> None:
         self._ranks = 0
         self._spans = Spans(_RANKS)
-        self.end = -math.inf  # Of the last step.
+        self.end = -math.inf  # When the last step ended.
         self._gaps: deque[tuple[float, float]] = deque(maxlen=MAX_GAPS)
 
     def add(self, rows: Sequence[Row], wall_time: float) -> None:
-        """The rows that were completed at one moment. A first step is left out, as in every mean."""
+        """Add the rows that were completed at `wall_time`. The first step is left out, as it is from every mean."""
         rows = [row for row in rows if row.step > 1 and len(row.values) == len(rows[-1].values)]
         if not rows:
             return
@@ -43,7 +43,8 @@ class Trend:
             return
         taken = float(seconds[known].mean())
         rates = sum(row.steps for row in rows) / taken, float(samples[known].mean()) * self._ranks / taken
-        # A step that some rank never ended, as at the start of a hang, was held back for that rank.
+        # If some rank never ended the step, as at the start of a hang, the row came late because it waited for that
+        # rank.
         held_seconds = 0.0 if known.all() else LATE_SECONDS
         start = wall_time - taken
         if -JITTER_SECONDS < start - self.end < JITTER_SECONDS + held_seconds:
@@ -54,11 +55,11 @@ class Trend:
         self._spans.add(start, self.end, np.concatenate([rates, own / np.where(known, seconds, np.nan)]))
 
     def gap_around(self, wall_time: float) -> tuple[float, float] | None:
-        """The stretch between two steps that no step covers, as at a restart, if that time is in one."""
+        """Return the start and end of the gap between steps that contains this time, as at a restart, or None."""
         return next((gap for gap in self._gaps if gap[0] <= wall_time <= gap[1]), None)
 
     def with_pauses(self, pauses: Mapping[tuple[float, float], Collection[int]]) -> "Trend":
-        """A copy with a pace of zero in each (start, end), and that pause's culprits a whole step behind.
+        """Return a copy with zero speed in each (start, end), and with that pause's culprits a whole step behind.
 
         This trend is left as it is, since a step that ends an open pause will cover the same time.
         """
@@ -69,7 +70,7 @@ class Trend:
         return paused
 
     def pace(self, counted_ratio: float) -> dict[Span, Series]:
-        """`counted_ratio` is the job's samples over the sum of its ranks' samples."""
+        """Steps and samples a second. `counted_ratio` is the job's samples over the sum of its ranks' samples."""
         found = {}
         for span, buckets in self._spans.distinct().items():
             steps, samples = buckets.means(slice(_RANKS)).T
@@ -81,7 +82,7 @@ class Trend:
         return {span: self._heat(buckets, groups) for span, buckets in self._spans.distinct().items()}
 
     def of_rank(self, rank: int, peers: list[int]) -> dict[Span, Series]:
-        """Seconds of own work in a step, beside its peers' median."""
+        """One rank's seconds of own work in a step, with its peers' median and the whole step."""
         found = {}
         for span, buckets in self._spans.distinct().items() if 0 <= rank < self._ranks else ():
             steps, share = buckets.means([_STEPS, _RANKS + rank]).T
@@ -102,7 +103,7 @@ class Trend:
 
 
 def usual_of(values: Floats) -> Floats:
-    """Each row's lower median, of what is known: with one slow rank of two, that is the healthy one."""
+    """Each row's lower median, ignoring NaN. With one slow rank of two, the lower median is the healthy one."""
     if not values.size:
         return np.full(len(values), np.nan)
     middle = np.maximum(np.isfinite(values).sum(axis=1) - 1, 0) // 2

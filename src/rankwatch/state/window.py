@@ -1,4 +1,4 @@
-"""The latest steps on which speed may be judged, as one array that the detectors read without copying."""
+"""Holds the latest steps that can be used to judge speed, as one array that detectors read without copying."""
 
 from collections import deque
 from dataclasses import dataclass
@@ -14,13 +14,15 @@ from rankwatch.schema.slot import RECORD_NAMES, Column
 
 Floats = NDArray[np.floating]
 
-PAUSE_SHARE = 0.02  # A step with more evaluation or checkpointing than this says nothing of speed,
-ROUTINE_ROWS = 16  # unless so many in a row have it, as with rollouts or a teacher model.
-COMPILING_STEPS = 16  # Shapes settle within a few. Compiling that goes on after these is a fault.
+PAUSE_SHARE = 0.02  # A step with a larger share of evaluation or checkpointing says nothing about speed.
+# If this many consecutive rows have a pause, it is part of the work, as with rollouts or a teacher model.
+ROUTINE_ROWS = 16
+COMPILING_STEPS = 16  # Shapes settle within a few steps. Compiling after this many is a fault.
 OWN = Column.SIZE  # One more column, for the sum of a rank's own phases.
 
 
 def column(phase: Phase) -> int:
+    """The index of a phase in a step record."""
     return Column.PHASES + STEP_PHASES.index(phase)
 
 
@@ -31,22 +33,22 @@ PAUSE_COLUMNS = [column(phase) for phase in PAUSE_PHASES]
 
 @dataclass(frozen=True)
 class Row:
-    step: int  # The last of them.
+    step: int  # The last step that the row covers.
     steps: int
     values: Floats  # Rank by `Column`, for one mean step. NaN where unknown.
     rates: tuple[tuple[float, ...], ...] = ()  # By rank.
-    profiled: bool = False  # On any rank, which slows them all.
-    earlier_steps: int = 0  # Those of the attempts before this one.
+    profiled: bool = False  # The profiler ran on some rank, which slows them all.
+    earlier_steps: int = 0  # Steps from before the job's latest restart.
 
     @cached_property
     def pauses(self) -> Floats:
-        """Each rank's evaluation and checkpoints."""
+        """Each rank's seconds in pause phases, such as evaluation and checkpoints."""
         seconds: Floats = self.values.take(PAUSE_COLUMNS, axis=1).sum(axis=1)
         return seconds
 
     @cached_property
     def has_pause(self) -> bool:
-        """Whether any rank's were long, which keeps them all waiting."""
+        """Whether any rank had a long pause, which keeps all the others waiting."""
         return bool(np.count_nonzero(self.pauses > PAUSE_SHARE * self.values[:, Column.SECONDS]))
 
     @property
@@ -57,7 +59,7 @@ class Row:
 
 
 class Window:
-    """Leaves out the first step, and steps with a pause in them."""
+    """The latest rows, without the first step and without steps that were paused, profiled or compiling."""
 
     def __init__(self, world_size: int) -> None:
         self._rows = window_rows(world_size)
@@ -66,7 +68,8 @@ class Window:
         self._steps = np.empty((2, room), np.intp)
         self._end = 0
         self._paused_rows = 0
-        self.rates: deque[tuple[int, tuple[tuple[float, ...], ...]]] = deque(maxlen=self._rows)  # Of every row.
+        # From every row, also those that are left out.
+        self.rates: deque[tuple[int, tuple[tuple[float, ...], ...]]] = deque(maxlen=self._rows)
 
     def append(self, row: Row) -> None:
         if row.rates:
@@ -87,6 +90,9 @@ class Window:
         self._end += 1
 
     def view(self) -> tuple[NDArray[np.intp], NDArray[np.intp], Floats]:
-        """Each row's last step and number of steps, and `Column` by rank by row. Valid until the next append."""
+        """Return each row's last step, its number of steps, and the values as `Column` by rank by row.
+
+        The arrays are valid until the next append.
+        """
         rows = slice(max(self._end - self._rows, 0), self._end)
         return self._steps[0, rows], self._steps[1, rows], self._values[:, rows].transpose(0, 2, 1)

@@ -1,1 +1,1 @@
-"""Ways to show a job: the console, the metrics, the status object and the report."""
+"""Renders a job for the console, the metrics, the status object, the page and the reports."""

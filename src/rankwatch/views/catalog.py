@@ -15,17 +15,19 @@ from rankwatch.state.job import Job
 from rankwatch.state.rank_record import RankRecord
 
 T = TypeVar("T")
-Samples = Iterable[tuple[tuple[str, ...], float | None]]  # Further labels, and a value. None gives no series.
+# Pairs of extra label values and a value. A value of None gives no series.
+Samples = Iterable[tuple[tuple[str, ...], float | None]]
 _PHASES = tuple((phase.value,) for phase in STEP_PHASES)
 
 
 @dataclass(frozen=True)
 class Metric(Generic[T]):
-    name: str  # After `rankwatch_`. A counter's ends in `_total`.
+    name: str  # Without the prefix `rankwatch_`. A counter's name ends in `_total`.
     meaning: str
-    read: Callable[[T], Any]  # `Samples` if it has labels, and else the value or None.
+    read: Callable[[T], Any]  # Returns `Samples` if the metric has labels, and otherwise the value or None.
     labels: tuple[str, ...] = ()
-    combine: Literal["mean", "sum", "max"] = "mean"  # How a node's series stands for its ranks' or GPUs'.
+    # How the values of a node's ranks or GPUs are combined into one series.
+    combine: Literal["mean", "sum", "max"] = "mean"
 
 
 def _states(phase: JobPhase) -> Samples:

@@ -12,11 +12,13 @@ from rankwatch.schema.status import Status
 from rankwatch.state.window import PAUSE_SHARE, Floats
 from rankwatch.views.status import counted_ratio
 
-WARM_UP_SHARE, WARM_UP_STEPS = 0.1, 20  # The lesser is left out, and always the first step.
-BLOCKS = 10  # Neighbouring steps are alike, so noise is taken from the means of so many stretches of a run.
-MIN_BLOCKS = 4
-T_VALUES = {4: 3.18, 5: 2.78, 6: 2.57, 7: 2.45, 8: 2.36, 9: 2.31, 10: 2.26}  # Student's, at 95%, by blocks.
-FLOOR_RATIO = 0.01  # Of a step. Two launches of one job differ by this, however steady each is.
+# Warm-up is this share of a run or this many steps, whichever is less, and at least the first step.
+WARM_UP_SHARE, WARM_UP_STEPS = 0.1, 20
+BLOCKS = 10  # Neighbouring steps are correlated, so noise is estimated from the means of this many blocks of steps.
+MIN_BLOCKS = 4  # With fewer, the estimate of noise is too rough to use.
+T_VALUES = {4: 3.18, 5: 2.78, 6: 2.57, 7: 2.45, 8: 2.36, 9: 2.31, 10: 2.26}  # Student's t at 95%, by number of blocks.
+# The least noise, as a share of a step. Two launches of one job differ by this, however steady each is.
+FLOOR_RATIO = 0.01
 MEMORY_NOISE_RATIO = 0.05  # A peak is one figure, with no spread of its own. Allocators vary by a few percent.
 PAUSES = tuple(phase.value for phase in PAUSE_PHASES)
 
@@ -24,7 +26,7 @@ PAUSES = tuple(phase.value for phase in PAUSE_PHASES)
 @dataclass(frozen=True)
 class Estimate:
     value: float
-    margin: float | None  # None: too few steps to tell.
+    margin: float | None  # Half of the 95% interval, or None if there are too few steps.
 
 
 @dataclass(frozen=True)
@@ -49,8 +51,8 @@ class Difference:
 
 @dataclass(frozen=True)
 class Comparison:
-    slower_ratio: float  # The time that the same work takes now, over what it took, less 1.
-    basis: Difference  # The rate that it comes from.
+    slower_ratio: float  # How much longer the same work takes in the second run. 0.1 is 10% longer.
+    basis: Difference  # The rate that `slower_ratio` is computed from.
     rates: list[Difference]
     times: list[Difference]
     memory: list[Difference]
@@ -62,7 +64,10 @@ class Comparison:
 def measure(
     status: Status, gauges: Gauges, names: Sequence[str], entries: Iterable[tuple[int, Floats]]
 ) -> Measured | None:
-    """From each entry's number of steps and table of rank by `names`. None if no step was timed after the first."""
+    """Estimate a run's rates and times, or return None if no step after the first was timed.
+
+    Each entry is its number of steps and an array of rank by `names`.
+    """
     at = {name: index for index, name in enumerate(names)}
     timed_at = [at["seconds"], *(at[phase.value] for phase in STEP_PHASES)]
     pauses_at = [at[name] for name in PAUSES]
@@ -99,7 +104,7 @@ def measure(
 
 
 def _estimate(above: Floats, below: Floats) -> Estimate:
-    """A ratio of sums, with its margin from the blocks' residuals."""
+    """Estimate `sum(above) / sum(below)`, with a margin from the spread between blocks of steps."""
     value, blocks = float(above.sum() / below.sum()), min(len(above), BLOCKS)
     if blocks < MIN_BLOCKS:
         return Estimate(value, None)

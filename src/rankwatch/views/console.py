@@ -1,4 +1,4 @@
-"""What is printed on the job's own console."""
+"""Formats the lines that are printed on the job's own console."""
 
 import shlex
 import time
@@ -12,8 +12,8 @@ from rankwatch.state.job import Job
 from rankwatch.views import throughput
 from rankwatch.views.phase_styles import phases_of
 
-LISTED_DEVICES = 16  # Ranks. Past this, the first line gives counts.
-RECALLED_FINDINGS = 10
+LISTED_DEVICES = 16  # With more ranks than this, the first line doesn't name each GPU.
+RECALLED_FINDINGS = 10  # The summary repeats at most this many, so that it stays about a screen long.
 
 
 def banner(job: Job, run: str, url: str | None) -> str:
@@ -49,7 +49,10 @@ def finding_block(finding: Finding, folder: str | None) -> str:
 
 
 def news(change: Change, folder: str | None) -> str | None:
-    """What is worth a line: an opening, a resolution, or a change in who is to blame or where."""
+    """Return the text for a finding that opened, resolved, or changed its culprit, place, cause or severity.
+
+    Any other change returns None.
+    """
     before, after = change.before, change.after
     if after.state is State.RESOLVED:
         if after.evidence.get("superseded"):
@@ -58,7 +61,7 @@ def news(change: Change, folder: str | None) -> str | None:
             return finding_block(after, folder)
         who = f" on {name_ranks(after.ranks)}" if after.ranks else ""
         return line(f"RESOLVED: the {after.kind.value}{who} ended after {_open_for(after)}")
-    if before is None or (after.severity is not Severity.INFO and _gist(before) != _gist(after)):
+    if before is None or (after.severity is not Severity.INFO and _reprint_key(before) != _reprint_key(after)):
         return finding_block(after, folder)
     return None
 
@@ -96,7 +99,7 @@ def headline(status: Status) -> str:
 
 
 def shares(status: Status) -> list[tuple[str, str]]:
-    """Where a step's time went, and all of the ranks' time."""
+    """Labelled lines on throughput, on the phases of a step, and on what the ranks' time was lost to."""
     names = [phase.value for phase in phases_of(status.ranks)]
     step = {name: sum(rank.phase_seconds.get(name) or 0 for rank in status.ranks) for name in names}
     rows = throughput.describe(status.throughput)
@@ -114,7 +117,7 @@ def _percentages(parts: dict[str, float], total: float) -> str:
 
 
 def summary(status: Status, findings: Sequence[Finding], folder: str | None) -> str:
-    """The job's last words. The gravest finding comes last, where the eye lands."""
+    """The summary that is printed when the job ends. The most severe finding comes last, where it is seen first."""
     lines = [line(headline(status))]
     lines += [f"  {label:<8} {text}" for label, text in shares(status)]
     if folder is not None:
@@ -126,7 +129,7 @@ def summary(status: Status, findings: Sequence[Finding], folder: str | None) -> 
     return "\n".join(lines + [finding_block(finding, folder) for finding in recalled[-RECALLED_FINDINGS:]])
 
 
-def _gist(finding: Finding) -> tuple[object, ...]:
+def _reprint_key(finding: Finding) -> tuple[object, ...]:
     return finding.severity, finding.ranks, finding.where, finding.cause
 
 

@@ -1,4 +1,4 @@
-"""Builds what the page and `top` show, alike from a live job and from a run folder."""
+"""Builds the data that the page and `top` show, from a live job or from a run folder."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,9 +16,10 @@ from rankwatch.views.pause import open_pause_finding, show_waiting, victims_of
 from rankwatch.views.phase_styles import phases_of
 from rankwatch.views.status import counted_ratio
 
-PAUSE_SECONDS, PAUSE_STEPS = 5.0, 3  # With no step for longer than both, the last rates no longer hold.
-LEVEL_RATIO = 0.02  # Ranks that are less far behind stay in order, or noise would shuffle them every second.
-_GRAVITY = {Severity.CRITICAL: 0, Severity.WARNING: 1, Severity.INFO: 2, None: 2}
+PAUSE_SECONDS, PAUSE_STEPS = 5.0, 3  # With no step for longer than both of these, the job is shown as paused.
+# Ranks less far behind than this stay in rank order. Otherwise noise would shuffle them every second.
+LEVEL_RATIO = 0.02
+_SEVERITY_ORDER = {Severity.CRITICAL: 0, Severity.WARNING: 1, Severity.INFO: 2, None: 2}
 _TONES = {Outcome.FINISHED: "good", Outcome.CANCELLED: Severity.WARNING.value}
 _OWN_PHASES = [phase.value for phase in OWN_PHASES]
 
@@ -26,8 +27,8 @@ _OWN_PHASES = [phase.value for phase in OWN_PHASES]
 def overview_of(
     status: Status, findings: Sequence[Finding], trend: Trend, gauges: Gauges, *, ended: bool, quiet_seconds: float = 0
 ) -> Overview:
-    """`ended`: nothing more will be heard of this job."""
-    findings = sorted(findings, key=lambda f: (f.state is State.RESOLVED, _GRAVITY[f.severity], -f.opened_at))
+    """Build the overview. `ended` means that no more reports will come from this job."""
+    findings = sorted(findings, key=lambda f: (f.state is State.RESOLVED, _SEVERITY_ORDER[f.severity], -f.opened_at))
     times = [rank.step_seconds for rank in status.ranks if rank.step_seconds]
     step_seconds = fmean(times) if times else None
     end = _end(status) if ended or status.ending else None
@@ -124,14 +125,19 @@ def _rows(
         )
         for rank in status.ranks
     ]
-    ailing = (RankState.FAILED, RankState.STOPPED)
+    unhealthy = (RankState.FAILED, RankState.STOPPED)
     behind = {row.rank: row.behind_ratio for row in rows if row.behind_ratio and row.behind_ratio >= LEVEL_RATIO}
-    rows.sort(key=lambda row: (_GRAVITY[row.blamed], row.state not in ailing, -behind.get(row.rank, 0), row.rank))
+    rows.sort(
+        key=lambda row: (_SEVERITY_ORDER[row.blamed], row.state not in unhealthy, -behind.get(row.rank, 0), row.rank)
+    )
     return tuple(rows)
 
 
 def _doing(rank: RankStatus, *, failed_itself: bool) -> str:
-    """A rank that was ended along with the job didn't fail of itself, so its last phase says more than its state."""
+    """The word for what a rank is doing: its phase while it runs, and otherwise its state.
+
+    A rank that was killed along with the job didn't fail by itself, so it shows its last phase.
+    """
     was_ended = rank.state is RankState.FAILED and not failed_itself and rank.phase is not Phase.EXIT
     return rank.phase.value if was_ended or rank.state is RankState.RUNNING else rank.state.value
 
@@ -144,7 +150,7 @@ def _row(
     gauges: Gauges,
     phase_names: Sequence[str],
 ) -> RankRow:
-    """Figures are rounded, which makes a large job's reply a fraction of the size once it is compressed."""
+    """Build a rank's row. Figures are rounded, so that a large job's reply compresses far better."""
     step, phases, behind = rank.step_seconds, None, None
     if step and excess_seconds is not None:
         phases = tuple(round(rank.phase_seconds.get(phase) or 0.0, 5) for phase in phase_names)

@@ -1,4 +1,4 @@
-"""The page, as one file that loads nothing: empty for the hub to serve, or with a run in it."""
+"""Builds the page as one self-contained file: empty for the hub to serve, or with a saved run in it."""
 
 import base64
 import hashlib
@@ -31,7 +31,7 @@ def live_page() -> bytes:
 
 
 def saved_page(overview: Overview, ranks: Mapping[int, dict[Span, Series]], profile: Table) -> bytes:
-    # With no "<" in it, no text of the user's can end the element that holds it.
+    # Escape "<", so that no text of the user's can close the script element that holds the data.
     content = msgspec.json.encode({"overview": overview, "ranks": ranks, "profile": profile})
     return _page(content.decode().replace("<", "\\u003c"), connect="'none'")
 

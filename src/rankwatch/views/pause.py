@@ -17,11 +17,14 @@ from rankwatch.schema.throughput import Rate
 from rankwatch.state.job import Job
 from rankwatch.state.job_totals import holds_pause
 
-MIN_PAUSE_SECONDS = 5.0  # A shorter one is counted soon enough by the step that ends it.
+MIN_PAUSE_SECONDS = 5.0  # A shorter pause is counted soon enough by the step that ends it.
 
 
 def with_open_pause(status: Status, job: Job, *, recent: bool) -> Status:
-    """`recent`: the status has the rates of the last seconds, which are zero in a pause."""
+    """Return the status with any current pause counted.
+
+    `recent` means that its rates cover only the last seconds, so a pause makes them zero.
+    """
     seconds, usual = seconds_without_a_step(job), job.totals.usual_step_seconds
     if status.state is JobPhase.FINISHED:  # Ranks that handle SIGTERM exit with status 0, also from a hang.
         is_pause = any(end.in_hang and end.ending.asked_to_stop for end in job.rank_exits.values())
@@ -39,7 +42,7 @@ def with_open_pause(status: Status, job: Job, *, recent: bool) -> Status:
 
 
 def with_saved_pause(status: Status, findings: Iterable[Finding]) -> Status:
-    """For a run folder of a release that didn't count an open pause. Its open finding says how long that had lasted."""
+    """Count an open pause in a status that a release saved without it. The open finding says how long it lasted."""
     finding = open_pause_finding(findings)
     if status.paused_seconds is not None or finding is None or status.state is JobPhase.FINISHED:
         return status
@@ -51,8 +54,11 @@ def with_saved_pause(status: Status, findings: Iterable[Finding]) -> Status:
 
 
 def seconds_without_a_step(job: Job) -> float:
-    """From the last step until the ranks were last seen alive. It stops growing when they end or their agents do."""
-    # A restarted hub has heard none yet.
+    """The time from the last step until the ranks were last seen alive.
+
+    It stops growing when they or their agents end.
+    """
+    # A hub that has just restarted has heard from no rank yet, and uses the saved reports.
     heard = [record for record in job.rank_records if math.isfinite(record.seen_at)]
     reports = [(record.seen_at, record.report) for record in heard] or [
         (0.0, record.report) for record in job.rank_records
@@ -67,19 +73,22 @@ def open_pause_finding(findings: Iterable[Finding]) -> Finding | None:
 
 
 def victims_of(finding: Finding | None) -> set[int]:
-    """The ranks that only wait. Under NCCL their own phase doesn't show it, since the host runs on past the call."""
+    """The ranks that only wait for the culprit.
+
+    Under NCCL their phase doesn't show it, since the call returns early.
+    """
     ranks = finding.evidence.get("waiting_ranks") if finding else None
     return {rank for rank in ranks if isinstance(rank, int)} if isinstance(ranks, list) else set()
 
 
 def show_waiting(status: Status, waiting: Collection[int]) -> Status:
-    """A waiting rank reports the phase from which it called the collective, and would pass for busy."""
+    """Set these ranks' phase to `wait`. They report the phase that called the collective, and would look busy."""
     ranks = tuple(replace(rank, phase=Phase.WAIT) if rank.rank in waiting else rank for rank in status.ranks)
     return replace(status, ranks=ranks)
 
 
 def _is_training(job: Job) -> bool:
-    """Not starting or restarting, and not past the end of the script."""
+    """Whether the job is in its training loop: not starting, not restarting, and not past the end of the script."""
     reports = [record.report for record in job.rank_records]
     leaving = all(report.leaving for report in reports) and job.phase is not JobPhase.FAILED
     done = leaving or any(report.state is RankState.FINISHED for report in reports)
@@ -87,7 +96,7 @@ def _is_training(job: Job) -> bool:
 
 
 def _counted(status: Status, seconds: float, usual_step_seconds: float) -> Status:
-    """The time that the step under way would have taken anyway is not lost."""
+    """Add a pause to the status's rates and lost time, less the time that a usual step would have taken anyway."""
     lost, whole = seconds - usual_step_seconds, status.throughput
     stepped = whole.seconds if whole else status.steps * usual_step_seconds
     kept_ratio = stepped / (stepped + lost)

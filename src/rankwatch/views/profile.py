@@ -1,4 +1,4 @@
-"""A profile as rows with the columns of torch's table. It is what the route returns and `--json` prints."""
+"""Turns a profile into rows with the columns of torch's profiler table, for the route and for `--json`."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,7 +11,7 @@ from rankwatch.schema.profile import Capture, Difference, Layer, RowKind, SavedP
 
 
 class Row(msgspec.Struct, frozen=True, kw_only=True, rename={"pass_": "pass"}):
-    """Over all profiled steps. The CUDA columns are None where no kernel was seen."""
+    """One layer's totals over all profiled steps. The CUDA columns are None if no kernel was seen."""
 
     rank: int
     name: str
@@ -79,6 +79,7 @@ def verdict(difference: Difference) -> str:
 
 
 def _folded(layers: tuple[Layer, ...]) -> list[Layer]:
+    """Sum the repeats of each block into one row, with each forward row followed by its backward row."""
     rows: dict[tuple[RowKind, str, bool], Layer] = {}
     for layer in layers:
         key = layer.kind, layer.folded, layer.backward

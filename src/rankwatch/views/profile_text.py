@@ -11,7 +11,7 @@ from rich.cells import cell_len
 from rankwatch.base.text import name_ranks, plural, printable
 from rankwatch.views.profile import Row, Table
 
-LISTED_VERDICTS = 8
+LISTED_VERDICTS = 8  # One node's ranks. More would push the table off the screen.
 
 
 def _percent(ratio: float) -> str:
@@ -31,7 +31,7 @@ def _size(size: float) -> str:
     return f"{size} B"
 
 
-# By field: the heading in torch's table, and how a cell is written there.
+# For each field, its heading in torch's table and the function that formats a cell as torch does.
 COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
     "self_cpu_ratio": ("Self CPU %", _percent),
     "self_cpu_seconds": ("Self CPU", _time),
@@ -51,7 +51,7 @@ COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
 
 
 def as_text(table: Table, *, nested: bool, left_out: Sequence[int] = ()) -> str:
-    """The verdicts come last, where the eye lands."""
+    """Format a table for each rank. The verdicts come last, where they are seen first."""
     windows = {window.rank: window for window in table.windows}
     lines = []
     for rank, rows in groupby(table.rows, lambda row: row.rank):
@@ -71,7 +71,7 @@ def as_text(table: Table, *, nested: bool, left_out: Sequence[int] = ()) -> str:
 
 
 def _grid(rows: list[Row], nested: bool) -> list[str]:
-    """As in torch's table, a column that nothing was measured for is left out."""
+    """Format one rank's rows. As in torch's table, a column with no values is left out."""
     columns = [
         ["Name", *("  " * row.depth * nested + printable(row.name) for row in rows)],
         ["Pass", *(row.pass_ for row in rows)],

@@ -14,7 +14,7 @@ from rankwatch.views.console import finding_block, headline, shares
 from rankwatch.views.phase_styles import phases_of, style_of
 from rankwatch.views.terminal import milliseconds
 
-LISTED_RANKS = 32
+LISTED_RANKS = 32  # About a screen. Culprits and the ranks that waited least are chosen first.
 _STYLES = {Severity.INFO: "cyan", Severity.WARNING: "yellow", Severity.CRITICAL: "red"}
 
 

@@ -15,7 +15,7 @@ def render(stacks: Stacks, *, every_frame: bool) -> str:
 
 
 def _lines(group: StackGroup, every_frame: bool) -> list[str]:
-    """Innermost first. Of each run of library frames, only the first and the last say much."""
+    """Format a stack, innermost frame first. Of consecutive library frames, only the first and last are kept."""
     thread = "" if group.thread == "MainThread" else f", thread {group.thread}"
     lines = [name_ranks(group.ranks) + (", loader worker" if group.process == "worker" else "") + thread]
     for own, frames in groupby(group.frames, key=lambda frame: is_users(frame.file)):

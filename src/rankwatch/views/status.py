@@ -16,12 +16,13 @@ _PHASE_COLUMNS = tuple((phase.value, column(phase)) for phase in STEP_PHASES)
 
 
 def status_of(job: Job, *, run: str, started_at: float, now: float, recent: bool) -> Status:
-    """With means and rates over the last 10 to 20 seconds, or over the whole run."""
+    """Build the status. Means and rates cover the last 10 to 20 seconds if `recent`, and otherwise the whole run."""
     recent = recent and not job.peer_groups.is_profiled(job.aligner.step + 1, sys.maxsize)
     throughput = throughput_of(job)
     roles = {rank: role for role, members in job.peer_groups.peers.items() for rank in members}
     ranks = {
-        t.rank: _rank(t, (t.recent() if recent else t.whole_run()).tolist(), roles[t.rank]) for t in job.rank_records
+        record.rank: _rank(record, (record.recent() if recent else record.whole_run()).tolist(), roles[record.rank])
+        for record in job.rank_records
     }
     status = Status(
         run=run,
@@ -36,7 +37,7 @@ def status_of(job: Job, *, run: str, started_at: float, now: float, recent: bool
         rank_seconds=dict(job.totals.rank_seconds),
         ranks=tuple(ranks.values()),
     )
-    # Taken now, since the whole run's rates leave out more steps than the ranks' do.
+    # Compute these before `with_totals`, whose rates leave out more steps than the ranks' rates do.
     ratios = {rate: counted_ratio(status, rate) for rate in ("samples_per_second", "tokens_per_second")}
     status = replace(status, counted_ratios=ratios)
     return with_open_pause(status if recent else with_totals(status), job, recent=recent)

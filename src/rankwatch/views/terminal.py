@@ -1,4 +1,4 @@
-"""What the commands share to write tables to a terminal."""
+"""Helpers that the commands use to print tables to a terminal."""
 
 import io
 import sys
@@ -9,7 +9,7 @@ from rankwatch.base.text import size as known_size
 
 
 def open_console() -> Console:
-    """A character that the output's encoding lacks is replaced, and is no error."""
+    """Open a console on stdout. A character that its encoding lacks is replaced instead of raising."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     return Console(highlight=False, markup=False, emoji=False)

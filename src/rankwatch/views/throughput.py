@@ -1,4 +1,4 @@
-"""The throughput figure, from the meter's totals."""
+"""Computes the run's throughput and MFU from the totals in `ThroughputMeter`."""
 
 import re
 from dataclasses import replace
@@ -9,8 +9,8 @@ from rankwatch.schema.throughput import Rate, Throughput
 from rankwatch.state.job import Job
 from rankwatch.state.throughput_meter import Amount
 
-# Dense bf16 TFLOPS from NVIDIA's datasheets, by the words in NVML's name. The first that fits is taken, and 0 is
-# a card that shares a name with another and whose figure isn't listed.
+# Dense bf16 TFLOPS from NVIDIA's datasheets, keyed by words in NVML's name for the card. The first match is used.
+# 0 marks a card with no listed figure, which would otherwise match a later entry.
 PEAK_TERAFLOPS = {
     "H100 NVL": 835,
     "H100 PCIE": 756,
@@ -39,9 +39,9 @@ def throughput_of(job: Job) -> Throughput | None:
     if not training.seconds:
         return None
     gpus = {
-        t.info.gpu_uuid or (t.agent, t.report.gpu)
-        for t in job.rank_records
-        if t.info.gpu_uuid or t.report.gpu is not None
+        record.info.gpu_uuid or (record.agent, record.report.gpu)
+        for record in job.rank_records
+        if record.info.gpu_uuid or record.report.gpu is not None
     }
     devices = len(gpus) or job.world_size
 
@@ -70,7 +70,7 @@ def throughput_of(job: Job) -> Throughput | None:
 
 
 def with_totals(status: Status) -> Status:
-    """A whole run has one figure, so the status's own rates are its totals, once any step is past the warm-up."""
+    """Replace the status's rates by the whole run's totals, once there are any, so that all outputs give one figure."""
     whole = status.throughput
     samples, tokens = (whole.samples_per_second, whole.tokens_per_second) if whole else (None, None)
     return replace(
@@ -81,14 +81,14 @@ def with_totals(status: Status) -> Status:
 
 
 def _known_peak(job: Job) -> float | None:
-    """If all ranks have whole cards of one speed."""
+    """The peak FLOPs of the job's GPUs, if all ranks have whole cards with the same known peak."""
     names = {card.name if card and not card.mig else None for card in map(job.card_of, job.rank_records)}
     peaks = {peak_flops_of(name or "") for name in names}
     return peaks.pop() if len(peaks) == 1 else None
 
 
 def describe(throughput: Throughput | None) -> list[tuple[str, str]]:
-    """Labelled lines for the summary, whose first line has the total."""
+    """Labelled lines on training throughput for the summary. Its headline already gives the total rate."""
     if throughput is None:
         return []
     lines = []

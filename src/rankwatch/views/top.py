@@ -1,4 +1,4 @@
-"""The overview for a terminal, worst ranks first."""
+"""Draws the overview in a terminal for `rankwatch top`, worst ranks first."""
 
 import time
 from collections.abc import Callable
@@ -15,8 +15,8 @@ from rankwatch.schema.status import Use
 from rankwatch.views.phase_styles import style_of
 from rankwatch.views.terminal import milliseconds, size
 
-FINDINGS_SHARE = 0.45  # Of the screen's lines, at most, so that the worst ranks always show.
-NODE_WIDTH = 12  # At 80 columns. A wider terminal gives it a quarter of the rest.
+FINDINGS_SHARE = 0.45  # Findings take at most this share of the screen's lines, so that the worst ranks always show.
+NODE_WIDTH = 12  # The node column's width at 80 columns. It gets a quarter of any further width.
 _TONES = {"good": "green", "info": "cyan", "warning": "yellow", "critical": "red", "plain": "default"}
 _Marks = dict[Phase, tuple[str, str]]  # The character and the style of each phase's bar, in the order of drawing.
 _SPARKS = "▁▂▃▄▅▆▇"
@@ -24,7 +24,7 @@ _PLAIN_PHASES = (Phase.DATA, Phase.FORWARD, Phase.BACKWARD)  # Those that always
 
 
 def screen(overview: Overview, console: Console, *, first: int = 0, lost: bool = False) -> RenderableType:
-    """Fills the terminal, from the rank in place `first` on."""
+    """Draw one full screen. The table starts at row `first`, and `lost` means that the hub no longer answers."""
     width, height = console.size
     lines = [_title(overview, lost), _figures(overview)]
     lines += _spark_line(overview, width) * (not console.options.ascii_only) + _gauge_lines(overview)
@@ -49,7 +49,7 @@ def screen(overview: Overview, console: Console, *, first: int = 0, lost: bool =
 
 
 def plain(overview: Overview, console: Console) -> str:
-    """Every finding that is open and every rank, with figures in place of bars."""
+    """Format every open finding and every rank as plain text, with figures in place of bars."""
     lines = [_title(overview, lost=False), _figures(overview), *_gauge_lines(overview), Text()]
     for finding in _open(overview):
         lines += [*(line for text in _block(finding) for line in _wrap(text, console)), Text()]
@@ -127,7 +127,7 @@ def _open(overview: Overview) -> list[Finding]:
 
 
 def _block(finding: Finding) -> list[tuple[str, Text]]:
-    """Lines, each with its label."""
+    """A finding's lines, each with its label."""
     heading = Text(printable(f"{finding.kind.value.upper()}: {finding.summary}"), _TONES[finding.severity.value])
     rows = [*finding.details, ("advice", finding.advice)]
     return [("", heading), *((f"  {printable(label):<8} ", Text(printable(text))) for label, text in rows)]
@@ -157,9 +157,8 @@ def _table(overview: Overview, rows: tuple[RankRow, ...], width: int, marks: _Ma
         columns["GPU"] = lambda row: _gpu_cell(gpus.get(row.rank))
     cells = [[cell(row) for cell in columns.values()] for row in rows]
     widths = [max(map(len, column)) for column in zip(columns, *cells, strict=True)]
-    widths[2] = (
-        len(RankState.FINISHED.value) if bars else widths[2]
-    )  # It changes all the time, and would move the rest.
+    if bars:  # The phase changes all the time, so its column has a fixed width that keeps the others still.
+        widths[2] = len(RankState.FINISHED.value)
     bar_width = width - sum(widths) - len(widths)
     longest = max((sum(row.phases or ()) for row in overview.ranks), default=0)
 
@@ -204,6 +203,6 @@ def _gpu_cell(gpu: GpuRow | None) -> str:
 
 
 def _tail(name: str, width: int) -> str:
-    """Hosts' names differ at the end of their first part."""
+    """Shorten a host name. It keeps the end of the part before the first dot, which is where names differ."""
     name = name if len(name) <= width or name[0].isdigit() else name.partition(".")[0]
     return name if len(name) <= width else "~" + name[1 - width :]

@@ -1,7 +1,7 @@
-"""Where time is put as it passes.
+"""The buckets that the clock charges time to.
 
-The first buckets are the phases. The rest hold time whose phase only the future tells: what follows a batch
-is `forward` if a backward pass comes of it, and `eval` if none does.
+The first buckets are the phases, in the order of `PHASES`. The rest hold time whose phase is only known later. For
+example, work on a batch is `forward` if a backward pass follows, and `eval` if none does.
 """
 
 from rankwatch.schema.phases import PHASES, STEP_PHASES, Phase
@@ -17,11 +17,12 @@ CHECKPOINT = PHASES.index(Phase.CHECKPOINT)
 OTHER = PHASES.index(Phase.OTHER)
 STARTUP = PHASES.index(Phase.STARTUP)
 EXIT = PHASES.index(Phase.EXIT)
-FETCH = len(PHASES)  # Fetching the batch in hand.
-WORK = FETCH + 1  # Working on the batch in hand.
-GAP = WORK + 1  # No batch in hand: `forward` if a backward pass comes next, else `other`.
-PARKED = GAP + 1  # A FETCH and a WORK for each source of batches that no backward pass has claimed.
-MAX_PARKED = 8  # Sources within one step. Any more share the last pair.
+FETCH = len(PHASES)  # Fetching the current batch.
+WORK = FETCH + 1  # Working on the current batch.
+GAP = WORK + 1  # There is no current batch. This becomes `forward` if a backward pass comes next, and else `other`.
+# From here on, a FETCH and a WORK bucket for each loader whose batches no backward pass has followed yet.
+PARKED = GAP + 1
+MAX_PARKED = 8  # Few steps use more loaders. Any more share the last pair.
 COUNT = PARKED + 2 * MAX_PARKED
 
 STEP_PHASE_COUNT = len(STEP_PHASES)

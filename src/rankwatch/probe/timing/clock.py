@@ -52,7 +52,7 @@ class Clock:
         self.move(GAP, gap_was)
 
     def move(self, source: int, target: int) -> None:
-        """Give what a bucket has been charged to another."""
+        """Move all the time in one bucket to another."""
         seconds = self.seconds
         if seconds[source] > 0.0:
             seconds[target] += seconds[source]

@@ -1,7 +1,7 @@
-"""The timeline on a GPU's clock.
+"""Times the phases on a GPU's clock, without ever waiting for the GPU.
 
-Each switch records a pooled event on the compute stream. What the host did meanwhile to its buckets is queued
-behind the events, and replayed here once they have completed. Nothing waits for the device.
+Each switch of bucket records a pooled CUDA event on the compute stream. The host's other operations on its buckets are
+queued behind those events, and replayed here once the events have completed.
 """
 
 from collections import deque
@@ -14,11 +14,15 @@ from rankwatch.probe.slot import SlotWriter
 from rankwatch.probe.timing.buckets import STEP_PHASE_COUNT, WAIT
 from rankwatch.schema.slot import SECTIONS_AT, Column, Live
 
-MAX_EVENTS = 8192  # A sharded 100-layer model marks about 1,200 times in a pass, and a host leads by a few at most.
+# A sharded 100-layer model records about 1,200 events a pass, and the host is at most a few passes ahead.
+MAX_EVENTS = 8192
 MAX_QUEUED = 4 * MAX_EVENTS  # Past this, only the newest totals are kept. They are running totals, so none is lost.
 CAUGHT_UP_SECONDS = 0.001  # A device this close behind the host is being kept waiting by it.
-CLOCK_DRIFT = 1e-4  # The two clocks' rates differ by less, so the device's lag is let decay by this share of time.
-CLOSING_READS = 500  # A millisecond or so, in which an idle device completes the last event. A busy one is left.
+# The host's and the GPU's clocks drift apart by less, so the estimated lag decays by this share of time.
+CLOCK_DRIFT = 1e-4
+# Polls at exit, about a millisecond in all. An idle GPU completes the last event in that time, and a busy one isn't
+# waited for.
+CLOSING_READS = 500
 MEMORY_EVERY_SECONDS = 1.0  # The allocator's statistics are a dict of some hundred entries, too costly for each step.
 
 
@@ -48,7 +52,7 @@ class DeviceClock:
         self.mark(0, self.started_at)
 
     def follow_stream(self) -> None:
-        """Call where the current stream is the one that computes."""
+        """Record later events on the current stream. Call it where that is the stream that computes."""
         if not cuda.is_capturing():
             self.stream = cuda.current_stream(self.index)
 
@@ -87,7 +91,7 @@ class DeviceClock:
             self._read_memory()
 
     def read(self) -> None:
-        """Replay as far as the device has got. Only the training thread may call this."""
+        """Replay the queue up to the first event that hasn't completed. Only the training thread may call this."""
         if cuda.is_capturing():
             return
         queue = self._queue
@@ -96,9 +100,9 @@ class DeviceClock:
             replay(*arguments)
 
     def is_waiting(self, bucket: int) -> bool | None:
-        """Whether the device is held up by other ranks or by its own work, and None if it has nothing left to do.
+        """Return True if the GPU waits for other ranks, False if it is busy with its own work, and None if it is idle.
 
-        This is the one call for another thread, and only in a hang: a query from there breaks a graph capture.
+        Only this method may be called from another thread, and only in a hang: its queries break a CUDA graph capture.
         """
         for event, _, arguments in tuple(self._queue):
             if event is not None and not event.query():

@@ -1,6 +1,7 @@
 // Keeps the page's state, follows the job, and wires the controls.
 
-const LOST_AFTER_MS = 10000; // A dead tunnel accepts a request and never answers it.
+// A dead SSH tunnel accepts a request and never answers it, so only a timeout shows the loss.
+const LOST_AFTER_MS = 10000;
 const saved = JSON.parse(byId("saved").textContent);
 let overview = saved?.overview, opened = null, hangSeen = null;
 

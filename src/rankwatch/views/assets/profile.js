@@ -22,8 +22,8 @@ const PROFILE_FIGURES = [
 ];
 
 const profile = {
-  table: null, // On show. Only another table ever replaces it.
-  progress: {}, // The hub's last word on requests.
+  table: null, // The table that is shown. It stays until another table replaces it.
+  progress: {}, // The state of profile requests, from the latest overview.
   message: null, // What became of this viewer's last click.
   rank: null,
   sort: null, // {field, descending}, or null for the model's order.
@@ -124,7 +124,7 @@ async function fetchProfile() {
   return table.state === "ready";
 }
 
-// Takes the hub's word from an overview. A periodic profile doesn't replace a table that someone may be reading.
+// Updates the request state from an overview. A periodic profile doesn't replace a table that someone may be reading.
 async function followProfile(progress, fetchedAt) {
   if (fetchedAt < profile.askedAt) return;
   const before = profile.progress;
@@ -168,7 +168,7 @@ async function showLastProfile() {
   drawProfile();
 }
 
-// A plain link couldn't carry the token.
+// Downloads the trace with fetch, since a plain link can't carry the token.
 async function downloadTrace() {
   const { id, trace } = profile.table;
   profile.message = "Fetching the trace…";

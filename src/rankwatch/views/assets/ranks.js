@@ -19,7 +19,7 @@ function drawRanks({ ranks, end, paused_seconds, phase_names: names }) {
   fill(byId("ranks-title"), `Each rank's step${paused_seconds ? ", before the pause" : ""}`);
   const wanted = byId("filter").value.trim().toLowerCase().replace(/^rank\s*/, "");
   let rows = ranks.filter((row) => (/^\d+$/.test(wanted) ? row.rank === +wanted : row.node.toLowerCase().includes(wanted)));
-  // Where all fit, only blame moves a row. Noise would have them swap places under the pointer.
+  // If all ranks fit, sort by rank with culprits first. Otherwise noise would swap rows under the pointer.
   if (rows.length <= SHOWN_RANKS) rows = rows.sort((a, b) => !a.blamed - !b.blamed || a.rank - b.rank);
   const longest = ranks.reduce((most, row) => Math.max(most, row.phases?.reduce((a, b) => a + b) ?? 0), 0);
   byId("filter").hidden = ranks.length <= SHOWN_RANKS && !wanted;

@@ -18,7 +18,7 @@ function drawStacks() {
     paged("stacks", stacks.stacks, SHOWN_STACKS, "in groups", (page) => el("div", {}, page.map(fold))));
 }
 
-// The stacks on show stay until newer ones have come: they may be the last that the job gives.
+// Keep the shown stacks until newer ones arrive, since they may be the last that the job gives.
 async function takeStacks() {
   [takingStacks, stacksNews] = [true, "Asking every rank…"];
   drawStacks();

@@ -1,11 +1,11 @@
-// Figures in words, as the console writes them.
+// Formats numbers and times as the console does.
 
 const UNKNOWN = "–";
 const orUnknown = (write) => (value) => (value == null ? UNKNOWN : write(value));
 const whole = orUnknown((value) => Math.round(value).toLocaleString("en-US"));
 const amount = orUnknown((value) => (value >= 100 ? whole(value) : String(+value.toPrecision(3))));
 const percent = orUnknown((ratio) => `${Math.round(100 * ratio)}%`);
-// For shares that may be tiny, and mustn't read as nothing.
+// Formats a share so that a tiny one doesn't read as zero.
 const share = orUnknown((ratio) => (ratio > 0 && ratio < 1e-4 ? "<0.01%" : `${(100 * ratio).toFixed(!ratio ? 0 : ratio < 0.01 ? 2 : 1)}%`));
 const rate = orUnknown((value) => (value && value < 0.01 ? (+value.toPrecision(4)).toExponential() : String(+value.toPrecision(4))));
 const plural = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
@@ -24,7 +24,8 @@ const clock = (time, seconds = true) => new Date(time * 1e3).toTimeString().slic
 const day = (time) => new Date(time * 1e3).toLocaleDateString("en-US", { month: "short", day: "numeric" });
 const moment = (time) => `${day(time)}, ${clock(time)}`;
 const zoneAt = (time) => new Date(time * 1e3).toLocaleTimeString("en-US", { timeZoneName: "short" }).split(/\s/).at(-1);
-const fullMoment = (time) => `${day(time)}, ${new Date(time * 1e3).getFullYear()} at ${clock(time)} ${zoneAt(time)}`; // For a reader elsewhere, or later.
+// With the time zone, for someone who reads it elsewhere or later.
+const fullMoment = (time) => `${day(time)}, ${new Date(time * 1e3).getFullYear()} at ${clock(time)} ${zoneAt(time)}`;
 const frameText = (frame) => `${frame.file}:${frame.line}, in ${frame.function}`;
 
 function nameRanks(ranks, listed = 8) {
