@@ -19,12 +19,17 @@ def size(seed: int) -> int:
 
 
 def healthy(seed: int) -> str:
+    """Judge a simulated job that has no fault, and say whether anything was found."""
     verdicts = Simulation(seed, size(seed), 1000).judge()
     return "warned" if verdicts.warnings else "only info" if verdicts.findings else "silent"
 
 
 def faulty(seed: int) -> str:
-    """One rank, a few or a node of eight, 10 to 100% slow in one phase, from the start or later, steadily or not."""
+    """Judge a simulated job with a straggler, and say whether it was named exactly.
+
+    The culprit is one rank, a few, or a node of eight. It is 10 to 100% slow in one phase, from the start or later, in
+    every step or every fourth.
+    """
     job = Simulation(seed, size(seed), 300)
     random, ranks = job.random, job.ranks
     slow = random.choice(ranks, min(random.choice([1, 1, 3]), ranks // 2), replace=False).tolist()

@@ -1,6 +1,6 @@
-"""Kills or stops the agent or the hub 50 times during one job, and checks that nothing comes of it.
+"""Kills or stops the agent or the hub 50 times during one job, and checks that training and findings are unharmed.
 
-A learning-rate fault is planted three times meanwhile. Each must give one finding, and nothing else may.
+A learning-rate fault is planted three times meanwhile. Each must give one finding, and there must be no other.
 """
 
 import argparse
@@ -22,7 +22,7 @@ FAULTS = 3
 def disturb(job, rng):
     module = rng.choice(["rankwatch.agent", "rankwatch.hub"])
     job.until(lambda: job.pids(module), module)
-    time.sleep(rng.uniform(0, 3))  # So that some strikes fall in a restart.
+    time.sleep(rng.uniform(0, 3))  # So that some kills come while the process is restarting.
     if rng.random() < 0.5:
         job.kill(module)
         return f"killed {module}"

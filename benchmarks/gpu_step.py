@@ -1,4 +1,4 @@
-"""What rankwatch adds to the step of a transformer that keeps a GPU busy, over launches with it off and on in turn."""
+"""Measures what rankwatch adds to the step of a GPU-bound transformer, by launching it with rankwatch off and on."""
 
 import sys
 import tempfile

@@ -1,4 +1,4 @@
-"""How costs grow: `rankwatch analyze` with ten times the ranks, and a hub over a simulated month."""
+"""Measures how costs grow: of `rankwatch analyze` with ten times the ranks, and of a hub over a simulated month."""
 
 import os
 import subprocess
@@ -25,7 +25,7 @@ FAULTS_IN_A_DAY = 36  # So that the hub has more findings than it keeps, by the 
 
 
 def analyze(ranks, folder):
-    """The command's CPU seconds and peak bytes."""
+    """Run `rankwatch analyze` on a simulated table, and return its CPU seconds and peak memory in kB."""
     rows = Simulation(0, ranks, TABLE_STEPS, seconds=1.0).slow([ranks // 3], 0.3).rows()
     entries = ((row.step, 1, row.values[:, list(COLUMNS.values())]) for row in rows)
     write_table(folder / "steps.csv", list(COLUMNS), entries, {})
@@ -38,7 +38,7 @@ def analyze(ranks, folder):
 
 
 def month(folder):
-    """The process's bytes and the run folder's, at the end of each day."""
+    """Simulate a month, and return the process's memory and the run folder's size at the end of each day."""
     fleet, days = Fleet(MONTH_RANKS, folder, step_seconds=STEP_SECONDS), []
     steps = 86_400 // STEP_SECONDS // FAULTS_IN_A_DAY
     for day in range(MONTH_DAYS):

@@ -1,4 +1,4 @@
-"""How soon and how well leaks are forecast, and how often innocent memory alarms, in simulated jobs."""
+"""Measures in simulated jobs how early and how well leaks are forecast, and how often a healthy job is warned."""
 
 import argparse
 import math
@@ -15,7 +15,7 @@ FREE = 60 * GIB
 
 
 def leak(seed: int) -> tuple[float, float]:
-    """The share of its time after which it was a warning, and the error of the forecast then."""
+    """Simulate a leak. Returns the share of its time to exhaustion at the warning, and the forecast's error then."""
     chance = random.Random(seed)
     lasts = math.exp(chance.uniform(math.log(40), math.log(80_000)))
     onset, rate = chance.randrange(100), FREE / lasts
@@ -36,7 +36,11 @@ def leak(seed: int) -> tuple[float, float]:
 
 
 def alarms(seed: int, seconds: int) -> bool:
-    """Noise of up to 2 GiB a rank, a cache that fills within 30 seconds, garbage, and a checkpoint every 10 minutes."""
+    """Whether a simulated job with no leak gets a warning.
+
+    It has noise of up to 2 GiB a rank, a cache that fills within 30 seconds, garbage, and a checkpoint every 10
+    minutes.
+    """
     chance = random.Random(seed)
     noise, cache, garbage, spike = (chance.choice([0, chance.uniform(0, most * GIB)]) for most in (2, 6, 1, 4))
     fills_in, collected_every = chance.uniform(1, 30), chance.randrange(2, 30)

@@ -1,6 +1,6 @@
-"""What a look at a large job costs: the hub's time for one overview, and the commands' start.
+"""Measures the cost of viewing a large job: the hub's time for one overview, and the time of `top` and `report`.
 
-Times are CPU seconds, and each is given as a ratio to a plainer thing from the same run.
+Times are CPU seconds. Each is also given as a ratio to a simpler operation in the same run, to compare machines.
 """
 
 import gzip

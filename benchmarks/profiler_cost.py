@@ -1,4 +1,4 @@
-"""What a profile costs the Conformer example on one core, in CPU time and as ratios to a plain step."""
+"""Measures the CPU time of profiling the Conformer example on one core, as ratios to an unprofiled step."""
 
 import runpy
 import time

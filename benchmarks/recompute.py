@@ -1,6 +1,6 @@
 """Peak memory and step time on residual chains: unplanned, with `checkpoint_sequential`, and with a plan.
 
-Memory is read at the allocator. The variants take turns at steps, so that all meet the same noise.
+Memory is read at the allocator. The variants' steps are interleaved, so that noise affects all alike.
 """
 
 import argparse
@@ -63,7 +63,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     torch.set_num_threads(1)
-    torch.set_flush_denormal(True)  # Deep chains make them, and they slow a CPU many times over.
+    torch.set_flush_denormal(True)  # Deep chains produce denormal numbers, which slow a CPU many times over.
     for depth in options.depths:
         compare(depth, options.rounds)
 

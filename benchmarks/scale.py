@@ -27,8 +27,9 @@ from rankwatch.detectors.liveness.hang_timeout import MIN_HANG_TIMEOUT_SECONDS
 from rankwatch.hub.http.access import allow_many_connections
 
 TOKEN = "the-simulated-jobs-token"
-JOIN_SECONDS, WARM_SECONDS, STEADY_SECONDS = 4, 15, 64  # The last holds one round of checks of 16,384 ranks.
-SCRAPE_SECONDS = 3  # Far oftener than Prometheus would, so as to meet the hub at its busiest.
+# The steady part is long enough for one round of consistency checks on 16,384 ranks.
+JOIN_SECONDS, WARM_SECONDS, STEADY_SECONDS = 4, 15, 64
+SCRAPE_SECONDS = 3  # Far more often than Prometheus scrapes, so that some scrapes meet the hub at its busiest.
 
 
 @dataclass
@@ -52,7 +53,7 @@ def fetch_metrics(port):
 
 
 async def scrape(prometheus, port, training, result):
-    """From a process of its own, so that the simulated agents' queue isn't timed."""
+    """Scrape /metrics repeatedly, from another process, so that the simulated agents' load isn't in the timing."""
     while True:
         step = training.step
         seconds, series, judged = await asyncio.wrap_future(prometheus.submit(fetch_metrics, port))
@@ -62,7 +63,7 @@ async def scrape(prometheus, port, training, result):
 
 
 async def until_said(agent, words):
-    """How long it takes for the job's console to say so."""
+    """Wait until the job's console has printed these words, and return how long that took."""
     started_at = time.monotonic()
     while not any(words in text for text in agent.console):
         assert time.monotonic() - started_at < 90, f"the console never said {words}: {agent.console}"
@@ -101,7 +102,7 @@ async def drive(tasks, prometheus, ranks, hub, http_port, agents_port):
         result.cores = (sum(hub.cpu_times()[:2]) - cpu_seconds) / STEADY_SECONDS
 
         training.slow, step = ranks // 3, training.step
-        while training.step == step:  # The step under way is as it was.
+        while training.step == step:  # The step under way is not slowed yet.
             await asyncio.sleep(0.01)
         began_at = training.step_at
         result.straggler_seconds = await until_found(session, kind="straggler", ranks=[training.slow]) - began_at

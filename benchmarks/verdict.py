@@ -1,4 +1,4 @@
-"""How a benchmark ends."""
+"""Prints a benchmark's checks, and gives its exit status."""
 
 
 def conclude(checks):

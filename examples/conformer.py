@@ -20,7 +20,7 @@ MELS, SYMBOLS, HEADS, KERNEL = 80, 32, 4, 15
 
 
 class Utterances(Dataset):
-    """Noise in the shape of log-mel frames, each with a transcript."""
+    """Random data in the shape of log-mel frames, each with a transcript."""
 
     def __init__(self, count, frames):
         self.count, self.frames = count, frames

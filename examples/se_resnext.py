@@ -28,7 +28,7 @@ def convolve(inputs, outputs, kernel, stride=1, groups=1):
 
 
 class Block(nn.Module):
-    """A grouped bottleneck, whose channels are then weighed by their means over the image."""
+    """A ResNeXt bottleneck with squeeze-and-excitation, which scales channels by their means over the image."""
 
     def __init__(self, inputs, outputs, stride):
         super().__init__()
@@ -68,7 +68,7 @@ class SEResNeXt(nn.Module):
 
 
 class Photos(Dataset):
-    """Noise of a photo's size, scaled down, in place of reading and decoding one."""
+    """Random images of a photo's size, scaled down. Making them stands in for reading and decoding files."""
 
     def __init__(self, side):
         self.side = side

@@ -1,4 +1,4 @@
-"""The model and data that these examples share. None of it knows of rankwatch.
+"""The model and data that these examples share. None of it uses rankwatch.
 
 The model sleeps where a real one would compute, so several ranks fit on a laptop and each phase's time is known.
 STEPS sets the length of a run, and SLOW_RANK gives that rank slow storage.
@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 STEPS = int(os.environ.get("STEPS", 200))
 SLOW_RANK = int(os.environ.get("SLOW_RANK", -1))
 BATCH, WIDTH = 8, 32
-FORWARD_SECONDS, BACKWARD_SECONDS = 0.01, 0.02  # Of one block.
+FORWARD_SECONDS, BACKWARD_SECONDS = 0.01, 0.02  # The time that one block takes.
 
 
 @torch.library.custom_op("toy::work", mutates_args=())

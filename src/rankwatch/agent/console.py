@@ -1,4 +1,4 @@
-"""Writes to the job's stderr from a thread, since whatever reads it may have stopped."""
+"""Writes to the job's stderr from a thread, so that a full pipe never blocks the agent."""
 
 import queue
 import threading
@@ -6,8 +6,8 @@ from contextlib import suppress
 
 from rankwatch.base.text import line, write_stderr
 
-MAX_QUEUED = 1000
-FLUSH_SECONDS = 2.0
+MAX_QUEUED = 1000  # Far more than a job says. If nothing reads stderr, further lines are dropped.
+FLUSH_SECONDS = 2.0  # How long an exiting agent waits for a blocked stderr.
 
 
 class Console:

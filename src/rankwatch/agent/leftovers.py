@@ -5,10 +5,11 @@ from contextlib import suppress
 
 from rankwatch.base.node_folder import NodeFolder, name_prefix
 
-MIN_AGE_SECONDS = 60.0  # A younger folder may be one whose first rank is just making its slot.
+MIN_AGE_SECONDS = 60.0  # A younger folder may belong to a job whose first rank is still creating its slot.
 
 
 def sweep(own: NodeFolder) -> None:
+    """Remove every other node folder that is old and has neither a live rank nor an agent."""
     for path in own.path.parent.glob(name_prefix() + "*"):
         folder = NodeFolder(path)
         with suppress(OSError):

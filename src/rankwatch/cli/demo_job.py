@@ -20,11 +20,11 @@ import rankwatch
 VOCABULARY, LENGTH, WIDTH, BATCH = 64, 32, 64, 16
 FAULTY_RANK = 1
 HEALTHY_SECONDS = 4.0
-KEPT_CRASH_SECONDS = 30.0  # A crash can't be kept running, so under --keep it leaves time to open the page.
-LEAST_SECONDS = {"straggler": 14.0, "healthy": 8.0}  # After the onset. Others end soon after their verdict,
-MOST_SECONDS = 90.0  # or without one.
-AFTERMATH_SECONDS = 2.0
-LEAK_BYTES = 2 << 30  # Over `MOST_SECONDS`, and never more than a quarter of what is free.
+KEPT_CRASH_SECONDS = 30.0  # Under --keep, the crash comes late enough to leave time to open the page.
+LEAST_SECONDS = {"straggler": 14.0, "healthy": 8.0}  # The least time to run on after the fault begins.
+MOST_SECONDS = 90.0  # The job ends this long after the fault begins, even with no verdict.
+AFTERMATH_SECONDS = 2.0  # How long the job runs on after its verdict.
+LEAK_BYTES = 2 << 30  # Leaked over `MOST_SECONDS`, but never more than a quarter of the free memory.
 STORIES = {
     "straggler": "starts to read its data slowly",
     "hang": "waits for a lock that nobody releases",
@@ -70,8 +70,8 @@ class LanguageModel(nn.Module):
         return logits
 
 
-class Plot:
-    """When the fault begins, and when the job has shown enough."""
+class Schedule:
+    """Decides when the fault begins and when the job ends."""
 
     def __init__(self, fault: str, mode: str, parent: str) -> None:
         self.fault, self._keep, self._parent = fault, mode == "keep", int(parent)
@@ -98,21 +98,21 @@ class Plot:
         lock.release()
 
 
-def plant(plot: Plot, data: Sequences, optimizer: torch.optim.Optimizer, step: int) -> None:
-    print(f"step {step:4}  rank {FAULTY_RANK} {STORIES[plot.fault]}", flush=True)
-    if plot.fault == "straggler":
-        data.read_seconds = max(plot.seconds / step / BATCH, 0.001)
-    elif plot.fault == "hang":
+def plant(schedule: Schedule, data: Sequences, optimizer: torch.optim.Optimizer, step: int) -> None:
+    print(f"step {step:4}  rank {FAULTY_RANK} {STORIES[schedule.fault]}", flush=True)
+    if schedule.fault == "straggler":
+        data.read_seconds = max(schedule.seconds / step / BATCH, 0.001)
+    elif schedule.fault == "hang":
         data.lock.acquire()
-        threading.Thread(target=plot.release_at_the_end, args=(data.lock,), daemon=True).start()
-    elif plot.fault == "crash":
+        threading.Thread(target=schedule.release_at_the_end, args=(data.lock,), daemon=True).start()
+    elif schedule.fault == "crash":
         data.corrupt = True
-    elif plot.fault == "lr-mismatch":
+    elif schedule.fault == "lr-mismatch":
         optimizer.param_groups[0]["lr"] /= 2
 
 
 def main() -> None:
-    plot = Plot(*sys.argv[1:])
+    schedule = Schedule(*sys.argv[1:])
     rankwatch.init(run=time.strftime("demo-%Y%m%d-%H%M%S"))
     rank, gpus = int(os.environ["RANK"]), torch.cuda.device_count()
     device = torch.device("cuda", rank % gpus) if gpus else torch.device("cpu")
@@ -136,20 +136,25 @@ def main() -> None:
             loss.backward()
             optimizer.step()
             if (step := step + 1) == 1:
-                plot.started_at = time.monotonic()
-            over = torch.tensor(int(plot.is_over()), device=device)
+                schedule.started_at = time.monotonic()
+            over = torch.tensor(int(schedule.is_over()), device=device)
             dist.all_reduce(over)  # Both ranks must stop at the same step.
             if over.item():
                 dist.destroy_process_group()
                 return
-            if rank == 0 and plot.seconds >= 4 * told:
-                told = int(plot.seconds // 4) + 1
+            if rank == 0 and schedule.seconds >= 4 * told:
+                told = int(schedule.seconds // 4) + 1
                 print(f"step {step:4}  loss {loss.item():.3f}", flush=True)
-            if rank == FAULTY_RANK and plot.fault in STORIES and plot.seconds > plot.onset_seconds and not planted:
+            if (
+                rank == FAULTY_RANK
+                and schedule.fault in STORIES
+                and schedule.seconds > schedule.onset_seconds
+                and not planted
+            ):
                 planted = True
-                plant(plot, data, optimizer, step)
-            due = int(leak_bytes * min((plot.seconds - plot.onset_seconds) / MOST_SECONDS, 1))
-            if planted and plot.fault == "leak" and due > kept_bytes:
+                plant(schedule, data, optimizer, step)
+            due = int(leak_bytes * min((schedule.seconds - schedule.onset_seconds) / MOST_SECONDS, 1))
+            if planted and schedule.fault == "leak" and due > kept_bytes:
                 kept.append(b"x" * (due - kept_bytes))
                 kept_bytes = due
 

@@ -1,4 +1,4 @@
-"""The job that `rankwatch doctor` runs. Each phase has a planted cost, and the job times it by itself."""
+"""The job that `rankwatch doctor` runs. Each phase takes a set time, which the job also measures without rankwatch."""
 
 import json
 import os
@@ -21,10 +21,12 @@ STEPS = 30
 DATA_SECONDS = (0.010, 0.035)  # By rank, so that rank 0 waits for rank 1.
 FORWARD_SECONDS, BACKWARD_SECONDS, OPTIMIZER_SECONDS = 0.020, 0.030, 0.010
 PHASES = ("data", "forward", "backward", "wait", "optimizer")
-CALIBRATION_CYCLES = 10**8
+CALIBRATION_CYCLES = 10**8  # About 50 ms on a GPU, which is far longer than a kernel's launch.
 
 
 class Host:
+    """Spends and measures time on the CPU."""
+
     def spend(self, seconds: float) -> None:
         time.sleep(seconds)
 
@@ -35,11 +37,11 @@ class Host:
         return float(end - start)
 
     def settle(self) -> None:
-        """Wait for what was queued."""
+        """Wait for queued work to finish. The CPU queues none."""
 
 
 class Gpu(Host):
-    """Costs are kernels, which the host doesn't wait for. A monitor that timed the host would see nothing."""
+    """Spends time in kernels, which the host doesn't wait for. A monitor that timed only the host would miss it."""
 
     def __init__(self) -> None:
         for _ in range(3):  # The first rounds bring the clock up.
@@ -65,7 +67,7 @@ class Gpu(Host):
 
 
 def train(rank: int, device: torch.device, clock: Host) -> list[list[Any]]:
-    """Each step's marks, which bound `PHASES`."""
+    """Train, and return for each step the time marks between which its `PHASES` lie."""
     marks: list[list[Any]] = []
 
     class Samples(Dataset[torch.Tensor]):

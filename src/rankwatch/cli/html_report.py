@@ -22,7 +22,7 @@ from rankwatch.views.page import saved_page
 from rankwatch.views.pause import with_saved_pause
 from rankwatch.views.profile import Table, table_of
 
-CHARTED_RANKS = 64  # The worst ones. Each adds some kilobytes to a file that is meant for a ticket.
+CHARTED_RANKS = 64  # Only the worst ranks get charts. Each adds kilobytes to a file that should fit in a ticket.
 PROFILE_ROWS = 4000  # About 2 MB. Past them, whole ranks are left out of the profile.
 
 
@@ -46,7 +46,7 @@ def page_of(run: Run) -> bytes:
 
 
 def _profile(run: Run) -> Table:
-    """The run's newest profile. A damaged one is reported in its place, and doesn't cost the rest of the report."""
+    """The table of the run's newest profile. If that is damaged, a note says so and the report goes on."""
     if not (run.path / NEWEST).is_file():
         return Table(state="none")
     try:

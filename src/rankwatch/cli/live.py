@@ -38,7 +38,7 @@ class LiveHub:
             raise InputError(f"{self.url} is no hub of this release. Use the rankwatch that the job uses") from None
 
     def _ask(self, method: str, route: str, body: bytes | None) -> bytes:
-        """With no proxy and no redirect, so that the token goes nowhere else."""
+        """Send a request, and return the body. It uses no proxy and follows no redirect, so the token can't leak."""
         url = urlsplit(self.url)
         kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
         headers = {"Content-Type": "application/json"} if body is not None else {}
@@ -66,6 +66,7 @@ def add_url_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def find_hub(url: str | None) -> LiveHub:
+    """The hub at `url`, or with no `url` that of the user's only job on this node."""
     local = _local_hubs()
     if url is not None:
         url = _base_of(url)
@@ -80,7 +81,7 @@ def find_hub(url: str | None) -> LiveHub:
 
 
 def _base_of(url: str) -> str:
-    """Takes what the job's first line printed, or a bare HOST:PORT."""
+    """The hub's base URL, from a URL that the job printed or from HOST:PORT."""
     with suppress(ValueError):
         parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not parts.username:
@@ -89,6 +90,7 @@ def _base_of(url: str) -> str:
 
 
 def _local_hubs() -> list[LiveHub]:
+    """The running hubs of this user's jobs on this node, found through their node folders."""
     hubs = []
     for base in set(bases()):
         for path in base.glob(name_prefix() + "*"):

@@ -10,8 +10,12 @@ from pathlib import Path
 def launch(
     script: str, folder: Path, ranks: int, arguments: list[str], environ: Mapping[str, str]
 ) -> subprocess.Popen[bytes]:
-    """Its output is a pipe, which closes only when the monitor has had its last word. Ctrl-C doesn't reach it."""
-    # Lines in an installed package are never blamed, so the script runs from a copy.
+    """Start a script of this package under torchrun.
+
+    Its output is a pipe that closes only once the agent has printed the summary too. It has its own session, so Ctrl-C
+    doesn't reach it.
+    """
+    # Findings never point to a line in an installed package, so the script runs from a copy.
     copy = shutil.copy(Path(__file__).with_name(script), folder / "train.py")
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     return subprocess.Popen(

@@ -1,4 +1,4 @@
-"""The last check of `rankwatch doctor`: a real job, whose measured phases must match those that it timed itself."""
+"""The last check of `rankwatch doctor`: runs a real job, and compares rankwatch's phase times with the job's own."""
 
 import json
 import os
@@ -21,12 +21,12 @@ from rankwatch.state.window import COLUMNS
 from rankwatch.views.terminal import milliseconds
 
 TIMEOUT_SECONDS = 180.0  # Torch can take a minute to load from a cold network file system.
-TOLERANCE_SECONDS, TOLERANCE_RATIO = 0.003, 0.1  # The greater holds. The least planted cost is 10 ms.
+TOLERANCE_SECONDS, TOLERANCE_RATIO = 0.003, 0.1  # The larger one applies. The shortest phase takes 10 ms.
 _UNTESTED = "rankwatch hooks private parts of torch. Upgrade rankwatch, or use the torch that its README names."
 
 
 def ranks_for(gpus: int) -> int:
-    """Two ranks on one GPU would take turns, and spoil each other's times."""
+    """How many ranks the trial runs. Two ranks on one GPU would distort each other's times."""
     return 1 if gpus == 1 else 2
 
 
@@ -39,8 +39,8 @@ def run_trial(gpus: int) -> list[Result]:
             try:
                 output = job.communicate(timeout=TIMEOUT_SECONDS)[0].decode(errors="replace").splitlines()
             except subprocess.TimeoutExpired:
-                mend = "See whether another job holds the GPUs, and rerun with NCCL_DEBUG=INFO."
-                return [Result("trial", Grade.FAIL, f"the job didn't end within {TIMEOUT_SECONDS:.0f} s", mend)]
+                advice = "See whether another job holds the GPUs, and rerun with NCCL_DEBUG=INFO."
+                return [Result("trial", Grade.FAIL, f"the job didn't end within {TIMEOUT_SECONDS:.0f} s", advice)]
             finally:
                 job.terminate()
         if job.returncode:
@@ -76,5 +76,5 @@ def judge_phases(rank: int, measured: Mapping[str, float], known: Mapping[str, f
         if not abs(measured[phase] - seconds) <= max(TOLERANCE_SECONDS, TOLERANCE_RATIO * seconds)
     ]
     pairs = ", ".join(f"{phase} {milliseconds(measured[phase])}/{milliseconds(known[phase])}" for phase in known)
-    mend = f"Don't trust {', '.join(wrong)} here. Rerun on an idle machine. If it stays: {_UNTESTED}"
-    return Result(f"rank {rank}", Grade.FAIL if wrong else Grade.OK, pairs, mend if wrong else "")
+    advice = f"Don't trust {', '.join(wrong)} here. Rerun on an idle machine. If it stays: {_UNTESTED}"
+    return Result(f"rank {rank}", Grade.FAIL if wrong else Grade.OK, pairs, advice if wrong else "")

@@ -1,4 +1,4 @@
-"""Puts a plan's segments on a model, and takes them off. No module is wrapped or renamed."""
+"""Applies a plan's segments to a model, and removes them. No module is wrapped or renamed."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -21,16 +21,17 @@ class Block:
 
     name: str
     kind: str  # The module's class.
-    turn: int = 0  # Which of the module's calls this is, and how many it has.
-    turns: int = 1
-    copies_inputs: bool = False  # The model overwrites them, so they can't be kept as they are.
+    turn: int = 0  # Which of the module's calls in a forward pass this is, from 0.
+    turns: int = 1  # How often the module is called in a forward pass.
+    copies_inputs: bool = False  # The model changes the inputs in place, so a copy must be kept.
 
 
 Segment = tuple[Block, ...]  # Blocks that are recomputed together, from the first one's input.
-_Role = tuple[Block, bool, bool]  # With whether it continues a segment, and whether it ends it.
+_Role = tuple[Block, bool, bool]  # A block, whether it continues a segment, and whether it ends the segment.
 
 
 def unwrap(model: object) -> nn.Module:
+    """The model inside any DDP and `torch.compile` wrappers."""
     if not isinstance(model, nn.Module):
         raise PlanError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
     if isinstance(model, nn.DataParallel):
@@ -62,7 +63,7 @@ def remove(model: nn.Module) -> None:
 
 
 class _Recomputed:
-    """Stands in for a module's `_call_impl`, which puts it outside the module's hooks, whenever they are added."""
+    """Replaces a module's `_call_impl`, so that recomputation includes the module's hooks, even ones added later."""
 
     def __init__(self, module: nn.Module, by_turn: dict[int, _Role]) -> None:
         self._module = module
@@ -86,7 +87,7 @@ class _Recomputed:
 
 
 def _restart_turns(model: nn.Module, _args: object) -> None:
-    """The last forward pass may have ended early."""
+    """Reset each module's count of calls before a forward pass, since the last one may have ended early."""
     if not torch.compiler.is_compiling():
         for module in model.modules():
             if isinstance(stand_in := vars(module).get("_call_impl"), _Recomputed):
@@ -94,7 +95,7 @@ def _restart_turns(model: nn.Module, _args: object) -> None:
 
 
 def _named_modules(module: nn.Module, name: str, seen: set[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
-    """As `named_modules`, without the level that `torch.compile` adds."""
+    """The modules by name, like `named_modules`, but without the `_orig_mod` level that `torch.compile` adds."""
     module = uncompiled(module)
     if module not in seen:
         seen.add(module)

@@ -1,7 +1,8 @@
-"""Cuts a traced forward pass into a chain of links, and estimates what each holds and needs.
+"""Cuts a traced forward pass into a chain of consecutive parts (links), and estimates the memory of each.
 
-No class is known by name. The first chain is the model's children, with every container opened. Each further chain
-opens the largest modules of the one before, so one of them is the repeated blocks, and later ones their parts.
+No module class is known by name. The first chain is the model's children, with containers replaced by their contents.
+Each further chain splits the largest modules of the one before. So one chain consists of the model's repeated blocks,
+and later ones of their parts.
 """
 
 from bisect import bisect_right
@@ -15,7 +16,7 @@ from rankwatch.planning.meter import Storage
 from rankwatch.planning.trace import Trace, Visit
 
 _MAX_CHAINS = 8  # Each at least halves the largest module, or goes a level down. Models are seldom deeper.
-_MAX_LINKS = 1200  # The search takes time by the cube of this: a few seconds. The first chain may be longer.
+_MAX_LINKS = 1200  # The search's time grows with the cube of this, to a few seconds. The first chain may be longer.
 
 
 @dataclass
@@ -26,15 +27,15 @@ class Link:
     follows: bool = False  # It takes an output of the link before, and so may share its segment.
     work: int = 0
     saved: int = 0  # What it holds for the backward pass, unless it is recomputed.
-    peak: int = 0  # The most that is alive while it runs either way, beyond what earlier links hold.
+    peak: int = 0  # Its peak in the forward or backward pass, beyond what earlier links hold.
     kept_first: int = 0  # The inputs that it holds if it begins a segment.
-    kept_later: int = 0  # And if it continues one.
-    extra_first: int = 0  # The parts of those two that aren't in `saved`.
-    extra_later: int = 0
+    kept_later: int = 0  # The inputs that it holds if it continues a segment.
+    extra_first: int = 0  # The part of `kept_first` that isn't in `saved`.
+    extra_later: int = 0  # The part of `kept_later` that isn't in `saved`.
 
 
 class Usage:
-    """Memory over time with nothing recomputed."""
+    """The memory in use at each operator of the trace, with nothing recomputed."""
 
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
@@ -81,7 +82,7 @@ def chains(usage: Usage) -> Iterator[list[Link]]:
 
 
 def _parts(visit: Visit) -> list[Visit]:
-    """Its children. One that runs no operator of its own is a container, and stands for its parts."""
+    """A module call's children. A child that runs no operator itself is a container, and is replaced by its parts."""
     parts = []
     for child in visit.children:
         is_container = child.children and sum(c.end - c.start for c in child.children) == child.end - child.start
@@ -120,6 +121,7 @@ def _links(usage: Usage, visits: list[Visit]) -> list[Link]:
 def _describe_block(
     link: Link, usage: Usage, visit: Visit, before: Visit | None, last_taker: dict[Storage, Visit]
 ) -> None:
+    """Fill in a link's block, its work, and the sizes of the inputs that it must keep to be recomputed."""
     copies = any(storage.written >= visit.start for storage, _ in visit.inputs)
     link.block = Block(visit.name, visit.kind, visit.turn, usage.trace.turns[visit.name], copies)
     link.work = int(usage.work_before[visit.end] - usage.work_before[visit.start])

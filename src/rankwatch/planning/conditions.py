@@ -1,4 +1,4 @@
-"""What a block's result depends on besides its inputs and weights: random state, autocast, modes and buffers."""
+"""Saves and restores the state that a block's result depends on: random state, autocast, train mode and buffers."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,7 +12,10 @@ _last_random_states: dict[torch.device, bytes] = {}
 
 
 class Conditions:
-    """Taken just before a block runs, so that it can run again to the same result and leave no mark."""
+    """The state just before a block runs.
+
+    With it the block can run again, to the same result and with no side effect.
+    """
 
     def __init__(self, block: nn.Module, inputs: list[Tensor]) -> None:
         self._modes = [(module, module.training) for module in block.modules()]
@@ -31,7 +34,7 @@ class Conditions:
         ]
 
     def drop_unused(self) -> None:
-        """Once the block has run, let go of the copies of constants."""
+        """Free the copies of buffers that are constant. Call it once the block has run."""
         # Batch norm's kernels and `.data` change a buffer without raising its version. So only large tables of whole
         # numbers, such as masks and quantized weights, are trusted to be constant.
         self._buffers = [
@@ -45,6 +48,7 @@ class Conditions:
 
     @contextmanager
     def restored(self) -> Iterator[None]:
+        """Put the saved state in place for the `with` block, and the current state back afterwards."""
         with ExitStack() as stack:
             for module, training in self._modes:
                 stack.callback(_refill, vars(module), dict(vars(module)))
@@ -62,7 +66,7 @@ class Conditions:
 
 
 def version(tensor: Tensor) -> int:
-    """It rises with each change in place."""
+    """The tensor's version counter, which rises with each in-place change."""
     return 0 if tensor.is_inference() else int(tensor._version)
 
 
@@ -73,12 +77,12 @@ def _refill(attributes: dict[str, Any], old: dict[str, Any]) -> None:
 
 
 def _has_generator(device: torch.device) -> bool:
-    """Asking a device that only fake tensors are on would create its context."""
+    """Whether the device's random state can be read without creating a context, as on a GPU with only fake tensors."""
     return device == _CPU or getattr(getattr(torch, device.type, None), "is_initialized", bool)()
 
 
 def _random_state(device: torch.device) -> bytes:
-    """The CPU's takes 5 kB, so blocks that draw no numbers share one copy."""
+    """The device's random state. An unchanged state is shared between blocks, since the CPU's takes 5 kB."""
     with torch._C._DisableTorchDispatch():
         tensor = torch.get_rng_state() if device == _CPU else torch.get_device_module(device).get_rng_state(device)
         state = tensor.numpy().tobytes()

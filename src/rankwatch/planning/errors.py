@@ -1,4 +1,4 @@
-"""The planner's error. It has a file of its own so that `import rankwatch` needs no torch."""
+"""The planner's error, and how it names a layer. This file imports no torch, so `import rankwatch` needs none."""
 
 from rankwatch.base.errors import InputError
 
@@ -8,7 +8,7 @@ class PlanError(InputError):
 
     def __init__(self, message: str, least_bytes: int | None = None) -> None:
         super().__init__(message)
-        self.least_bytes = least_bytes  # The least budget that can be met, where the budget is at fault.
+        self.least_bytes = least_bytes  # If the budget was too small, the smallest one that can be met.
 
 
 def layer(name: str, kind: str) -> str:

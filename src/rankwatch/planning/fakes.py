@@ -21,7 +21,7 @@ class Fakes:
     model: nn.Module
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    tensors: list[Tensor]  # All that exist before the forward pass.
+    tensors: list[Tensor]  # Every tensor that exists before the forward pass.
 
     def fresh(self) -> "Fakes":
         """A copy to run, since a forward pass may change the model and its inputs."""
@@ -36,7 +36,10 @@ class Fakes:
 
 
 def stays_real(tensor: Tensor) -> bool:
-    """Models branch on masks, lengths, counters and single random numbers, so those keep their values."""
+    """Whether a tensor keeps its values in the fake run.
+
+    Models branch on masks, lengths, counters and single random numbers, so integer tensors and scalars stay real.
+    """
     if tensor.is_floating_point() or tensor.is_complex():
         return tensor.dim() == 0 and not tensor.requires_grad
     return tensor.layout == torch.strided and tensor.untyped_storage().nbytes() <= _REAL_BYTES
@@ -75,6 +78,7 @@ def make_fakes(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
 
 def _refuse_unfit(model: nn.Module) -> None:
+    """Raise `PlanError` if the model has a TorchScript, lazy or sharded module."""
     for name, module in model.named_modules():
         weights = list(module.parameters(recurse=False))
         if isinstance(module, torch.jit.ScriptModule):

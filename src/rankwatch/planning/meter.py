@@ -16,14 +16,14 @@ from rankwatch.planning.misfits import check_operands
 
 NEVER = 1 << 62
 NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
-# Norms and activation functions are bound by memory, and have next to no FLOPs. A device does from about 10 (a CPU) to
-# 300 (an H100) in the time that it moves a byte.
+# The work charged for each byte of output, since norms and activation functions are memory-bound and have almost no
+# FLOPs. In the time that it moves a byte, a CPU does about 10 FLOPs and an H100 about 300.
 _FLOPS_PER_BYTE = 50
 
 
 @dataclass(eq=False)
 class Storage:
-    """Times are counts of operators run."""
+    """The lifetime of one tensor storage. Times are counted in operators run."""
 
     size: int  # 0 for what existed before the forward pass.
     born: int
@@ -86,6 +86,7 @@ class Meter(TorchDispatchMode):
 
 
 def _run(func: Any, args: Any, kwargs: Any, operands: list[Tensor]) -> Any:
+    """Run an operator. It runs on real values if its operands are real and its results may stay real."""
     if any(isinstance(operand, FakeTensor) for operand in operands) or func.namespace != "aten":
         return func(*args, **kwargs)
     if not func._schema.is_mutable and not func.is_view:

@@ -1,4 +1,4 @@
-"""Checks that real kernels make and fake ones leave out."""
+"""Repeats the checks of dtypes and embedding indices that real kernels make and fake tensors skip."""
 
 from typing import Any
 

@@ -8,12 +8,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
-_MAX_DEPTH = 4  # Of objects within objects. A key-value cache takes two, and a model may point at its whole trainer.
+# How deep to follow objects within objects. A key-value cache needs two levels. There is a limit because a model may
+# refer to its whole trainer.
+_MAX_DEPTH = 4
 _ATOMS = frozenset({type(None), bool, int, float, str})
 
 
 def replace_tensors(value: Any, replace: Callable[[Any], Any], *, modules: bool = False, of: type = Tensor) -> Any:
-    """`replace` is called once for each distinct tensor, in a fixed order. Modules are shared unless `modules`."""
+    """A copy of `value` in which each tensor is replaced by `replace(tensor)`.
+
+    `replace` is called once for each distinct tensor, in a fixed order. Modules are copied only if `modules` is set.
+    """
     return _Copier(replace, modules, of).copy(value, 0)
 
 
@@ -92,7 +97,10 @@ class _Copier:
 
 
 def _is_plain(value: Any) -> bool:
-    """Whether its attributes are all that there is to it. One with none may be a sentinel, known by identity."""
+    """Whether an object can be copied by copying its attributes.
+
+    An object with no attributes is not copied, since it may be a sentinel that is compared by identity.
+    """
     kind: Any = type(value)
     if kind is SimpleNamespace:
         return True

@@ -15,13 +15,13 @@ def uses_gpu() -> bool:
 
 
 def return_free_memory() -> None:
-    """glibc keeps freed memory resident, where it would hide a smaller peak behind an earlier one."""
+    """Give freed memory back to the system. glibc keeps it resident, which would hide a later, smaller peak."""
     with suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def reset_peak() -> bool:
-    """Whether it could be reset."""
+    """Reset the peak, and return whether that was possible."""
     if uses_gpu():
         torch.cuda.reset_peak_memory_stats()
         return True

@@ -11,12 +11,16 @@ from rankwatch.planning.blocks import Block, Segment
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _LISTED_SEGMENTS = 12  # With the rest of the plan, they fit one screen.
-_SAME_RATIO = 0.03  # An alternative this near to the plan tells nothing new.
+_SAME_RATIO = 0.03  # An alternative whose recompute ratio is this close to the plan's is not shown.
 
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """Its bytes are the peak of one forward and backward pass, beyond the weights, their gradients and the inputs."""
+    """Which blocks of a model to recompute, and the memory that this saves.
+
+    `baseline_bytes` and `planned_bytes` are the peak of one forward and backward pass. They exclude the weights, their
+    gradients and the inputs.
+    """
 
     baseline_bytes: int
     planned_bytes: int

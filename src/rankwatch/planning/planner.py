@@ -1,4 +1,4 @@
-"""Picks a plan by its estimate, and takes its figure from a run on fake tensors."""
+"""Chooses a plan by estimated memory, and then measures its peak in a run on fake tensors."""
 
 from collections.abc import Callable
 from functools import cache
@@ -16,9 +16,9 @@ from rankwatch.planning.plan import Plan
 from rankwatch.planning.search import Choice, best_choices
 from rankwatch.planning.trace import peak_bytes, record
 
-_WORTHWHILE = 0.98  # A smaller gain is within the prediction's error, and isn't worth more or smaller blocks.
-_AS_LOW = 0.998  # So that no block is recomputed for the sake of a few indices.
-_TRIES = 6  # Runs to meet a budget. Each learns the estimate's error from the last, so one or two are usual.
+_WORTHWHILE = 0.98  # A plan must be 2% better to win. Less is within the estimate's error, and not worth more blocks.
+_AS_LOW = 0.998  # Peaks this close count as equal, so that no block is recomputed just to save a few index tensors.
+_TRIES = 6  # The most fake runs to meet a budget. Each corrects the estimate, so one or two are usually enough.
 _SHOWN_RATIOS = (0.25, 0.5, 0.75)
 
 Measure = Callable[[tuple[Segment, ...]], int]
@@ -62,12 +62,13 @@ def make_plan(given: object, args: tuple[Any, ...], kwargs: dict[str, Any], budg
 
 
 def _least_memory(nothing: Choice, by_chain: list[list[Choice]], measure: Measure) -> Choice:
+    """The choice with the lowest measured peak."""
     best = nothing
     lowest = [
         next(choice for choice in choices if choice.estimated_bytes * _AS_LOW <= choices[-1].estimated_bytes)
         for choices in by_chain
     ]
-    # The most promising first, so that few need a run. Of those that are about as good, the coarsest.
+    # Try the lowest estimate first, so that few need a run. Among similar ones, prefer the larger blocks.
     for _, choice in sorted(enumerate(lowest), key=lambda pair: pair[1].estimated_bytes / _WORTHWHILE ** pair[0]):
         to_beat = measure(best.segments) * _WORTHWHILE
         if choice.estimated_bytes < to_beat and measure(choice.segments) < to_beat:
@@ -76,6 +77,7 @@ def _least_memory(nothing: Choice, by_chain: list[list[Choice]], measure: Measur
 
 
 def _least_work(nothing: Choice, by_chain: list[list[Choice]], measure: Measure, budget: float) -> Choice:
+    """The choice that recomputes the least and fits the budget. Raises `PlanError` if none fits."""
     if nothing.estimated_bytes <= budget:
         return nothing
     best = _least_memory(nothing, by_chain, measure)
@@ -103,6 +105,7 @@ def _least_work(nothing: Choice, by_chain: list[list[Choice]], measure: Measure,
 
 
 def _alternatives(nothing: Choice, by_chain: list[list[Choice]], work: float) -> tuple[tuple[float, int], ...]:
+    """The lowest estimated peak for a few amounts of recomputation, as (ratio, bytes), for the printed plan."""
     choices = [choice for choices in by_chain for choice in choices]
     shown = [nothing]
     for ratio in (*_SHOWN_RATIOS, 1.0):

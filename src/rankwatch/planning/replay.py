@@ -1,9 +1,9 @@
-"""Runs a block without keeping its activations, and runs it again when the backward pass asks for one.
+"""Runs a block without keeping its activations, and runs it again when the backward pass needs one.
 
-`torch.utils.checkpoint` takes one function, so it can't span blocks that the model's own loop calls, and it updates
-batch norm's statistics twice. Here each call is recorded, and a call whose input is the last call's output keeps
-only a note of that. References point only backwards, from autograd's graph to a call and on to the call before, so
-everything is freed as the backward pass moves on.
+`torch.utils.checkpoint` takes one function, so it can't span blocks that the model's own loop calls. It also updates
+batch norm's statistics twice. Here each call is recorded instead. If a call's input is the previous call's output, only
+that fact is kept, and not the tensor. References point only backwards, from autograd's graph to a call and from there
+to the previous call, so memory is freed as the backward pass proceeds.
 """
 
 from __future__ import annotations
@@ -31,12 +31,12 @@ thread = _ThreadState()
 
 
 class _Filled(Exception):
-    """Ends a replay at the last activation that is needed."""
+    """Raised to end a replay early, once the last needed activation is recomputed."""
 
 
 @dataclass(frozen=True, eq=False)
 class _Input:
-    """Either a kept tensor, or a position among the outputs of the call before."""
+    """One input of a call: either a kept tensor, or a position among the previous call's outputs."""
 
     kept: Tensor | None = None
     version: int = 0
@@ -62,11 +62,13 @@ class _Activation:
 
 
 def call_plainly(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """With the module's hooks, since FSDP gathers the weights in one."""
+    """Call a module without recomputation. Its hooks run, since FSDP gathers the weights in a hook."""
     return type(module)._call_impl(module, *args, **kwargs)
 
 
 class Call:
+    """One recorded call of a block, which can be run again."""
+
     def __init__(self, name: str, module: nn.Module, *, continues: bool, copies_inputs: bool) -> None:
         self._name = name
         self._module = module
@@ -126,7 +128,10 @@ class Call:
         return calls
 
     def _weights_are_in_place(self) -> bool:
-        """Not once an FSDP unit around the calls has ended: its weights are back only for its own backward pass."""
+        """Whether the segment's modules still have the weights that they ran with.
+
+        They don't once an enclosing FSDP unit has ended, since it gathers them again only for its own backward pass.
+        """
         return all(
             id(module._parameters.get(name)) == weight
             for call in self._segment()

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from rankwatch.planning.blocks import Segment
 from rankwatch.planning.chain import Link
 
-_WORK_STEPS = 500  # Work is rounded to this many parts of the chain's, and a block has at least one.
-_KEEP = -1
+_WORK_STEPS = 500  # The chain's work is rounded to this many units, to bound the table. Each block has at least one.
+_KEEP = -1  # In `ends`: the link keeps its activations, and begins no segment.
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Choice:
 
 
 def best_choices(links: list[Link]) -> list[Choice]:
-    """From the least work to the least memory."""
+    """The best segments for each amount of recomputation, ordered from the least work to the least memory."""
     total = sum(link.work for link in links) or 1
     steps = [max(round(link.work * _WORK_STEPS / total), 1) if link.block else 0 for link in links]
     spared = np.arange(sum(steps) + 1)
@@ -54,7 +54,7 @@ def best_choices(links: list[Link]) -> list[Choice]:
 
 
 def _segments_from(first: Link, sizes: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """For each length of segment: its peak while it is recomputed, and what it keeps until then."""
+    """For each length of a segment that begins at `first`: its peak in recomputation, and what it keeps until then."""
     saved, peak, kept, extra = sizes
     needed = saved.cumsum() - saved + peak + extra.cumsum() + first.extra_first - first.extra_later
     return np.maximum.accumulate(needed), kept.cumsum() + first.kept_first - first.kept_later

@@ -17,12 +17,15 @@ from rankwatch.planning.nested import replace_tensors
 from rankwatch.probe.timing.batch_size import batch_size
 
 _NOISE = 0.05  # Two timings of the same thing differ by a few percent.
-_PREFETCH_SHARE = 0.25  # A queue that holds more of the timed batches than this can flatter the loader by a third.
+_PREFETCH_SHARE = 0.25  # If more of the timed batches than this are prefetched, the loader can look a third too fast.
 
 
 @dataclass(frozen=True, repr=False)
 class Benchmark:
-    """Rates are the whole job's. Peaks are the highest rank's, and None where they can't be measured."""
+    """The result of `rankwatch.benchmark`.
+
+    Rates are for the whole job. Peaks are those of the highest rank, or None where they can't be measured.
+    """
 
     loader_samples_per_second: float
     fixed_samples_per_second: float
@@ -39,7 +42,7 @@ class Benchmark:
 
     @property
     def input_gain_ratio(self) -> float:
-        """Throughput with a perfect input pipeline, over what it is."""
+        """The throughput with a perfect input pipeline, divided by the actual throughput."""
         return self.fixed_samples_per_second / self.loader_samples_per_second
 
     def __repr__(self) -> str:
@@ -97,8 +100,8 @@ def compare_feeds(
         raise InputError(f"replicas is {replicas}, but the job has {plural(world_size, 'rank')}")
     count_samples = samples or (lambda batch: _samples_in(batch, loader))
 
-    # The fixed batch goes first, and with no workers running. If the step's slow first calls came with the loader's,
-    # its queue would fill meanwhile, and the timed steps would be fed from that.
+    # Time the fixed batch first, with no workers running. Otherwise the loader's queue would fill during the step's
+    # slow first calls, and the timed steps would be fed from that queue.
     batch = next(_epochs(loader))
     _check_count("samples(batch)", count_samples(batch), 1)
     same_batch = (replace_tensors(batch, lambda tensor: tensor) for _ in count())  # A step may pop its labels.

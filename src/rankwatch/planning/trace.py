@@ -1,4 +1,4 @@
-"""Runs a forward and a backward pass on fakes, and records what the modules take, give and save."""
+"""Runs a forward and a backward pass on fake tensors, and records each module's inputs, outputs and saved tensors."""
 
 from __future__ import annotations
 
@@ -24,12 +24,12 @@ from rankwatch.planning.meter import NEEDS_VALUES, NEVER, Meter, Storage
 from rankwatch.planning.nested import tensors_in
 from rankwatch.planning.replay import call_plainly
 
-_LISTED_SHAPES = 4  # More no longer fit a line.
+_LISTED_SHAPES = 4  # More would not fit on the error's line.
 
 
 @dataclass(eq=False)
 class Visit:
-    """One call of a module. Times are the meter's."""
+    """One call of a module. Times are counted in operators run."""
 
     name: str
     kind: str
@@ -43,7 +43,7 @@ class Visit:
 
 @dataclass(eq=False)
 class Save:
-    """Autograd's hold on a tensor, for the backward pass."""
+    """A tensor that autograd saved for the backward pass, with when it was saved and released."""
 
     storage: Storage
     at: int
@@ -61,7 +61,7 @@ class Trace:
 
 
 def record(fakes: Fakes) -> Trace:
-    """Saved tensors are let go at once, so the trace shows how long each would live if it were recomputed."""
+    """Trace one step. Saved tensors are freed at once, so the trace shows how long each would live if recomputed."""
     recorder = _Recorder(fakes)
     for name, module in fakes.model.named_modules():
         vars(module)["_call_impl"] = partial(recorder.visit, name, module)
@@ -76,7 +76,7 @@ def record(fakes: Fakes) -> Trace:
 
 
 def peak_bytes(fakes: Fakes, segments: tuple[blocks.Segment, ...]) -> int:
-    """Of a run with the segments applied, through the same code as in training."""
+    """The peak memory of a fake step with the segments applied. It runs the same code as real training."""
     blocks.install(fakes.model, segments)
     meter = Meter(fakes.tensors)
     with _faking(fakes, meter):
@@ -85,7 +85,7 @@ def peak_bytes(fakes: Fakes, segments: tuple[blocks.Segment, ...]) -> int:
 
 
 class _Stub:
-    """Enough of a saved tensor to make another like it."""
+    """Replaces a saved tensor. It keeps only the shape, strides, dtype and device, from which a fake is remade."""
 
     def __init__(self, tensor: Tensor, save: Save, meter: Meter) -> None:
         self.remake = partial(
@@ -111,7 +111,7 @@ class _Recorder:
         self._count = 0
 
     def visit(self, name: str, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if not self.is_forward:  # The model's own checkpointing.
+        if not self.is_forward:  # The model's own checkpointing is running the module again.
             return call_plainly(module, *args, **kwargs)
         visit = Visit(name, type(module).__name__, self.turns.get(name, 0), self.meter.now)
         self.turns[name] = visit.turn + 1
@@ -148,7 +148,7 @@ class _Recorder:
         return tensor
 
     def _number(self, tensor: Tensor) -> int:
-        """The same for as long as the tensor lives unchanged."""
+        """A number that identifies a tensor for as long as it lives and is not changed in place."""
         key = id(tensor), version(tensor)
         if key not in self._numbers or self._numbers[key][0]() is not tensor:
             self._count += 1
@@ -158,7 +158,7 @@ class _Recorder:
 
 @contextmanager
 def _faking(fakes: Fakes, meter: Meter) -> Iterator[None]:
-    log = logging.getLogger("torch._subclasses.fake_tensor")  # It would print a traceback for each misfit.
+    log = logging.getLogger("torch._subclasses.fake_tensor")  # It would print a traceback for each bad input.
     with ExitStack() as stack:
         stack.callback(setattr, log, "disabled", log.disabled)
         log.disabled = True
@@ -178,7 +178,7 @@ def _forward(fakes: Fakes) -> Any:
 
 
 def _backward(output: Any) -> None:
-    """From the model's loss if it returns one, and otherwise from one that takes as much memory as cross entropy."""
+    """Run the backward pass from the model's loss, or if it returns none, from one as large as cross entropy."""
     tensors = [tensor for tensor in tensors_in(output) if tensor.requires_grad]
     if not tensors:
         raise PlanError("no output of the model needs a gradient, so it has no backward pass to plan")

@@ -37,12 +37,12 @@ def analyze_dumps(folder: Path) -> list[Finding]:
     world_size = 1 + max(*dumps, *problems, *(max(ranks) for ranks in members.values()), 0)
     missing = [rank for rank in range(world_size) if rank not in dumps]
     problems = skipped_files(folder, missing) | problems if missing else problems
-    # Gloo lists no members, so a group's are the ranks that have used it.
+    # Gloo's dumps don't list a group's members, so count the ranks that have used it.
     users = Counter(key for dump in dumps.values() for key in dump.flight.enqueued)
     sizes = {key: max(count, 2) for key, count in users.items()} | {DEFAULT_GROUP: world_size}
     sizes |= {key: len(ranks) for key, ranks in members.items()}
     blame = follow(_positions(dumps), sizes, missing)
-    if len(missing) > len(dumps) and blame.late == tuple(missing):  # Too few were collected to read silence.
+    if len(missing) > len(dumps) and blame.late == tuple(missing):  # With most dumps missing, blame none.
         blame = replace(blame, late=())
     notes = [("missing", f"no dump from {name_ranks(missing)}")] if missing else []
     notes += [("unread", problem) for problem in list(problems.values())[:LISTED_PROBLEMS]]
@@ -67,7 +67,11 @@ def analyze_dumps(folder: Path) -> list[Finding]:
 
 
 def _positions(dumps: dict[int, Dump]) -> list[Position]:
-    """Once a gloo collective has timed out it is retired, and then only the counts show who was behind."""
+    """How far each rank got in each process group.
+
+    Gloo retires a collective that has timed out. If no dump has a pending call, only the counts show which rank was
+    behind.
+    """
     any_pending = any(dump.flight.pending for dump in dumps.values())
     return [
         Position(

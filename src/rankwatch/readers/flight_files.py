@@ -26,11 +26,13 @@ _KEY_WITHIN_BYTES = 64 * 1024
 @dataclass(frozen=True)
 class Dump:
     flight: Flight
-    members: dict[str, tuple[int, ...]]  # Of each of this rank's groups, where the dump lists them.
+    members: dict[str, tuple[int, ...]]  # The ranks of each of this rank's process groups, if the dump lists them.
     has_entries: bool
 
 
 class _DataOnly(pickle.Unpickler):
+    """An unpickler that refuses every class and function, so that a dump can't run code."""
+
     def find_class(self, module: str, name: str) -> Any:
         raise pickle.UnpicklingError(f"it refers to {module}.{name}, and a dump holds only plain data")
 
@@ -135,7 +137,7 @@ def _read(path: Path) -> Dump:
             members[str(name)] = tuple(map(int, ranks))
 
     def key_of(name: str) -> str:
-        """Groups that were split from one parent can share a name."""
+        """A group's name with its lowest rank, since groups that were split from one parent can share a name."""
         return f"{name}@{min(members[name])}" if name in members and name != DEFAULT_GROUP else name
 
     entries = dump.get("entries") or []
@@ -146,7 +148,11 @@ def _read(path: Path) -> Dump:
 
 
 def _stated_completions(dump: Any) -> dict[str, int]:
-    """For groups of which a dump holds no entry. Their status is listed by a local number, in order of creation."""
+    """Each group's last completed collective according to `pg_status`, for groups with no entry in the dump.
+
+    `pg_status` numbers the groups in their order of creation on this rank, so the numbers are matched to names by
+    order.
+    """
     names, status = list(dump.get("pg_config", {})), dump.get("pg_status", {})
     if len(names) != len(status) or not all(str(name).isdecimal() for name in names):
         return {}

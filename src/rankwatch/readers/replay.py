@@ -1,7 +1,8 @@
-"""Feeds a table's steps to the detectors, on a clock that doesn't depend on how long the steps took.
+"""Feeds recorded steps to the detectors, on a nominal clock that doesn't depend on how long the steps took.
 
-The detectors want a fault to last for some seconds, so that a hiccup is no finding. A table is judged by its steps, so
-here a typical step counts for a nominal time, which follows from the number of steps and from how steady they are.
+The live detectors require a fault to last some seconds, so that a brief slowdown is no finding. A table must be judged
+by its steps, however short they are. So a typical step counts for a nominal time, which is chosen from the number of
+steps and from how steady they are.
 """
 
 from collections.abc import Iterable
@@ -17,20 +18,23 @@ from rankwatch.state.job import Job
 from rankwatch.state.step_times import LIVE, StepTimes, Tolerance
 from rankwatch.state.window import Floats, Row
 
-# All of these seconds are on the nominal clock.
-MIN_TABLE_SECONDS = 20.0  # Twice what the most patient detector needs, so that any table with enough rows is judged.
-STEADY_TABLE_SECONDS = 128.0  # A steady table counts for this much, so a straggler must last for 3% of its steps,
-STEADY_STEP_SECONDS = 0.25  # or for 16 steps if those are fewer.
-MAX_STEP_SECONDS = 2.0  # From here on, the detectors' least numbers of rows decide, and not their seconds.
-JUDGE_EVERY_SECONDS = 1.0  # As the hub does for a calm job,
-MAX_JUDGMENTS = 5000  # unless the table is so long that this takes more than some seconds.
+# All seconds in these constants are on the nominal clock.
+MIN_TABLE_SECONDS = 20.0  # Twice what the slowest detector needs, so that any table with enough rows is judged.
+STEADY_TABLE_SECONDS = 128.0  # A steady table lasts at least this long, so a straggler must span 3% of its steps.
+STEADY_STEP_SECONDS = 0.25  # A steady step lasts at least this long, so in a long table 16 slow steps are enough.
+MAX_STEP_SECONDS = 2.0  # With longer steps, the detectors' minimum row counts decide instead of their seconds.
+JUDGE_EVERY_SECONDS = 1.0  # As often as the hub judges a healthy job.
+MAX_JUDGMENTS = 5000  # A very long table is judged less often, so that it takes only seconds.
 
 # Nine steps in ten of a GPU job are within 1 to 4% of the step before. Steps of milliseconds differ by 20% and more.
 STEADY_JITTER, JITTER_QUANTILE = 0.05, 0.9
-LONE_JUMPS = 3  # The warm-up makes one and a spike two. In a short table they would pass for its jitter.
-# On a busy host, step time wanders by about its jitter for seconds at a time. A doubling is more than that.
+# The largest jumps in step time that are ignored. Warm-up makes one and a spike makes two, and in a short table they
+# would look like jitter.
+LONE_JUMPS = 3
+# In a short, noisy table, a slowdown must be twice the jitter, since on a busy host step time drifts by about its
+# jitter for seconds. A rise of 90% always counts.
 RISE_JITTERS, ALWAYS_A_RISE = 2.0, 0.9
-TIE_MARGIN = 1.0001  # Equal steps would add up to exactly a detector's seconds, and leave the verdict to rounding.
+TIE_MARGIN = 1.0001  # Keeps equal steps from adding up to exactly a detector's threshold, where rounding would decide.
 
 TOO_SHORT = "too_short"  # The cause of the `not_measuring` finding for an input with too few steps.
 
@@ -102,7 +106,7 @@ def _tolerance(step_seconds: Floats, steps: Floats) -> Tolerance:
     count = float(steps.sum())
     nominal = steadiness * max(STEADY_TABLE_SECONDS / count, STEADY_STEP_SECONDS)
     min_rise = 0.0
-    if nominal * count < MIN_TABLE_SECONDS:  # Too few steps for their jitter to tell a small fault from a busy spell.
+    if nominal * count < MIN_TABLE_SECONDS:  # Too few steps to tell a small fault from a briefly busy host.
         nominal, min_rise = MIN_TABLE_SECONDS / count, min(RISE_JITTERS * jitter, ALWAYS_A_RISE)
     return Tolerance(min(nominal, MAX_STEP_SECONDS) * TIE_MARGIN / typical, min_rise, min_rise / RISE_JITTERS)
 

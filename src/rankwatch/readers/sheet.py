@@ -1,4 +1,4 @@
-"""Reads a table of numbers as people and spreadsheets save it."""
+"""Reads a CSV of numbers in the encodings, separators and number formats that people and spreadsheets save."""
 
 import codecs
 import csv
@@ -11,9 +11,9 @@ from pathlib import Path
 
 from rankwatch.base.errors import InputError
 
-MAX_BYTES = 128 * 1024 * 1024
-HEADER_WITHIN_LINES = 20
-HEADER_WITHIN_CHARACTERS = 1 << 16
+MAX_BYTES = 128 * 1024 * 1024  # A table is held in memory as strings, at many times its size.
+HEADER_WITHIN_LINES = 20  # Leaves room for a title and some comments above the header.
+HEADER_WITHIN_CHARACTERS = 1 << 16  # Bounds the search for a header in a file with very long lines.
 _SEPARATORS = ",;\t|"
 _UNKNOWN = frozenset(("", "nan", "na", "n/a", "#n/a", "null", "none", "-"))
 _GROUPED = re.compile(r"\+?[1-9]\d{0,2}([.,])\d{3}(?:\1\d{3})*")  # 1,234 or 1.234.567.
@@ -23,7 +23,7 @@ _SPACING = str.maketrans("", "", " '\u00a0\u202f\u2019")
 @dataclass(frozen=True)
 class Sheet:
     path: Path
-    lines: list[int]  # Of each row, in the file.
+    lines: list[int]  # Each row's line number in the file.
     columns: dict[str, list[str]]
 
     def error(self, row: int, problem: str) -> InputError:
@@ -40,7 +40,7 @@ class Sheet:
         return numbers
 
     def numbers(self, names: Sequence[str]) -> dict[str, list[float]]:
-        """NaN for an empty cell. One decimal mark holds for all of these columns."""
+        """The numbers of these columns, with NaN for an empty cell. They must all use the same decimal mark."""
         mark = self._decimal_mark(names)
         return {
             name: [self._number(row, name, cell, mark) for row, cell in enumerate(self.columns[name])] for name in names
@@ -60,7 +60,10 @@ class Sheet:
         return number
 
     def _decimal_mark(self, names: Sequence[str]) -> str:
-        """From the first cell that shows it. `1.234` alone is taken as a program would write it."""
+        """The decimal mark of the first unambiguous cell.
+
+        If there is none, `1.234` is a fraction and `1,234` an error.
+        """
         doubtful = None
         for name in names:
             for row, cell in enumerate(self.columns[name]):
@@ -141,6 +144,7 @@ def _names(cells: list[str]) -> list[str]:
 
 
 def _find_header(path: Path, text: str, required: Sequence[str]) -> tuple[str, int, list[str]]:
+    """The separator, the line number and the column names of the line that has the most required columns."""
     head = "\n".join(text[:HEADER_WITHIN_CHARACTERS].splitlines()[:HEADER_WITHIN_LINES])
     candidates = [(mark, line, _names(cells)) for mark in _SEPARATORS for line, cells in _rows(path, head, mark)]
     if not candidates:

@@ -42,11 +42,11 @@ def test_a_broken_torch_fails_with_its_mend(tmp_path):
 def test_py_spy_missing_or_denied(monkeypatch, program, words):
     monkeypatch.setattr(stacks, "py_spy", lambda: program)
     result = checkup.check_py_spy()
-    assert result.grade is Grade.FAIL and words in result.mend
+    assert result.grade is Grade.FAIL and words in result.advice
 
 
 def test_no_shared_memory(tmp_path):
-    assert "--shm-size" in checkup.check_shared_memory(tmp_path / "missing").mend
+    assert "--shm-size" in checkup.check_shared_memory(tmp_path / "missing").advice
 
 
 @pytest.mark.parametrize(("forward", "grade"), [(0.021, Grade.OK), (0.001, Grade.FAIL), (math.nan, Grade.FAIL)])

@@ -8,7 +8,7 @@ from pathlib import Path
 @dataclass(frozen=True)
 class Cgroup:
     mount: Path
-    own: Path  # Below the mount. In a container, only the mount's top may exist.
+    own: Path  # Relative to the mount. In a container it may not exist, and the mount itself is the cgroup.
     is_v1: bool
 
 

@@ -1,4 +1,4 @@
-"""Watches the GPUs, each on threads of its own, since an NVML call can hang on a sick one."""
+"""Reads each GPU on its own threads, since an NVML call can hang on a faulty GPU."""
 
 import math
 import threading
@@ -13,14 +13,18 @@ from rankwatch.schema.hardware import SLOWED_BY
 from rankwatch.schema.report import GpuReading
 
 READ_EVERY_SECONDS = 1.0  # NVML's own sampling period is between a sixth of a second and one second.
-STALE_SECONDS = 5.0
-XID_PAUSE_SECONDS = 0.1  # A lost GPU answers a wait at once, which must not make a busy loop.
-RECENT_READINGS = 10  # A hot card goes in and out of its slowdown within seconds.
-SLOWED_READINGS = 3  # Of those. NVML may report a hardware slowdown during any change of clock, so one means nothing.
+STALE_SECONDS = 5.0  # A GPU that has missed five readings has stopped answering.
+XID_PAUSE_SECONDS = 0.1  # Waiting for an event on a lost GPU returns at once, so this pause prevents a busy loop.
+RECENT_READINGS = 10  # Throttling is judged over this many readings, since a hot GPU goes in and out of it.
+# How many recent readings must show throttling. One means nothing, since NVML may report a hardware slowdown during any
+# change of clock.
+SLOWED_READINGS = 3
 
 
 @dataclass(frozen=True)
 class Cards:
+    """The latest reading of each GPU on the node, and why there is none if NVML fails."""
+
     readings: tuple[GpuReading, ...] = ()
     indices: dict[str, int] = field(default_factory=dict)  # By bare UUID. A MIG instance has its parent's index.
     problem: str | None = None
@@ -38,7 +42,7 @@ class Cards:
 
 
 def wanted_by(gpus: tuple[str, ...], local_rank: int) -> str | None:
-    """A local rank's entry in `RANKWATCH_GPUS`."""
+    """The GPU that `RANKWATCH_GPUS` gives to a local rank, or None if it lists too few."""
     return gpus[local_rank] if local_rank < len(gpus) else None
 
 
@@ -69,7 +73,7 @@ class GpuWatch:
 
 
 class CardHistory:
-    """Adds to each reading what only the earlier ones can tell."""
+    """Adds to each reading of a GPU how long it has been throttled, and its ECC errors since the job began."""
 
     def __init__(self) -> None:
         self._reasons: deque[set[str]] = deque(maxlen=RECENT_READINGS)
@@ -106,7 +110,7 @@ class _Card:
         threading.Thread(target=self._watch, args=(index,), daemon=True).start()
 
     def latest(self, device: nvml.Device, now: float) -> GpuReading:
-        """Old figures are left out. Xids aren't, since they may say why the card is silent."""
+        """The last reading, without its figures if it is stale. Xid errors stay, since they may explain the silence."""
         read_at, reading = self._latest
         if now - read_at > STALE_SECONDS:
             reading = replace(device.identity, silent_seconds=math.ceil(now - read_at))

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from rankwatch.schema.report import Link
 
 READ_EVERY_SECONDS = 5.0  # Each InfiniBand counter is a query to the adapter's firmware.
-KEPT_READINGS = 13  # A minute of them.
-MAX_LINKS = 32
+KEPT_READINGS = 13  # One minute of readings, over which errors count as recent.
+MAX_LINKS = 32  # Bounds the size of a report. A GPU node has about ten.
 _ETHERNET_ERRORS = ("rx_errors", "tx_errors", "tx_dropped")  # rx_dropped also counts harmless unknown protocols.
 _INFINIBAND_ERRORS = ("symbol_error", "link_downed", "link_error_recovery", "port_rcv_errors", "port_xmit_discards")
 _INFINIBAND_WORD_BYTES = 4  # The unit of port_xmit_data and port_rcv_data.
@@ -36,7 +36,10 @@ class LinkWatch:
 
 
 def _ethernet(classes: Path) -> list[Link]:
-    """The real interfaces that are up. A container has only virtual ones, and a host may have hundreds."""
+    """The physical interfaces that are up, or the virtual ones if there are none.
+
+    A container has only virtual interfaces, while a host may have hundreds that don't matter.
+    """
     up = [path for path in sorted(classes.glob("net/*")) if path.name != "lo" and _text(path / "operstate") == "up"]
     return [
         Link(

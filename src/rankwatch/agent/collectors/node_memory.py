@@ -1,4 +1,4 @@
-"""The node's memory, against the tightest cgroup limit that the job is under, and its /dev/shm."""
+"""Reads how much memory the job can still use, under its tightest cgroup limit, and the free space in /dev/shm."""
 
 import shutil
 from collections.abc import Iterator
@@ -10,8 +10,9 @@ import psutil
 from rankwatch.agent.collectors.cgroups import memory_cgroups
 from rankwatch.schema.report import NodeMemory
 
-# The limit's file, the usage's file, and the lines of memory.stat for caches that are dropped on demand.
-# A data set that is read twice is `active`, and fills any limit harmlessly. Shared memory is in none of these.
+# For each version of cgroups: the limit's file, the usage's file, and the lines of memory.stat for caches that the
+# kernel drops on demand. Active file pages are among them, since a data set that is read twice becomes active and
+# harmlessly fills any limit. Shared memory is not.
 _V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file"))
 _V2 = ("memory.max", "memory.current", ("inactive_file", "active_file", "slab_reclaimable"))
 

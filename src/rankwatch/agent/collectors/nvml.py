@@ -1,4 +1,4 @@
-"""Every call to NVML, and every difference between its versions. Any call here may hang on a sick GPU."""
+"""Makes every call to NVML, and hides the differences between its versions. Any call may hang on a faulty GPU."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -9,7 +9,7 @@ from rankwatch.schema.hardware import CLOCK_EVENTS
 from rankwatch.schema.report import GpuReading
 
 T = TypeVar("T")
-XID_WAIT_MILLISECONDS = 1000
+XID_WAIT_MILLISECONDS = 1000  # An event ends the wait at once, so this only sets how often an idle thread wakes.
 _ALL_LINKS = 0xFFFFFFFF
 _NVLINK_FIELDS = (pynvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX, pynvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX)
 _GPM_METRICS = (pynvml.NVML_GPM_METRIC_SM_UTIL, pynvml.NVML_GPM_METRIC_ANY_TENSOR_UTIL)
@@ -23,11 +23,11 @@ _VALUE_MEMBERS = dict(enumerate(("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "
 
 
 class Unavailable(Exception):
-    """Its text completes "No GPU readings, as"."""
+    """NVML can't be used. The message is a reason that follows "No GPU readings, as"."""
 
 
 def start() -> int:
-    """Returns the number of GPUs."""
+    """Initialize NVML, and return the number of GPUs."""
     try:
         pynvml.nvmlInit()
         return int(pynvml.nvmlDeviceGetCount())
@@ -37,7 +37,7 @@ def start() -> int:
 
 
 def open_device(index: int) -> "Device | None":
-    """None for a GPU that this process may not use."""
+    """The GPU with this index, or None if this process may not use it."""
     return _ask(Device, index)
 
 
@@ -111,7 +111,7 @@ class Device:
         )
 
     def subscribe(self) -> Any:
-        """An event set for this card's Xids from now on, or None."""
+        """An NVML event set that receives this GPU's future Xid errors, or None if that is unsupported."""
         events = _ask(pynvml.nvmlEventSetCreate)
         try:
             if events is not None:
@@ -132,7 +132,7 @@ class Device:
         ]
 
     def _activity(self) -> list[float | None]:
-        """Between the last reading and this one, which must be over 100 ms apart."""
+        """The share of time that the SMs and the tensor cores were busy since the last call, over 100 ms ago."""
         if self._gpm_samples is None:
             support = self._get("nvmlGpmQueryDeviceSupport")
             wanted = 2 if support is not None and support.isSupportedDevice else 0
@@ -156,7 +156,7 @@ class Device:
         ]
 
     def _get(self, name: str, *arguments: Any) -> Any:
-        """None if the binding, the driver or the card lacks it."""
+        """Call an NVML function on this GPU. Returns None if the binding, the driver or the GPU lacks it."""
         function = getattr(pynvml, name, None)
         try:
             return function(self._handle, *arguments) if function else None
@@ -166,7 +166,7 @@ class Device:
 
 
 def next_xid(events: Any) -> int | None:
-    """Waits a moment for one."""
+    """The next Xid error's code, or None if none comes within `XID_WAIT_MILLISECONDS`."""
     event = _ask(pynvml.nvmlEventSetWait_v2, events, XID_WAIT_MILLISECONDS)
     return int(event.eventData) if event and event.eventType == pynvml.nvmlEventTypeXidCriticalError else None
 

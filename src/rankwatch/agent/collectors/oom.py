@@ -6,7 +6,9 @@ from pathlib import Path
 
 from rankwatch.agent.collectors.cgroups import memory_cgroups
 
-RECENT_SECONDS = 15.0  # A large process takes seconds to die, and a loader notices a dead worker within five.
+# How long after a kill a rank's death is put down to it. A large process takes seconds to die, and a DataLoader notices
+# a dead worker within five.
+RECENT_SECONDS = 15.0
 
 
 class OomWatch:
@@ -16,14 +18,17 @@ class OomWatch:
         self._killed_at = -RECENT_SECONDS
 
     def has_just_killed(self) -> bool:
-        """Call it regularly, since the counter doesn't say when it rose."""
+        """Whether the OOM killer struck recently. Call it regularly, since the counter doesn't say when it rose."""
         if self._counter is not None and (kills := _kills(self._counter)) not in (None, self._kills):
             self._kills, self._killed_at = kills, time.monotonic()
         return time.monotonic() - self._killed_at < RECENT_SECONDS
 
 
 def _counters(root: Path) -> list[Path]:
-    """The job's own cgroup, which counts its victims whichever limit was hit. Failing that, the whole node."""
+    """The files that may count OOM kills, best first.
+
+    The job's own cgroup counts its killed processes whichever limit was hit. The last resort counts the whole node's.
+    """
     found = []
     for cgroup in memory_cgroups(root):
         name = "memory.oom_control" if cgroup.is_v1 else "memory.events"

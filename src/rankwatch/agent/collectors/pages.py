@@ -1,7 +1,7 @@
-"""Tells a forked process's own pages from those that it still shares, by a sample of its page table.
+"""Estimates how much memory a forked process doesn't share with its parent, by sampling its page table.
 
-Resident size doesn't change when a shared page is copied on write. `smaps` shows that, but walks every page while
-it holds up the process's `mmap` calls. A sample costs the same at any size, and holds nothing up for long.
+Resident size doesn't change when a shared page is copied on write. `smaps` shows the copy, but it walks every page and
+blocks the process's `mmap` calls meanwhile. A sample costs the same at any size, and blocks nothing for long.
 """
 
 import mmap
@@ -9,8 +9,8 @@ import os
 import re
 from pathlib import Path
 
-RUN_PAGES = 128  # Read in one call.
-MAX_RUNS = 1024  # So 512 MiB are read whole, and a larger process in steps of a few thousandths of its size.
+RUN_PAGES = 128  # A run is this many consecutive pages, whose entries are read in one call.
+MAX_RUNS = 1024  # Up to 512 MiB are read exactly. A larger process is measured to a few thousandths of its size.
 _ENTRY_BYTES = 8
 # The top byte of an entry: present (bit 63), neither a file's nor shared memory (61), and mapped only here (56).
 _OWN = 0x81
@@ -18,7 +18,7 @@ _PRIVATE_WRITABLE = re.compile(rb"^([0-9a-f]+)-([0-9a-f]+) rw.p ", re.MULTILINE)
 
 
 def own_anonymous_bytes(pid: int) -> int:
-    """Raises OSError where the kernel has no `pagemap`."""
+    """The anonymous memory that only this process maps. Raises OSError if the kernel has no `pagemap`."""
     spans = _PRIVATE_WRITABLE.findall(Path(f"/proc/{pid}/maps").read_bytes())
     regions = [(int(start, 16) // mmap.PAGESIZE, int(end, 16) // mmap.PAGESIZE) for start, end in spans]
     # Runs lie at fixed addresses, so that successive samples differ only by what has changed. An odd stride doesn't

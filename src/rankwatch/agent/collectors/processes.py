@@ -1,4 +1,4 @@
-"""The CPU and memory of a rank, and of its loader workers apart."""
+"""Reads the CPU and memory use of a rank, and separately that of its loader workers."""
 
 import re
 import time
@@ -13,23 +13,23 @@ from rankwatch.agent.collectors.pages import own_anonymous_bytes
 from rankwatch.schema.report import Usage
 
 READ_EVERY_SECONDS = 0.9  # So that reports a second apart each have a new reading.
-MAX_SAMPLING_SHARE = 0.005  # Of a core, for each rank, spent on sampling its workers' pages in turn.
+MAX_SAMPLING_SHARE = 0.005  # The share of a core, for each rank, that sampling its workers' page tables may use.
 STARVATION_READINGS = 5  # They span about the shortest window in which a straggler is named.
 
 
 @dataclass(frozen=True)
 class Held:
-    """Memory that the kernel can't take back, unlike the pages of a mapped file."""
+    """The memory that a rank holds and the kernel can't reclaim. Pages of mapped files are not counted."""
 
     at: float
     trainer_bytes: int
     workers_bytes: int
-    shared_bytes: int = 0  # Shared memory that the trainer has touched,
-    node_shared_bytes: int = 0  # and all that there is.
+    shared_bytes: int = 0  # Shared memory that the trainer has touched.
+    node_shared_bytes: int = 0  # All shared memory on the node.
 
 
 class _Starvation:
-    """How long a process's main thread was ready to run and got no CPU, be it from rivals or a cgroup's quota."""
+    """Measures how long a process's main thread waited for a CPU, due to other processes or a cgroup's quota."""
 
     def __init__(self, pid: int) -> None:
         self._path = Path(f"/proc/{pid}/schedstat")
@@ -58,7 +58,7 @@ class _Worker:
         resident = self._anonymous_bytes()
         try:
             self._inherited_bytes = resident - min(own_anonymous_bytes(self.process.pid), resident)
-        except OSError:  # Then only what it adds from now on is seen.
+        except OSError:  # With no page table, only growth since the first reading is counted.
             self._inherited_bytes = resident if self._inherited_bytes is None else self._inherited_bytes
 
     def own_bytes(self) -> int:
@@ -81,10 +81,11 @@ class ProcessWatch:
         self.held: Held | None = None
 
     def worker_pids(self) -> list[int]:
-        """Newest first, so that a helper started long before the loader comes last."""
+        """The rank's descendants, newest first, so that a helper started before the loader comes last."""
         return sorted(self._workers, reverse=True)
 
     def usage(self) -> tuple[Usage | None, Usage | None]:
+        """The usage of the rank and of its workers, or None for both if the process can't be read."""
         if time.monotonic() - self._read_at >= READ_EVERY_SECONDS:
             self._read_at = time.monotonic()
             try:
@@ -139,7 +140,7 @@ def _cpu_seconds(process: psutil.Process) -> float:
 
 
 def _descendants(pid: int) -> list[int]:
-    """The kernel's own list where it has one, since psutil reads every process on the node."""
+    """The pids below a process. Uses the kernel's list if it has one, since psutil reads every process."""
     if not Path("/proc/thread-self/children").exists():
         return [child.pid for child in psutil.Process(pid).children(recursive=True)]
     children = []

@@ -1,6 +1,6 @@
-"""Follows one rank's memory from step to step: its own, its workers' and its GPU's.
+"""Follows the growth of one rank's memory: its process's, its loader workers' and its GPU's.
 
-Only readings between which a step ended count, so loading, evaluation and checkpoints are not growth.
+A reading counts only if a step has ended since the last one, so loading, evaluation and checkpoints are not growth.
 """
 
 import math
@@ -16,7 +16,7 @@ from rankwatch.schema.slot import Live
 
 RECENT_SECONDS = 120.0  # Covers several steps of all but the slowest jobs.
 WARM_UP_STEPS = 10  # Autotuning and searches for a batch size set peaks, and cause retries, that never come back.
-ROOM_READINGS = 3  # NVML and the allocator are read at different moments, so the best of these few counts.
+ROOM_READINGS = 3  # Free GPU memory is the most of this many readings, as NVML and torch are read at different times.
 
 
 class MemoryWatch:
@@ -55,7 +55,7 @@ class MemoryWatch:
             if size is not None:
                 trend.add(size, now, report.steps, self._epoch_ended_at)
         rising = [(holder, trend.growth) for holder, trend, _ in series if trend.growth]
-        rising.sort(key=lambda pair: pair[1].bytes_per_second * pair[1].seconds)  # A holder's largest is kept.
+        rising.sort(key=lambda pair: pair[1].bytes_per_second * pair[1].seconds)  # `dict` keeps each holder's largest.
         if room := self._room(allocator, card, setup, now):
             self._rooms.append(room)
         best = max(self._rooms, key=lambda room: room.available_bytes) if len(self._rooms) == ROOM_READINGS else None
@@ -68,7 +68,10 @@ class MemoryWatch:
         return self._latest
 
     def _shared_bytes(self, held: Held) -> int:
-        """It counts as far as the node's has grown: so workers' batches that are kept do, and a shared data set not."""
+        """The trainer's shared memory, counted only as far as the node's total has grown.
+
+        So batches from workers that the trainer keeps count as growth, and reading an existing shared data set doesn't.
+        """
         if self._shared_elsewhere is None:
             self._shared_elsewhere = held.node_shared_bytes - held.shared_bytes
         return max(min(held.shared_bytes, held.node_shared_bytes - self._shared_elsewhere), 0)
@@ -86,9 +89,10 @@ class MemoryWatch:
     def _room(
         self, allocator: AllocatorMemory | None, card: GpuReading | None, setup: Setup | None, now: float
     ) -> GpuRoom | None:
+        """How much GPU memory is left once a step has what it needs, or None if the GPU's size is unknown."""
         needed = 0
         if allocator is not None:
-            # The peak is the process's highest ever, so it speaks of today's steps only while it still moves.
+            # The peak is the process's highest ever, so it describes current steps only if it changed recently.
             needed = allocator.peak_bytes if now - self._peaked_at <= RECENT_SECONDS else allocator.allocated_bytes
         if card is not None and card.memory_total_bytes and card.memory_used_bytes is not None:
             limit = card.memory_total_bytes

@@ -11,7 +11,7 @@ import msgspec
 from rankwatch.base.frames import Frame, users_frame
 from rankwatch.schema.stack_request import Stack
 
-DUMP_WITHIN_SECONDS = 5.0
+DUMP_WITHIN_SECONDS = 5.0  # A dump takes a fraction of a second, so one that takes this long is stuck.
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class _SpyThread:
 
 @functools.cache
 def py_spy() -> str | None:
-    """A virtual environment's programs need not be on the PATH."""
+    """The path of py-spy, or None. Looks in the virtual environment first, which need not be on the PATH."""
     return shutil.which("py-spy", path=sysconfig.get_path("scripts")) or shutil.which("py-spy")
 
 
@@ -55,7 +55,7 @@ def dump(pid: int) -> list[Stack]:
 
 
 def frame_of(file: str, line: int, name: str) -> Frame:
-    """py-spy qualifies a function's name on some versions of Python and not on others."""
+    """A frame with the function's bare name. py-spy adds the class on some versions of Python only."""
     return Frame(file, line, name.rpartition(".")[2])
 
 
@@ -64,7 +64,10 @@ def main_frames(stacks: list[Stack]) -> tuple[Frame, ...]:
 
 
 def telling(stacks: list[Stack]) -> Stack | None:
-    """The main thread's stack, unless that only waits for another thread, which is in the user's code."""
+    """The stack that best shows what the process is doing.
+
+    That is the main thread's, unless it only joins another thread that is in the user's code.
+    """
     main = next((stack for stack in stacks if stack.is_main), None)
     frames = main.frames[:4] if main else ()
     if not frames or any(f.function in ("join", "_shutdown") and f.file.endswith("/threading.py") for f in frames):
@@ -81,6 +84,6 @@ def is_in_worker_loop(frames: tuple[Frame, ...]) -> bool:
 
 
 def in_worker(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
-    """Without what a forked loader worker inherited from its rank."""
+    """A loader worker's own frames, without those that it inherited from its rank at the fork."""
     names = [frame.function for frame in frames]
     return frames[: names.index("_worker_loop") + 1] if "_worker_loop" in names else frames

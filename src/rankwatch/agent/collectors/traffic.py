@@ -21,7 +21,10 @@ _TCP_BYTES = struct.Struct("=120xQQ")  # tcp_info's bytes_acked and bytes_receiv
 
 
 def moved_bytes(pids: list[int]) -> dict[str, int]:
-    """A running total for each process and each socket. /proc/PID/io misses `send` and `recv`."""
+    """The bytes moved so far by each process and by each of their TCP sockets.
+
+    Sockets are counted apart because /proc/PID/io misses `send` and `recv`.
+    """
     totals, inodes = {}, set()
     for pid in pids:
         with suppress(OSError):

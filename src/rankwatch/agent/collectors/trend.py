@@ -1,7 +1,7 @@
 """Finds steady growth in a series of memory readings, over anything from 8 readings to several hours.
 
-Readings are kept at several scales, each half as fine as the last. A point is the lowest reading of its span, since
-what a step or a checkpoint holds for a while only ever adds to what has leaked.
+Readings are kept at several scales, each half as detailed as the one before. A point is the lowest reading of its span,
+since memory that a step or a checkpoint holds briefly only adds to what has leaked.
 """
 
 from collections import deque
@@ -13,20 +13,26 @@ from rankwatch.schema.hardware import Growth
 
 SCALES = 11  # At a reading a second, the coarsest spans over four hours.
 MIN_POINTS, MAX_POINTS = 8, 15  # So that each scale's windows end where the next one's begin.
-MIN_GROWN_BYTES = 8 * 2**20  # Python's and malloc's own arenas come in smaller pieces.
-MAX_DEVIATION = 0.12  # Of the growth, from a straight line. Five equal jumps pass, and one or two don't.
-MIN_SWINGS = 5  # Among thousands of noisy series, some line up by chance. They rise by little more than they swing.
+MIN_GROWN_BYTES = 8 * 2**20  # Less growth may be Python or malloc adding an arena.
+# How far a point may lie from a straight line, as a share of the growth. Five equal jumps pass as steady growth, and
+# one or two don't.
+MAX_DEVIATION = 0.12
+# Growth must be this many times the noise between readings. Among thousands of noisy series some line up by chance, but
+# those rise by little more than their noise.
+MIN_SWINGS = 5
 MIN_LATE_RATE = 0.75  # The second half's rate over the first's. Less is a cache that is levelling off.
-MIN_LAST_RATE = 0.6  # The same for the last quarter, over the whole.
-MISSES_TO_END = 3  # One odd point doesn't end a growth.
-CEILING_MARGIN = 0.25  # Of what was given back. One epoch's peak is not exactly the last one's.
+MIN_LAST_RATE = 0.6  # The last quarter's rate over the whole window's. Less is growth that has stopped.
+MISSES_TO_END = 3  # Growth ends after this many points that don't fit it, so that one outlier doesn't end it.
+# Memory that was freed may grow back to its earlier peak, plus this share of the earlier growth, without counting as a
+# leak. One epoch's peak is never exactly the last one's.
+CEILING_MARGIN = 0.25
 
 
 class _Point(NamedTuple):
     low: int
-    at: float  # When it was lowest,
-    step: int  # and at which step.
-    swing: int = 0  # Between the lows of its two halves.
+    at: float  # The time of the lowest reading.
+    step: int  # The step of the lowest reading.
+    swing: int = 0  # The difference between the lows of the span's two halves, as a measure of noise.
 
 
 @dataclass(frozen=True)
@@ -46,13 +52,13 @@ class _Rise:
 class _Scale:
     def __init__(self, readings: int) -> None:
         self.rise: _Rise | None = None
-        self._readings = readings  # In a point.
+        self._readings = readings  # How many readings one point stands for.
         self._points: deque[_Point] = deque(maxlen=MAX_POINTS)
         self._unpaired: _Point | None = None
         self._misses = 0
 
     def add(self, point: _Point, newest: _Point, epoch_ended_at: float | None) -> _Point | None:
-        """Every second call returns a point for the next scale."""
+        """Add a point and update `rise`. Every second call returns a merged point for the next coarser scale."""
         self._points.append(point)
         points = list(self._points)
         windows = (points[-count:] for count in range(len(points), MIN_POINTS - 1, -1))
@@ -80,7 +86,7 @@ class Trend:
         self.growth: Growth | None = None
         self._scales = [_Scale(1 << scale) for scale in range(SCALES)]
         self._last: _Rise | None = None
-        self._peak = 0  # Since that rise.
+        self._peak = 0  # The highest reading since `_last` was found.
         self._ceiling, self._fell_at = 0.0, 0.0
 
     def add(self, size: int, now: float, step: int, epoch_ended_at: float | None = None) -> None:
@@ -91,7 +97,7 @@ class Trend:
                 point = scale.add(point, newest, epoch_ended_at)
             if scale.rise and scale.rise.is_given_back(size):
                 scale.rise = None
-        # What rose and was given back, as by workers that end with each epoch, may rise as far again.
+        # Memory that grew and was freed, as by workers that end with each epoch, may harmlessly grow as far again.
         if self._last and self._last.is_given_back(size):
             self._ceiling = max(self._ceiling, self._peak + CEILING_MARGIN * self._last.grown)
             self._last, self._fell_at = None, now
@@ -104,6 +110,7 @@ class Trend:
 
 
 def _steady_rate(points: list[_Point], newest: _Point) -> float | None:
+    """The bytes per second by which the points grow, or None if they don't grow steadily."""
     if points[-1].low - points[0].low < MIN_GROWN_BYTES:
         return None
     rate, start = _line(points)
@@ -120,5 +127,5 @@ def _steady_rate(points: list[_Point], newest: _Point) -> float | None:
 
 
 def _line(points: list[_Point]) -> tuple[float, float]:
-    """The slope, and the height at the first point."""
+    """The least-squares line through the points: its slope, and its height at the first point."""
     return linear_regression([point.at - points[0].at for point in points], [point.low for point in points])

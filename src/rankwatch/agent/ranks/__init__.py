@@ -1,1 +1,1 @@
-"""Follows the ranks on this node through their slots and processes."""
+"""Follows the ranks on this node, through their processes and their slots in shared memory."""

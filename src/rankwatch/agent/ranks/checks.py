@@ -1,10 +1,10 @@
-"""Reads the checks in one rank's slot. The ring is their backlog until the hub has them."""
+"""Reads the results of a rank's consistency checks from the ring buffer in its slot."""
 
 from rankwatch.schema.checks import ENTRY, RING_CHECKS, CheckLive, Topic
 from rankwatch.schema.report import Check, Nonfinite
 from rankwatch.schema.slot import CHECKS_AT
 
-_MARGIN = 128  # The oldest checks may be overwritten by a round while they are read.
+_MARGIN = 128  # Skip this many of the oldest entries, since the rank may overwrite them while they are read.
 
 
 class CheckReader:
@@ -13,13 +13,16 @@ class CheckReader:
         self._read = self._delivered = 0
 
     def undelivered(self) -> tuple[Check, ...]:
+        """The results that the hub has not acknowledged. They stay in the ring until then, so no copy is kept."""
         self._read = int(self._live[CheckLive.WRITTEN])
         return tuple(map(self._check, range(max(self._delivered, self._read - RING_CHECKS + _MARGIN), self._read)))
 
     def delivered(self) -> None:
+        """Note that the hub has all that the last call of `undelivered` returned."""
         self._delivered = self._read
 
     def nonfinite(self) -> Nonfinite | None:
+        """The step at which the rank found a NaN or an infinity, if it has."""
         live = self._live
         step = int(live[CheckLive.NONFINITE_STEP])
         return Nonfinite(step, bool(live[CheckLive.NONFINITE_LASTS]), bool(live[CheckLive.SCALED])) if step else None

@@ -18,7 +18,11 @@ _PIDFD_INFO = struct.Struct("=Q52xi")
 
 
 class ExitWatch:
-    """On older kernels the status can be read only from the zombie, so a thread waits to read it at once."""
+    """Records one process's exit time and status.
+
+    Before Linux 6.15 the status can be read only while the process is a zombie, so a thread waits for the exit and
+    reads it at once.
+    """
 
     def __init__(self, process: ProcessId, on_exit: Callable[[], object]) -> None:
         self._process, self._on_exit = process, on_exit
@@ -30,12 +34,12 @@ class ExitWatch:
             self._thread.start()
 
     @property
-    def will_tell(self) -> bool:
-        """Whether `on_exit` is yet to be called, so that nobody need poll."""
+    def will_notify(self) -> bool:
+        """Whether `on_exit` will be called when the process exits, so that the caller need not poll."""
         return self._thread is not None and self.ended_at is None
 
     def settle(self) -> None:
-        """Call once the process is seen to be gone."""
+        """Make the exit time and status final. Call it once the process is seen to be gone."""
         if self.ended_at is None:
             status = self._process.wait_status()
             if self._thread is not None:
@@ -44,7 +48,7 @@ class ExitWatch:
             self.ended_at = self.ended_at or time.monotonic()
 
     def ending(self, now: float) -> Ending:
-        """As far as the kernel tells of it."""
+        """How the process ended, as far as the kernel knows: its exit status or its signal."""
         status = self.wait_status
         return Ending(
             age_seconds=max(now - (self.ended_at or now), 0.0),

@@ -1,7 +1,7 @@
-"""Looks closer at a rank whose hooks have gone quiet: where is it, and is it working?
+"""Inspects a rank whose hooks have stopped firing, to learn which line it is on and whether it is still working.
 
-Its own CPU use proves nothing, since a rank that is blocked on CUDA spins. It counts only where py-spy is
-missing or denied, since a late verdict costs less than a false one.
+A rank's own CPU use is no sign of work, since one that is blocked on CUDA spins. CPU use counts only if py-spy is
+missing or denied, because a late hang verdict costs less than a false one.
 """
 
 import threading
@@ -13,18 +13,20 @@ from rankwatch.agent.collectors.processes import READ_EVERY_SECONDS, ProcessWatc
 from rankwatch.agent.collectors.traffic import moved_bytes
 from rankwatch.base.frames import Frame, users_frame
 
-QUIET_AFTER_SECONDS = 2.0
-LOOK_EVERY_SECONDS = 2.0
-SIGN_LASTS_SECONDS = 12.0  # Work comes in bursts, as when a large write is flushed.
+QUIET_AFTER_SECONDS = 2.0  # Most steps fire a hook sooner, so a healthy rank is seldom inspected.
+LOOK_EVERY_SECONDS = 2.0  # Each look runs py-spy. This still gives several looks before a hang times out.
+SIGN_LASTS_SECONDS = 12.0  # How long a look counts. Work comes in bursts, as when a large write is flushed.
 MIN_BYTES_PER_SECOND = 100e3  # Heartbeats and logs are far below this, and any real transfer is far above.
-MIN_CHILD_CPU_SHARE = 0.3
-MIN_STACKS_SEEN = 3  # A loop that polls is caught in two places now and then, and seldom in three.
+MIN_CHILD_CPU_SHARE = 0.3  # Of one core. An idle loader worker uses almost none, and a compiler uses all of it.
+MIN_STACKS_SEEN = 3  # Distinct stacks that show progress. A polling loop often shows two, and seldom three.
 
-_one_at_a_time = threading.Lock()  # A node's ranks all go quiet together.
+_one_at_a_time = threading.Lock()  # Limits py-spy to one run, since a node's ranks all go quiet together.
 
 
 @dataclass(frozen=True)
 class Signs:
+    """The line of the user's code that a quiet rank is on, and a phrase that says how it is working, if it is."""
+
     where: Frame | None = None
     working: str | None = None
 
@@ -46,6 +48,7 @@ class QuietWatch:
         self._look_at = 0.0
 
     def observe(self, quiet_seconds: float) -> Signs:
+        """What has been seen since the rank went quiet. Starts another look in the background when one is due."""
         now = time.monotonic()
         if quiet_seconds < QUIET_AFTER_SECONDS:
             return Signs()
@@ -62,7 +65,7 @@ class QuietWatch:
 
 
 def at_work(pids: list[int]) -> set[int]:
-    """Which of these processes work over the next moments. It is for ranks that have no slot."""
+    """The processes among `pids` that are working, for ranks that have no slot. Blocks for about two seconds."""
     looks: dict[int, list[_Look]] = {pid: [] for pid in pids}
     watches = [ProcessWatch(pid) for pid in pids]
     for number in range(MIN_STACKS_SEEN if pids else 0):
@@ -87,6 +90,7 @@ def _look_at(processes: ProcessWatch) -> _Look:
 
 
 def _sign_of_work(looks: list[_Look]) -> str | None:
+    """A phrase that says how the process worked between the first look and the last, or None if it didn't."""
     first, last = looks[0], looks[-1]
     if (seconds := last.at - first.at) <= 0:
         return None

@@ -1,4 +1,4 @@
-"""One rank on this node: its slot and its process, and the report that is made of them."""
+"""Follows one rank on this node, and builds its report from its slot and its process."""
 
 import os
 import signal
@@ -19,7 +19,7 @@ from rankwatch.schema.rank import AllocatorMemory, RankState
 from rankwatch.schema.report import RankReport
 from rankwatch.schema.slot import FAILED, FINISHED, SECTIONS_AT, SEQUENCES_AT, Live, SlotInfo
 
-STOPPED_SECONDS = 2.0  # A tracer or a blocking profiler stops a process again and again, for moments.
+STOPPED_SECONDS = 2.0  # A rank counts as stopped after this long. A tracer or a profiler stops it only for moments.
 
 
 class RankView:
@@ -46,7 +46,7 @@ class RankView:
     def state(self) -> RankState:
         ending = self.slot.live[Live.ENDING]
         status, exit_notice = self.exit.wait_status, self.info.exit_notice
-        if status is not None and os.WIFEXITED(status):  # `raise SystemExit(1)` passes every hook.
+        if status is not None and os.WIFEXITED(status):  # No hook sees `raise SystemExit(1)`, so the status decides.
             return RankState.FAILED if os.WEXITSTATUS(status) else RankState.FINISHED
         if ending == FINISHED:
             return RankState.FINISHED
@@ -58,7 +58,7 @@ class RankView:
 
     @property
     def is_training(self) -> bool:
-        """With no sign of stopping or leaving."""
+        """Whether the rank is running its steps, with no sign that it is being stopped or is exiting."""
         live = self.slot.live
         return self.state is RankState.RUNNING and self.stopped_at is None and live[Live.LEFT_AT] < live[Live.MARK_AT]
 
@@ -67,17 +67,18 @@ class RankView:
             self.info, self.info_delivered = info, False
 
     def kill(self) -> None:
-        """With its children, since a stuck loader worker wouldn't notice that its rank is gone."""
+        """Kill the rank and its children. A stuck loader worker would not notice that its rank is gone."""
         if self.info.launch.process.state() is not None:
             for pid in (self.processes.pid, *self.processes.worker_pids()):
                 with suppress(OSError):
                     os.kill(pid, signal.SIGKILL)
 
     def _ending(self, state: RankState, now: float, oom_killed: bool) -> Ending | None:
+        """How the rank ended, or None if it has not."""
         live, exit_notice = self.slot.live, self.info.exit_notice
-        if exit_notice and exit_notice.at < live[Live.STEP_AT]:  # The rank got over it.
+        if exit_notice and exit_notice.at < live[Live.STEP_AT]:  # The rank has stepped since, so it recovered.
             exit_notice = None
-        # With no launcher, the summary comes before the process is gone.
+        # With no launcher, the summary is printed before the process is gone, so it needs the ending early.
         is_stopping = state is RankState.FINISHED and exit_notice is not None and exit_notice.asked_to_stop
         if self.alive and state is not RankState.FAILED and not is_stopping:
             return None
@@ -96,7 +97,7 @@ class RankView:
     def report(self, *, oom_killed: bool = False) -> RankReport:
         state = self.state
         newest = self.slot.newest()
-        self.refresh_info()  # After the records, so that it labels all of their rates.
+        self.refresh_info()  # Read after the records, so that it names every learning rate in them.
         live, rank, now = self.slot.live, self.info.rank, time.monotonic()
         trainer, workers = self.processes.usage() if self.alive else (None, None)
         mark_age = max(now - max(live[Live.MARK_AT], live[Live.LEFT_AT]), 0.0)

@@ -14,8 +14,8 @@ from rankwatch.schema.rank import RankState
 from rankwatch.schema.report import RankReport, Reply
 from rankwatch.schema.slot import Launch, Live
 
-POLL_SECONDS = 0.05  # Short, so that the summary comes before the shell's prompt.
-LOOK_SECONDS = 0.25  # Between looks at the folder and at /proc, until a rank begins to exit.
+POLL_SECONDS = 0.05  # Short, so that the job's summary is printed before the shell's prompt returns.
+LOOK_SECONDS = 0.25  # Between scans of the node folder and /proc. While a rank exits, every poll scans them.
 
 
 class Ranks:
@@ -31,13 +31,15 @@ class Ranks:
 
     @property
     def launch(self) -> Launch:
-        """That of the lowest rank, from among the live ones if there are any."""
+        """How the lowest live rank was launched, or the lowest rank if none is alive."""
         return min(self.views.values(), key=lambda view: (not view.alive, view.info.rank.rank)).info.launch
 
     def has_first(self, *, alive: bool = False) -> bool:
+        """Whether rank 0 is on this node. With `alive`, its process must still run."""
         return any(view.info.rank.rank == 0 and (view.alive or not alive) for view in self.views.values())
 
     def local_rank(self, view: RankView) -> int:
+        """The local rank that the launcher gave, or else the rank's position among this node's ranks."""
         stated = view.info.launch.local_rank
         below = {other.info.rank.rank for other in self.views.values() if other.info.rank.rank < view.info.rank.rank}
         return len(below) if stated is None else stated
@@ -60,12 +62,16 @@ class Ranks:
         return before != self._states
 
     def rest(self, seconds: float) -> None:
-        """Sleep until the next poll. While every rank trains, that is up to so long, or until one of them exits."""
+        """Sleep until the next poll.
+
+        While every rank trains, this sleeps for up to `seconds`, or until a rank exits. Otherwise it sleeps for
+        `POLL_SECONDS`.
+        """
         views = self.views.values()
-        # With no launcher the prompt comes with the rank's exit, so the summary has to come during its teardown.
-        if not all(view.is_training and view.exit.will_tell and view.info.launch.launcher for view in views):
+        # With no launcher, the prompt returns when the rank exits, so the summary must be printed during its teardown.
+        if not all(view.is_training and view.exit.will_notify and view.info.launch.launcher for view in views):
             seconds = 0.0
-        # Soon after a start, the pace of the steps is not yet known.
+        # Wake before a slot's ring is overwritten. Soon after a start the step time is unknown, so wake early then.
         seconds = min(seconds, time.monotonic() - self._changed_at, *(view.slot.ring_seconds / 2 for view in views))
         self._woken.wait(max(seconds, POLL_SECONDS))
 
@@ -74,7 +80,11 @@ class Ranks:
         self._woken.set()
 
     def job_ended(self) -> bool:
-        """Workers outlive a killed launcher, and a launcher restarts its workers, so both must be gone."""
+        """Whether the job is over on this node.
+
+        Both the ranks and their launcher must be gone, since ranks outlive a killed launcher, and a launcher may
+        restart its ranks.
+        """
         if self.views and self.launch.launcher is None:
             return all(view.state in (RankState.FINISHED, RankState.FAILED) for view in self.views.values())
         return not any(view.alive for view in self.views.values()) and not (self.views and self._launcher_alive)
@@ -85,18 +95,19 @@ class Ranks:
         )
 
     def gone_seconds(self) -> float:
-        """For how long no rank has been alive."""
+        """How long ago the last rank died, or 0 while one is alive."""
         if not self.views or any(view.alive for view in self.views.values()):
             return 0.0
         return time.monotonic() - self._changed_at
 
     def reports(self) -> list[tuple[RankView, RankReport]]:
-        """Oldest process first, so that the hub sees a restarted rank's two lives in order."""
+        """Each rank's report, oldest process first, so that the hub sees a restarted rank's processes in order."""
         views = sorted(self.views.values(), key=lambda view: view.info.launch.process.started_ticks)
         oom_killed = self._oom.has_just_killed()
         return [(view, view.report(oom_killed=oom_killed)) for view in views]
 
     def delivered(self, reply: Reply) -> None:
+        """Note that the hub has the last reports. If it asks for the ranks' descriptions, prepare to send again."""
         for view in self.views.values():
             view.info_delivered = not reply.needs_info
             if reply.needs_info:

@@ -1,4 +1,4 @@
-"""Reads one rank's slot."""
+"""Reads one rank's slot: the shared memory in which its probe writes its description and a ring of step records."""
 
 import mmap
 import os
@@ -13,7 +13,7 @@ from rankwatch.schema.rows import stride_of
 from rankwatch.schema.slot import Column, Live, SlotInfo
 
 MAX_BACKLOG = 600  # Ten minutes of one-second steps, for a hub that is out of reach.
-_MARGIN = 16  # The oldest records of the ring may be overwritten while they are read.
+_MARGIN = 16  # Skip this many of the ring's oldest records, since the rank may overwrite them while they are read.
 
 _decode_info = msgspec.json.Decoder(SlotInfo).decode
 
@@ -33,6 +33,7 @@ class SlotReader:
         self._last: StepRecord | None = None
 
     def changed_info(self) -> SlotInfo | None:
+        """The rank's description, if it has changed. An odd version means that the rank is writing it."""
         version = self.live[Live.INFO_VERSION]
         if version == self._info_version or version % 2:
             return None
@@ -70,11 +71,11 @@ class SlotReader:
 
     @property
     def ring_seconds(self) -> float:
-        """How long a record lasts before it is overwritten, at the latest pace."""
+        """How long a record stays in the ring before it is overwritten, at the latest step time."""
         return self._step_seconds * (layout.RING_RECORDS - _MARGIN)
 
     def newest(self) -> StepRecord | None:
-        """The latest totals, whether or not their step is one that is forwarded."""
+        """The latest totals, even if their step is one that `collect` skips."""
         if self.live[Live.ENDING] and (closing := self._record(layout.CLOSING_AT)).totals[Column.SECONDS]:
             return closing
         return self._step_record(self._step)

@@ -15,14 +15,17 @@ from rankwatch.schema.hub_files import HUB_PLAN
 from rankwatch.schema.report import REPORT_ROUTE, HubFacts, NodeReport, Reply
 from rankwatch.schema.settings import Address
 
-TIMEOUT_SECONDS = 3.0
-SAY_AFTER_SECONDS = 30.0  # Finding the hub takes two imports of torch, one after the other.
+TIMEOUT_SECONDS = 3.0  # The agent's loop is blocked meanwhile. A report that times out is sent again.
+SAY_AFTER_SECONDS = 30.0  # Before warning of an unreachable hub. Finding it takes two imports of torch in a row.
 
 _decode_reply = msgspec.msgpack.Decoder(Reply).decode
 
 
 def choose_hub(folder: NodeFolder, ranks: Ranks, console: Console, *, waited: bool) -> HubSource | None:
-    """None while it is too early to tell whether rank 0, or every rank, is on this node."""
+    """Decide whether this agent starts the hub, looks for another node's, or uses the one in the settings.
+
+    Returns None while it is too early to tell whether rank 0, or every rank, is on this node.
+    """
     launch = ranks.launch
     settings = launch.settings
     if settings.hub and settings.token:
@@ -35,7 +38,7 @@ def choose_hub(folder: NodeFolder, ranks: Ranks, console: Console, *, waited: bo
         first_is_here, many_nodes = rank == 0, len(ranks.views) < world_size
     else:
         return None
-    if folder.read(HUB_PLAN) is not None:  # This agent is a restarted one, wherever rank 0 has gone since.
+    if folder.read(HUB_PLAN) is not None:  # An earlier agent ran the hub here. It stays, even if rank 0 has moved.
         return LocalHub(folder, ranks, console, many_nodes=many_nodes)
     if not first_is_here or (many_nodes and launch.elastic):
         return RemoteHub(ranks)
@@ -54,6 +57,7 @@ class HubLink:
         self.facts: HubFacts | None = None  # From the last reply.
 
     def send(self, report: NodeReport) -> Reply | None:
+        """Post a report, and return the hub's reply. Returns None if the hub can't be reached."""
         problem = "its address is not in the job's store"
         if contact := self.source.contact():
             try:
@@ -76,10 +80,12 @@ class HubLink:
         return time.monotonic() - self._reached_at
 
     def move(self, source: HubSource) -> None:
+        """Report to another hub from now on."""
         self.close()
         self.source = source
 
     def may_yet_answer(self) -> bool:
+        """Whether the hub is still starting, so that a job that has ended should wait for it."""
         return self.source.is_starting()
 
     def close(self) -> None:

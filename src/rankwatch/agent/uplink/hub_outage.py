@@ -1,4 +1,4 @@
-"""What an agent says on its own console while it has no hub: that it has none, and how its own ranks fare."""
+"""Prints what an agent knows while the hub is unreachable: that it is, and any crash or hang of its own ranks."""
 
 import signal
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from rankwatch.schema.rank import RankState
 from rankwatch.schema.report import NODE_LOST_SECONDS, HubFacts, RankReport
 from rankwatch.schema.settings import Settings
 
-UNKNOWN_HANG_TIMEOUT_SECONDS = 60.0  # Where no hub ever said what it had learned.
+UNKNOWN_HANG_TIMEOUT_SECONDS = 60.0  # Used if no hub has sent the timeout that it learned, and none is set.
 
 
 class HubOutageReporter:
@@ -19,11 +19,13 @@ class HubOutageReporter:
         self._said: set[Kind] = set()
 
     def reunite(self) -> None:
+        """Note that the hub answers again."""
         if Kind.NODE_LOST in self._said:
             self._console.say("the hub is back, and has this node's backlog.")
         self._said.clear()
 
     def inherit(self, hub: HubFacts | None) -> None:
+        """Note that this node has started a hub in place of the lost one."""
         if hub is not None:
             self._console.say(f"the hub on {hub.node} is gone, so this node runs one in its place.")
         self._said.clear()
@@ -38,7 +40,7 @@ class HubOutageReporter:
         *,
         ended: bool,
     ) -> None:
-        """`hub` is from the hub's last reply, so many seconds ago."""
+        """Report the outage, and a crash or hang on this node, once each. `hub` is from a reply `seconds` ago."""
         if seconds < NODE_LOST_SECONDS and not ended:
             return
         failed = [rank for rank in ranks if rank.state is RankState.FAILED]
@@ -73,6 +75,7 @@ class HubOutageReporter:
 
 
 def _rows(label: str, texts: dict[int, str]) -> list[tuple[str, str]]:
+    """One labelled row for each distinct text, which names the ranks that share it."""
     alike: dict[str, list[int]] = {}
     for rank, text in texts.items():
         alike.setdefault(text, []).append(rank)

@@ -1,10 +1,10 @@
-"""Where an agent gets the address of the hub from."""
+"""The interface through which an agent gets the hub's address, and the hub's entry in the job's store."""
 
 from dataclasses import dataclass
 
 from rankwatch.schema.settings import Address
 
-Contact = tuple[Address, str]  # With the token.
+Contact = tuple[Address, str]  # The hub's address and its token.
 
 
 @dataclass(frozen=True)
@@ -15,11 +15,11 @@ class HubAnnouncement:
     host_name: str
     port: int
     token: str | None
-    addresses: tuple[str, ...] = ()  # Its own, for when the store has moved to another node.
+    addresses: tuple[str, ...] = ()  # The hub's own IP addresses, for when the store has moved to another node.
 
 
 class HubSource:
-    """A hub at a fixed address."""
+    """Gives the address of a hub that is fixed in the settings. Subclasses start a hub, or look one up."""
 
     is_local = False
 
@@ -27,13 +27,14 @@ class HubSource:
         self._contact = contact
 
     def contact(self) -> Contact | None:
+        """The address and token to try next, or None if they are not known yet."""
         return self._contact
 
     def failed(self) -> None:
-        """The last contact didn't answer."""
+        """Called when the hub did not answer at the last contact."""
 
     def answered(self) -> None:
-        """The last contact did."""
+        """Called when the hub answered at the last contact."""
 
     def is_vacant(self) -> bool:
         """Whether this node should start a hub of its own."""
@@ -44,4 +45,4 @@ class HubSource:
         return False
 
     def close(self) -> None:
-        """The agent is about to exit."""
+        """Called when the agent exits or moves to another hub."""

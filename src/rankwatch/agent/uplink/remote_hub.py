@@ -10,15 +10,18 @@ from rankwatch.agent.uplink.store import StoreCall
 from rankwatch.base.process import ProcessId
 from rankwatch.schema.settings import Address
 
-FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 2.0, 120.0  # Each look in the store imports torch, so they thin out.
-STORE_SECONDS = 60.0  # How long a look in the store waits for the hub's entry.
-SENIOR_SECONDS = 4.0  # The same on rank 0's node, where an earlier hub's agent has had as long to start as this one.
+FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 2.0, 120.0  # Lookups back off, since each one imports torch.
+STORE_SECONDS = 60.0  # How long a lookup waits for the hub's entry to appear in the store.
+# How long a lookup waits on rank 0's node, which starts a hub if it finds none. It is short because the agent of an
+# existing hub has had as long to start as this one.
+RANK_0_STORE_SECONDS = 4.0
 
 
 class RemoteHub(HubSource):
-    """The hub of another node. Its entry in the store may be an earlier attempt's, so a failure means asking again.
+    """The hub of another node. Its entry in the store may be stale, so a failure leads to another lookup.
 
-    An elastic job can put rank 0 on this node. The hub stays where it is, and the place is vacant only if none answers.
+    An elastic job can move rank 0 to this node. The hub then stays where it is, and this node starts one only if no
+    address answers.
     """
 
     def __init__(self, ranks: Ranks) -> None:
@@ -30,7 +33,7 @@ class RemoteHub(HubSource):
         self._retry_seconds = FIRST_RETRY_SECONDS
         self._attempt: ProcessId | None = None
         self._asked_as_first = False
-        self._untried: int | None = None  # How many contacts are yet to fail, of those found since rank 0 came here.
+        self._untried: int | None = None  # Contacts left to try, of those looked up since rank 0 came here.
 
     def contact(self) -> Contact | None:
         launch = self._ranks.launch
@@ -61,7 +64,7 @@ class RemoteHub(HubSource):
         store = self._ranks.launch.store
         if self._call is None and store is not None and time.monotonic() >= self._ask_at:
             self._asked_as_first = self._ranks.has_first(alive=True)
-            self._call = StoreCall(store, wait_seconds=SENIOR_SECONDS if self._asked_as_first else STORE_SECONDS)
+            self._call = StoreCall(store, wait_seconds=RANK_0_STORE_SECONDS if self._asked_as_first else STORE_SECONDS)
 
     def is_vacant(self) -> bool:
         return self._untried == 0 and self._ranks.has_first(alive=True)

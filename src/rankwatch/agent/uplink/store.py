@@ -1,4 +1,4 @@
-"""Writes or reads one value in the job's store, through a child that can be killed."""
+"""Writes or reads one value in the job's TCPStore. A child process does it, so that a stuck call can be killed."""
 
 import subprocess
 import time
@@ -8,7 +8,7 @@ import msgspec
 from rankwatch.base.helpers import helper_environment, module_command
 from rankwatch.schema.slot import Store
 
-ANSWER_WITHIN_SECONDS = 120.0
+ANSWER_WITHIN_SECONDS = 120.0  # A minute to import torch from a cold file system, and a minute to wait for the value.
 
 
 class StoreCall:
@@ -27,7 +27,7 @@ class StoreCall:
         self._child.stdin.close()
 
     def result(self) -> bytes | None:
-        """None while it runs. Then, once, the value, which is empty if the call failed."""
+        """The value, which is empty if the call failed, or None while it runs. The value can be taken only once."""
         if time.monotonic() > self._deadline:
             self.cancel()
         if self._child.poll() is None:

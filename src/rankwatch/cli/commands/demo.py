@@ -40,7 +40,7 @@ def execute(options: argparse.Namespace) -> int:
     from rankwatch.cli.torchrun import launch
     from rankwatch.schema.settings import read_settings
 
-    read_settings({}, os.environ)  # A bad one is a line here, and a traceback from each rank there.
+    read_settings({}, os.environ)  # Report a bad setting in one line, before each rank prints a traceback for it.
     fault = FAULTS[options.fault]
     print(f"Training a small language model on two ranks. {fault.story}", flush=True)
     with tempfile.TemporaryDirectory(prefix="rankwatch-demo-") as name:
@@ -70,6 +70,7 @@ def _name(text: str) -> str:
 
 
 def _relay(text: str, fault: Fault, folder: Path, *, keep: bool) -> None:
+    """Print a line of the job's output. Tell the job once its verdict is out, and the user where the page is."""
     sys.stdout.write(text)
     if fault.kind and text.startswith(f"{PREFIX}{fault.kind.upper()}:"):
         (folder / "verdict").touch()

@@ -24,7 +24,7 @@ def execute(_options: argparse.Namespace) -> int:
     def tell(*results: Result) -> None:
         for result in results:
             grades.append(result.grade)
-            for label, text in ((f"{result.grade.value:<5}{result.name:<10}", result.found), (_INDENT, result.mend)):
+            for label, text in ((f"{result.grade.value:<5}{result.name:<10}", result.found), (_INDENT, result.advice)):
                 for line in textwrap.wrap(printable(text), width, initial_indent=label, subsequent_indent=_INDENT):
                     print(line, flush=True)
 

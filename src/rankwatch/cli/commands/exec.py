@@ -11,8 +11,10 @@ from rankwatch.base.errors import InputError
 from rankwatch.schema.ending import STOP_SIGNALS, WARNINGS
 from rankwatch.schema.settings import read_settings
 
-VERDICT_SECONDS = 20.0  # On top of the linger. Only ranks that outlive their launcher keep the monitor longer.
-POLL_SECONDS = 0.1
+# How long to wait for the agent and hub, on top of RANKWATCH_LINGER. They take longer only if ranks outlive their
+# launcher.
+VERDICT_SECONDS = 20.0
+POLL_SECONDS = 0.1  # Short enough that the wait adds no noticeable delay to the job's exit.
 _PR_SET_CHILD_SUBREAPER = 36
 _SI_KERNEL = 0x80
 _FORWARDED = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
@@ -20,7 +22,10 @@ _FORWARDED = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, sign
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "rankwatch exec -- COMMAND [ARGS]"
-    parser.epilog = "A container or a scheduler ends every process with the first. Make this the first."
+    parser.epilog = (
+        "Containers and schedulers kill every process once the main one exits, which can cut off the verdict. "
+        "Make this command the main process."
+    )
     parser.add_argument("command", nargs=argparse.REMAINDER, help="such as: torchrun --nproc-per-node=8 train.py")
 
 
@@ -43,7 +48,7 @@ def execute(options: argparse.Namespace) -> int:
     asked_to_stop = False
     while (status := _reap().get(launcher)) is None:
         received = signal.sigwaitinfo(awaited)
-        if received.si_signo in _FORWARDED and received.si_code != _SI_KERNEL:  # A terminal tells the launcher itself.
+        if received.si_signo in _FORWARDED and received.si_code != _SI_KERNEL:  # Ctrl-C reaches the launcher directly.
             _tell_monitor(received.si_signo)
             os.kill(launcher, received.si_signo)
         asked_to_stop |= received.si_signo in _FORWARDED.difference(WARNINGS)
@@ -53,6 +58,7 @@ def execute(options: argparse.Namespace) -> int:
 
 
 def _reap() -> dict[int, int]:
+    """Collect the children that have exited, and return their wait statuses by pid."""
     statuses = {}
     with suppress(ChildProcessError):
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
@@ -61,7 +67,11 @@ def _reap() -> dict[int, int]:
 
 
 def _wait_for_monitor(seconds: float, *, asked_to_stop: bool) -> None:
-    """A scheduler's first signal only makes the hub hurry. A second one ends the wait, and so does Ctrl-C."""
+    """Wait for the agent and the hub to exit.
+
+    A scheduler's first signal is passed on, so that the hub finishes early. A second one ends the wait, and so does
+    Ctrl-C.
+    """
     deadline = time.monotonic() + seconds
     while _monitor_pids() and time.monotonic() < deadline:
         if received := signal.sigtimedwait(_FORWARDED, POLL_SECONDS):
@@ -74,14 +84,17 @@ def _wait_for_monitor(seconds: float, *, asked_to_stop: bool) -> None:
 
 
 def _tell_monitor(number: int) -> None:
-    """In a container only this process is signalled, and the hub must know that SIGKILL may follow."""
+    """Pass a stop signal on to the agent and the hub.
+
+    In a container only this process gets the signal, and the hub must know that SIGKILL may follow.
+    """
     for pid in _monitor_pids() if number in STOP_SIGNALS else ():
         with suppress(OSError):
             os.kill(pid, number)
 
 
 def _monitor_pids() -> list[int]:
-    """The agent and the hub. Anything else that the job left behind is not waited for."""
+    """The pids of the agent and the hub. Other processes that the job left behind are not waited for."""
     import psutil
 
     pids = []

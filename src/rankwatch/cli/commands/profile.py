@@ -18,9 +18,10 @@ from rankwatch.schema.settings import Settings
 if TYPE_CHECKING:
     from rankwatch.views.profile import Row, Table
 
-POLL_SECONDS = 0.25
-SHOWN_RANKS = 2  # On the terminal, unless ranks are named: the one that differs most, and another.
-_TORCH_NAMES = {"count": "calls", "numberofcalls": "calls"}  # What its `sort_by` takes, beyond the headings.
+POLL_SECONDS = 0.25  # Short next to the steps that are profiled, and no load on the hub.
+SHOWN_RANKS = 2  # Without --ranks, the terminal shows the rank that differs most and one to compare it with.
+# Lets --sort take the names that torch.profiler's `sort_by` takes.
+_TORCH_NAMES = {"count": "calls", "numberofcalls": "calls"}
 _TORCH_NAMES |= {
     f"{own}{clock}timetotal": f"{own}{clock}{'' if own else 'total'}"
     for own in ("", "self")
@@ -88,6 +89,7 @@ def _ranks(text: str) -> list[int]:
 
 
 def _column(text: str) -> str:
+    """The field of a row that --sort names, by its heading, its field name or torch's name for it."""
     from rankwatch.views.profile_text import COLUMNS
 
     def plain(name: str) -> str:

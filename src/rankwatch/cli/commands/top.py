@@ -23,9 +23,9 @@ from rankwatch.schema.status import JobPhase
 if TYPE_CHECKING:
     from rich.console import Console
 
-POLL_SECONDS = 1.0
+POLL_SECONDS = 1.0  # Agents report about once a second.
 KEY_SECONDS = 0.1  # How soon a reply, or a new size of the terminal, is drawn.
-LOST_SECONDS = 10.0  # A dead tunnel accepts a request and never answers it.
+LOST_SECONDS = 10.0  # A request this old means that the hub is lost. A dead SSH tunnel accepts it and never answers.
 PLAIN_WIDTH = 80
 _MOVES = {b"j": 1, b"\x1b[B": 1, b"k": -1, b"\x1b[A": -1, b" ": 10, b"\x1b[6~": 10, b"\x1b[5~": -10}
 
@@ -52,7 +52,7 @@ def execute(options: argparse.Namespace) -> int:
 
 
 def _follow(hub: LiveHub, overview: Overview, console: Console) -> Overview:
-    """Until the job ends or the user quits. Requests are on a thread, so that keys work while one hangs."""
+    """Redraw until the job ends or the user quits. Requests run on a thread, so keys work while one hangs."""
     from dataclasses import replace
 
     from rich.live import Live
@@ -60,7 +60,7 @@ def _follow(hub: LiveHub, overview: Overview, console: Console) -> Overview:
     from rankwatch.views import top
 
     first, lost, drawn = 0, False, None
-    asked_at, reply = time.monotonic(), _fetch_aside(hub)
+    asked_at, reply = time.monotonic(), _fetch_in_background(hub)
     with _keyboard() as keyboard, Live(console=console, screen=True, auto_refresh=False) as live:
         while not overview.ended:
             if not reply.done():
@@ -71,7 +71,7 @@ def _follow(hub: LiveHub, overview: Overview, console: Console) -> Overview:
                 if lost and overview.status.state is JobPhase.FINISHED:
                     return replace(overview, ended=True)
                 if time.monotonic() - asked_at > POLL_SECONDS:
-                    asked_at, reply = time.monotonic(), _fetch_aside(hub)
+                    asked_at, reply = time.monotonic(), _fetch_in_background(hub)
             if (state := (overview.status.updated_at, first, lost, console.size)) != drawn:
                 drawn = state
                 live.update(top.screen(overview, console, first=first, lost=lost), refresh=True)
@@ -87,7 +87,7 @@ def _fetch(hub: LiveHub, query: str) -> Overview:
     return hub.decode(hub.get(OVERVIEW_ROUTE + query), Overview)
 
 
-def _fetch_aside(hub: LiveHub) -> Future[Overview | None]:
+def _fetch_in_background(hub: LiveHub) -> Future[Overview | None]:
     reply: Future[Overview | None] = Future()
 
     def fetch() -> None:
@@ -102,7 +102,7 @@ def _fetch_aside(hub: LiveHub) -> Future[Overview | None]:
 
 @contextmanager
 def _keyboard() -> Iterator[list[int]]:
-    """The descriptor that gives each key as it is pressed, if there is one."""
+    """Yield a list with the file descriptor that gives each key as it is pressed. It is empty with no terminal."""
     if not os.isatty(0):
         yield []
         return
