@@ -60,7 +60,7 @@ def test_steps_are_judged_as_their_table_is(run, analyze, tmp_path):
     copy = shutil.copytree(run, tmp_path / "run")
     save(copy, [])
     assert main(["report", str(copy), "--csv", str(tmp_path / "steps.csv")]) == 0
-    names = "id", "ranks", "phase", "step", "summary", "slowdown_ratio"
+    names = "id", "ranks", "phase", "cause", "step", "summary", "slowdown_ratio"
     assert fields(analyze(copy), *names) == fields(analyze(tmp_path / "steps.csv"), *names) != []
 
 

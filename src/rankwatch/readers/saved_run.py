@@ -51,9 +51,11 @@ def read(path: Path) -> Analysis:
 
 
 def _values(entry: Entry) -> Floats:
-    """The entry as a table of rank by `Column`."""
+    """The entry as a table of rank by `Column`. As in a live step, an unknown measurement is 0."""
     values = np.zeros((entry.ranks, Column.SIZE), np.float32)
     values[:, list(COLUMNS.values())] = entry.table()
+    measured = ~np.isnan(values[:, Column.SECONDS])
+    values[measured] = np.nan_to_num(values[measured])  # One NaN would spoil the detectors' means.
     return values
 
 
