@@ -44,7 +44,7 @@ def test_a_declaration_is_all_that_it_takes(jobs, tmp_path):
     job.until(lambda: re.search(r"(?m)^rankwatch_episodes_total\{.*\} 30\b", job.get("/metrics")), "the last step")
     seconds = re.search(r'(?m)^rankwatch_phase_seconds_total\{.*phase="rollout".*\} (.*)', job.get("/metrics"))[1]
     assert float(seconds) >= 9 * SLEPT_SECONDS
-    assert re.search(r"bwd +rollout +wait", run("rankwatch", "top", f"127.0.0.1:{job.port}"))
+    assert re.search(r"bwd +rollout +wait", run("rankwatch", "top", "--url", f"127.0.0.1:{job.port}"))
     job.tell("end")
     job.finish()
 

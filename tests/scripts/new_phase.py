@@ -15,6 +15,6 @@ optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 for _ in range(10):
     with rankwatch.section("rollout"):
         time.sleep(0.03)
-    api._probe.timeline.clock.counts[measurement_index("episodes")] += 3
+    api._probe.context.timeline.clock.counts[measurement_index("episodes")] += 3
     training.train_step(model, optimizer, torch.randn(4, training.WIDTH))
 training.hold("end")
