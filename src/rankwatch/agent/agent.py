@@ -14,6 +14,7 @@ from rankwatch.agent.collectors.links import LinkWatch
 from rankwatch.agent.collectors.node_memory import read_node_memory
 from rankwatch.agent.console import Console
 from rankwatch.agent.leftovers import sweep
+from rankwatch.agent.log import AgentLog
 from rankwatch.agent.ranks.ranks import POLL_SECONDS, Ranks
 from rankwatch.agent.requests.captures import Captures
 from rankwatch.agent.requests.dispatcher import Dispatcher
@@ -32,8 +33,8 @@ GATHER_SECONDS = 3.0  # Without torchrun, how long ranks get to appear before th
 
 
 class Agent:
-    def __init__(self, folder: NodeFolder, signals: SignalWatch) -> None:
-        self._folder, self._signals = folder, signals
+    def __init__(self, folder: NodeFolder, signals: SignalWatch, log: AgentLog) -> None:
+        self._folder, self._signals, self._log = folder, signals, log
         self._console = Console()
         self._ranks = Ranks(folder)
         self._gpus = gpus.GpuWatch()
@@ -91,7 +92,9 @@ class Agent:
         if reply is None:
             return not link.may_yet_answer()
         has_lines = any(isinstance(request, PrintLine) for request in reply.requests)
-        return reply.concluded or not (self._ranks.has_first() or has_lines or reply.needs_info)
+        return reply.concluded or not (
+            self._ranks.has_first() or has_lines or reply.needs_info or self._log.has_unsent()
+        )
 
     def _report(self, link: HubLink, *, ended: bool) -> Reply | None:
         settings = self._ranks.launch.settings
@@ -105,31 +108,33 @@ class Agent:
         node = settings.node or socket.gethostname()
         now = time.monotonic()
         is_brief = now < self._hardware_at and not ended and not any(rank.ending for rank in ranks)
-        reply = link.send(
-            NodeReport(
-                node=node,
-                agent=self._name,
-                ranks=tuple(ranks),
-                gpus=() if is_brief else cards.readings,
-                no_gpus=cards.problem,
-                memory=read_node_memory(),
-                links=() if is_brief else self._links.latest(now),
-                is_brief=is_brief,
-                answers=self._requests.answers(),
-                captures=self._captures.waiting(),
-                has_console=self._ranks.has_first(),
-                ended=ended,
-                ends_job=link.source.is_local or not self._ranks.launch.elastic,
-                launcher_ending=self._ranks.launcher_ending(),
-                stop_signal=self._signals.latest(),
-            )
+        node_report = NodeReport(
+            node=node,
+            agent=self._name,
+            ranks=tuple(ranks),
+            gpus=() if is_brief else cards.readings,
+            no_gpus=cards.problem,
+            memory=read_node_memory(),
+            links=() if is_brief else self._links.latest(now),
+            is_brief=is_brief,
+            answers=self._requests.answers(),
+            captures=self._captures.waiting(),
+            has_console=self._ranks.has_first(),
+            ended=ended,
+            ends_job=link.source.is_local or not self._ranks.launch.elastic,
+            launcher_ending=self._ranks.launcher_ending(),
+            stop_signal=self._signals.latest(),
         )
+        reply = link.send(self._log.attach(node_report, settings))
         if reply is not None:
+            self._log.answered(reply)
             self._hardware_at = min(self._hardware_at if is_brief else math.inf, now + reply.hardware_seconds)
             self._ranks.delivered(reply)
             self._outage_reporter.reunite()
             self._captures.delivered()
             self._requests.serve(reply.requests, [view for view in self._ranks.views.values() if view.alive])
-        elif not link.may_yet_answer():
-            self._outage_reporter.watch(node, link.facts, link.silent_seconds(), ranks, settings, ended=ended)
+        else:
+            self._log.unanswered(link.problem)
+            if not link.may_yet_answer():
+                self._outage_reporter.watch(node, link.facts, link.silent_seconds(), ranks, settings, ended=ended)
         return reply

@@ -1,5 +1,6 @@
 """Writes to the job's stderr from a thread, so that a full pipe never blocks the agent."""
 
+import logging
 import queue
 import threading
 from contextlib import suppress
@@ -8,6 +9,8 @@ from rankwatch.base.text import line, write_stderr
 
 MAX_QUEUED = 1000  # Far more than a job says. If nothing reads stderr, further lines are dropped.
 FLUSH_SECONDS = 2.0  # How long an exiting agent waits for a blocked stderr.
+
+_log = logging.getLogger(__name__)
 
 
 class Console:
@@ -20,6 +23,7 @@ class Console:
         self.write(line(message))
 
     def write(self, text: str) -> None:
+        _log.info("%s", text)
         with suppress(queue.Full):
             self._queue.put_nowait(text)
 

@@ -4,6 +4,8 @@ import logging
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
+from rankwatch.base.log import redact
+
 P = ParamSpec("P")
 T = TypeVar("T")
 MAX_ERROR_CHARACTERS = 200  # The log has the whole traceback.
@@ -26,7 +28,7 @@ class Guard:
         except Exception as error:
             _log.exception("%s failed, and is turned off", self.name)
             if self.problem is None:  # Another thread may have been first.
-                reason = f"{type(error).__name__}: {error}"[:MAX_ERROR_CHARACTERS]
+                reason = redact(f"{type(error).__name__}: {error}")[:MAX_ERROR_CHARACTERS]
                 self.problem = f"{self.name} failed ({reason}) and is off"
                 if self._say is not None:
                     self._say(f"{self.problem}. Training and the rest of rankwatch go on.")

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import logging
 import socket
 import time
 from collections.abc import Callable
@@ -15,7 +16,9 @@ from rankwatch.hub import lifetime
 from rankwatch.hub.http import access, page_routes, ports, routes
 from rankwatch.hub.http.discovery import Listing
 from rankwatch.hub.hub import Hub
+from rankwatch.hub.log import HubLog
 from rankwatch.runs import run_folder
+from rankwatch.schema.ending import signal_name
 from rankwatch.schema.hub_files import HUB_ADDRESSES, HubAddresses, HubPlan
 from rankwatch.schema.report import CALM_SECONDS
 from rankwatch.schema.settings import Address
@@ -27,6 +30,9 @@ PAUSE_IN_TICKS, MAX_PAUSE_SECONDS = 3, 1.0  # A large job's ticks are long, and 
 STRETCH_SECONDS, REST_SECONDS = 0.15, 0.15  # After so much work, time enough to answer a scrape of 16,384 ranks.
 COLLECT_AFTER_OBJECTS = 100_000  # Reports make no cycles, and at Python's 700 a large job's hub would mostly collect.
 ABANDONED_SECONDS = 5.0  # With no report and no live rank, nobody is left to restart the agent.
+SLOW_TICK_SECONDS = 0.25  # Half the usual pause between ticks. A tick that takes longer is logged at `debug`.
+
+_log = logging.getLogger(__name__)
 
 
 async def serve(
@@ -35,7 +41,19 @@ async def serve(
     on_ready: Callable[[HubAddresses], None] | None = None,
     signals: SignalWatch | None = None,
 ) -> None:
-    """Without a node folder, this is a hub that was started by hand."""
+    """Run the hub until it is time to exit. `folder` is None for a hub that was started by hand."""
+    log = HubLog()
+    with log.capturing(plan):
+        await _serve(plan, folder, log, on_ready, signals)
+
+
+async def _serve(
+    plan: HubPlan,
+    folder: NodeFolder | None,
+    log: HubLog,
+    on_ready: Callable[[HubAddresses], None] | None,
+    signals: SignalWatch | None,
+) -> None:
     saved = folder.read(HUB_ADDRESSES) if folder else None
     before = msgspec.json.decode(saved, type=HubAddresses) if saved else None
     settings = plan.settings
@@ -47,15 +65,19 @@ async def serve(
     inherited = plan.run_folder if plan.run_folder and Path(plan.run_folder, run_folder.MANIFEST).exists() else None
     path = before.run_folder if before else inherited or _create_folder(hub, Path(settings.dir))
     if path is not None:
+        log.open(Path(path))
         hub.record_in(Path(path))
     access.allow_many_connections()
     gc.set_threshold(COLLECT_AFTER_OBJECTS)
     runners = []
-    for app, server in ((routes.public_app(hub, plan.token), public), (routes.agents_app(hub, plan.token), private)):
+    apps = routes.public_app(hub, plan.token), routes.agents_app(hub, plan.token, log.take)
+    for app, server in zip(apps, (public, private), strict=True):
         runners.append(access.runner(app))
         await runners[-1].setup()
         await web.SockSite(runners[-1], server, backlog=ports.BACKLOG).start()
     addresses = HubAddresses(http=ports.address_of(public), agents=ports.address_of(private), run_folder=path)
+    _log.info("serving HTTP on %s and taking reports on %s", addresses.http, addresses.agents)
+    _log.info("%s the run folder %s", "resuming" if before or inherited else "keeping", path)
     if folder is not None:
         folder.write(HUB_ADDRESSES, msgspec.json.encode(addresses))
     if on_ready is not None:
@@ -72,28 +94,43 @@ async def serve(
 
 
 async def _run(hub: Hub, folder: NodeFolder | None, signals: SignalWatch | None) -> None:
-    pause = TICK_SECONDS
+    """Tick until it is time to exit."""
+    pause, last_state = TICK_SECONDS, ""
     while True:
         received, now = signals.latest() if signals else None, time.monotonic()
-        hub.received_signal = received.number if received and received.age_seconds < lifetime.KILL_SECONDS else None
+        recent = received.number if received and received.age_seconds < lifetime.KILL_SECONDS else None
+        if recent is not None and recent != hub.received_signal:
+            _log.info("received %s", signal_name(recent))
+        hub.received_signal = recent
+        if (state := _state_of(hub)) != last_state:
+            last_state = state
+            _log.info("%s", state)
         if now >= lifetime.exit_at(hub, received, now, by_hand=folder is None):
             return
         await asyncio.sleep(pause)
         pause = await _tick(hub)
         silent = time.monotonic() - hub.heard_at > ABANDONED_SECONDS and hub.ended_at is None
         if folder is not None and silent and _is_abandoned(folder):
+            _log.warning("no rank or agent is left on this node, so the job is taken to be over")
             await hub.consider_ending(abandoned=True)
             folder.remove()
 
 
+def _state_of(hub: Hub) -> str:
+    ending = f", and its outcome is {hub.ending.outcome.value}" if hub.ending else ""
+    return f"the job is {hub.job.phase.value} with a world size of {hub.job.world_size}{ending}"
+
+
 async def _tick(hub: Hub) -> float:
-    """Returns the pause before the next. A small job's tick is too short ever to be interrupted."""
-    worked, rested, since = 0.0, 0.0, time.thread_time()
+    """Run one tick, and return the pause before the next. A large job's long tick pauses to let requests through."""
+    worked, rested, since, began = 0.0, 0.0, time.thread_time(), time.monotonic()
     for _ in hub.tick_in_stages():
         if (stretch := time.thread_time() - since) > STRETCH_SECONDS:
             await asyncio.sleep(REST_SECONDS)
             worked, rested, since = worked + stretch, rested + REST_SECONDS, time.thread_time()
     worked += time.thread_time() - since
+    if (took := time.monotonic() - began - rested) > SLOW_TICK_SECONDS:
+        _log.debug("a tick took %.2f s, with %.2f s of CPU", took, worked)
     least = CALM_SECONDS if hub.is_calm else TICK_SECONDS
     return min(max(least, PAUSE_IN_TICKS * worked), MAX_PAUSE_SECONDS) - rested
 

@@ -153,6 +153,7 @@ class NodeReport(Message, frozen=True, kw_only=True):
     ends_job: bool = False  # If it has rank 0, the run ends with it: the job isn't elastic, or the hub is on it.
     launcher_ending: Ending | None = None
     stop_signal: ReceivedSignal | None = None  # The last one that the agent itself received.
+    log: tuple[str, ...] = ()  # Lines of the agent's log. The same ones are sent until a report is answered.
 
 
 class HubFacts(Message, frozen=True, kw_only=True):

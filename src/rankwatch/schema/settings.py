@@ -17,6 +17,9 @@ PREFIX = "RANKWATCH_"
 MAX_NAME_LENGTH = 200  # A name becomes a label and, with a suffix, a file name of at most 255 bytes.
 MIN_TOKEN_LENGTH = 8
 MAX_URL_LENGTH = 2000
+LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
+# The numbers are the values of `logging.DEBUG` and the rest, which a script may pass to `init()`.
+_LOG_LEVEL_ALIASES = {"warn": "warning", **dict(zip(("10", "20", "30", "40", "50"), LOG_LEVELS, strict=True))}
 # What Kubernetes injects into every pod for a Service whose name is, or starts with, "rankwatch".
 _KUBERNETES = re.compile(r"RANKWATCH_(\w+_)?(PORT(_\d+_\w+)?|SERVICE_(HOST|PORT\w*))")
 
@@ -122,6 +125,13 @@ def _flag(value: object) -> bool:
     if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
         raise ValueError("true or false")
     return word in ("1", "true", "yes", "on")
+
+
+def _log_level(value: object) -> str:
+    word = str(value).strip().lower()
+    if (level := _LOG_LEVEL_ALIASES.get(word, word)) not in LOG_LEVELS:
+        raise ValueError("one of " + ", ".join(LOG_LEVELS))
+    return level
 
 
 def _items(value: object) -> list[str]:
@@ -263,7 +273,23 @@ class Settings:
     ignore: tuple[Kind, ...] = field(
         default=(), metadata=_about(_kinds, "none", "Kinds of finding to leave out, separated by commas.")
     )
+    log_level: str = field(
+        default="info",
+        metadata=_about(
+            _log_level, "`info`", "For the logs in the run folder: `debug`, `info`, `warning`, `error` or `critical`."
+        ),
+    )
     disable: bool = field(default=False, metadata=_about(_flag, "false", "`init()` does nothing."))
+
+    def secrets(self) -> list[str]:
+        """The values that must never be shown: those of the settings that are declared with `repr=False`."""
+        return [value for setting in fields(self) if not setting.repr and (value := getattr(self, setting.name))]
+
+    def describe(self) -> str:
+        """The settings that differ from their defaults, for a log. A secret shows only that it is set."""
+        changed = [setting for setting in fields(self) if getattr(self, setting.name) != setting.default]
+        shown = [f"{each.name}={getattr(self, each.name) if each.repr else '<secret>'}" for each in changed]
+        return ", ".join(shown) or "all defaults"
 
 
 def _suggestion(name: str, known: list[str]) -> str:

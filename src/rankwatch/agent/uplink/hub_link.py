@@ -10,6 +10,7 @@ from rankwatch.agent.ranks.ranks import Ranks
 from rankwatch.agent.uplink.hub_source import HubSource
 from rankwatch.agent.uplink.local_hub import LocalHub
 from rankwatch.agent.uplink.remote_hub import RemoteHub
+from rankwatch.base.log import hide
 from rankwatch.base.node_folder import NodeFolder
 from rankwatch.schema.hub_files import HUB_PLAN
 from rankwatch.schema.report import REPORT_ROUTE, HubFacts, NodeReport, Reply
@@ -55,15 +56,16 @@ class HubLink:
         self._said = False
         self.ever_reached = False
         self.facts: HubFacts | None = None  # From the last reply.
+        self.problem = ""  # Why the last report got no reply.
 
     def send(self, report: NodeReport) -> Reply | None:
         """Post a report, and return the hub's reply. Returns None if the hub can't be reached."""
-        problem = "its address is not in the job's store"
+        self.problem = "it is starting" if self.source.is_local else "its address is not in the job's store"
         if contact := self.source.contact():
             try:
                 reply = self._post(*contact, msgspec.msgpack.encode(report))
             except (OSError, http.client.HTTPException, msgspec.DecodeError) as error:
-                problem = f"{contact[0]}: {error}"
+                self.problem = f"{contact[0]}: {error}"
                 self._disconnect()
                 self.source.failed()
             else:
@@ -73,7 +75,7 @@ class HubLink:
         if not self._said and not self.ever_reached and self.silent_seconds() > SAY_AFTER_SECONDS:
             self._said = True
             if not self.source.is_local:
-                self._console.say(f"{report.node} can't reach the hub ({problem}). Training goes on.")
+                self._console.say(f"{report.node} can't reach the hub ({self.problem}). Training goes on.")
         return None
 
     def silent_seconds(self) -> float:
@@ -97,6 +99,7 @@ class HubLink:
             self._disconnect()
             self._connection = http.client.HTTPConnection(address.host, address.port, timeout=TIMEOUT_SECONDS)
             self._address = address
+            hide(token)
         self._connection.request("POST", REPORT_ROUTE, body, {"Authorization": f"Bearer {token}"})
         response = self._connection.getresponse()
         content = response.read()

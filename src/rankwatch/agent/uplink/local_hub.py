@@ -1,6 +1,7 @@
 """Starts the hub on this node, keeps it running, and announces it in the job's store."""
 
 import ipaddress
+import logging
 import os
 import re
 import secrets
@@ -16,6 +17,7 @@ from rankwatch.agent.ranks.ranks import Ranks
 from rankwatch.agent.uplink.hub_source import Contact, HubAnnouncement, HubSource
 from rankwatch.agent.uplink.store import StoreCall
 from rankwatch.base.helpers import helper_environment, module_command
+from rankwatch.base.log import MAX_TRACEBACK_LINES, hide, redact
 from rankwatch.base.node_folder import NodeFolder
 from rankwatch.base.text import encodable
 from rankwatch.schema.hub_files import HUB_ADDRESSES, HUB_PLAN, HubAddresses, HubPlan
@@ -25,6 +27,9 @@ from rankwatch.schema.slot import Launch, Store
 
 MAX_CRASHES = 3  # A hub that keeps raising won't mend. One that was killed is always restarted.
 _JOB_IDS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "TORCHELASTIC_RUN_ID")
+STDERR_FILE = "hub-stderr"  # In the node folder. It shows why a hub failed before it had a log.
+
+_log = logging.getLogger(__name__)
 
 
 class LocalHub(HubSource):
@@ -47,6 +52,7 @@ class LocalHub(HubSource):
             plan = HubPlan(settings=settings, run=run, token=token, many_nodes=many_nodes, run_folder=run_folder)
             folder.write(HUB_PLAN, msgspec.json.encode(plan))
         self._plan = msgspec.json.decode(folder.read(HUB_PLAN) or b"", type=HubPlan)
+        hide(self._plan.token, *self._plan.settings.secrets())
         self._process: subprocess.Popen[bytes] | None = None
         self._crashes = 0
         self._announcing: StoreCall | None = None
@@ -77,19 +83,26 @@ class LocalHub(HubSource):
         if self._process is not None:
             if self._process.poll() is None:
                 return
+            _log.warning("the hub, pid %d, exited with status %d", self._process.pid, self._process.returncode)
             if self._process.returncode > 0:
-                self._crashes += 1
-                if self._crashes == 1:
-                    reason = (self._folder.read("hub.log") or b"").decode(errors="replace").strip().rpartition("\n")[2]
-                    self._console.say(f"the hub failed ({reason}). Training goes on.")
+                self._note_crash()
             self._process = None
         if self._crashes >= MAX_CRASHES or self._folder.is_locked("hub"):
             return
         if self._folder.read(HUB_ADDRESSES) and not self._crashes:
             self._console.say("the hub had died, and was restarted.")
-        with (self._folder.path / "hub.log").open("wb") as log:
+        with (self._folder.path / STDERR_FILE).open("wb") as stderr:
             command = module_command("rankwatch.hub", str(self._folder.path))
-            self._process = subprocess.Popen(command, stderr=log, env=helper_environment(), start_new_session=True)
+            self._process = subprocess.Popen(command, stderr=stderr, env=helper_environment(), start_new_session=True)
+        _log.info("started the hub as pid %d", self._process.pid)
+
+    def _note_crash(self) -> None:
+        self._crashes += 1
+        lines = (self._folder.read(STDERR_FILE) or b"").decode(errors="replace").strip().split("\n")
+        for line in lines[-MAX_TRACEBACK_LINES:]:
+            _log.error("the hub's stderr: %s", line)
+        if self._crashes == 1:
+            self._console.say(f"the hub failed ({redact(lines[-1])}). Training goes on.")
 
     def _announce(self) -> None:
         if self._announcing is not None:
@@ -106,6 +119,7 @@ class LocalHub(HubSource):
             )
             self._announcing = StoreCall(store, msgspec.json.encode(notice).decode())
             self._announced_in = store
+            _log.info("announcing the hub at %s in the store at %s:%d", self._address, store.host, store.port)
 
 
 def _address_towards(store: Store) -> tuple[str, ...]:

@@ -5,6 +5,7 @@ import hmac
 import ipaddress
 import logging
 import resource
+import time
 from contextlib import suppress
 from urllib.parse import urlsplit
 
@@ -14,6 +15,8 @@ from aiohttp.typedefs import Handler, Middleware
 REQUEST_SECONDS = 10.0  # To send a request's head, and as long again for its body.
 MAX_BODY_BYTES = 64 * 1024  # Of anything but an agent's report.
 MAX_READERS = 64  # Requests in hand at once on the public port.
+
+_log = logging.getLogger(__name__)
 
 
 def runner(app: web.Application) -> web.AppRunner:
@@ -31,6 +34,38 @@ def allow_many_connections() -> None:
     with suppress(ValueError, OSError):
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def request_log(*, every_request: bool) -> Middleware:
+    """Middleware that logs the first failure of each kind on each route, and optionally every request at `debug`.
+
+    It names the route that matched, and never the path or the query that was sent, which may hold a secret.
+    """
+    seen: set[tuple[str, type]] = set()
+
+    @web.middleware
+    async def log(request: web.Request, handler: Handler) -> web.StreamResponse:
+        began = time.monotonic()
+        try:
+            response = await handler(request)
+        except Exception as error:
+            route, is_refusal = _route_of(request), isinstance(error, web.HTTPException)
+            level = logging.DEBUG if (route, type(error)) in seen else logging.WARNING if is_refusal else logging.ERROR
+            seen.add((route, type(error)))
+            reason = (error.text or "").strip() if isinstance(error, web.HTTPException) else "it raised"
+            _log.log(level, "%s from %s failed: %s", route, request.remote, reason, exc_info=not is_refusal)
+            raise
+        if every_request:
+            milliseconds = 1e3 * (time.monotonic() - began)
+            _log.debug("%s from %s: %d in %.0f ms", _route_of(request), request.remote, response.status, milliseconds)
+        return response
+
+    return log
+
+
+def _route_of(request: web.Request) -> str:
+    matched = request.match_info.route.resource
+    return f"{request.method} {matched.canonical}" if matched is not None else "a request for an unknown route"
 
 
 def limits(most_at_once: int) -> Middleware:

@@ -53,7 +53,8 @@ def public_app(hub: Hub, token: str) -> web.Application:
         access.require_token(request, token)
         return web.Response(status=204, headers={"Cache-Control": "no-store"})
 
-    app = web.Application(client_max_size=access.MAX_BODY_BYTES, middlewares=[access.limits(access.MAX_READERS)])
+    middlewares = [access.request_log(every_request=True), access.limits(access.MAX_READERS)]
+    app = web.Application(client_max_size=access.MAX_BODY_BYTES, middlewares=middlewares)
     app.router.add_get(PROFILE_ROUTE, profile)
     app.router.add_post(PROFILE_ROUTE, profile)
     app.router.add_get(TRACE_ROUTE, trace)
@@ -67,7 +68,8 @@ def public_app(hub: Hub, token: str) -> web.Application:
     return app
 
 
-def agents_app(hub: Hub, token: str) -> web.Application:
+def agents_app(hub: Hub, token: str, on_report: Callable[[NodeReport], None] | None = None) -> web.Application:
+    """The app that takes agents' reports. `on_report` sees each report before the hub does."""
     queue = asyncio.Lock()
 
     async def post_report(request: web.Request) -> web.Response:
@@ -76,11 +78,15 @@ def agents_app(hub: Hub, token: str) -> web.Application:
         async with queue:  # One report in each turn of the loop, or a scrape would wait behind thousands.
             await asyncio.sleep(0)
         try:
-            reply = await hub.receive(_decode_report(body))
+            report = _decode_report(body)
+            if on_report is not None:
+                on_report(report)
+            reply = await hub.receive(report)
         except (msgspec.DecodeError, InputError) as error:
             raise web.HTTPBadRequest(text=f"bad report: {error}\n") from None
         return web.Response(body=msgspec.msgpack.encode(reply), content_type="application/msgpack")
 
-    app = web.Application(client_max_size=MAX_REPORT_BYTES, middlewares=[access.limits(MAX_RANKS)])
+    middlewares = [access.request_log(every_request=False), access.limits(MAX_RANKS)]
+    app = web.Application(client_max_size=MAX_REPORT_BYTES, middlewares=middlewares)
     app.router.add_post(REPORT_ROUTE, post_report)
     return app
