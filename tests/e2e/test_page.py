@@ -55,6 +55,11 @@ def test_a_real_job_in_the_page_top_and_the_webhook(jobs, tab):
     assert any("STRAGGLER: rank 2" in message.body["text"] for message in inbox.messages)
     kept = b"".join(path.read_bytes() for path in job.runs.glob("*/*")) + job.console.encode()
     assert b"straggler" in kept and SECRET.encode() not in kept
+    assert link.partition("#token=")[2].encode() not in kept
+    hub_log, agents_log = (next(job.runs.glob(f"*/{name}.log")).read_text() for name in ("hub", "agents"))
+    assert "straggler-1 opened" in hub_log and "posted a message" in hub_log
+    for event in ("agent of rankwatch", "started the hub", "appeared", "the hub answers", "the job has ended"):
+        assert event in agents_log
 
 
 def test_from_starting_to_a_lost_connection(tab):

@@ -1,5 +1,6 @@
-"""Tells the console and the webhook of findings, and keeps their evidence files."""
+"""Announces findings on the console, in the log and to the sinks, and writes their evidence files."""
 
+import logging
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -10,7 +11,7 @@ from rankwatch.base.frames import Frame
 from rankwatch.detectors.runner import DetectorRunner
 from rankwatch.detectors.store import MAX_FINDINGS, Change, FindingStore
 from rankwatch.hub.requests.console_queue import ConsoleQueue
-from rankwatch.hub.sinks.webhook import Webhook
+from rankwatch.hub.sinks.runner import Sinks
 from rankwatch.runs import run_folder
 from rankwatch.runs.recorder import Recorder
 from rankwatch.schema.finding import Finding, Kind, Severity, State
@@ -20,6 +21,8 @@ from rankwatch.views import console
 LINE_SECONDS = 6.0  # A new finding waits this long for its source line, so that it is printed once and whole.
 MAX_REPRINTS = 3  # Of one finding, as it gains detail.
 ANNOUNCED_FILE = "announced.json"
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,10 @@ class _Told:
         return cls(finding.state, finding.severity, finding.ranks, finding.where, finding.cause, times)
 
     def applied_to(self, finding: Finding) -> Finding:
-        return replace(finding, severity=self.severity, ranks=self.ranks, where=self.where, cause=self.cause)
+        """The finding as it was when it was announced."""
+        return replace(
+            finding, state=self.state, severity=self.severity, ranks=self.ranks, where=self.where, cause=self.cause
+        )
 
 
 @dataclass(frozen=True)
@@ -47,12 +53,12 @@ class _Announced:
 
     told: dict[str, _Told] = field(default_factory=dict)
     lines: dict[str, str] = field(default_factory=dict)  # Those that no agent has printed, by id.
-    unposted: frozenset[str] = frozenset()  # The findings that have yet to reach the webhook.
+    undelivered: dict[str, frozenset[str]] = field(default_factory=dict)  # By sink, the findings that it hasn't sent.
 
 
 class Announcer:
-    def __init__(self, lines: ConsoleQueue, webhook: Webhook | None) -> None:
-        self._lines, self._webhook = lines, webhook
+    def __init__(self, lines: ConsoleQueue, sinks: Sinks) -> None:
+        self._lines, self._sinks = lines, sinks
         self._recorder: Recorder | None = None
         self._told: dict[str, _Told] = {}
         self._saved: _Announced | None = None
@@ -78,11 +84,8 @@ class Announcer:
             told = self._told.get(finding.id)
             if told is not None and finding.id not in filed:
                 self._save(finding)
-            if told is not None and self._webhook is not None:
-                if finding.id not in saved.unposted:
-                    self._webhook.take_as_told(replace(told.applied_to(finding), state=told.state))
-                elif told.state is finding.state:
-                    self._webhook.tell(finding)
+            if told is not None and told.state is finding.state:
+                self._sinks.resend(finding, saved.undelivered)
             self.announce(detectors, finding, finding.opened_at, summed_up=False)
 
     def announce(self, detectors: DetectorRunner, finding: Finding, wall_time: float, *, summed_up: bool) -> bool:
@@ -93,14 +96,15 @@ class Announcer:
             return False
         if told is not None and told.state is State.RESOLVED:
             return False
-        before = told.applied_to(finding) if told else None
-        text = console.news(Change(before, finding), str(self._recorder.path) if self._recorder else None)
+        change = Change(told.applied_to(finding) if told else None, finding)
+        text = console.news(change, str(self._recorder.path) if self._recorder else None)
         if text is None:
             return False
         times = told.times if told else 0
         self._told[finding.id] = _Told.of(finding, times + 1)
-        if self._webhook is not None:
-            self._webhook.tell(finding)
+        event = "resolved" if finding.state is State.RESOLVED else "changed" if told else "opened"
+        _log.info("%s %s (%s): %s", finding.id, event, finding.severity.value, finding.summary)
+        self._sinks.announce(change)
         if finding.kind is not Kind.HANG or told is None:  # A hang's file keeps the stacks that it was given.
             self._save(finding)
         in_summary = summed_up and finding.state is State.OPEN and finding.severity is not Severity.INFO
@@ -110,8 +114,7 @@ class Announcer:
 
     def save_notes(self) -> None:
         """Write down what has been told, if that has changed. Call it after the findings are saved."""
-        unposted = self._webhook.unposted() if self._webhook else frozenset()
-        notes = _Announced(dict(self._told), self._lines.waiting(), unposted)
+        notes = _Announced(dict(self._told), self._lines.waiting(), self._sinks.undelivered())
         if self._recorder is not None and notes != self._saved:
             self._saved = notes
             self._recorder.save(ANNOUNCED_FILE, msgspec.json.encode(notes))

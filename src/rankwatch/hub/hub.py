@@ -1,6 +1,7 @@
 """The hub's work: take reports, judge the job, tell the console, and record it all."""
 
 import asyncio
+import logging
 import socket
 import time
 from collections.abc import Callable, Iterator
@@ -24,8 +25,8 @@ from rankwatch.hub.requests.profiles import Profiles
 from rankwatch.hub.requests.stack_dumps import StackDumps
 from rankwatch.hub.resume import Resume
 from rankwatch.hub.saver import StateSaver
-from rankwatch.hub.sinks.tensorboard import TensorBoard
-from rankwatch.hub.sinks.webhook import Webhook
+from rankwatch.hub.sinks.runner import Sinks
+from rankwatch.hub.sinks.sink import SinkContext
 from rankwatch.runs import run_folder
 from rankwatch.runs.profile_files import ProfileFiles
 from rankwatch.runs.recorder import Recorder
@@ -45,6 +46,8 @@ from rankwatch.views.status import status_of
 GREET_SECONDS = 15.0  # The first line waits this long for each rank's device, which its first step shows.
 FLUSH_SECONDS = 2.0  # Less than an agent waits for a reply.
 
+_log = logging.getLogger(__name__)
+
 
 class Hub:
     def __init__(self, settings: Settings, run: str, clock: Callable[[], float] = time.monotonic) -> None:
@@ -58,7 +61,7 @@ class Hub:
         self.lines = ConsoleQueue(self.job.broker)
         self.watched_at: float | None = None  # When the page or `top` last asked.
         self.trend, self.gauges = Trend(), GaugeHistory()
-        self.webhook = Webhook(settings.webhook, run, self.say) if settings.webhook else None
+        self.sinks = Sinks(SinkContext(settings, run, self.say))
         self.ended_at: float | None = None  # When the summary was queued and every launcher had gone.
         self.received_signal: int | None = None  # A stop signal that the hub's process has just had.
         self.ending: JobEnding | None = None
@@ -67,7 +70,7 @@ class Hub:
         self._clock = clock
         self._node_series = NodeSeries(run)
         self.recorder: Recorder | None = None
-        self._announcer = Announcer(self.lines, self.webhook)
+        self._announcer = Announcer(self.lines, self.sinks)
         self._greet_at: float | None = clock() + GREET_SECONDS
         self._saver: StateSaver | None = None
         self._end_watch = conclusion.EndWatch(self.job)
@@ -80,10 +83,10 @@ class Hub:
         self._profiles_guard = Guard("the gathering of profiles", self.say)
         self._facts: HubFacts | None = None
         self.profiles = Profiles(self.job, self.say)
-        self._tensorboard = TensorBoard(settings.tensorboard, self.say) if settings.tensorboard else None
 
     def say(self, message: str) -> None:
-        self.lines.add(line(message))
+        """Print a line on the job's console. Any thread may call this."""
+        self._print(line(message))
 
     def record_in(self, path: Path) -> None:
         """Keep the run folder, and take up what an earlier hub left in it."""
@@ -166,8 +169,7 @@ class Hub:
         self._node_series.refresh(job)
         self._profiles_guard.run(self.profiles.tick, final=final)
         self.is_calm = self._is_calm()
-        if self._tensorboard is not None:
-            self._tensorboard.tick(job, self.findings.all, lambda: self.status(recent=True), final=final)
+        self.sinks.tick(job, self.findings.all, lambda: self.status(recent=True), final=final)
         yield
         if final or (self._summed_up and job.phase is not self._final_phase):  # A node may end after the summary.
             self._final_phase, final = job.phase, True
@@ -192,29 +194,33 @@ class Hub:
                 processes = sorted(record.process for record in self.job.rank_records)
                 text = console.summary(self.status(recent=False), self.findings.all, self._shown_folder)
                 await self.flush()
-                self.lines.add(text, (self.started_at, processes))
+                self._print(text, (self.started_at, processes))
             finally:
                 self._is_summing_up = False
         if over and self.ended_at is None:
             self.ended_at = self._clock()
 
     async def flush(self) -> None:
-        """Wait a moment for the run folder and TensorBoard's events to be written."""
-        writers = [writer for writer in (self.recorder, self._tensorboard) if writer is not None]
+        """Wait a moment for the run folder and the sinks' files to be written."""
+        writers = [writer for writer in (self.recorder, self.sinks) if writer is not None]
         await asyncio.gather(*(asyncio.to_thread(writer.flush, FLUSH_SECONDS) for writer in writers))
 
     async def close(self) -> None:
         """Send and save what is left, before the process exits. The job may still be running."""
         if self._saver is not None and not self._summed_up:
             self._saver.tick(self._clock(), self.job.world_size, final=True)
-        if self.webhook is not None:
-            await asyncio.to_thread(self.webhook.close)
+        await asyncio.to_thread(self.sinks.close)
         self._announcer.save_notes()
-        await self.flush()
+        if self.recorder is not None:
+            await asyncio.to_thread(self.recorder.flush, FLUSH_SECONDS)
 
     @property
     def _shown_folder(self) -> str | None:
         return str(self.recorder.path) if self.recorder else None
+
+    def _print(self, text: str, identity: object = None) -> None:
+        _log.info("%s", text)
+        self.lines.add(text, identity)
 
     def _is_calm(self) -> bool:
         """Whether the job trains, and the hub awaits nothing of its agents."""
@@ -238,9 +244,9 @@ class Hub:
         ready = len(job.rank_records) == job.world_size and all(record.info.device for record in job.rank_records)
         if ready or final or job.now >= self._greet_at:
             self._greet_at = None
-            self.lines.add(console.banner(job, self.run, self.url), (self.started_at, "banner"))
+            self._print(console.banner(job, self.run, self.url), (self.started_at, "banner"))
             if job.settings.abort_after is not None and Kind.HANG in job.settings.ignore:
-                self.lines.add(line(HANG_IGNORED), (self.started_at, HANG_IGNORED))
+                self._print(line(HANG_IGNORED), (self.started_at, HANG_IGNORED))
 
     def _tend_hang(self) -> None:
         """Put the stacks in its evidence file, and abort the job if the time has come."""

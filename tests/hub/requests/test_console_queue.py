@@ -84,12 +84,12 @@ def test_a_restarted_hub_tells_exactly_what_was_not_told(tmp_path, inbox, was_to
     spoil_loss(cluster)
     with mock.patch.object(Sampling, "is_awaited", lambda *_: not was_told):  # As if for its source line.
         (finding,) = cluster.run(2).saved().findings
-        cluster.hub.webhook.close(60)
+        cluster.hub.sinks.drain(60)
         cluster.run(0.5)
     assert len(inbox.messages) == was_told
     for _ in range(2):
         cluster.restart_hub()
-        cluster.run(8).hub.webhook.close(60)
+        cluster.run(8).hub.sinks.drain(60)
         cluster.run(0.5)
     cluster.saved()
     assert len(cluster.nodes[0].said("NONFINITE")) == len(inbox.messages) == 1
@@ -104,5 +104,5 @@ def test_a_message_that_the_webhook_had_not_taken_is_posted_again(tmp_path, inbo
     wait_for(lambda: inbox.messages, "the first try")
     cluster.restart_hub()
     inbox.open.set()
-    cluster.run(2).hub.webhook.close(60)
+    cluster.run(2).hub.sinks.drain(60)
     assert (len(inbox.messages), len(cluster.nodes[0].said("NONFINITE"))) == (2, 1)

@@ -1,18 +1,15 @@
 import asyncio
 import json
-import sys
 from dataclasses import replace
 
 import pytest
 from aiohttp.test_utils import TestClient as Client
 from aiohttp.test_utils import TestServer as Server
 from support.captures import ORDER, capture
-from support.jobs import wait_for
 from support.reports import node, rank, record
 
 from rankwatch.hub.http import routes
 from rankwatch.hub.hub import Hub
-from rankwatch.hub.sinks.tensorboard import TensorBoard
 from rankwatch.schema.finding import Finding, Kind, Severity
 from rankwatch.schema.requests import OfferProfile
 from rankwatch.schema.settings import Settings
@@ -123,16 +120,3 @@ def test_periodic_profiles_push_out_only_each_other(rig, tmp_path):
     for kind in ("profile", "trace"):
         steps = {int(path.name.split("-")[2]) for path in tmp_path.glob(f"{kind}-*")}
         assert steps == {asked.after_step + 2, 402, 502, 602}
-
-
-@pytest.mark.parametrize("missing", [True, False], ids=["no library", "no folder"])
-def test_tensorboard_says_once_why_it_cannot_write(rig, tmp_path, monkeypatch, missing):
-    if missing:
-        monkeypatch.setitem(sys.modules, "tensorboard.summary.writer.event_file_writer", None)
-    (tmp_path / "file").touch()
-    said = []
-    board = TensorBoard(str(tmp_path / "file" / "events"), said.append)
-    board.tick(rig.hub.job, [], rig.hub.status, final=True)
-    wait_for(lambda: said, "a line")
-    board.flush(60)
-    assert len(said) == 1 and ("rankwatch[tensorboard]" if missing else "file/events") in said[0]

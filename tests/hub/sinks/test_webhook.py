@@ -10,10 +10,12 @@ from support.jobs import free_port, wait_for
 from support.receiver import SECRET, receiving
 
 from rankwatch.base.errors import SettingError
-from rankwatch.hub.sinks import webhook
-from rankwatch.hub.sinks.webhook import Webhook, seconds_to_wait
+from rankwatch.detectors.store import Change
+from rankwatch.hub.sinks import runner, webhook
+from rankwatch.hub.sinks.sink import SinkContext
+from rankwatch.hub.sinks.webhook import seconds_to_wait
 from rankwatch.schema.finding import Finding, Kind, Severity, State
-from rankwatch.schema.settings import read_settings
+from rankwatch.schema.settings import Settings, read_settings
 
 DATE_PARTS = ["Fri,", "25", "Dec", "2026", "9" * 30, "0", "08:00:00", "99:99", "GMT", "+9999", "-0000", "é", ""]
 HANG = Finding(id="hang-1", kind=Kind.HANG, severity=Severity.CRITICAL, ranks=(3,), summary="no step", advice="Look.")
@@ -28,11 +30,12 @@ def hurried(monkeypatch):
 
 def send(url, *findings, run="llama-7"):
     """One message for each, if it is worth one. Returns what was said on the console."""
-    said = []
-    hook = Webhook(url, run, said.append)
+    said, last = [], {}
+    sinks = runner.Sinks(SinkContext(Settings(webhook=url), run, said.append))
     for finding in findings:
-        hook.tell(finding)
-        hook.close(60)
+        sinks.announce(Change(last.get(finding.id), finding))
+        last[finding.id] = finding
+        sinks.drain(60)
     return said
 
 
@@ -44,7 +47,7 @@ def test_a_hub_tells_of_an_opening_and_a_resolution_and_never_waits():
         fleet.train(60)
         assert ([finding.state for finding in fleet.hub.findings.all], len(inbox.messages)) == ([State.RESOLVED], 1)
         inbox.open.set()
-        fleet.hub.webhook.close(60)
+        fleet.hub.sinks.drain(60)
     opened, resolved = (message.body for message in inbox.messages)
     assert opened["text"].startswith("[rankwatch] llama-7\nSTRAGGLER: rank 2 spends")
     assert "RESOLVED STRAGGLER" in resolved["text"]
@@ -58,6 +61,12 @@ def test_only_news_is_sent():
     with receiving() as inbox:
         send(inbox.url, note, replace(note, state=State.RESOLVED), HANG, replace(HANG, summary="still none"))
     assert [message.body["findings"][0]["summary"] for message in inbox.messages] == ["no step"]
+
+
+def test_a_warning_that_has_become_a_note_is_still_said_to_be_resolved():
+    with receiving() as inbox:
+        send(inbox.url, HANG, replace(HANG, severity=Severity.INFO, state=State.RESOLVED))
+    assert [message.body["findings"][0]["state"] for message in inbox.messages] == ["open", "resolved"]
 
 
 def test_users_text_mentions_nobody():
@@ -89,14 +98,15 @@ def test_a_receiver_that_is_down():
     assert "ConnectionRefusedError" in said and "127.0.0.1" not in said
 
 
-def test_a_flood_becomes_a_few_messages_that_count_it_all():
+def test_a_flood_becomes_a_few_messages_that_count_it_all(monkeypatch):
+    monkeypatch.setattr(runner, "MAX_QUEUED_CHANGES", 500)
     with receiving() as inbox:
-        hook = Webhook(inbox.url, "run", print)
+        sinks = runner.Sinks(SinkContext(Settings(webhook=inbox.url), "run", print))
         for number in range(1000):
-            hook.tell(replace(HANG, id=f"hang-{number}"))
+            sinks.announce(Change(None, replace(HANG, id=f"hang-{number}")))
             wait_for(lambda number=number: len(inbox.messages) > min(number, webhook.BURST - 1), "a message")
             time.sleep(0.0002)  # Lets a sender that has no limit run.
-        hook.close(60)
+        sinks.close(60)
     assert len(inbox.messages) == webhook.BURST + 1
     assert sum(len(message.body["findings"]) + message.body["left_out"] for message in inbox.messages) == 1000
 

@@ -1,116 +1,116 @@
-"""Posts findings to the user's webhook, from a thread, so that it delays nothing. The URL is never printed."""
+"""Posts findings to the user's webhook as they open, change and resolve. The URL is a secret, and is never printed."""
 
 import base64
 import http.client
+import logging
 import math
-import threading
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from email.utils import parsedate_to_datetime
 from urllib.parse import unquote, urlsplit
 
+import msgspec
+
+from rankwatch.base.text import PREFIX, line, plural
+from rankwatch.detectors.store import Change
+from rankwatch.hub.sinks.sink import Sink, SinkContext, Update
 from rankwatch.schema.finding import Finding, Severity, State
 from rankwatch.schema.version import __version__
-from rankwatch.views.webhook_message import notice
+from rankwatch.views.console import finding_block
 
-TIMEOUT_SECONDS = 10.0
-RETRY_SECONDS = (2.0, 10.0, 60.0)  # Before each further try. Together they outlast a restart of the receiver.
-MAX_RETRY_AFTER_SECONDS = 3600.0
+TIMEOUT_SECONDS = 10.0  # For one try. A receiver that is up answers far sooner.
+RETRY_SECONDS = (2.0, 10.0, 60.0)  # The pause before each retry. Together they outlast a restart of the receiver.
+MAX_RETRY_AFTER_SECONDS = 3600.0  # So that one wrong header can't silence the webhook for the rest of the job.
 GAP_SECONDS = 1.0  # Slack takes one message a second.
-BURST, REFILL_SECONDS = 5, 60.0  # After so many messages, one in so long. Findings that wait share a message.
-MAX_WAITING = 500
-LAST_CALL_SECONDS = 5.0  # How long the hub outlives its job for a message that hasn't gone out.
-_TRY_AGAIN = (408, 425, 429)
+BURST, REFILL_SECONDS = 5, 60.0  # Five messages and then one a minute, so a finding that flaps floods no channel.
+LISTED_FINDINGS = 10  # More are not read in a chat message, so the rest are only counted.
+MAX_BLOCK_LENGTH = 2000  # So that ten stay well under the 40,000 characters at which Slack cuts a message.
+_RETRIED_STATUSES = (408, 425, 429)  # As well as every 5xx.
+
+_log = logging.getLogger(__name__)
+
+
+def create(context: SinkContext) -> Sink | None:
+    return Webhook(url, context.run, context.say) if (url := context.settings.webhook) else None
 
 
 @dataclass(frozen=True)
 class _Failure:
     reason: str
-    passing: bool
-    wait_seconds: float = 0.0
+    is_temporary: bool
+    wait_seconds: float = 0.0  # From the Retry-After header.
 
 
-class Webhook:
+class Webhook(Sink):
+    """Findings that change while a message is being sent, or while the rate limit holds, share the next message."""
+
     def __init__(self, url: str, run: str, say: Callable[[str], None]) -> None:
+        self.timeout_seconds = (len(RETRY_SECONDS) + 1) * (TIMEOUT_SECONDS + MAX_RETRY_AFTER_SECONDS)
         self._url, self._run, self._say = url, run, say
-        self._changed = threading.Condition()
-        self._waiting: dict[str, Finding] = {}
-        self._told: dict[str, tuple[object, ...]] = {}  # Of open findings.
-        self._sending: list[Finding] = []
-        self._left_out = 0
-        self._closing = self._failing = False
-        threading.Thread(target=self._work, daemon=True).start()
+        self._refilled_at = -math.inf  # When a whole burst is allowed again.
+        self._not_before = -math.inf  # The receiver's own limit, which holds even while the hub closes.
+        self._is_failing = False
 
-    def tell(self, finding: Finding) -> None:
-        """Worth a message: a warning or worse that opens, resolves, or changes its severity or its culprits."""
-        gist = finding.severity, finding.ranks
-        if finding.state is State.RESOLVED:
-            if self._told.pop(finding.id, None) is None and finding.severity is Severity.INFO:
-                return
-        elif finding.severity is Severity.INFO or self._told.get(finding.id) == gist:
-            return
-        else:
-            self._told[finding.id] = gist
-        with self._changed:
-            self._waiting[finding.id] = finding
-            if len(self._waiting) > MAX_WAITING:
-                del self._waiting[next(iter(self._waiting))]
-                self._left_out += 1
-            self._changed.notify_all()
-
-    def take_as_told(self, finding: Finding) -> None:
-        """An earlier hub posted it."""
-        if finding.state is State.OPEN and finding.severity is not Severity.INFO:
-            self._told[finding.id] = finding.severity, finding.ranks
-
-    def unposted(self) -> frozenset[str]:
-        """The ids of the findings whose message is waiting or under way."""
-        with self._changed:
-            return frozenset([*self._waiting, *(finding.id for finding in self._sending)])
-
-    def close(self, timeout_seconds: float = LAST_CALL_SECONDS) -> None:
-        """Send what waits for its turn now, and wait for that."""
-        with self._changed:
-            self._closing = True
-            self._changed.notify_all()
-            self._changed.wait_for(lambda: not (self._waiting or self._sending), timeout_seconds)
-
-    def _work(self) -> None:
-        clear_at = 0.0  # When every message so far is paid off.
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._waiting)
-                turn_at = clear_at - (BURST - 1) * REFILL_SECONDS
-                self._changed.wait_for(lambda: self._closing, max(turn_at - time.monotonic(), 0))
-                findings, left_out = list(self._waiting.values()), self._left_out
-                self._waiting, self._left_out, self._sending = {}, 0, findings
-            clear_at = max(clear_at, time.monotonic()) + REFILL_SECONDS
-            wait_seconds = self._deliver(notice(self._run, findings, left_out))
-            with self._changed:
-                self._sending = []
-                self._changed.notify_all()
-            time.sleep(max(wait_seconds, GAP_SECONDS))
+    def send(self, update: Update) -> float | None:
+        findings = {change.after.id: change.after for change in update.changes if _is_news(change)}
+        if not (findings or update.dropped_changes):
+            return None
+        time.sleep(max(self._not_before - time.monotonic(), 0))
+        self._refilled_at = max(self._refilled_at, time.monotonic()) + REFILL_SECONDS
+        wait_seconds = self._deliver(_message(self._run, list(findings.values()), update.dropped_changes))
+        self._not_before = time.monotonic() + max(wait_seconds, GAP_SECONDS)
+        return max(self._not_before, self._refilled_at - (BURST - 1) * REFILL_SECONDS) - time.monotonic()
 
     def _deliver(self, body: bytes) -> float:
-        """Returns how long the receiver has asked to be left alone."""
+        """Post the message, with retries. Returns the seconds that the receiver asked us to wait afterwards."""
         pauses = list(RETRY_SECONDS)
         while (failure := _post(self._url, body)) is not None:
-            again = failure.passing and bool(pauses)
-            if not (self._failing or again):
-                self._failing = True
+            again = failure.is_temporary and bool(pauses)
+            _log.warning("a post failed (%s), and is %s", failure.reason, "tried again" if again else "given up")
+            if not (self._is_failing or again):
+                self._is_failing = True
                 self._say(f"a message didn't reach RANKWATCH_WEBHOOK ({failure.reason}). Later ones are still tried.")
             if not again:
                 return failure.wait_seconds
             time.sleep(max(pauses.pop(0), failure.wait_seconds))
-        self._failing = False
+        _log.info("posted a message")
+        self._is_failing = False
         return 0.0
 
 
+def _is_news(change: Change) -> bool:
+    """Whether a warning or a critical finding has opened, resolved, or changed its severity or its culprits."""
+    before, after = change.before, change.after
+    if after.state is State.RESOLVED:
+        return any(finding.severity is not Severity.INFO for finding in (before or after, after))
+    is_changed = before is None or (before.severity, before.ranks) != (after.severity, after.ranks)
+    return is_changed and after.severity is not Severity.INFO
+
+
+def _message(run: str, findings: Sequence[Finding], left_out: int) -> bytes:
+    """The JSON body: `text` for Slack and similar chats, and `findings` for programs."""
+    ordered = sorted(findings, key=lambda f: (f.state is State.RESOLVED, f.severity is not Severity.CRITICAL))
+    listed, left_out = ordered[:LISTED_FINDINGS], left_out + len(ordered[LISTED_FINDINGS:])
+    blocks = [line(run)]
+    for finding in listed:
+        block = finding_block(finding, None).removeprefix(PREFIX)[:MAX_BLOCK_LENGTH]
+        blocks.append(f"RESOLVED {block}" if finding.state is State.RESOLVED else block)
+    if left_out:
+        blocks.append(f"{plural(left_out, 'more finding')} in the report")
+    # Slack reads <…> as a link or a mention even with its markup off.
+    text = "\n".join(blocks).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    brief = [replace(finding, evidence={}, places=()) for finding in listed]
+    return msgspec.json.encode({"text": text, "mrkdwn": False, "run": run, "findings": brief, "left_out": left_out})
+
+
 def _post(url: str, body: bytes) -> _Failure | None:
-    """Through the environment's proxy, if any, but after no redirect. An error's text may quote the URL."""
+    """Post once, through the environment's proxy if there is one. Redirects are not followed.
+
+    A failure gives only the exception's class, since its message may quote the URL.
+    """
     opener = urllib.request.OpenerDirector()
     for handler in (urllib.request.ProxyHandler, urllib.request.HTTPHandler, urllib.request.HTTPSHandler):
         opener.add_handler(handler())
@@ -125,14 +125,14 @@ def _post(url: str, body: bytes) -> _Failure | None:
             status, retry_after = reply.status, reply.headers.get("Retry-After", "")
     except (OSError, ValueError, http.client.HTTPException) as error:
         cause = error.reason if isinstance(error, urllib.error.URLError) else error
-        return _Failure(type(cause).__name__, passing=True)
+        return _Failure(type(cause).__name__, is_temporary=True)
     if 200 <= status < 300:
         return None
-    return _Failure(f"it answered {status}", status in _TRY_AGAIN or status >= 500, seconds_to_wait(retry_after))
+    return _Failure(f"it answered {status}", status in _RETRIED_STATUSES or status >= 500, seconds_to_wait(retry_after))
 
 
 def seconds_to_wait(retry_after: str) -> float:
-    """From a number of seconds, or from a date."""
+    """Parse a Retry-After header, which is a number of seconds or a date. Anything else gives 0."""
     try:
         seconds = float(retry_after)
     except ValueError:
