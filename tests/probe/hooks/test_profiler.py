@@ -24,7 +24,7 @@ from rankwatch.agent.requests.captures import Captures
 from rankwatch.base.node_folder import NodeFolder
 from rankwatch.probe.hooks import profiler
 from rankwatch.profiling import window
-from rankwatch.schema.profile import ProfileOrder, SavedProfile
+from rankwatch.schema.profile import ORDER_FILE, ProfileOrder, SavedProfile
 from rankwatch.schema.slot import Live
 from rankwatch.views.profile import table_of
 
@@ -52,9 +52,10 @@ class Rig:
         for on_close in self.context.on_close:
             on_close(failed)
 
-    def ask(self, steps):
-        """The window's first step is the seventh."""
-        self.agent.delivered(ProfileOrder(id=1, after_step=0, steps=steps, ranks=(0,)))
+    def ask(self, steps, number=1):
+        """Leave an order as the agent does. The first window's first step is the seventh."""
+        order = ProfileOrder(id=number, after_step=0, steps=steps, ranks=(0,))
+        self.folder.write(ORDER_FILE, msgspec.json.encode(order))
         self.poll()
 
     @property
@@ -336,8 +337,8 @@ def test_it_stops_when_the_scripts_profiler_starts_and_works_again_after(rig, be
         repeat(step, 3)
     assert linear_calls(found) == 3
     assert rig.capture.notes == (f"stopped after {recorded} of 5 steps, as the script's own profiler started",)
-    rig.agent.delivered(ProfileOrder(id=2, after_step=0, steps=2, ranks=(0,)))
-    rig.poll()
+    rig.agent.delivered()
+    rig.ask(2, number=2)
     repeat(step, 4)
     assert rig.calls() == both(Linear=2)
 
