@@ -1,4 +1,4 @@
-"""The agent's loop, from the first slot until the job is over."""
+"""The agent's main loop: read the node's ranks and hardware, and report to the hub until the job is over."""
 
 import math
 import os
@@ -83,12 +83,16 @@ class Agent:
         self._console.close()
 
     def _has_job_ended(self) -> bool:
-        """A launcher can get stuck as it shuts down, and the summary must come before the scheduler's SIGKILL."""
+        """Whether the ranks and their launcher are gone. After SIGTERM, the launcher gets only a few seconds.
+
+        A launcher can get stuck as it shuts down, and the summary must come before the scheduler's SIGKILL.
+        """
         received = self._signals.latest()
         terminating = received and received.number == signal.SIGTERM and received.age_seconds < TERMINATING_SECONDS
         return self._ranks.job_ended() or (bool(terminating) and self._ranks.gone_seconds() > LAUNCHER_SECONDS)
 
     def _is_last(self, link: HubLink, reply: Reply | None) -> bool:
+        """Whether the agent of an ended node may exit. On rank 0's node it waits to print the summary."""
         if reply is None:
             return not link.may_yet_answer()
         has_lines = any(isinstance(request, PrintLine) for request in reply.requests)
@@ -97,6 +101,7 @@ class Agent:
         )
 
     def _report(self, link: HubLink, *, ended: bool) -> Reply | None:
+        """Send one report and act on the reply. Returns None if there was no reply."""
         settings = self._ranks.launch.settings
         cards = self._gpus.latest()
         ranks = []

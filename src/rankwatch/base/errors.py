@@ -1,4 +1,4 @@
-"""The errors that are the user's to mend."""
+"""Errors that are caused by the user's input, and not by a bug."""
 
 
 class InputError(ValueError):

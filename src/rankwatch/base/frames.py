@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-_HERE = (sysconfig.get_path("stdlib") + "/", str(Path(__file__).parents[1]) + "/", "<")
-_ANYWHERE = re.compile(r"/(site|dist)-packages/|/lib(64)?/python3\.\d+t?/")  # A saved dump is from another machine.
+_LOCAL_LIBRARIES = (sysconfig.get_path("stdlib") + "/", str(Path(__file__).parents[1]) + "/", "<")
+# Library paths on any machine, since a saved stack dump may come from another.
+_LIBRARY_PATH = re.compile(r"/(site|dist)-packages/|/lib(64)?/python3\.\d+t?/")
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,8 @@ class Frame:
 
 
 def is_users(file: str) -> bool:
-    return not file.startswith(_HERE) and not _ANYWHERE.search(file)
+    """Whether the file is the user's code, and not the standard library, an installed package or rankwatch."""
+    return not file.startswith(_LOCAL_LIBRARIES) and not _LIBRARY_PATH.search(file)
 
 
 def users_frame(frames: Iterable[Frame]) -> Frame | None:

@@ -15,12 +15,12 @@ _log = logging.getLogger(__name__)
 
 class Guard:
     def __init__(self, name: str, say: Callable[[str], None] | None = None) -> None:
-        """`name` is as in "the hang detector". `say` is called once, with a line for the console."""
+        """`name` names the part in messages, such as "the hang detector". `say` prints a line on the console."""
         self.name, self._say = name, say
         self.problem: str | None = None  # Set once the part has raised.
 
     def run(self, function: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T | None:
-        """The function's result, or None if it raises or the part is already off."""
+        """Call the function and return its result. Returns None if it raises, or if the part is already off."""
         if self.problem is not None:
             return None
         try:

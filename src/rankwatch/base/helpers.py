@@ -1,4 +1,4 @@
-"""How the monitor starts its own processes."""
+"""The command and the environment with which rankwatch starts its own processes, such as the agent and the hub."""
 
 import os
 import sys
@@ -10,7 +10,10 @@ def module_command(module: str, *arguments: str) -> list[str]:
 
 
 def helper_environment() -> dict[str, str]:
-    """The environment for the monitor's processes. They run in `/`, where no file of the user's shadows a module."""
+    """The environment for rankwatch's processes: absolute import paths, and one thread for numerical libraries.
+
+    The paths must be absolute because these processes run in `/`, where no file of the user's can shadow a module.
+    """
     paths = [str(Path(path).absolute()) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
     source = Path(__file__).absolute().parents[2]
     if source.name not in ("site-packages", "dist-packages") and str(source) not in paths:

@@ -1,4 +1,7 @@
-"""The folder that a job's processes share on one node: slots, locks and the hub's address. Owner only."""
+"""The folder that a job's processes share on one node: slots, locks and the hub's address.
+
+Only the job's user can read it.
+"""
 
 import fcntl
 import os
@@ -13,12 +16,15 @@ SHARED_MEMORY = Path("/dev/shm")
 
 
 def bases() -> tuple[Path, Path]:
-    """Where a node's folder may be, the better first."""
+    """The directories that may hold a node folder, in order of preference."""
     return SHARED_MEMORY, Path(tempfile.gettempdir())
 
 
 def name_prefix() -> str:
-    """Containers can share /dev/shm, so a name includes the namespace in which its pids are valid."""
+    """The start of the name of each of this user's node folders.
+
+    It includes the pid namespace, because containers can share /dev/shm and a pid is valid in only one of them.
+    """
     return f"rankwatch-{os.getuid()}-{Path('/proc/self/ns/pid').stat().st_ino}-"
 
 
@@ -27,6 +33,7 @@ class NodeFolder:
     path: Path
 
     def slot(self, pid: int) -> Path:
+        """The path of the shared-memory file to which the rank with this pid writes its timings."""
         return self.path / f"{pid}.slot"
 
     def slots(self) -> list[Path]:
@@ -37,19 +44,21 @@ class NodeFolder:
         return any(process is not None and process.state() for process in processes)
 
     def write(self, name: str, content: bytes) -> None:
+        """Replace a file atomically, so that a reader never sees half of it."""
         draft = self.path / f"{name}.{os.getpid()}.draft"
         draft.touch(0o600)
         draft.write_bytes(content)
         draft.replace(self.path / name)
 
     def read(self, name: str) -> bytes | None:
+        """The file's content, or None if it doesn't exist."""
         try:
             return (self.path / name).read_bytes()
         except FileNotFoundError:
             return None
 
     def is_first(self, event: str) -> bool:
-        """True for one caller on the node, so that a line is said once."""
+        """Whether this is the first call for this event on the node. It lets many ranks print a line only once."""
         try:
             (self.path / f"{event}.once").touch(exist_ok=False)
         except OSError as error:
@@ -57,7 +66,10 @@ class NodeFolder:
         return True
 
     def lock(self, name: str) -> int | None:
-        """Take a lock until the descriptor closes. It is `lockf`, which a forked child doesn't inherit."""
+        """Take a lock and return its descriptor, or None if another process holds it. Closing that releases it.
+
+        It uses `lockf`, so a forked child doesn't inherit the lock.
+        """
         descriptor = self._open_lock(name)
         try:
             fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -1,4 +1,4 @@
-"""A process's identity, which a recycled pid can't take over."""
+"""Identifies a process by its pid and start time, so that a later process with the same pid isn't taken for it."""
 
 import os
 import time
@@ -22,6 +22,7 @@ class ProcessId:
 
     @classmethod
     def of(cls, pid: int) -> "ProcessId | None":
+        """The process that has this pid now, or None if there is none."""
         stat = _stat(pid)
         return cls(pid, int(stat[_STARTED])) if stat else None
 
@@ -40,12 +41,13 @@ class ProcessId:
         return stat[_STATE].decode()
 
     def wait_status(self) -> int | None:
-        """How it ended, which can be read only until its parent has reaped it."""
+        """The exit status as `waitpid` gives it. It is None unless the process has exited and is not yet reaped."""
         stat = _stat(self.pid)
         is_zombie = stat and int(stat[_STARTED]) == self.started_ticks and stat[_STATE] == b"Z"
         return int(stat[_WAIT_STATUS]) if stat and is_zombie and len(stat) > _WAIT_STATUS else None
 
     def catches(self, signal: int) -> bool:
+        """Whether the process is alive and has a handler for this signal."""
         try:
             caught = Path(f"/proc/{self.pid}/status").read_bytes().partition(b"\nSigCgt:")[2].split()[0]
         except (OSError, IndexError):

@@ -1,4 +1,4 @@
-"""Words for people, shared by every process that writes to a console."""
+"""Formats text, durations, sizes and lists of ranks, and writes lines to the console."""
 
 import os
 from collections.abc import Iterable
@@ -6,7 +6,7 @@ from contextlib import suppress
 
 PREFIX = "[rankwatch] "
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
-LISTED_RANGES = 8  # More than this no longer fits a line.
+LISTED_RANGES = 8  # More ranges of ranks than this don't fit on a line.
 
 
 def printable(text: str) -> str:
@@ -15,21 +15,22 @@ def printable(text: str) -> str:
 
 
 def encodable(text: str) -> str:
-    """Without the lone surrogates that a file's name may have, which no message can carry."""
+    """Replace lone surrogates, which a file's name may contain and UTF-8 can't encode."""
     return text.encode(errors="replace").decode()
 
 
 def line(message: str) -> str:
+    """A console line: the prefix, and the message with control characters escaped."""
     return PREFIX + printable(message)
 
 
 def block(heading: str, rows: Iterable[tuple[str, str]]) -> str:
-    """A line, and labelled lines below it."""
+    """A console line, followed by one indented row for each label and text."""
     return "\n".join([line(heading), *(f"  {label:<8} {printable(text)}" for label, text in rows)])
 
 
 def write_stderr(text: str) -> None:
-    """Write in one call, so that ranks don't interleave. A closed console is no error."""
+    """Write a line to stderr in one call, so that ranks' lines don't interleave. A closed stderr is ignored."""
     with suppress(OSError):
         data = (text + "\n").encode()
         while data:
@@ -49,7 +50,7 @@ def duration(seconds: float) -> str:
 
 
 def size(count: float) -> str:
-    """Of memory, as `6 GiB` or `121.8 MiB`."""
+    """Format a number of bytes, such as `6 GiB` or `121.8 MiB`."""
     power = min(max(int(abs(count)).bit_length() - 1, 0) // 10, len(_UNITS) - 1)
     return f"{count / 1024**power:.{1 if power else 0}f}".removesuffix(".0") + f" {_UNITS[power]}"
 
@@ -59,7 +60,7 @@ def plural(count: int, noun: str) -> str:
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """As `rank 3` or `ranks 0-2, 7`."""
+    """Format ranks as ranges, such as `rank 3` or `ranks 0-2, 7`."""
     ordered = sorted(ranks)
     spans: list[list[int]] = []
     for rank in ordered:
@@ -74,4 +75,5 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 
 def amount(value: float) -> str:
+    """Format a number with three significant digits, or from 100 up as a whole number."""
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

@@ -1,1 +1,1 @@
-"""The process on rank 0's node that takes reports, judges the job, serves HTTP and keeps the run folder."""
+"""The process on rank 0's node that takes reports, runs the detectors, serves HTTP and writes the run folder."""

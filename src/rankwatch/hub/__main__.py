@@ -1,4 +1,4 @@
-"""`python -m rankwatch.hub FOLDER`, as the agent on rank 0's node starts it."""
+"""The hub's entry point. The agent on rank 0's node starts it as `python -m rankwatch.hub NODE_FOLDER`."""
 
 import asyncio
 import os
@@ -16,4 +16,4 @@ signals = SignalWatch()
 folder = NodeFolder(Path(sys.argv[1]))
 if folder.lock("hub") is not None:
     asyncio.run(serve(msgspec.json.decode(folder.read(HUB_PLAN) or b"", type=HubPlan), folder, signals=signals))
-os._exit(0)  # The writer's thread may be stuck on a network file system.
+os._exit(0)  # A normal exit could wait for a thread that is stuck on a network file system.

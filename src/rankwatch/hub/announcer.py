@@ -19,7 +19,7 @@ from rankwatch.schema.stack_request import Stacks
 from rankwatch.views import console
 
 LINE_SECONDS = 6.0  # A new finding waits this long for its source line, so that it is printed once and whole.
-MAX_REPRINTS = 3  # Of one finding, as it gains detail.
+MAX_REPRINTS = 3  # A finding is printed again as it gains detail, but not so often that it floods the console.
 ANNOUNCED_FILE = "announced.json"
 
 _log = logging.getLogger(__name__)
@@ -27,14 +27,14 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class _Told:
-    """What was last said of a finding, as far as a change in it is news."""
+    """A finding as it was last announced: the fields in which a change is announced again."""
 
     state: State
     severity: Severity
     ranks: tuple[int, ...]
     where: Frame | None
     cause: str | None
-    times: int
+    times: int  # How often it has been announced.
 
     @classmethod
     def of(cls, finding: Finding, times: int) -> "_Told":
@@ -49,10 +49,13 @@ class _Told:
 
 @dataclass(frozen=True)
 class _Announced:
-    """What a restarted hub needs to say exactly what is still unsaid. It is no part of the run folder's format."""
+    """What has been announced, so that a restarted hub neither repeats nor loses anything.
+
+    It is not part of the run folder's format.
+    """
 
     told: dict[str, _Told] = field(default_factory=dict)
-    lines: dict[str, str] = field(default_factory=dict)  # Those that no agent has printed, by id.
+    lines: dict[str, str] = field(default_factory=dict)  # Console lines that no agent has printed, by id.
     undelivered: dict[str, frozenset[str]] = field(default_factory=dict)  # By sink, the findings that it hasn't sent.
 
 
@@ -66,13 +69,13 @@ class Announcer:
         self._stacks_saved: dict[str, object] = {}  # By hang, the stacks that its evidence file has.
 
     def record_in(self, recorder: Recorder, detectors: DetectorRunner, started_at: float) -> None:
-        """Take up an earlier hub's notes, and tell whatever it saved and did not get to tell."""
+        """Start writing to the run folder, and announce whatever an earlier hub saved there but didn't announce."""
         self._recorder, self._run_id = recorder, started_at
         filed = {finding.id for finding in detectors.findings.all if _exists(recorder, finding)}
         saved = None
         with suppress(InputError):
             saved = run_folder.read_json(recorder.path / ANNOUNCED_FILE, _Announced)
-        if saved is None:  # A finding gets its file when it is told.
+        if saved is None:  # Without notes, go by the evidence files, which are written on announcing.
             saved = _Announced(
                 {finding.id: _Told.of(finding, 1) for finding in detectors.findings.all if finding.id in filed}
             )
@@ -89,7 +92,7 @@ class Announcer:
             self.announce(detectors, finding, finding.opened_at, summed_up=False)
 
     def announce(self, detectors: DetectorRunner, finding: Finding, wall_time: float, *, summed_up: bool) -> bool:
-        """Returns whether there was any news."""
+        """Announce the finding if it is new, resolved, or changed in a way that matters. Returns whether it was."""
         told = self._told.get(finding.id)
         young = wall_time - finding.opened_at < LINE_SECONDS
         if told is None and young and detectors.sampling.is_awaited(finding) and not summed_up:
@@ -105,7 +108,7 @@ class Announcer:
         event = "resolved" if finding.state is State.RESOLVED else "changed" if told else "opened"
         _log.info("%s %s (%s): %s", finding.id, event, finding.severity.value, finding.summary)
         self._sinks.announce(change)
-        if finding.kind is not Kind.HANG or told is None:  # A hang's file keeps the stacks that it was given.
+        if finding.kind is not Kind.HANG or told is None:  # Saving a hang again would erase its stacks.
             self._save(finding)
         in_summary = summed_up and finding.state is State.OPEN and finding.severity is not Severity.INFO
         if (times <= MAX_REPRINTS or finding.state is State.RESOLVED) and not in_summary:
@@ -113,7 +116,7 @@ class Announcer:
         return True
 
     def save_notes(self) -> None:
-        """Write down what has been told, if that has changed. Call it after the findings are saved."""
+        """Save what has been announced, if that has changed. Call it after the findings are saved."""
         notes = _Announced(dict(self._told), self._lines.waiting(), self._sinks.undelivered())
         if self._recorder is not None and notes != self._saved:
             self._saved = notes

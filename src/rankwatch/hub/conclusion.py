@@ -14,7 +14,7 @@ from rankwatch.state.job import Job
 from rankwatch.state.rank_exit import Part
 
 OTHER_NODES_SECONDS = 3.0  # After rank 0's node has ended, how long the summary waits for the others.
-CONSOLE_GONE_SECONDS = 2.0  # The agent of a node that has ended reports many times a second until it exits.
+CONSOLE_GONE_SECONDS = 2.0  # An ended node's agent reports many times a second, so this silence means it exited.
 
 
 class EndWatch:
@@ -27,7 +27,10 @@ class EndWatch:
         self._ends_job = False
 
     def is_console(self, report: NodeReport, now: float) -> bool:
-        """Whether this agent prints the hub's lines. Any may, between one rank 0's node leaving and the next."""
+        """Whether this report's agent should print the hub's lines.
+
+        That is the agent of rank 0's node. After that node has left, and until another has rank 0, any agent may.
+        """
         first = self._job.ranks.get(0)
         if report.has_console and (first is None or first.agent == report.agent):
             self._first_ended_at = (self._first_ended_at or now) if report.ended else None
@@ -56,7 +59,7 @@ class EndWatch:
 
 
 def mark_ranks_gone(job: Job) -> None:
-    """For ranks that died together with their agent, so that nobody reported their end."""
+    """Mark every live rank as exited. Use it when ranks died together with their agent, so nobody reported it."""
     for record in job.rank_records:
         if record.report.alive:
             state = RankState.FINISHED if record.report.state is RankState.FINISHED else RankState.FAILED
@@ -64,7 +67,7 @@ def mark_ranks_gone(job: Job) -> None:
 
 
 def ending_of(job: Job, open_findings: list[Finding], wall_time: float, received: int | None) -> JobEnding | None:
-    """None if nobody saw how. `received` is a stop signal that the hub itself has just had."""
+    """How and when the job ended, or None if unknown. `received` is a recent stop signal to the hub's own process."""
     ends = outside_stop.present_ends(job)
     kinds = {finding.kind for finding in open_findings}
     at = wall_time - (job.now - ends[0].at) if ends else wall_time
@@ -85,7 +88,7 @@ def ending_of(job: Job, open_findings: list[Finding], wall_time: float, received
     if Kind.HANG in kinds:
         killed = first.ending.signal == signal.SIGKILL and not first.ending.failure
         return ending(Outcome.HUNG, stopped_by or (signal.SIGKILL if killed else None))
-    # The detector is asked, since its finding may be ignored, or be left open from an earlier attempt.
+    # Ask the detector and not the open findings: `rank_lost` may be ignored, or be open from an earlier attempt.
     for lost in rank_lost.judge_ends(job, ends, []):
         return ending(Outcome.FAILED, lost.evidence.get("signal") if lost.cause in ("signal", "oom") else None)
     if sent or (first.part in (Part.STOPPED, Part.VANISHED) and Kind.NODE_LOST not in kinds):

@@ -1,4 +1,4 @@
-"""The hub's work: take reports, judge the job, tell the console, and record it all."""
+"""The hub's state and its main steps: take a report, run a tick, and end the run. serve.py calls them."""
 
 import asyncio
 import logging
@@ -44,7 +44,7 @@ from rankwatch.views.node_series import NodeSeries
 from rankwatch.views.status import status_of
 
 GREET_SECONDS = 15.0  # The first line waits this long for each rank's device, which its first step shows.
-FLUSH_SECONDS = 2.0  # Less than an agent waits for a reply.
+FLUSH_SECONDS = 2.0  # The summary's wait for the disk. It must be less than an agent waits for a reply.
 
 _log = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ class Hub:
         self.received_signal: int | None = None  # A stop signal that the hub's process has just had.
         self.ending: JobEnding | None = None
         self.heard_at = clock()
-        self.is_calm = False  # As of the last tick. Then reports and ticks are fewer.
+        self.is_calm = False  # Set by each tick. While it is true, reports and ticks are less frequent.
         self._clock = clock
         self._node_series = NodeSeries(run)
         self.recorder: Recorder | None = None
@@ -75,7 +75,7 @@ class Hub:
         self._saver: StateSaver | None = None
         self._end_watch = conclusion.EndWatch(self.job)
         self._summed_up = self._is_summing_up = False
-        self._final_phase: JobPhase | None = None  # As last saved for a job that has been summed up.
+        self._final_phase: JobPhase | None = None  # The phase that was last saved after the summary.
         self._abort = Abort(settings.abort_after)
         self.stack_dumps = StackDumps(self.job)
         self._stacks_guard = Guard("the request for a hang's stacks", self.say)
@@ -89,7 +89,7 @@ class Hub:
         self._print(line(message))
 
     def record_in(self, path: Path) -> None:
-        """Keep the run folder, and take up what an earlier hub left in it."""
+        """Start writing to this run folder, and resume from whatever an earlier hub saved in it."""
         self.recorder = Recorder(path, self.say)
         self.profiles.files = ProfileFiles(self.recorder)
         files = {
@@ -111,15 +111,18 @@ class Hub:
         self._announcer.record_in(self.recorder, self.detectors, self.started_at)
 
     def status(self, *, recent: bool | None = None) -> Status:
+        """The job's status, with recent rates or the whole run's. By default they are recent while the job runs."""
         recent = self.job.phase is JobPhase.RUNNING if recent is None else recent
         status = status_of(self.job, run=self.run, started_at=self.started_at, now=time.time(), recent=recent)
         return replace(status, ending=self.ending)
 
     def scrape(self) -> bytes:
+        """The body of `/metrics`."""
         self.scraped, self.end_scraped = True, self._summed_up
         return metrics.render(self.job, self.findings.all, run=self.run, wall_time=time.time(), nodes=self._node_series)
 
     async def receive(self, report: NodeReport) -> Reply:
+        """Apply an agent's report, and return the reply."""
         now = self.heard_at = self._clock()
         needs_info = self.job.apply(report, now)
         self.profiles.take(report.captures)
@@ -148,7 +151,10 @@ class Hub:
             pass
 
     def tick_in_stages(self, *, final: bool = False) -> Iterator[None]:
-        """Requests may be served between two stages, each of which takes up to half a second in a large job."""
+        """Align new steps, run the detectors, feed the outputs and save.
+
+        It yields between stages so that requests can be served, since a stage takes up to half a second in a large job.
+        """
         job, now, wall_time = self.job, self._clock(), time.time()
         rows = job.advance(now, final=final, judge=self._judge)
         self.trend.add(rows, wall_time)
@@ -179,13 +185,17 @@ class Hub:
         yield
 
     async def consider_ending(self, *, abandoned: bool = False) -> None:
-        """A job that finished is summed up at once. After a failure, the summary goes below the launcher's output."""
+        """If the job has ended, run the last tick and queue the summary.
+
+        A job that finished is summed up at once. After a failure the hub waits for the launchers to exit, so that the
+        summary appears below their output.
+        """
         if self._is_summing_up:
             return
         if abandoned:
             conclusion.mark_ranks_gone(self.job)
         over = abandoned or self._end_watch.is_over(self._clock())
-        if not (over or self._end_watch.has_finished()):  # As after a restart.
+        if not (over or self._end_watch.has_finished()):  # Running, perhaps again after a restart.
             self._summed_up, self.ending, self.ended_at = False, None, None
         elif not self._summed_up:
             self._summed_up = self._is_summing_up = True
@@ -223,12 +233,13 @@ class Hub:
         self.lines.add(text, identity)
 
     def _is_calm(self) -> bool:
-        """Whether the job trains, and the hub awaits nothing of its agents."""
+        """Whether the job is training with no open finding, and no request to an agent is pending."""
         job = self.job
         is_training = bool(len(job.step_times)) and not job.rank_exits
         return is_training and job.broker.is_idle and not (self.findings.open or self._greet_at)
 
     def _judge(self) -> None:
+        """Run the detectors, and announce what has changed."""
         if self.ended_at is None:
             self.job.attempt.awaits_snapshots = bool(self._stacks_guard.run(self.stack_dumps.follow_hang))
             for change in self.detectors.judge(self.job, time.time()):
@@ -238,6 +249,7 @@ class Hub:
             self._tend_hang()
 
     def _greet(self, *, final: bool) -> None:
+        """Print the first console line, once every rank's device is known or the wait for that is over."""
         job = self.job
         if self._greet_at is None or not job.world_size:
             return
@@ -249,7 +261,7 @@ class Hub:
                 self._print(line(HANG_IGNORED), (self.started_at, HANG_IGNORED))
 
     def _tend_hang(self) -> None:
-        """Put the stacks in its evidence file, and abort the job if the time has come."""
+        """Put an open hang's stacks in its evidence file, and abort the job if RANKWATCH_ABORT_AFTER has passed."""
         job = self.job
         finding = first_of(Kind.HANG, self.findings.open)
         job.is_hung = finding is not None

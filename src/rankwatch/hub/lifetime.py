@@ -7,14 +7,14 @@ from rankwatch.schema.ending import WARNINGS, ReceivedSignal
 from rankwatch.schema.status import Outcome
 
 KILL_SECONDS = 30.0  # Slurm and Kubernetes send SIGKILL this long after SIGTERM, unless they are set otherwise.
-STOP_SECONDS = 20.0  # So after a signal the hub is gone within this, which leaves time for the webhook and the disk.
-SCRAPE_SECONDS = 7.0  # Over the shipped scrape interval. A job that is slow to stop still gets this, to be scraped.
+STOP_SECONDS = 20.0  # The hub stops this soon after a signal, which leaves the sinks and the disk time before SIGKILL.
+SCRAPE_SECONDS = 7.0  # The least stay after a signalled job ends. It exceeds the scrape interval in deploy/.
 DELIVERY_SECONDS = 5.0  # How long an ended hub waits for an agent to print its last lines.
-BY_HAND_SECONDS = 1.5  # Time for a report to show that a signal to a hub started by hand went to its job too.
+BY_HAND_SECONDS = 1.5  # A signalled hub that was started by hand waits this long to hear if the job got the signal too.
 
 
 def exit_at(hub: Hub, received: ReceivedSignal | None, now: float, *, by_hand: bool) -> float:
-    """When to exit, on the hub's clock. `received` is the last signal to the hub's own process.
+    """The time at which to exit, on the hub's clock. `received` is the last signal to the hub's own process.
 
     A hub that its job started never exits before the job ends, since the job may handle the signal and train on.
     """
@@ -43,8 +43,10 @@ def exit_at(hub: Hub, received: ReceivedSignal | None, now: float, *, by_hand: b
 
 
 def _after_linger(hub: Hub) -> float:
+    """When the linger ends. The hub lingers only if it was ever scraped, so that Prometheus sees the job's end."""
     return math.inf if hub.ended_at is None else hub.ended_at + (hub.job.settings.linger if hub.scraped else 0)
 
 
 def _is_printing(hub: Hub, now: float) -> bool:
+    """Whether console lines are waiting, and an agent that could print them still reports."""
     return bool(hub.lines.waiting()) and now - hub.heard_at < DELIVERY_SECONDS

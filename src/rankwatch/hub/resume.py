@@ -1,6 +1,6 @@
-"""What a restarted hub needs to go on where the last one stopped. It is no part of the run folder's format.
+"""The state that a restarted hub needs to go on where the last one stopped. It is not part of the run folder's format.
 
-It holds no time of a monotonic clock, since the next hub may be on another node.
+It holds no monotonic time, since the next hub may run on another node.
 """
 
 from dataclasses import dataclass
@@ -40,7 +40,7 @@ class _Rank:
     report: RankReport
     node: str
     agent: str
-    totals: bytes  # Latest, carried and warm-up, as float64.
+    totals: bytes  # The record's `latest`, `carried` and `warm_up` rows, as float64.
 
     @classmethod
     def of(cls, record: RankRecord) -> "_Rank":
@@ -70,14 +70,14 @@ class Resume:
     ranks: list[_Rank]
     absent: list[_Rank]
     ignored: set[Process]
-    step: int  # The last that is in `tally`. The step log has it too, and agents send the later ones again.
-    step_totals: bytes  # Each rank's at that step, as float64.
+    step: int  # The last step counted in `tally` and saved in the step log. Agents send the later ones again.
+    step_totals: bytes  # Each rank's running totals at that step, as float64.
     samples: list[float]
     tokens: list[float]
-    earlier: tuple[int, float, float]  # Steps, samples and tokens.
+    earlier: tuple[int, float, float]  # The steps, samples and tokens of earlier attempts.
     kinds_found: set[Kind]
     greeted: bool
-    columns: tuple[str, ...] = _FIRST_COLUMNS  # Of `step_totals` and of each rank's totals.
+    columns: tuple[str, ...] = _FIRST_COLUMNS  # The column names of `step_totals` and of each rank's totals.
 
     @classmethod
     def of(cls, job: Job, *, greeted: bool) -> "Resume":
@@ -99,6 +99,7 @@ class Resume:
         )
 
     def restore(self, job: Job, now: float) -> None:
+        """Put the saved attempt, ranks and totals into the job."""
         ranks = {rank.info.rank: rank.rank_record(now, self.columns) for rank in self.ranks}
         attempt = Attempt(self.world_size, min((record.started_at for record in ranks.values()), default=now))
         attempt.ranks, attempt.ignored, attempt.check_results.kinds_found = ranks, self.ignored, self.kinds_found

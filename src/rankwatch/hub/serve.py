@@ -25,11 +25,14 @@ from rankwatch.schema.settings import Address
 from rankwatch.schema.signals import SignalWatch
 from rankwatch.schema.version import __version__
 
-TICK_SECONDS = 0.5
-PAUSE_IN_TICKS, MAX_PAUSE_SECONDS = 3, 1.0  # A large job's ticks are long, and must leave time for its reports.
-STRETCH_SECONDS, REST_SECONDS = 0.15, 0.15  # After so much work, time enough to answer a scrape of 16,384 ranks.
-COLLECT_AFTER_OBJECTS = 100_000  # Reports make no cycles, and at Python's 700 a large job's hub would mostly collect.
-ABANDONED_SECONDS = 5.0  # With no report and no live rank, nobody is left to restart the agent.
+TICK_SECONDS = 0.5  # As often as agents report, so a tick has new data to judge.
+# A large job's ticks are long. To leave time for reports, a pause lasts this many times its tick, up to the maximum.
+PAUSE_IN_TICKS, MAX_PAUSE_SECONDS = 3, 1.0
+# After this much work within a tick, the hub rests for long enough to answer a scrape of 16,384 ranks.
+STRETCH_SECONDS, REST_SECONDS = 0.15, 0.15
+# The garbage collector's threshold. Reports make no cycles, and at Python's 700 a large hub would mostly be collecting.
+COLLECT_AFTER_OBJECTS = 100_000
+ABANDONED_SECONDS = 5.0  # After this long with no report, check whether any rank is left to restart the agent.
 SLOW_TICK_SECONDS = 0.25  # Half the usual pause between ticks. A tick that takes longer is logged at `debug`.
 
 _log = logging.getLogger(__name__)
@@ -88,7 +91,7 @@ async def _serve(
     if listing is not None:
         listing.withdraw()
     await hub.close()
-    await page_routes.see_off(hub, settings.linger)
+    await page_routes.wait_for_viewers(hub, settings.linger)
     for runner in runners:
         await runner.cleanup()
 
@@ -136,10 +139,12 @@ async def _tick(hub: Hub) -> float:
 
 
 def _is_abandoned(folder: NodeFolder) -> bool:
+    """Whether the node's ranks and agent are all gone, so that nobody will report the job's end."""
     return not folder.path.exists() or not (folder.has_live_rank() or folder.is_locked("agent"))
 
 
 def _create_folder(hub: Hub, parent: Path) -> str | None:
+    """Create the run folder and return its path. If that fails, say so and return None."""
     manifest = run_folder.Manifest(
         format=run_folder.FORMAT, run=hub.run, started_at=hub.started_at, rankwatch=__version__
     )

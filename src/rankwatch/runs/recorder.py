@@ -10,7 +10,7 @@ from pathlib import Path
 from rankwatch.runs import run_folder
 from rankwatch.runs.step_log import Entry, StepLog
 
-MAX_QUEUED_BYTES = 16 * 1024 * 1024  # Of steps that wait for the disk: minutes' worth, even in a large job.
+MAX_QUEUED_BYTES = 16 * 1024 * 1024  # Bounds the memory that steps take while they wait for a stuck disk.
 
 _log = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""What an agent sends to the hub, and the reply. Ages are relative, so no two nodes' clocks need agree."""
+"""What an agent sends to the hub, and the reply. Times are sent as ages, so nodes' clocks need not agree."""
 
 from msgspec import field
 
@@ -15,9 +15,9 @@ from rankwatch.schema.requests import AnyAnswer, AnyRequest
 REPORT_ROUTE = "/agent/v1/report"
 MAX_REPORT_BYTES = 16 * 1024 * 1024  # A full backlog of 16 ranks with 128 rates each is about half of this.
 REPORT_SECONDS, MAX_REPORT_SECONDS = 0.5, 2.0  # Any later, and a straggler would take over 10 s to be named.
-CALM_SECONDS = 1.0  # Between reports and between ticks, while all is well. Most of their cost is in waking up.
-REPORTED_RANKS_PER_SECOND = 4096  # Up to the longest wait, the hub asks for no more, which is a fifth of a core.
-LAST_REPORT_SECONDS = 10.0  # How long the agent of a node that has ended holds its console for the summary.
+CALM_SECONDS = 1.0  # Time between reports, and between ticks, while all is well. Waking up is most of their cost.
+REPORTED_RANKS_PER_SECOND = 4096  # Reports are spaced to this rate, a fifth of a core, up to MAX_REPORT_SECONDS.
+LAST_REPORT_SECONDS = 10.0  # How long an ended node's agent waits to print the summary.
 NODE_LOST_SECONDS = 15.0  # Seven reports or more, and longer than a restart of the agent or the hub takes.
 
 
@@ -29,7 +29,7 @@ class StepRecord(Message, frozen=True):
 class Check(Message, frozen=True):
     topic: Topic
     step: int
-    group: int  # A digest of the ranks that it is to be compared among, or 0 if they are unknown.
+    group: int  # A hash of the ranks whose values should be compared, or 0 if they are unknown.
     key: int
     values: tuple[float, float, float, float, float] = (0.0, 0.0, 0.0, 0.0, 0.0)
     name: str = ""
@@ -39,7 +39,7 @@ class Nonfinite(Message, frozen=True):
     """A rank's loss has been NaN or infinite in every step since this one."""
 
     step: int
-    lasts: bool  # For too long to be an overflow that does no harm.
+    lasts: bool  # It has lasted too long to be a harmless overflow.
     scaled: bool  # A loss scaler is at work.
 
 
@@ -48,7 +48,7 @@ class Usage(Message, frozen=True):
 
     cpu_seconds: float
     memory_bytes: int
-    starved_ratio: float | None = None  # Lately, the share of time ready to run and without a CPU.
+    starved_ratio: float | None = None  # The share of recent time spent waiting for a CPU.
 
 
 class RankReport(Message, frozen=True, kw_only=True):
@@ -68,9 +68,9 @@ class RankReport(Message, frozen=True, kw_only=True):
     process_age_seconds: float = 0.0
     sequences: tuple[int, ...] = ()  # Collectives enqueued in each of `info.groups`.
     section_seconds: tuple[float, ...] = ()
-    records: tuple[StepRecord, ...] = ()  # Those that the hub hasn't had, at steps that all ranks pick alike.
+    records: tuple[StepRecord, ...] = ()  # Undelivered records. All ranks pick the same steps to send.
     newest: StepRecord | None = None  # The latest totals, unless they are the last of `records`.
-    checks: tuple[Check, ...] = ()  # Those that the hub hasn't had.
+    checks: tuple[Check, ...] = ()  # Undelivered results of checks.
     nonfinite: Nonfinite | None = None
     allocator: AllocatorMemory | None = None
     trainer: Usage | None = None
@@ -78,7 +78,7 @@ class RankReport(Message, frozen=True, kw_only=True):
     memory: RankMemory | None = None
     gpu: int | None = None  # NVML's index.
     where: Frame | None = None  # The user's line, once the rank has been quiet for a while.
-    working: str | None = None  # What shows that a quiet rank is at work.
+    working: str | None = None  # The evidence that a quiet rank is still working, if any.
 
 
 class GpuReading(Message, frozen=True, kw_only=True):
@@ -94,7 +94,7 @@ class GpuReading(Message, frozen=True, kw_only=True):
     temperature_celsius: float | None = None
     sm_clock_hertz: float | None = None
     slowed_by: tuple[str, ...] = ()  # Why the clock is held down, leaving out idleness and the routine power cap.
-    slowed_seconds: float = 0.0  # For how long that has been so, on and off.
+    slowed_seconds: float = 0.0  # How long the clock has been held down, on and off.
     clock_events: tuple[str, ...] | None = None  # All that are active now.
     max_sm_clock_hertz: float | None = None
     memory_driver_bytes: int = 0  # What the driver reserves, where that isn't counted as used.
@@ -111,11 +111,11 @@ class GpuReading(Message, frozen=True, kw_only=True):
     nvlink_received_bytes: int | None = None
     sm_active_ratio: float | None = None
     tensor_active_ratio: float | None = None
-    pids: tuple[int, ...] = ()  # With a context on it. Inside a container, these may be the host's numbers.
+    pids: tuple[int, ...] = ()  # Processes with a context on the GPU. In a container, they may be the host's pids.
     driver: str | None = None
     mig: bool = False
     lost: bool = False
-    silent_seconds: int = 0  # For how long NVML hasn't answered, once that is too long.
+    silent_seconds: int = 0  # How long NVML hasn't answered. It is 0 until that is abnormal.
 
 
 class Link(Message, frozen=True, kw_only=True):
@@ -126,7 +126,7 @@ class Link(Message, frozen=True, kw_only=True):
     received_bytes: int | None = None
     errors: int | None = None
     speed_bytes_per_second: float | None = None
-    bytes_per_second: float | None = None  # Lately, in the busier direction.
+    bytes_per_second: float | None = None  # The recent rate, in the busier direction.
     recent_errors: int = 0  # In the last minute.
 
 
@@ -142,22 +142,22 @@ class NodeReport(Message, frozen=True, kw_only=True):
     agent: str  # Tells apart two launchers with one host name. A restarted agent keeps it.
     ranks: tuple[RankReport, ...] = ()
     gpus: tuple[GpuReading, ...] = ()
-    no_gpus: str | None = None  # Why there are no readings.
+    no_gpus: str | None = None  # Why there are no GPU readings.
     memory: NodeMemory | None = None
     links: tuple[Link, ...] = ()
-    is_brief: bool = False  # It leaves out the GPUs and the links, whose last readings stand.
+    is_brief: bool = False  # The report omits GPUs and links, and the hub keeps their last readings.
     answers: tuple[AnyAnswer, ...] = ()  # Each is sent until a reply no longer has its request.
     captures: tuple[Capture, ...] = ()
     has_console: bool = False  # This agent prints the hub's lines.
     ended: bool = False  # No rank is left, and none will be restarted.
-    ends_job: bool = False  # If it has rank 0, the run ends with it: the job isn't elastic, or the hub is on it.
+    ends_job: bool = False  # With rank 0 here, this node's end is the job's: it isn't elastic, or the hub is here.
     launcher_ending: Ending | None = None
     stop_signal: ReceivedSignal | None = None  # The last one that the agent itself received.
     log: tuple[str, ...] = ()  # Lines of the agent's log. The same ones are sent until a report is answered.
 
 
 class HubFacts(Message, frozen=True, kw_only=True):
-    """What an agent needs if it loses the hub, and has to judge alone or start another."""
+    """What an agent needs if it loses the hub, to detect a hang itself or to start a new hub."""
 
     node: str
     run: str
@@ -166,15 +166,16 @@ class HubFacts(Message, frozen=True, kw_only=True):
 
 
 class Reply(Message, frozen=True, kw_only=True):
-    needs_info: bool = False
+    needs_info: bool = False  # The hub lacks a rank's `info`, so the agent must send it again.
     resend_after_step: int = 0  # With `needs_info`: a restarted hub lacks the records of later steps.
     report_seconds: float = REPORT_SECONDS  # Until the next report, unless the agent has news.
-    hardware_seconds: float = 0.0  # Until the next one that isn't brief.
+    hardware_seconds: float = 0.0  # Until the next report that includes GPUs and links.
     hub: HubFacts | None = None
     requests: tuple[AnyRequest, ...] = ()  # All that this agent has yet to answer.
     concluded: bool = False  # The summary has been printed, and the run folder is complete.
 
 
 def report_seconds(world_size: int, *, calm: bool) -> float:
+    """The time between an agent's reports. It is longer while all is well, and in a larger job."""
     least = CALM_SECONDS if calm else REPORT_SECONDS
     return min(max(world_size / REPORTED_RANKS_PER_SECOND, least), MAX_REPORT_SECONDS)

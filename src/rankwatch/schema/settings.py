@@ -15,8 +15,8 @@ from rankwatch.schema.profile import MIN_EVERY
 
 PREFIX = "RANKWATCH_"
 MAX_NAME_LENGTH = 200  # A name becomes a label and, with a suffix, a file name of at most 255 bytes.
-MIN_TOKEN_LENGTH = 8
-MAX_URL_LENGTH = 2000
+MIN_TOKEN_LENGTH = 8  # A shorter one is too easy to guess.
+MAX_URL_LENGTH = 2000  # What nearly every server and proxy accepts.
 LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
 # The numbers are the values of `logging.DEBUG` and the rest, which a script may pass to `init()`.
 _LOG_LEVEL_ALIASES = {"warn": "warning", **dict(zip(("10", "20", "30", "40", "50"), LOG_LEVELS, strict=True))}
@@ -34,7 +34,7 @@ class Address:
         return self.host in ("0.0.0.0", "::")
 
     def reached_at(self, host: str) -> "Address":
-        """With that host in place of every interface."""
+        """The address to connect to: with `host` in place of 0.0.0.0 or ::, and otherwise unchanged."""
         return Address(host, self.port) if self.is_every_interface else self
 
     def __str__(self) -> str:
@@ -171,6 +171,10 @@ def _layout(value: object) -> tuple[tuple[str, int], ...]:
 
 
 def _about(parse: Callable[[object], object], default: str, meaning: str) -> dict[str, Any]:
+    """A setting's metadata. `default` and `meaning` are its row in the docs.
+
+    `parse` raises a ValueError whose message completes the sentence "RANKWATCH_X must be …".
+    """
     return {"parse": parse, "default": default, "meaning": meaning}
 
 
@@ -297,7 +301,7 @@ def _suggestion(name: str, known: list[str]) -> str:
 
 
 def read_settings(keywords: Mapping[str, object], environ: Mapping[str, str]) -> Settings:
-    """Combine keywords with variables, which win. An empty variable counts as unset."""
+    """Combine `init()`'s keywords with environment variables, which take precedence. An empty variable is unset."""
     parsers = {setting.name: setting.metadata["parse"] for setting in fields(Settings)}
     for name in keywords.keys() - parsers.keys():
         raise SettingError(f"rankwatch.init() has no setting {name!r}. Did you mean {_suggestion(name, [*parsers])!r}?")
@@ -318,7 +322,7 @@ def read_settings(keywords: Mapping[str, object], environ: Mapping[str, str]) ->
 
 
 def unknown_variables(environ: Mapping[str, str]) -> list[str]:
-    """A warning for each `RANKWATCH_*` variable that is no setting."""
+    """A warning for each `RANKWATCH_*` variable that is not a setting, with the nearest name."""
     known = [setting.name.upper() for setting in fields(Settings)]
     names = [
         name.removeprefix(PREFIX) for name in environ if name.startswith(PREFIX) and not _KUBERNETES.fullmatch(name)

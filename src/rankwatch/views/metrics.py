@@ -48,7 +48,7 @@ def render(
 
 
 def _detailed(job: Job, opened: list[Finding]) -> list[RankRecord]:
-    """The ranks that have series of their own."""
+    """The ranks that have series of their own: all of them, or in a large job those that findings name."""
     if not is_by_node(job):
         return job.rank_records
     blamed = sorted({rank for finding in opened for rank in finding.ranks if rank < job.world_size})
@@ -56,6 +56,7 @@ def _detailed(job: Job, opened: list[Finding]) -> list[RankRecord]:
 
 
 def _hosts(job: Job, run: str) -> tuple[Subjects[NodeMemory], Subjects[Link]]:
+    """Each node's memory and links. In a large job they are in the nodes' cached series instead."""
     reports = [] if is_by_node(job) else heard_reports(job, job.nodes)  # Two agents on a node report the same.
     return (
         {labels(run=run, node=report.node): [report.memory] for report in reports if report.memory},

@@ -25,7 +25,7 @@ from rankwatch.schema.report import HubFacts
 from rankwatch.schema.settings import MAX_NAME_LENGTH
 from rankwatch.schema.slot import Launch, Store
 
-MAX_CRASHES = 3  # A hub that keeps raising won't mend. One that was killed is always restarted.
+MAX_CRASHES = 3  # A hub that has raised this often would raise again. One that was killed is always restarted.
 _JOB_IDS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "TORCHELASTIC_RUN_ID")
 STDERR_FILE = "hub-stderr"  # In the node folder. It shows why a hub failed before it had a log.
 
@@ -80,6 +80,7 @@ class LocalHub(HubSource):
             self._announcing.cancel()
 
     def _keep_running(self) -> None:
+        """Start the hub unless one is running, or it has crashed too often."""
         if self._process is not None:
             if self._process.poll() is None:
                 return
@@ -105,6 +106,7 @@ class LocalHub(HubSource):
             self._console.say(f"the hub failed ({redact(lines[-1])}). Training goes on.")
 
     def _announce(self) -> None:
+        """Put the hub's address in the job's store, where other nodes' agents look for it. It doesn't block."""
         if self._announcing is not None:
             if (result := self._announcing.result()) is None:
                 return
@@ -123,7 +125,10 @@ class LocalHub(HubSource):
 
 
 def _address_towards(store: Store) -> tuple[str, ...]:
-    """To connect a datagram socket sends nothing, and shows which of this node's addresses the route uses."""
+    """This node's address on the route to the store, or nothing if that is loopback or unknown.
+
+    Connecting a datagram socket picks the route and sends nothing.
+    """
     with suppress(OSError):
         family, kind, _, _, target = socket.getaddrinfo(store.host, store.port, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, kind) as route:
@@ -134,7 +139,7 @@ def _address_towards(store: Store) -> tuple[str, ...]:
 
 
 def _run_name(launch: Launch) -> str:
-    """torchrun's own ids, `none` and a random UUID, say nothing."""
+    """The scheduler's job id, or else the script and the time. torchrun's default, `none` or a UUID, is no id."""
     for variable in _JOB_IDS:
         if (name := os.environ.get(variable)) and not re.fullmatch(r"none|[0-9a-f-]{36}", name):
             return encodable(name[:MAX_NAME_LENGTH])

@@ -12,17 +12,17 @@ from urllib.parse import urlsplit
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
-REQUEST_SECONDS = 10.0  # To send a request's head, and as long again for its body.
-MAX_BODY_BYTES = 64 * 1024  # Of anything but an agent's report.
-MAX_READERS = 64  # Requests in hand at once on the public port.
+REQUEST_SECONDS = 10.0  # A client gets this long for its headers, and again for its body, so none holds a slot.
+MAX_BODY_BYTES = 64 * 1024  # On the public port, whose largest body is a profile request's list of ranks.
+MAX_READERS = 64  # Requests in progress on the public port: ample for Prometheus and a few people, and bounds memory.
 
 _log = logging.getLogger(__name__)
 
 
 def runner(app: web.Application) -> web.AppRunner:
-    """A connection with no whole request is closed by the keep-alive timer.
+    """The server for an app. Its keep-alive timeout also closes a connection that never sends a whole request.
 
-    The server's log is off because it quotes a malformed request, which may hold the token.
+    The server's own log is off because it quotes a malformed request, which may hold the token.
     """
     silent = logging.Logger("rankwatch.http")
     silent.disabled = True
@@ -30,7 +30,7 @@ def runner(app: web.Application) -> web.AppRunner:
 
 
 def allow_many_connections() -> None:
-    """Each agent keeps one open, and the usual soft limit is 1,024."""
+    """Raise the limit on open files. Each agent keeps a connection open, and the usual soft limit is 1,024."""
     with suppress(ValueError, OSError):
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
@@ -69,26 +69,28 @@ def _route_of(request: web.Request) -> str:
 
 
 def limits(most_at_once: int) -> Middleware:
-    in_hand = 0
+    """Middleware that refuses a body that is too large, and a request while too many are in progress."""
+    in_progress = 0
 
     @web.middleware
     async def limit(request: web.Request, handler: Handler) -> web.StreamResponse:
-        nonlocal in_hand
+        nonlocal in_progress
         if (length := request.content_length or 0) > request.client_max_size:
             raise web.HTTPRequestEntityTooLarge(request.client_max_size, length)
-        if in_hand >= most_at_once:
+        if in_progress >= most_at_once:
             raise web.HTTPTooManyRequests(text=f"over {most_at_once} requests at once\n", headers={"Retry-After": "1"})
-        in_hand += 1
+        in_progress += 1
         try:
             return await handler(request)
         finally:
-            in_hand -= 1
+            in_progress -= 1
 
     return limit
 
 
 async def read_body(request: web.Request) -> bytes:
-    if request.content.is_eof():  # It has all come, as it nearly always has, and a timer would cost a task.
+    """Read the request's body, with a timeout."""
+    if request.content.is_eof():  # The body has nearly always arrived already, and a timeout would cost a task.
         return await request.read()
     try:
         return await asyncio.wait_for(request.read(), REQUEST_SECONDS)
@@ -103,19 +105,23 @@ def require_token(request: web.Request, token: str) -> None:
 
 
 def admit_reader(request: web.Request, token: str) -> None:
+    """Raise 401 unless the request has the token, or comes from this machine and not from another site's page."""
     if not _is_local(request) or _is_from_another_site(request):
         require_token(request, token)
 
 
 def _is_local(request: web.Request) -> bool:
-    """The name must be local too, or a web page could point its own name at 127.0.0.1 and read the replies."""
+    """Whether both the client's address and the Host header are loopback.
+
+    Checking Host stops DNS rebinding, where a web page points its own name at 127.0.0.1 and reads the replies.
+    """
     host = request.headers.get("Host", "localhost")
     name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
     return _is_loopback(request.remote or "") and (name.lower() == "localhost" or _is_loopback(name))
 
 
 def _is_from_another_site(request: web.Request) -> bool:
-    """Another site's page may link to ours, and may not fetch or frame anything."""
+    """Whether a browser sent this for another site's page. Following a link to our page doesn't count."""
     headers = request.headers
     if site := headers.get("Sec-Fetch-Site"):
         is_link = request.path == "/" and headers.get("Sec-Fetch-Dest") == "document"

@@ -17,18 +17,21 @@ WITHDRAW_SECONDS = 2.0  # How long a hub that has ended waits for a network file
 
 
 class Listing:
-    """The file holds only the address, so one that a killed hub leaves is right again for the next hub there."""
+    """Keeps a file with the hub's address in the discovery folder, until `withdraw`.
+
+    The file holds only the address, so one that a killed hub leaves behind is correct for the next hub at that address.
+    """
 
     def __init__(self, folder: Path, listening: Address, say: Callable[[str], None]) -> None:
         host = socket.gethostname()
         self._target = listening.reached_at(host)
-        # With the uid, since one user can't replace another's file in a sticky folder.
+        # The name includes the uid, since one user can't replace another's file in a sticky folder.
         self.path = folder / re.sub(r"[^\w.-]", "_", f"{host}-{listening}-{os.getuid()}.json")
         self._say = say
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._keep, name="discovery", daemon=True)  # The folder may hang.
         self._thread.start()
-        atexit.register(self.withdraw)  # For an exception.
+        atexit.register(self.withdraw)  # In case the hub ends with an exception.
 
     def withdraw(self) -> None:
         self._ended.set()
@@ -50,7 +53,7 @@ class Listing:
         draft = Path(name)
         try:
             with os.fdopen(descriptor, "w") as file:
-                os.fchmod(descriptor, 0o644)  # Prometheus is another user.
+                os.fchmod(descriptor, 0o644)  # Prometheus runs as another user.
                 json.dump([{"targets": [str(self._target)]}], file)
             draft.replace(self.path)
         finally:

@@ -17,13 +17,15 @@ from rankwatch.views.overview import overview_of
 from rankwatch.views.page import live_page
 from rankwatch.views.pause import show_waiting
 
-FRESH_SECONDS = 0.5  # The hub's shortest tick.
-BUSY_RATIO = 0.05  # Of the hub's time, at most, goes to building overviews, however many people look.
+FRESH_SECONDS = 0.5  # An overview is reused for this long, which is the hub's shortest tick.
+BUSY_RATIO = 0.05  # Building overviews takes at most this share of the hub's time, however many people look.
 LAST_POLL_SECONDS = 3.0  # The page and `top` ask every second.
 _HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 
 
 class _Overviews:
+    """Caches the encoded overview, so that many viewers cost no more than one."""
+
     def __init__(self, hub: Hub) -> None:
         self._hub = hub
         self._stale_at = -math.inf
@@ -34,7 +36,7 @@ class _Overviews:
         hub, began = self._hub, time.monotonic()
         ended = hub.ended_at is not None
         profile = hub.profiles.progress()
-        urgent = ended, profile.asked_id, profile.waiting is None  # A change in these is told at once.
+        urgent = ended, profile.asked_id, profile.waiting is None  # A change in these bypasses the cache.
         if began < self._stale_at and urgent == self._urgent:
             return
         worked = time.thread_time()
@@ -55,11 +57,11 @@ class _Overviews:
 
 
 def add_page(app: web.Application, hub: Hub, authorize: Callable[[web.Request], None]) -> None:
-    """`authorize` raises for a request that may not read the job."""
+    """Add the page and its routes to the app. `authorize` raises for a request that may not read the job."""
     overviews, page = _Overviews(hub), live_page()
 
     async def get_page(request: web.Request) -> web.Response:
-        """A browser can't send a token with an address. So a refusal carries the empty page too, which asks for it."""
+        """Serve the page, which holds no data. A 401 carries it too, so that it can ask the user for the token."""
         status, headers = 200, _HEADERS
         try:
             authorize(request)
@@ -68,7 +70,10 @@ def add_page(app: web.Application, hub: Hub, authorize: Callable[[web.Request], 
         return web.Response(status=status, body=page, content_type="text/html", charset="utf-8", headers=headers)
 
     async def get_overview(request: web.Request) -> web.Response:
-        """`after` is the `updated_at` that the caller has. Whoever sends it is watching, and is told of the end."""
+        """Serve the overview, or 204 if the caller's `after` is still its `updated_at`.
+
+        A caller that sends `after` is polling, so the hub stays up until it has seen the job's end.
+        """
         authorize(request)
         overviews.refresh()
         if "after" in request.query:
@@ -92,8 +97,8 @@ def add_page(app: web.Application, hub: Hub, authorize: Callable[[web.Request], 
     app.router.add_get(RANK_ROUTE, get_rank)
 
 
-async def see_off(hub: Hub, linger_seconds: float) -> None:
-    """Stay until whoever watches has seen the end, or they would take it for a lost connection."""
+async def wait_for_viewers(hub: Hub, linger_seconds: float) -> None:
+    """Wait until the page and `top` have polled the job's end, or they would show a lost connection."""
     now = time.monotonic()
     if hub.ended_at is not None and hub.watched_at is not None and now - hub.watched_at < LAST_POLL_SECONDS:
         await asyncio.sleep(hub.ended_at + min(LAST_POLL_SECONDS, linger_seconds) - now)

@@ -6,12 +6,15 @@ from collections.abc import Callable
 
 from rankwatch.schema.settings import Address
 
-NEXT_PORTS = 100  # Tried in turn after a taken one. Then the kernel picks.
+NEXT_PORTS = 100  # More than the jobs that share a node. If all are taken, the kernel picks a port.
 BACKLOG = 4096  # Every agent of a large job connects at once.
 
 
 def listen(wanted: Address, purpose: str, say: Callable[[str], None]) -> socket.socket:
-    """At the wanted address, or as near to it as can be, which is said aloud."""
+    """Listen at the wanted address, or else on the next free port, or else on loopback. A fallback is said.
+
+    `purpose` goes into that line, as in "so metrics are on 127.0.0.1:29591".
+    """
     ports = [*range(wanted.port, min(wanted.port + NEXT_PORTS, 65536)), 0] if wanted.port else [0]
     reason = "the port is taken"
     for port in ports:

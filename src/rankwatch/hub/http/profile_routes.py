@@ -24,7 +24,7 @@ async def get_profile(hub: Hub, request: web.Request) -> web.Response:
 
 
 async def get_trace(hub: Hub, request: web.Request) -> web.StreamResponse:
-    """The request gives only a profile's id, never a file's name, so nothing but this run's traces can be read."""
+    """Serve a profile's trace. The request gives an id and never a file name, so no other file can be read."""
     wanted, files = _wanted_id(request), hub.profiles.files
     wanted = hub.profiles.progress().shown_id if wanted is None else wanted
     path = await asyncio.to_thread(files.find_trace, wanted) if files and wanted is not None else None

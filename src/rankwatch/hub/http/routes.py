@@ -23,6 +23,8 @@ _decode_report = msgspec.msgpack.Decoder(NodeReport).decode
 
 
 def public_app(hub: Hub, token: str) -> web.Application:
+    """The app for people and Prometheus: metrics, the page and the JSON API."""
+
     async def get_metrics(_request: web.Request) -> web.Response:
         return web.Response(body=hub.scrape(), headers={"Content-Type": CONTENT_TYPE})
 
@@ -49,7 +51,7 @@ def public_app(hub: Hub, token: str) -> web.Application:
         return await get_trace(hub, request)
 
     async def check_token(request: web.Request) -> web.Response:
-        """For the page's form. Reading from this machine needs no token, so no other GET would refuse a wrong one."""
+        """Check the token for the page's form. Local reads need no token, so no other GET refuses a wrong one."""
         access.require_token(request, token)
         return web.Response(status=204, headers={"Cache-Control": "no-store"})
 
@@ -75,7 +77,7 @@ def agents_app(hub: Hub, token: str, on_report: Callable[[NodeReport], None] | N
     async def post_report(request: web.Request) -> web.Response:
         access.require_token(request, token)
         body = await access.read_body(request)
-        async with queue:  # One report in each turn of the loop, or a scrape would wait behind thousands.
+        async with queue:  # Take one report per turn of the event loop, or a scrape would wait behind thousands.
             await asyncio.sleep(0)
         try:
             report = _decode_report(body)
