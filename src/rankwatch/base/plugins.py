@@ -5,8 +5,13 @@ import pkgutil
 from types import ModuleType
 
 
+def module_names(package: str) -> list[str]:
+    """The full names of the modules of a package and its subpackages, sorted. The modules are not imported."""
+    found = pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}.")
+    return sorted(each.name for each in found if not each.ispkg)
+
+
 def modules_with(attribute: str, package: str) -> list[ModuleType]:
     """The modules of a package and its subpackages that define `attribute`, in the order of their names."""
-    found = pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}.")
-    modules = (importlib.import_module(name) for name in sorted(each.name for each in found if not each.ispkg))
+    modules = map(importlib.import_module, module_names(package))
     return [module for module in modules if hasattr(module, attribute)]

@@ -97,6 +97,14 @@ def test_a_sink_that_raises_is_turned_off_and_says_so_once_without_secrets(add_s
     assert (len(broken.updates), states(healthy)) == (method == "send", ["open", "resolved"])
 
 
+def test_a_sink_that_cannot_be_imported_costs_no_other(add_sink, tmp_path):
+    (tmp_path / "broken.py").write_text("import a_library_that_is_missing\n")
+    healthy = add_sink("healthy")
+    fleet = Fleet(2)
+    fleet.hub.sinks.close(60)
+    assert len(said(fleet, "the broken sink failed (ModuleNotFoundError")) == 1 and healthy.closed.is_set()
+
+
 def test_a_sink_that_blocks_delays_nothing_and_catches_up(add_sink, monkeypatch):
     monkeypatch.setattr(runner, "MAX_QUEUED_CHANGES", 1)
     stuck = add_sink("stuck", send="gate.wait()", snapshot_seconds=0, timeout_seconds=0)

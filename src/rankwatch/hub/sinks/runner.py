@@ -1,5 +1,6 @@
 """Finds the sinks, and gives each a thread, a bounded queue and a guard, so that none can delay or end the hub."""
 
+import importlib
 import logging
 import math
 import threading
@@ -10,7 +11,7 @@ from functools import cache
 
 from rankwatch.base import log
 from rankwatch.base.guard import Guard
-from rankwatch.base.plugins import modules_with
+from rankwatch.base.plugins import module_names
 from rankwatch.detectors.store import Change
 from rankwatch.hub.sinks.sink import Sink, SinkContext, SinkError, Snapshot, Update
 from rankwatch.schema.finding import Finding
@@ -30,10 +31,10 @@ class Sinks:
     def __init__(self, context: SinkContext) -> None:
         log.hide(*context.settings.secrets())  # A sink's error may quote one.
         self._workers: dict[str, SinkWorker] = {}
-        for module in modules_with("create", "rankwatch.hub.sinks"):
-            name = module.__name__.rpartition(".")[2]
+        for module_name in module_names("rankwatch.hub.sinks"):
+            name = module_name.rpartition(".")[2]
             guard = Guard(f"the {name} sink", context.say)
-            if (sink := guard.run(module.create, context)) is not None:
+            if (sink := guard.run(_create, module_name, context)) is not None:
                 _log.info("%s is on", guard.name)
                 self._workers[name] = SinkWorker(sink, guard, context.say)
 
@@ -188,6 +189,12 @@ class SinkWorker:
             self._changes.clear()
             self._dropped, self._snapshot, self._sending = 0, None, (update, time.monotonic())
             return update
+
+
+def _create(module_name: str, context: SinkContext) -> Sink | None:
+    """Import a module and call its `create`, if it has one. The import is in here so that the guard covers it."""
+    create = getattr(importlib.import_module(module_name), "create", None)
+    return create(context) if create is not None else None
 
 
 def _memory(job: Job) -> dict[str, int]:
