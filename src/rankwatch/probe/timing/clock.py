@@ -6,7 +6,7 @@ from typing import Any
 
 from rankwatch.probe.slot import SlotWriter
 from rankwatch.probe.timing import buckets
-from rankwatch.probe.timing.buckets import GAP, STEP_PHASE_COUNT
+from rankwatch.probe.timing.buckets import GAP, STARTUP, STEP_PHASE_COUNT
 from rankwatch.probe.timing.device_clock import DeviceClock
 from rankwatch.schema.measurements import MEASUREMENTS, measurement_index
 from rankwatch.schema.slot import SECTIONS_AT, Live
@@ -26,7 +26,7 @@ class Clock:
     def __init__(self, slot: SlotWriter) -> None:
         self.slot = slot
         self.device: DeviceClock | None = None
-        self.bucket = self.shown = buckets.STARTUP
+        self.bucket = self.shown = STARTUP
         self.at = monotonic()  # The time of the last switch.
         self.seconds = [0.0] * buckets.COUNT
         self.counts = [0.0] * len(MEASUREMENTS)
@@ -48,6 +48,8 @@ class Clock:
 
     def end_gap(self, bucket: int, shown: int, gap_was: int) -> None:
         """Switch, and give the time that passed with no current batch to the phase `gap_was`."""
+        if self.bucket == STARTUP:  # The first step begins here, and these times must be a part of it.
+            self.counts[GC_SECONDS] = self.counts[COMPILE_SECONDS] = 0.0
         self.switch(bucket, shown)
         self.move(GAP, gap_was)
 
