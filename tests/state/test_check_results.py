@@ -44,7 +44,7 @@ def test_ranks_meet_whatever_their_strides_delays_and_repeats(seed):
         results.add(number, "", queues[number][:count], 0.0)
         if draw.random() < 0.8:  # Else the reply was lost, and they are sent again.
             del queues[number][:count]
-    (split,) = results.splits.values()
+    (split,) = results.diverged.values()
     assert (split.odd_ranks, split.first_step, split.last_step) == ((culprit,), max(strides), 256)
 
 

@@ -1,1 +1,1 @@
-"""Functions from the job's state to findings. No I/O and no clock."""
+"""Detectors: functions that read the job's state and return findings. They do no I/O and read no clock."""

@@ -1,4 +1,4 @@
-"""What a detector is. A module under `detectors/` that defines `DETECTOR` is found and run."""
+"""The interface of a detector. Every module under `detectors/` that defines `DETECTOR` is found and run."""
 
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
@@ -19,15 +19,17 @@ UNDECIDED: Final = Undecided.UNDECIDED  # There is too little data to judge, so 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Detector:
     kinds: Set[Kind]
-    # Is given the job and all open findings. Returns the findings that hold now, so `[]` resolves its open ones.
+    # Takes the job and all open findings, and returns the findings that hold now. `[]` resolves its open ones.
     detect: Callable[[Job, Sequence[Finding]], list[Finding] | Undecided]
-    # In a job of thousands of ranks, other detectors take turns. One that sets this must not visit every rank.
+    # Run on every tick, even in a job of thousands of ranks, where other detectors take turns. A detector that sets
+    # this must not loop over every rank of a healthy job.
     every_tick: bool = False
     # How long a finding stays open after it last held. This keeps a fault that comes and goes in one finding.
     clear_after_seconds: float = 0.0
-    # Whether two causes on the same ranks are two findings, and not one whose cause has changed.
+    # If true, two causes on the same ranks are two findings. Otherwise they are one finding whose cause changes.
     one_for_each_cause: bool = False
-    # Is given one of its findings and all that hold now. Returns whether another one already reports the same fault.
+    # Takes one of this detector's findings and the current findings of all detectors. Returns whether another one
+    # already reports the same fault, in which case this one is dropped.
     is_explained: Callable[[Finding, Sequence[Finding]], bool] | None = None
 
     @property

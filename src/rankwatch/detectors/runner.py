@@ -1,4 +1,7 @@
-"""Runs the detectors, and opens, updates and resolves findings by what they return."""
+"""Runs the detectors, and opens, updates and resolves findings from what they return.
+
+A "verdict" is a finding as a detector returns it, before the store has given it an id.
+"""
 
 import functools
 import math
@@ -17,14 +20,14 @@ from rankwatch.state.job import Job
 
 @functools.cache
 def all_detectors() -> tuple[Detector, ...]:
-    """In the order of their kinds, which is the order in which findings of the same tick are printed."""
+    """Every detector, in the order of `Kind`. Findings of the same tick are printed in this order."""
     found: list[Detector] = [module.DETECTOR for module in modules_with("DETECTOR", "rankwatch.detectors")]
     return tuple(sorted(found, key=lambda detector: list(Kind).index(Kind(detector.name))))
 
 
 @dataclass
 class _Run:
-    """One detector in one attempt. A detector that has raised gets another chance in the next attempt."""
+    """One detector's state during one attempt. A detector that has raised is off until the next attempt."""
 
     detector: Detector
     guard: Guard
@@ -47,11 +50,14 @@ class DetectorRunner:
         self._sampling_guard = Guard("the search for source lines", say)
         self._runs: list[_Run] = []
         self._attempt: Attempt | None = None
-        self._had_unheard = False
+        self._was_awaiting_agents = False
         self._held_at: dict[str, float] = {}  # When each open finding last held, on this hub's clock.
 
     def judge(self, job: Job, wall_time: float) -> list[Change]:
-        """Returns a change for each finding that resolves, and then for each that holds, changed or not."""
+        """Run the detectors for one tick, and update the store.
+
+        Returns a change for each finding that resolves, and then one for each that still holds, changed or not.
+        """
         if self._attempt is not job.attempt:
             self._attempt, self.sampling = job.attempt, Sampling()
             self._runs = [_Run(each, Guard(f"the {each.name} detector", self._say)) for each in self._detectors]
@@ -59,7 +65,8 @@ class DetectorRunner:
         opened = self.findings.open
         verdicts = self._detect(job, opened)
         everything = [verdict for own in verdicts.values() for verdict in own]
-        job.check_results.note(verdict for verdict in everything if not verdict.id)  # One with an id was only kept.
+        # A verdict that has an id is an open finding that was carried over, and not detected in this tick.
+        job.check_results.note(verdict for verdict in everything if not verdict.id)
         resolved, holding = [], []
         for run, own in zip(self._runs, verdicts.values(), strict=True):
             detector = run.detector
@@ -80,17 +87,21 @@ class DetectorRunner:
         return resolved + holding
 
     def _detect(self, job: Job, opened: list[Finding]) -> dict[Detector, list[Finding]]:
-        """What holds now, by detector, without the kinds that the user ignores."""
+        """Each detector's current verdicts, without the kinds that the user ignores.
+
+        In a large job detectors take turns, and a detector's last result stands until its next turn.
+        """
         period = 0 if job.is_over else job.unhurried_seconds
-        is_newly_heard = self._had_unheard and not job.unheard  # What was judged without some nodes doesn't stand.
-        self._had_unheard = bool(job.unheard)
+        # Once a restarted hub has heard from every node, run all detectors again: their results missed some nodes.
+        has_just_heard_all = self._was_awaiting_agents and not job.unheard
+        self._was_awaiting_agents = bool(job.unheard)
         verdicts = {}
         for place, run in enumerate(self._runs):
             detector = run.detector
             wanted = detector.kinds - set(job.settings.ignore)
             turn = math.floor(job.now / period + place / len(self._runs)) if period else None
-            if wanted and (turn is None or turn != run.turn or detector.every_tick or is_newly_heard):
-                result = run.guard.run(_checked, detector, job, opened)
+            if wanted and (turn is None or turn != run.turn or detector.every_tick or has_just_heard_all):
+                result = run.guard.run(_detect_and_validate, detector, job, opened)
                 run.turn, run.result = turn, UNDECIDED if result is None else result
             if run.guard.problem is not None:
                 job.attempt.broken_detectors.add(detector.name)
@@ -111,7 +122,8 @@ class DetectorRunner:
         return replace(finding, state=State.RESOLVED, resolved_at=wall_time)
 
 
-def _checked(detector: Detector, job: Job, opened: Sequence[Finding]) -> list[Finding] | Undecided:
+def _detect_and_validate(detector: Detector, job: Job, opened: Sequence[Finding]) -> list[Finding] | Undecided:
+    """Run a detector, and raise if it returns a kind of finding that it hasn't declared."""
     result = detector.detect(job, opened)
     for finding in () if result is UNDECIDED else result:
         if finding.kind not in detector.kinds:

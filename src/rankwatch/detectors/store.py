@@ -19,7 +19,7 @@ class Change:
 class FindingStore:
     def __init__(self, findings: Iterable[Finding] = ()) -> None:
         self._findings: dict[str, Finding] = {}
-        self._numbers: Counter[str] = Counter()  # The highest that an id has had, by kind.
+        self._numbers: Counter[str] = Counter()  # The highest number used in a finding's id, by kind.
         self.put(findings)
 
     @property
@@ -44,9 +44,9 @@ class FindingStore:
         """Give a detector's verdict the id, opening time and places of the finding that it continues, or new ones."""
         if before is None:
             self._numbers[verdict.kind.value] += 1
-        fixed = {place.rank: place for place in before.places} if before else {}
+        known_places = {place.rank: place for place in before.places} if before else {}
         places = tuple(
-            fixed.get(rank) or (job.ranks[rank].place if rank in job.ranks else Place(rank, None, None))
+            known_places.get(rank) or (job.ranks[rank].place if rank in job.ranks else Place(rank, None, None))
             for rank in verdict.ranks
         )
         return replace(
@@ -61,17 +61,18 @@ class FindingStore:
 def match(verdicts: list[Finding], findings: list[Finding], *, by_cause: bool) -> list[Finding | None]:
     """For each verdict, the open finding that it continues, if any. One with the same cause is preferred."""
     earlier: list[Finding | None] = [None] * len(verdicts)
-    left = {finding.id: finding for finding in findings}
+    unmatched = {finding.id: finding for finding in findings}
     for exact in (True, False):
         for index, verdict in enumerate(verdicts):
-            candidates = (finding for finding in left.values() if not exact or finding.cause == verdict.cause)
+            candidates = (finding for finding in unmatched.values() if not exact or finding.cause == verdict.cause)
             same = (finding for finding in candidates if _is_same_fault(finding, verdict, by_cause))
             if earlier[index] is None and (found := next(same, None)):
-                earlier[index] = left.pop(found.id)
+                earlier[index] = unmatched.pop(found.id)
     return earlier
 
 
 def _is_same_fault(finding: Finding, verdict: Finding, by_cause: bool) -> bool:
+    """Whether a verdict is about the same fault as an open finding: the same kind, on overlapping ranks or nodes."""
     other_cause = bool(finding.cause and verdict.cause) and finding.cause != verdict.cause
     if finding.kind is not verdict.kind or (other_cause and by_cause):
         return False
@@ -79,4 +80,4 @@ def _is_same_fault(finding: Finding, verdict: Finding, by_cause: bool) -> bool:
         return not set(finding.ranks).isdisjoint(verdict.ranks)
     if finding.nodes and verdict.nodes:
         return not other_cause and not set(finding.nodes).isdisjoint(verdict.nodes)
-    return True  # One is about the whole job, and its cause or its culprits may become clearer.
+    return True  # One of the two is about the whole job. Its cause or culprits may be found later.

@@ -1,7 +1,7 @@
-"""One attempt of a job: the processes that a launcher started together, and all that is known of their steps.
+"""One attempt of a job: the processes that a launcher started together, and everything known about their steps.
 
-A restart or a resize makes a new `Attempt`, so nothing of the last one can affect it. Launchers don't number their
-attempts alike on all nodes, so processes are assigned to attempts by when they were started.
+A restart or a resize creates a new `Attempt`, so no state leaks from the previous one. Launchers don't number their
+attempts the same way on every node, so processes are assigned to attempts by their start times.
 """
 
 import math
@@ -23,6 +23,8 @@ START_SKEW_SECONDS = 30.0  # Launchers start their ranks within this of each oth
 
 
 class Belongs(Enum):
+    """Whether a process is part of this attempt, an earlier one or a later one."""
+
     EARLIER = auto()
     HERE = auto()
     LATER = auto()
@@ -31,7 +33,7 @@ class Belongs(Enum):
 class Attempt:
     def __init__(self, world_size: int, started_at: float = 0.0) -> None:
         self.world_size = world_size
-        self.started_at = started_at  # Of the first of its processes that the hub saw.
+        self.started_at = started_at  # The start time of the first of its processes that the hub saw.
         self.earliest_start = -math.inf  # A process that was started before this is of an earlier attempt.
         self.ranks: dict[int, RankRecord] = {}
         self.ignored: set[Process] = set()  # Processes of earlier attempts, which agents may still report.
@@ -41,13 +43,14 @@ class Attempt:
         self.snapshots: dict[int, RankSnapshot] = {}  # What each rank was doing, when asked in the present hang.
         self.awaits_snapshots = False
         self.rank_exits: dict[int, RankExit] = {}  # By rank.
-        self.broken_detectors: set[str] = set()  # Those that have raised, by name.
+        self.broken_detectors: set[str] = set()  # The names of detectors that have raised.
         self.is_hung = False  # A hang is open.
-        # By rank. They are lists so that a tick can add them up without visiting every rank's record.
+        # Counts by rank, kept in lists so that a tick can add them up without reading every rank's record.
         self.samples, self.tokens = [0.0] * world_size, [0.0] * world_size
-        self.earlier_steps, self.earlier_samples, self.earlier_tokens = 0, 0.0, 0.0  # Of all attempts before it.
+        self.earlier_steps, self.earlier_samples, self.earlier_tokens = 0, 0.0, 0.0  # Totals of earlier attempts.
 
     def add_steps(self, rank_record: RankRecord, report: RankReport, newest: StepRecord | None, now: float) -> None:
+        """Add a report's checks and step records, and update the rank's totals from `newest`."""
         rank = report.rank
         if report.checks:
             self.check_results.add(rank, rank_record.info.role, report.checks, now)
@@ -61,7 +64,10 @@ class Attempt:
             self.tokens[rank] += rank_record.latest.item(Column.TOKENS) - before.item(Column.TOKENS)
 
     def record_exit(self, rank_record: RankRecord, ending: Ending, now: float, gpu: GpuReading | None) -> None:
-        """`gpu` is the last reading before the end, which still shows the rank's memory."""
+        """Record that a rank has ended, or update the record when more is known of how.
+
+        `gpu` is the last reading before the exit, which still shows the rank's memory.
+        """
         if (known := self.rank_exits.get(rank_record.rank)) is None:
             self.rank_exits[rank_record.rank] = RankExit(
                 report=rank_record.report,
@@ -82,13 +88,14 @@ class Attempt:
             self.rank_exits[rank_record.rank] = replace(known, report=rank_record.report, ending=ending)
 
     def place(self, report: RankReport, info: RankInfo, now: float) -> Belongs:
-        """Which attempt a process that the hub hasn't seen before is part of."""
+        """Decide which attempt a process is part of, when the hub first sees it."""
         started_at = now - report.process_age_seconds
         if not self.world_size:
             return Belongs.LATER
-        if (holder := self.ranks.get(report.rank)) is not None:
-            # A restarted hub knows only that the holder is at least so old, until the holder's agent reports.
-            is_older = started_at < holder.started_at and (holder.is_described or not report.alive)
+        if (current := self.ranks.get(report.rank)) is not None:
+            # Two processes have had this rank. After a hub restart, the known one's start time is only an upper bound
+            # until its agent reports, so a live newcomer is taken to be the later one.
+            is_older = started_at < current.started_at and (current.is_described or not report.alive)
             return Belongs.EARLIER if is_older else Belongs.LATER
         if info.world_size != self.world_size:
             return Belongs.EARLIER if started_at < self.started_at else Belongs.LATER
@@ -99,14 +106,17 @@ class Attempt:
         return Belongs.LATER if follows_failure and report.alive else Belongs.HERE
 
     def successor(self, info: RankInfo, started_at: float) -> "Attempt":
-        """The attempt of a process that belongs later. It takes over ranks that were started along with that one."""
-        holder = self.ranks.get(info.rank)
-        before = holder.started_at if holder else self.started_at
+        """Create the next attempt, for a process that `place` found to be later.
+
+        Ranks that were started along with that process, but first put in this attempt, move to the new one.
+        """
+        current = self.ranks.get(info.rank)
+        before = current.started_at if current else self.started_at
         new = Attempt(info.world_size, started_at)
         if self.world_size:
             new.earliest_start = (before + started_at) / 2 if before <= started_at else started_at - START_SKEW_SECONDS
         new.ranks = {
-            rank: record for rank, record in self.ranks.items() if record is not holder and new.includes(record)
+            rank: record for rank, record in self.ranks.items() if record is not current and new.includes(record)
         }
         ended = [record.report.steps for rank, record in self.ranks.items() if rank not in new.ranks]
         new.earlier_steps = self.earlier_steps + max([self.aligner.step, *ended])

@@ -12,12 +12,12 @@ from msgspec import structs
 
 from rankwatch.schema.requests import AnyAnswer, AnyRequest
 
-EVERY_AGENT = "*"  # In place of an agent's name. It includes those that join later.
+EVERY_AGENT = "*"  # Use in place of an agent's name to ask all agents, including those that join later.
 KEEP_SECONDS = 60.0  # How long answers can be read after a request has ended. Callers look every tick.
 
 
 @dataclass
-class _Asked:
+class _SentRequest:
     request: AnyRequest
     agents: frozenset[str]
     ends_at: float
@@ -27,15 +27,15 @@ class _Asked:
 class Broker:
     def __init__(self) -> None:
         self._now = 0.0
-        self._asked: dict[str, _Asked] = {}  # By id.
-        self._by_agent: dict[str, dict[str, _Asked]] = {}  # Those that it hasn't answered, oldest first.
+        self._asked: dict[str, _SentRequest] = {}  # By id.
+        self._by_agent: dict[str, dict[str, _SentRequest]] = {}  # Each agent's unanswered requests, oldest first.
 
     def ask(self, agents: Iterable[str], request: AnyRequest, *, expires_seconds: float) -> str:
-        """Returns the request's id. A request with the id of an earlier one replaces it."""
+        """Send a request to these agents, and return its id. It replaces any earlier request with the same id."""
         if not request.id:  # A random id, so that a restarted hub repeats none.
             request = structs.replace(request, id=secrets.token_hex(8))
         self.cancel(request.id)
-        asked = _Asked(request, frozenset(agents), self._now + expires_seconds)
+        asked = _SentRequest(request, frozenset(agents), self._now + expires_seconds)
         self._asked[request.id] = asked
         for agent in asked.agents:
             self._by_agent.setdefault(agent, {})[request.id] = asked
@@ -63,13 +63,14 @@ class Broker:
         return not self._by_agent
 
     def requests_for(self, agent: str) -> tuple[AnyRequest, ...]:
+        """The requests to put in the next reply to this agent."""
         if self.is_idle:
             return ()
         waiting = (*self._by_agent.get(agent, {}).values(), *self._by_agent.get(EVERY_AGENT, {}).values())
         return tuple(asked.request for asked in waiting if agent not in asked.answers)
 
     def take(self, agent: str, answers: Iterable[AnyAnswer], now: float) -> None:
-        """Take an agent's answers. A late one still counts, and one that nobody asked for is dropped."""
+        """Store an agent's answers. A late answer is kept, and one to an unknown request is dropped."""
         self._now = now
         for answer in answers:
             asked = self._asked.get(answer.id)

@@ -1,4 +1,7 @@
-"""Lines up the ranks' checks by step, and keeps what the detectors of disagreement need of them."""
+"""Collects the ranks' consistency checks by step, and keeps the results that the consistency detectors need.
+
+A round is the checks that all ranks made at one step: their counts, and fingerprints of batches and weights.
+"""
 
 import math
 from collections import Counter, deque
@@ -9,12 +12,12 @@ from rankwatch.schema.checks import Count, Topic, Weight
 from rankwatch.schema.finding import Finding, Kind
 from rankwatch.schema.report import Check
 
-MAX_PENDING = 32  # Rounds that some rank has yet to report.
-MAX_IN_ROUND = 256  # Of one rank's checks. A probe writes fewer.
-KEPT_ROUNDS = 8
-MAX_SPLITS = 4096
+MAX_PENDING = 32  # The most rounds to keep while some rank has yet to report them.
+MAX_IN_ROUND = 256  # The most checks from one rank in a round. A probe writes fewer.
+KEPT_ROUNDS = 8  # More than any detector looks back.
+MAX_PARAMETERS = 4096  # Parameters to track, which bounds memory in a large model.
 MAX_LOADERS = 8  # For each rank.
-# Of a parameter's norm. Kernels that add in another order leave float32 replicas less far apart than this.
+# As a share of a parameter's norm. Kernels that sum in a different order leave float32 replicas closer than this.
 TOLERANCE = 1e-5
 
 ByRank = dict[int, Check]
@@ -24,7 +27,7 @@ ByRank = dict[int, Check]
 class Round:
     step: int
     at: float
-    cohorts: list[ByRank]  # The counts of ranks that are in one data-parallel group and do the same work.
+    cohorts: list[ByRank]  # Each cohort has the counts of the ranks with one data-parallel group and one role.
     batches: ByRank
 
 
@@ -34,10 +37,10 @@ class Split:
 
     name: str
     position: int
-    inferred: bool
+    inferred: bool  # The parameter is outside DDP, and is only inferred to be replicated.
     first_step: int
     last_step: int
-    ranks: tuple[int, ...]  # All that hold it.
+    ranks: tuple[int, ...]  # All ranks that hold the parameter.
     odd_ranks: tuple[int, ...]  # Those that differ from a majority, if there is one.
     gap_ratio: float
 
@@ -45,12 +48,12 @@ class Split:
 @dataclass(frozen=True)
 class Epoch:
     check: Check
-    repeats_since: int | None  # The step at which the first epoch in a row that repeated this order began.
+    repeats_since: int | None  # The step at which this order was first repeated, or None if it is no repeat.
 
 
 @dataclass
 class _Replicas:
-    """One parameter's fingerprints. Those of a healthy job are all one copy, so it keeps little for each rank."""
+    """One parameter's fingerprints, grouped by value. In a healthy job all are equal, so this stays small."""
 
     name: str
     copies: dict[tuple[float, ...], list[int]] = field(default_factory=dict)  # The ranks, by their check's values.
@@ -59,7 +62,7 @@ class _Replicas:
 @dataclass
 class _Pending:
     taken: Counter[int] = field(default_factory=Counter)  # How many checks, by rank.
-    ended: set[int] = field(default_factory=set)  # The ranks whose round has.
+    ended: set[int] = field(default_factory=set)  # The ranks that have sent the round's last check.
     cohorts: dict[tuple[int, str], ByRank] = field(default_factory=dict)
     batches: ByRank = field(default_factory=dict)
     weights: dict[tuple[int, int], _Replicas] = field(default_factory=dict)
@@ -85,13 +88,15 @@ class CheckResults:
         self._pending: dict[int, _Pending] = {}
         self._step = 0
         self.rounds: deque[Round] = deque(maxlen=KEPT_ROUNDS)
-        self.splits: dict[tuple[int, int], Split] = {}
-        self.compared: set[str] = set()  # The parameters that have been, by name.
+        self.diverged: dict[tuple[int, int], Split] = {}
+        self.compared: set[str] = set()  # The names of the parameters that have been compared.
         self.healed_at = 0  # The last step at which a parameter that had differed was equal again.
-        self.averaged = False
-        self.shared_since: dict[int, int] = {}  # By rank: since which step some other rank has always had its batch.
+        self.averaged = False  # The script averages its weights, so replicas may differ in between.
+        # By rank: the step since which another rank has had the same batch in every round.
+        self.shared_since: dict[int, int] = {}
         self.epochs: dict[int, dict[int, Epoch]] = {}  # The latest, by rank and loader.
-        self.kinds_found: set[Kind] = set()  # In this attempt. Some leave weights apart after they are mended.
+        # The kinds found in this attempt. Some faults leave the weights diverged after they end.
+        self.kinds_found: set[Kind] = set()
 
     def note(self, found: Iterable[Finding]) -> None:
         self.kinds_found.update(finding.kind for finding in found)
@@ -102,7 +107,7 @@ class CheckResults:
                 self._add_epoch(rank, check)
             elif check.topic is Topic.AVERAGED:
                 self.averaged = True
-                self.splits.clear()
+                self.diverged.clear()
             elif check.step > self._step:
                 if (pending := self._pending.get(check.step)) is None:
                     pending = self._pending[check.step] = _Pending()
@@ -128,7 +133,7 @@ class CheckResults:
         self._pending = {later: rest for later, rest in self._pending.items() if later > step}
         cohorts = sorted((_in_order(cohort) for cohort in pending.cohorts.values()), key=min)
         batches = _in_order(pending.batches)
-        # Where ranks number their steps differently, nothing of one step's can be compared.
+        # Drop cohorts whose ranks number their steps differently, since their checks can't be compared.
         alike = [cohort for cohort in cohorts if len({check.key for check in cohort.values()}) == 1]
         self.rounds.append(Round(step, now, alike, batches))
         if batches:
@@ -142,23 +147,24 @@ class CheckResults:
                 self._compare(key, step, replicas, ranks)
 
     def _compare(self, key: tuple[int, int], step: int, replicas: _Replicas, ranks: set[int]) -> None:
+        """Compare one parameter's replicas, and record or clear its divergence."""
         copies = dict(sorted(replicas.copies.items(), key=lambda copy: min(copy[1])))
         first = next(iter(copies))
         began_equal = len({values[Weight.ORIGIN] for values in copies}) == 1
         if not began_equal or not all(math.isfinite(sum(values)) for values in copies):
             return
-        if len(self.compared) < MAX_SPLITS:
+        if len(self.compared) < MAX_PARAMETERS:
             self.compared.add(replicas.name)
-        # Replicas that differ by rounding have no commonest copy, and then the middle one stands for them.
+        # The reference is the most common fingerprint. If all differ, as by rounding, it is the median one.
         usual = max(copies, key=lambda values: len({*copies[values]})) if len(copies) > 1 else first
         usual = usual if len(copies) < len(ranks) else sorted(copies)[len(copies) // 2]
         scale = max(values[Weight.NORM] for values in copies) or 1.0
         gaps = {own: max(abs(own[at] - usual[at]) for at in (Weight.SUM, Weight.NORM)) / scale for own in copies}
         odd = tuple(sorted({rank for own, gap in gaps.items() if gap > TOLERANCE for rank in copies[own]}))
         if not odd:
-            self.healed_at = step if self.splits.pop(key, None) else self.healed_at
-        elif (known := self.splits.get(key)) or len(self.splits) < MAX_SPLITS:
-            split = Split(
+            self.healed_at = step if self.diverged.pop(key, None) else self.healed_at
+        elif (known := self.diverged.get(key)) or len(self.diverged) < MAX_PARAMETERS:
+            divergence = Split(
                 name=replicas.name,
                 position=int(first[Weight.POSITION]),
                 inferred=bool(first[Weight.ORIGIN]),
@@ -168,7 +174,7 @@ class CheckResults:
                 odd_ranks=odd if 2 * len(odd) < len(ranks) else (),
                 gap_ratio=max(gaps.values()),
             )
-            self.splits[key] = replace(split, first_step=known.first_step) if known else split
+            self.diverged[key] = replace(divergence, first_step=known.first_step) if known else divergence
 
 
 def _in_order(checks: ByRank) -> ByRank:
@@ -176,5 +182,5 @@ def _in_order(checks: ByRank) -> ByRank:
 
 
 def is_in_phase(cohort: ByRank) -> bool:
-    """Whether the ranks have reduced gradients equally often, so that a step's number is the same moment for all."""
+    """Whether the ranks have reduced gradients equally often, so that a step number means the same point for all."""
     return len({check.values[Count.SYNCED_PASSES] for check in cohort.values()}) == 1

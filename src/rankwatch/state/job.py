@@ -2,13 +2,11 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
-from msgspec import structs
 
-from rankwatch.base.errors import InputError
-from rankwatch.schema.rank import MAX_RANKS, BlindSpot, RankInfo, RankState
+from rankwatch.schema.rank import BlindSpot, RankInfo, RankState
 from rankwatch.schema.report import NODE_LOST_SECONDS, GpuReading, NodeReport, RankReport
 from rankwatch.schema.settings import Settings
 from rankwatch.schema.slot import Column
@@ -17,37 +15,29 @@ from rankwatch.state.attempt import Attempt, Belongs
 from rankwatch.state.broker import Broker
 from rankwatch.state.check_results import CheckResults
 from rankwatch.state.job_totals import JobTotals
+from rankwatch.state.node import Node, validate
 from rankwatch.state.peer_groups import PeerGroups
 from rankwatch.state.rank_exit import RankExit
-from rankwatch.state.rank_record import FRESH_SECONDS, RankRecord
+from rankwatch.state.rank_record import RankRecord
 from rankwatch.state.step_aligner import StepAligner
 from rankwatch.state.step_times import StepTimes
 from rankwatch.state.window import Row, Window
 
-DEAF_SECONDS = 2.0  # A gap this long between ticks means that the hub itself was held up.
-KEEP_EXITS_SECONDS = 2.0  # However soon the job is back, its rank exits are kept long enough to be judged.
+HUB_PAUSE_SECONDS = 2.0  # A gap this long between ticks means that the hub itself was paused, and not the agents.
+KEEP_EXITS_SECONDS = 2.0  # After a restart, rank exits are kept at least this long, so that detectors see them.
 SURVIVOR_SECONDS = 10.0  # A rank that still runs this long into the next attempt was not restarted with the others.
-BACKLOG_PART_SECONDS, MAX_BACKLOG_PARTS = 2.0, 16  # Of training. The second bounds the time of one tick.
-UNHURRIED_RANKS_PER_SECOND = 2048  # So such work takes the same tenth of a core in a job of any size.
-
-
-@dataclass(frozen=True)
-class Node:
-    report: NodeReport  # Without its ranks.
-    seen_at: float
-    stepped_at: float  # When any of its live ranks last ended a step.
-    has_stopped_rank: bool
-
-    def is_fresh(self, now: float) -> bool:
-        return now - self.seen_at <= FRESH_SECONDS
+# A backlog of rows is judged in parts of this much training time. The cap on parts bounds the time of one tick.
+BACKLOG_PART_SECONDS, MAX_BACKLOG_PARTS = 2.0, 16
+# Work that visits every rank is limited to this rate, so that it takes about a tenth of a core at any job size.
+UNHURRIED_RANKS_PER_SECOND = 2048
 
 
 class Job:
-    """What lasts over restarts: nodes, totals and each rank's counters. The rest is in `attempt`."""
+    """The state that survives restarts: nodes, totals and each rank's counters. The rest is in `attempt`."""
 
     @classmethod
     def of_recording(cls, roles: Mapping[int, str], blind_spots: tuple[BlindSpot, ...] = ()) -> "Job":
-        """A job that has only rows, which the caller gives to `take`. Ranks may have gaps."""
+        """A job for recorded steps, with no agents. The caller adds rows with `take`. Rank numbers may have gaps."""
         job = cls(Settings())
         job.attempt = Attempt(max(roles) + 1)
         for rank, role in roles.items():
@@ -59,53 +49,49 @@ class Job:
         self.settings = settings
         self.now = 0.0  # On the caller's monotonic clock.
         self.attempt = Attempt(0)
-        self.absent: dict[int, RankRecord] = {}  # Ranks of earlier attempts that this one doesn't have, or not yet.
+        self.absent: dict[int, RankRecord] = {}  # Ranks of earlier attempts that are not in this one, or not yet.
         self.nodes: dict[str, Node] = {}  # By agent.
         self.totals = JobTotals()
         self.broker = Broker()
-        self.moves = 0  # Counts the reports in which a rank had got further, or changed in any way.
-        self.unheard: set[str] = set()  # The agents that an earlier hub knew, and that have yet to report to this one.
+        self.moves = 0  # Goes up whenever a rank advances or changes state. Caches compare it.
+        self.unheard: set[str] = set()  # After a hub restart, the agents that haven't reported yet.
         self.is_over = False  # No more reports are to come.
-        self._previous: Attempt | None = None  # Until the job trains again, so that its end can be explained.
+        # The last attempt, kept until the job trains again so that its end can be explained.
+        self._previous: Attempt | None = None
         self._last_rows: list[Row] = []  # The steps that were still incomplete when their attempt ended.
         self._listening_since = self._advanced_at = -math.inf
         self._step_times: StepTimes | None = None
         self._peer_groups: PeerGroups | None = None
 
     def apply(self, report: NodeReport, now: float) -> bool:
-        """Take a report. Returns whether the agent has to send it again, with its ranks' descriptions."""
+        """Apply an agent's report. Returns whether the agent must send it again, with each rank's `RankInfo`."""
         for rank in report.ranks:
-            _check(rank)
+            validate(rank)
         self.now = now
         is_first_since_takeover = report.agent in self.unheard and report.agent not in self.nodes
         known = [not is_first_since_takeover and self._apply_rank(rank, report) for rank in report.ranks]
         ranks = self.attempt.ranks
         own = [rank for rank in report.ranks if rank.rank in ranks and ranks[rank.rank].is_process(report.agent, rank)]
-        read = self.nodes[report.agent].report if report.is_brief and report.agent in self.nodes else report
-        self.nodes[report.agent] = Node(
-            structs.replace(report, ranks=(), answers=(), captures=(), gpus=read.gpus, links=read.links),
-            now,
-            now - min([rank.step_age_seconds for rank in own if rank.alive], default=math.inf),
-            RankState.STOPPED in [rank.state for rank in own],
-        )
+        self.nodes[report.agent] = Node.of(report, own, self.nodes.get(report.agent), now)
         if all(known) and not report.is_brief:
             self.unheard.discard(report.agent)
         self.broker.take(report.agent, report.answers, now)
         return not all(known)
 
     def advance(self, now: float, *, final: bool = False, judge: Callable[[], object] = lambda: None) -> list[Row]:
-        """Move the clock on, and return the rows that are newly complete.
+        """Advance the clock, and return the rows that are newly complete.
 
-        `judge` is called between the parts of a backlog, or a fault that came and went in it would be missed.
+        If many rows arrive at once, `judge` is called between parts of them. Otherwise a fault that began and ended
+        within that backlog would be missed.
         """
-        if now - self._advanced_at > DEAF_SECONDS:
+        if now - self._advanced_at > HUB_PAUSE_SECONDS:
             self._listening_since = now
         self.now = self._advanced_at = now
         if final or now - self._listening_since > NODE_LOST_SECONDS:
             self.unheard.clear()
         self.is_over = final or (self.is_over and not any(record.report.alive for record in self.rank_records))
         self.broker.advance(now)
-        if self._previous is not None and self._is_back(self._previous):
+        if self._previous is not None and self._has_recovered(self._previous):
             self._previous = None
         if final:  # The summary covers the ranks that the last restart didn't bring back.
             for rank in [rank for rank, own in self.absent.items() if rank < self.world_size and not own.report.alive]:
@@ -127,12 +113,13 @@ class Job:
         return rows
 
     def resume(self, attempt: Attempt, absent: dict[int, RankRecord], job_totals: JobTotals) -> None:
-        """Go on from what an earlier hub saved."""
+        """Continue from the state that an earlier hub saved."""
         self.attempt, self.absent, self.totals = attempt, absent, job_totals
         self.unheard = {record.agent for record in attempt.ranks.values() if record.report.alive}
         self._step_times = self._peer_groups = None
 
     def take(self, row: Row) -> None:
+        """Add a completed row to the window."""
         self.window.append(row)
         self._step_times = None
 
@@ -199,11 +186,11 @@ class Job:
 
     @property
     def unhurried_seconds(self) -> int:
-        """How often to do what visits every rank and can wait. In all but a large job it is 0, for every time."""
+        """The interval for work that visits every rank and isn't urgent. It is 0 (every time) except in large jobs."""
         return self.world_size // UNHURRIED_RANKS_PER_SECOND
 
     def silent_seconds(self, record: RankRecord) -> float:
-        """For how long its agent has said nothing while the hub was there to hear."""
+        """How long a rank's agent has been silent, not counting time in which the hub was down or paused."""
         return self.now - max(record.seen_at, self._listening_since)
 
     def card_of(self, record: RankRecord) -> GpuReading | None:
@@ -212,13 +199,14 @@ class Job:
         return next((card for card in cards if card.index == record.report.gpu), None)
 
     def heard_agents(self) -> list[str]:
+        """The agents that have live ranks and have reported recently."""
         return list({record.agent for record in self.rank_records if record.report.alive and record.is_fresh(self.now)})
 
     def _apply_rank(self, report: RankReport, node: NodeReport) -> bool:
-        """Returns False if the rank's description is needed first."""
+        """Apply one rank's report. Returns False if its `RankInfo` is needed first."""
         rank_record = self.attempt.ranks.get(report.rank)
         if rank_record is None or not rank_record.is_process(node.agent, report):
-            return self._apply_outsider(report, node)
+            return self._apply_unknown_process(report, node)
         if not self._update(rank_record, report):
             return False
         if report.ending is not None:
@@ -229,8 +217,8 @@ class Job:
         self.attempt.add_steps(rank_record, report, newest, self.now)
         return True
 
-    def _apply_outsider(self, report: RankReport, node: NodeReport) -> bool:
-        """A process that isn't in the present attempt: an absent rank, an earlier one, or a new one."""
+    def _apply_unknown_process(self, report: RankReport, node: NodeReport) -> bool:
+        """Handle a process that isn't in the current attempt: an absent rank, an earlier process or a new one."""
         if (record := self.absent.get(report.rank)) is not None and record.is_process(node.agent, report):
             return self._apply_absent(record, report, node)
         process = node.agent, report.pid, report.started_ticks
@@ -255,7 +243,11 @@ class Job:
         return self._apply_rank(report, node)
 
     def _apply_absent(self, rank_record: RankRecord, report: RankReport, node: NodeReport) -> bool:
-        """Its steps are no part of the present attempt, but how it ended may explain the restart."""
+        """Handle a report from an absent rank.
+
+        Its steps are ignored, but its exit may explain the restart. It rejoins if it turns out to be part of the
+        current attempt.
+        """
         if not self._update(rank_record, report):
             return False
         attempt = self.attempt
@@ -267,6 +259,7 @@ class Job:
         return True
 
     def _update(self, record: RankRecord, report: RankReport) -> bool:
+        """Store a report in its record. Returns False if the rank's `RankInfo` is needed first."""
         if report.info is not None:
             if not record.is_described:
                 record.started_at, record.is_described = self.now - report.process_age_seconds, True
@@ -286,7 +279,7 @@ class Job:
         self._step_times = self._peer_groups = None
 
     def _begin(self, attempt: Attempt) -> None:
-        """End the present attempt. Its ranks are absent until the new one has replaced them."""
+        """Replace the current attempt. Its ranks are absent until their new processes report."""
         for row in self._complete_rows(final=True):
             self._count_row(row)
             self._last_rows.append(row)
@@ -297,7 +290,7 @@ class Job:
                 record.note_last_step(self.now)
                 self.absent[rank] = record
         for rank, record in self.absent.items():
-            if rank >= attempt.world_size:  # Time without a rank that the job doesn't have is not lost to restarts.
+            if rank >= attempt.world_size:  # The job has shrunk, so this rank loses no time to the restart.
                 record.lost_at = None
         self._previous, self.attempt = self.attempt, attempt
         self.unheard.clear()
@@ -317,27 +310,22 @@ class Job:
             record.leave_out(row.values[record.rank] * row.steps)
 
     def _count_work(self) -> None:
+        """Update the job's totals of samples and tokens. They never go down, since they are exported as counters."""
         attempt, job_totals = self.attempt, self.totals
         samples, tokens = (self.peer_groups.count_by_rank(np.array(own)) for own in (attempt.samples, attempt.tokens))
         job_totals.samples = max(job_totals.samples, attempt.earlier_samples + samples)
         job_totals.tokens = max(job_totals.tokens, attempt.earlier_tokens + tokens)
 
-    def _is_back(self, previous: Attempt) -> bool:
+    def _has_recovered(self, previous: Attempt) -> bool:
         """Whether the job trains again, and the detectors have had time to explain why it was restarted."""
         judged = (self.now - end.heard_at > KEEP_EXITS_SECONDS for end in previous.rank_exits.values())
         return all(record.report.steps for record in self.rank_records) and all(judged)
 
     def _charge_startup(self, record: RankRecord, report: RankReport, step_seconds: float) -> None:
-        """All up to the first step: since the process began, or since the last step of the one that it replaces."""
+        """Count the time before a process's first step as startup or, if it replaces another, as a restart.
+
+        Startup runs from the process's start, and a restart from the replaced process's last step.
+        """
         since = report.process_age_seconds if record.lost_at is None else self.now - record.lost_at
         use = Use.STARTUP if record.lost_at is None else Use.RESTARTS
         self.totals.charge(use, since - report.step_age_seconds - step_seconds)
-
-
-def _check(report: RankReport) -> None:
-    info = report.info
-    if info is not None and not (0 <= report.rank == info.rank < info.world_size <= MAX_RANKS):
-        raise InputError(f"rank {report.rank} of {info.world_size} is no rank of a job of at most {MAX_RANKS:,}")
-    for record in (*report.records, report.newest):
-        if record is not None and not (len(record.totals) == Column.SIZE and 0 <= sum(record.totals) < 2**62):
-            raise InputError("a step record is malformed: do all nodes have the same release of rankwatch?")

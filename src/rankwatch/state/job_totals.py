@@ -1,4 +1,4 @@
-"""The job's own running totals."""
+"""Running totals for the whole job: samples, tokens, a histogram of step times, and where the ranks' time went."""
 
 from bisect import bisect_left
 from dataclasses import dataclass, field
@@ -11,13 +11,14 @@ from rankwatch.schema.status import Use
 from rankwatch.state.throughput_meter import ThroughputMeter
 from rankwatch.state.window import PAUSE_COLUMNS, Row, column
 
-# From 1 ms to 800 s, with a step of about a quarter, so that a quantile shows a change of that size.
+# Histogram bounds from 1 ms to 800 s, about 25% apart, so that a quantile shows a change of that size.
 STEP_BOUNDS_SECONDS = tuple(
     float(f"{digits}e{power}") for power in range(-3, 3) for digits in (1, 1.25, 1.6, 2, 2.5, 3.2, 4, 5, 6.3, 8)
 )
-STALLED_STEPS = 10  # A step that takes this many usual ones holds a pause, whatever its phase.
-HUNG_STEPS, HUNG_SECONDS = 5, 20.0  # So does one that is over both of these, where a hang may be reported.
-USUAL_WEIGHT = 0.2  # So a lasting change is the new usual within a few dozen steps.
+STALLED_STEPS = 10  # A step this many times the usual length contains a pause, whatever its phase.
+# So does a step of over 5 usual ones and over 20 s, which may be reported as a hang.
+HUNG_STEPS, HUNG_SECONDS = 5, 20.0
+USUAL_WEIGHT = 0.2  # Of the moving average. A lasting change becomes the usual step time within a few dozen steps.
 _WAIT = column(Phase.WAIT)
 
 
@@ -59,7 +60,10 @@ class JobTotals:
         self.rank_seconds[use.value] += max(rank_seconds, 0.0)
 
     def _split(self, row: Row, seconds: float) -> None:
-        """The least that any rank waits is the communication itself. More than that is spent on a slower rank."""
+        """Divide a row's time among the `Use` categories.
+
+        The shortest wait of any rank is counted as communication. Any longer wait is counted as waiting for stragglers.
+        """
         values = row.values[~np.isnan(row.values[:, Column.SECONDS] + row.values[:, _WAIT])] * row.steps
         if not values.size:
             return

@@ -1,4 +1,4 @@
-"""Who is in the job: which ranks are peers, and which share their batches."""
+"""Groups the job's ranks into peers (ranks that do the same work), and counts shared batches once."""
 
 import math
 from collections.abc import Callable
@@ -14,7 +14,7 @@ _WAITING_HOOKS = {"backward", "collectives"}
 
 class PeerGroups:
     def __init__(self, records: list[RankRecord], world_size: int, layout: dict[str, int]) -> None:
-        self.rank_records = records  # Those of the present world, in order.
+        self.rank_records = records  # The ranks of the current attempt, in order.
         self._world_size = world_size
         self.layout = layout if math.prod(layout.values()) == world_size else {}  # The user's, if it fits.
         self.blind_spots = {spot for record in records for spot in record.info.blind_spots}
@@ -52,7 +52,7 @@ class PeerGroups:
         return self.count_by_rank(by_rank) or None
 
     def count_by_rank(self, by_rank: Floats) -> float:
-        """The same from an array, in which 0 is unknown."""
+        """Like `count_once`, for an array of amounts by rank in which 0 means unknown."""
         most = 0.0  # Every stage of a pipeline sees the same samples, or none.
         for role, records in self._peers.items():
             amounts = by_rank[self.indices[role]]

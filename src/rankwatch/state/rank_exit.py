@@ -1,4 +1,4 @@
-"""A rank that has ended, and what part it had in the job's end."""
+"""A rank's exit, and whether the rank failed itself or was ended by something else."""
 
 import re
 import signal
@@ -24,10 +24,10 @@ _TIMED_OUT = re.compile(
 
 
 class Part(Enum):
-    FAILED = auto()  # For a reason of its own.
+    FAILED = auto()  # It failed for a reason of its own.
     VANISHED = auto()  # Killed, and the signal is unknown.
-    CUT_OFF = auto()  # From a peer.
-    TIMED_OUT = auto()  # Waiting for a peer.
+    CUT_OFF = auto()  # It lost its connection to a peer.
+    TIMED_OUT = auto()  # It timed out waiting for a peer.
     STOPPED = auto()  # By the launcher, a scheduler or Ctrl-C.
     FINISHED = auto()
 
@@ -38,9 +38,9 @@ class RankExit:
     ending: Ending
     node: str
     agent: str
-    at: float
-    heard_at: float
-    in_hang: bool  # A hang was open, which is explanation enough.
+    at: float  # When the rank ended.
+    heard_at: float  # When the hub learned of it.
+    in_hang: bool  # A hang was open, which already explains the exit.
     gpu: GpuReading | None = None  # Its last readings while the rank lived.
 
     @property
@@ -53,7 +53,7 @@ class RankExit:
 
     @property
     def stop_signal(self) -> int | None:
-        """The signal that stopped the rank, whether it died of it or left from a handler."""
+        """The signal that stopped the rank, whether it was killed by it or exited from a handler."""
         ending = self.ending
         if ending.handled_signal:
             return ending.handled_signal

@@ -13,7 +13,7 @@ from rankwatch.schema.slot import Column
 from rankwatch.state.window import Floats
 
 RECENT_SECONDS = 10.0  # "Recent" figures cover between one and two of these.
-FRESH_SECONDS = 5.0  # Over two reports even in the largest job, and those are not lost by chance.
+FRESH_SECONDS = 5.0  # Longer than two report intervals even in the largest job, so one lost report is fine.
 
 Process = tuple[str, int, int]  # Its agent, its pid, and its start in its node's clock ticks.
 
@@ -33,14 +33,16 @@ class RankRecord:
     node: str
     agent: str
     seen_at: float
-    started_at: float = 0.0  # Of its process.
+    started_at: float = 0.0  # When its process started.
     is_described: bool = True  # False while `info` and `started_at` are only what an earlier hub saved.
     worked_at: float = -np.inf  # When a hook last ran, or the agent last saw a sign of work.
     lost_at: float | None = None  # When the process before this one ended its last step.
     rates: tuple[float, ...] = ()
     latest: Floats = field(default_factory=_zeros)  # This process's totals.
-    carried: Floats = field(default_factory=_zeros)  # Those of the processes before it.
-    warm_up: Floats = field(default_factory=_zeros)  # Those of each process's first step, and of profiled steps.
+    carried: Floats = field(default_factory=_zeros)  # The totals of earlier processes with this rank.
+    # The totals of each process's first step and of profiled steps, which averages leave out.
+    warm_up: Floats = field(default_factory=_zeros)
+    # Two earlier copies of `latest`. `recent` is measured from the older.
     _anchors: tuple[Floats, Floats] | None = None
 
     @property
@@ -71,21 +73,23 @@ class RankRecord:
         return int(self.carried[Column.STEP]) + self.report.steps
 
     def labelled_rates(self) -> list[tuple[tuple[str, int], float]]:
-        """The learning rates that are known, each after its optimizer and group."""
+        """The known learning rates, as `((optimizer, group), rate)`."""
         return [pair for pair in zip(self.info.rate_labels, self.rates, strict=False) if math.isfinite(pair[1])]
 
     def is_fresh(self, now: float) -> bool:
+        """Whether the record is up to date: its agent reported recently, or the process has ended."""
         return now - self.seen_at <= FRESH_SECONDS or not self.report.alive
 
     def step_age(self, now: float) -> float:
         return self.report.step_age_seconds + now - self.seen_at
 
     def whole_run(self) -> Floats:
-        """The totals without the first step, which is slow for reasons that never come back."""
+        """The totals without the first step and profiled steps, which are unusually slow."""
         totals = self.totals
         return totals - self.warm_up if totals[Column.STEP] > self.warm_up[Column.STEP] else totals
 
     def recent(self) -> Floats:
+        """The totals of the last 10 to 20 seconds of training, or of the whole run if no step has ended since."""
         if self._anchors is None or self.latest[Column.STEP] <= self._anchors[0][Column.STEP]:
             return self.whole_run()
         return self.latest - self._anchors[0]
@@ -95,7 +99,7 @@ class RankRecord:
         return bool(self.latest.item(Column.SECONDS) or self.latest.any())  # The first test is the quick one.
 
     def take_report(self, report: RankReport, now: float) -> bool:
-        """Returns whether the rank has got further or changed its state."""
+        """Store a report, and return whether the rank has advanced or changed state."""
         moved = _position(report) != _position(self.report)
         self.report = structs.replace(report, info=None, records=(), checks=(), newest=None)
         self.seen_at = now
@@ -103,20 +107,22 @@ class RankRecord:
         return moved
 
     def note_last_step(self, now: float) -> None:
-        """Its attempt has ended, so the time from its last step on is lost to the restart."""
+        """Remember when its last step ended. Called when its attempt ends, to count the time lost to the restart."""
         if self.has_totals and math.isfinite(self.seen_at):
             self.lost_at = now - self.step_age(now)
 
     def follow(self, earlier: "RankRecord") -> None:
-        """Go on counting from the process that had this rank before."""
+        """Carry over the totals of the process that had this rank before."""
         self.carried, self.warm_up, self.rates = earlier.totals, earlier.warm_up, earlier.rates
         self.lost_at = earlier.lost_at
 
     def leave_out(self, totals: Floats) -> None:
+        """Exclude profiled steps from the averages, and restart the recent figures."""
         self.warm_up = self.warm_up + np.nan_to_num(totals)
         self._anchors = (self.latest, self.latest)
 
     def take_first(self, record: StepRecord) -> None:
+        """If this record is the process's first step, count it as warm-up."""
         if record.totals[Column.STEP] == 1 and not self.latest[Column.STEP]:
             self.warm_up = self.warm_up + record.totals
             self._anchors = (np.array(record.totals),) * 2

@@ -13,7 +13,8 @@ from rankwatch.state.window import Floats, Row
 
 LATE_SECONDS = 10.0  # A row waits this long for a rank, and then goes without it.
 MAX_PENDING = 2048
-MAX_PENDING_CELLS = 1 << 19  # Ranks times rows, which take some 150 MB. A backlog past them is judged in less detail.
+# Ranks times rows, or about 150 MB. In a larger backlog some rows are merged into later ones.
+MAX_PENDING_CELLS = 1 << 19
 _TOTALS = struct.Struct(f"{Column.SIZE}d")
 
 
@@ -21,7 +22,7 @@ _TOTALS = struct.Struct(f"{Column.SIZE}d")
 class _Pending:
     first_seen_at: float
     totals: Floats
-    bytes: memoryview  # Of the totals, into which a record is packed in a third of the time that numpy takes.
+    bytes: memoryview  # A view of `totals`. Packing a record into it is three times as fast as numpy's assignment.
     rates: list[tuple[float, ...]]
 
 
@@ -35,12 +36,12 @@ class StepAligner:
         self._step = 0
 
     def resume_after(self, step: int, totals: Floats) -> None:
-        """Go on from the last row that an earlier hub completed."""
+        """Continue from the last row that an earlier hub completed."""
         self._step, self._totals = step, totals
 
     @property
     def totals(self) -> Floats:
-        """Of each rank, as of the last completed row."""
+        """Each rank's running totals, as of the last completed row."""
         return self._totals
 
     @property
@@ -71,8 +72,8 @@ class StepAligner:
                 break
             del self._pending[step]
             present = ~np.isnan(pending.totals[:, Column.STEP])
-            # Agents thin out short steps, not all alike, and a step that only some forwarded is left to the next
-            # row. After a long gap, a rank that lacks the step has lost it.
+            # When steps are short, agents forward only some, and not all the same ones. A step that some ranks lack is
+            # merged into the next row. After more than `MAX_STRIDE` steps, the row is completed without those ranks.
             if (present == passed).all() or step - self._step > MAX_STRIDE:
                 rows.append(self._complete(step, pending, present))
         return rows

@@ -1,4 +1,4 @@
-"""The window's steps as arrays of rank by row, and the measures that the detectors of slowness share."""
+"""The window's steps as arrays of rank by row, and the statistics that the speed detectors share."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,19 +12,20 @@ from rankwatch.schema.slot import Column
 from rankwatch.state.window import OWN, Floats, Window, column
 
 WARNING_RATIO = 1.05  # Healthy GPUs differ by a few percent, so a smaller loss is no warning.
-BLOCKS = 4  # A window is cut into this many, and a fault must show in each, so that no burst counts.
+BLOCKS = 4  # A window is cut into this many blocks. A fault must show in each, so that a short burst doesn't count.
 
 Indices = NDArray[np.intp]
 
 
 def lower_median(values: Floats) -> Floats:
-    """Along the first axis. With half the ranks slow, as with one of two, it is still a healthy one's value."""
+    """The lower median along the first axis. With half the ranks slow, it is still a healthy rank's value."""
     middle = (len(values) - 1) // 2
     result: Floats = np.partition(values, middle, axis=0)[middle]
     return result
 
 
 def blocks(series: Floats) -> list[Floats]:
+    """Cut a series into `BLOCKS` parts along its last axis."""
     rows = series.shape[-1]
     return [series[..., rows * block // BLOCKS : rows * (block + 1) // BLOCKS] for block in range(BLOCKS)]
 
@@ -35,7 +36,7 @@ def severity_of(ratio: float) -> Severity:
 
 @dataclass(frozen=True)
 class Tolerance:
-    """How a step table's detectors differ from a live job's in what they put down to noise."""
+    """Extra allowance for noise, for steps that are read from a table. A live job uses the defaults."""
 
     time_scale: float = 1.0  # How much a second of training counts towards the time that a fault must last.
     min_rise: float = 0.0  # A share of the step. A smaller rise in step time is no finding.
@@ -46,7 +47,7 @@ LIVE = Tolerance()
 
 
 class StepTimes:
-    """Leaves out ranks that are mostly unknown, and then rows in which any other is."""
+    """The window without gaps. It drops ranks that lack half the rows, and then rows that any other rank lacks."""
 
     def __init__(self, window: Window, peers: dict[str, Indices], tolerance: Tolerance = LIVE) -> None:
         self.tolerance = tolerance
@@ -79,7 +80,10 @@ class StepTimes:
 
     @property
     def own(self) -> Floats:
-        """Seconds of a rank's own work, which is what tells ranks apart: collectives make their steps equal."""
+        """Seconds of each rank's own work, without waiting.
+
+        Step times can't show a slow rank, since collectives make them equal on all ranks.
+        """
         return self.column(OWN)
 
     @cached_property
@@ -90,7 +94,7 @@ class StepTimes:
 
     @cached_property
     def seconds(self) -> Floats:
-        """Of the job's step, by row."""
+        """The job's step time in each row, as the mean over ranks."""
         result: Floats = self.column(Column.SECONDS).sum(axis=0) / max(len(self.ranks), 1)
         return result
 
@@ -106,14 +110,20 @@ class StepTimes:
         return result
 
     def rows_covering(self, seconds: float, least: int) -> int:
-        """How many of the last rows it takes to cover that much training. More than there are, if they don't."""
+        """How many of the last rows cover `seconds` of training, and at least `least`.
+
+        The result is above `len(self)` if the window is too short.
+        """
         return max(int(self._covered.searchsorted(seconds)) + 1, least)
 
-    def onset(self, lead: Floats) -> int:
-        """The step from which a series of the rows adds up to the most."""
-        return int(self.step[::-1][np.cumsum(lead[::-1]).argmax()])
+    def onset(self, scores: Floats) -> int:
+        """The step at which a fault began, given a score for each row that is positive with it and negative without.
+
+        This is the step from which the scores have the largest sum.
+        """
+        return int(self.step[::-1][np.cumsum(scores[::-1]).argmax()])
 
     def ratio(self, lost_seconds: float, rows: int) -> float:
-        """Step time over what it would be without a loss of so much in each of the last rows."""
+        """The step time divided by what it would be if each of the last `rows` rows were `lost_seconds` shorter."""
         seconds = float(self.seconds[-rows:].mean())
         return round(seconds / max(seconds - max(lost_seconds, 0.0), 0.01 * seconds, 1e-9), 3)

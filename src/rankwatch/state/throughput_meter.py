@@ -1,4 +1,4 @@
-"""Adds up the steps that the throughput figure is made from."""
+"""Accumulates the steps from which the job's throughput is computed."""
 
 import math
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ BIN_RATIO = 1.002  # So a percentile is within 0.1%, and rates that span a facto
 
 @dataclass
 class Amount:
-    """Samples or tokens."""
+    """A count of samples or tokens, with a histogram of their rate per step."""
 
     count: float = 0.0
     bins: dict[int, int] = field(default_factory=dict)  # Steps, by the logarithm of their rate.
@@ -33,7 +33,9 @@ class Amount:
 
 
 @dataclass
-class Stretch:
+class StepTotals:
+    """The totals of a set of steps."""
+
     steps: int = 0
     seconds: float = 0.0
     samples: Amount = field(default_factory=Amount)
@@ -49,12 +51,15 @@ class Stretch:
 @dataclass
 class ThroughputMeter:
     seconds: float = 0.0  # Of all counted steps, with their pauses.
-    every: Stretch = field(default_factory=Stretch)  # All of them, each less its evaluation and checkpoints.
-    unpaused: Stretch = field(default_factory=Stretch)
+    every: StepTotals = field(default_factory=StepTotals)  # All steps, minus their time in evaluation and checkpoints.
+    unpaused: StepTotals = field(default_factory=StepTotals)  # Only the steps with next to no such pause.
 
     @property
-    def training(self) -> Stretch:
-        """A pause also brings waiting and copying that are in other phases, so its step is left out where it can be."""
+    def training(self) -> StepTotals:
+        """The steps to compute throughput from: those with no pause, if they are at least half of all steps.
+
+        A pause also adds waiting and copying to other phases, so subtracting its own time isn't enough.
+        """
         return self.unpaused if 2 * self.unpaused.steps >= self.every.steps else self.every
 
     def add(self, row: Row, peer_groups: PeerGroups) -> None:

@@ -326,7 +326,7 @@ def test_a_wrong_rate_is_one_finding_with_the_effective_rate(run):
 
     findings = run(script)
     assert gist(findings) == [("lr_mismatch", "critical", (0,))] and findings[0].step == 5
-    assert run.job.check_results.splits
+    assert run.job.check_results.diverged
     assert findings[0].details[2] == (
         "effect",
         "0.000156 a sample on rank 0, with 2 accumulated batches of 8 samples a step on each of 2 replicas",

@@ -13,12 +13,12 @@ from rankwatch.schema.slot import Column
 from rankwatch.state.check_results import is_in_phase
 from rankwatch.state.job import Job
 
-ROWS = 3  # In a row, to open and to resolve.
+ROWS = 3  # Consecutive rows that must disagree to open a finding, or agree to resolve it.
 TOLERANCE = 1e-6  # A rate kept as float32 on one rank and as a Python float on another differs by less.
-ROUND_SECONDS = 60.0  # Twice the longest time between rounds of checks. After it, none is coming.
+ROUND_SECONDS = 60.0  # Twice the longest time between rounds of checks. After this, stop waiting for a round.
 
-Label = tuple[str, int]
-Camps = dict[float, list[int]]  # The ranks that use each rate.
+Label = tuple[str, int]  # An optimizer's name and the index of a parameter group.
+RanksByRate = dict[float, list[int]]  # The ranks that use each rate.
 
 
 class _Rates(NamedTuple):
@@ -26,7 +26,7 @@ class _Rates(NamedTuple):
     rates: tuple[tuple[float, ...], ...]  # By rank.
 
 
-class _Effective(NamedTuple):
+class _EffectiveRate(NamedTuple):
     rank: int
     rate_per_sample: float
     samples: float  # In a step, on this rank.
@@ -38,33 +38,36 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undeci
     before = first_of(Kind.LR_MISMATCH, open_findings)
     rows = [_Rates(*rates) for rates in job.window.rates]
     peers = [members for members in job.peer_groups.peers.values() if not job.ranks[members[0]].info.uneven_steps]
-    splits = [_split(job, row, peers) for row in rows[-ROWS:]]
-    latest = splits[-1] if splits else None
-    if latest is None or len(splits) < ROWS or not all(splits):
-        return UNDECIDED if any(splits) or len(splits) < ROWS else []
-    label, camps = latest
+    mismatches = [_find_mismatch(job, row, peers) for row in rows[-ROWS:]]
+    latest = mismatches[-1] if mismatches else None
+    if latest is None or len(mismatches) < ROWS or not all(mismatches):
+        return UNDECIDED if any(mismatches) or len(mismatches) < ROWS else []
+    label, ranks_by_rate = latest
     first = len(rows) - ROWS
-    while before is None and first > 0 and _split(job, rows[first - 1], peers):
+    while before is None and first > 0 and _find_mismatch(job, rows[first - 1], peers):
         first -= 1
-    # A shift by a step or two can't explain rates that stand still, so those needn't wait for the next round.
-    still = all(len({_rate(job, row, ranks[0], label) for row in rows[-ROWS:]}) == 1 for ranks in camps.values())
-    if before is None and not _is_same_moment(job, 0 if still else rows[first].step, camps):
+    # A skipped step shifts a rank along the schedule, which can't explain constant rates that differ. So those are
+    # reported without waiting for the next round of checks.
+    is_constant = all(
+        len({_rate(job, row, ranks[0], label) for row in rows[-ROWS:]}) == 1 for ranks in ranks_by_rate.values()
+    )
+    if before is None and not _are_in_step(job, 0 if is_constant else rows[first].step, ranks_by_rate):
         return []
-    usual = _usual_rate(job, camps, label, before, rows[first - 1 : first + 1] if first else [])
-    ranks = tuple(sorted(rank for rate, members in camps.items() if rate != usual for rank in members))
-    odd = next(rate for rate, members in camps.items() if ranks[0] in members)
+    usual = _usual_rate(job, ranks_by_rate, label, before, rows[first - 1 : first + 1] if first else [])
+    ranks = tuple(sorted(rank for rate, members in ranks_by_rate.items() if rate != usual for rank in members))
+    odd = next(rate for rate, members in ranks_by_rate.items() if ranks[0] in members)
     digits = next(digits for digits in range(3, 18) if f"{odd:.{digits}g}" != f"{usual:.{digits}g}")
     step = before.step if before else rows[first].step
-    sides = (ranks[0], odd), (camps[usual][0], usual)
-    effective = [figures for rank, rate in sides if (figures := _effective(job, rank, rate))]
+    sides = (ranks[0], odd), (ranks_by_rate[usual][0], usual)
+    effective = [figures for rank, rate in sides if (figures := _effective_rate(job, rank, rate))]
     finding = Finding(
         kind=Kind.LR_MISMATCH,
         severity=Severity.CRITICAL,
         ranks=ranks,
         step=step,
         summary=f"{name_ranks(ranks)} {verb(ranks, 'trains', 'train')} at "
-        f"{'other rates, such as ' * (len(camps) > 2)}{odd:.{digits}g} and "
-        f"{name_ranks(camps[usual])} at {usual:.{digits}g}, since step {step}",
+        f"{'other rates, such as ' * (len(ranks_by_rate) > 2)}{odd:.{digits}g} and "
+        f"{name_ranks(ranks_by_rate[usual])} at {usual:.{digits}g}, since step {step}",
         advice="Step the scheduler on every rank, and all-reduce any score that it depends on. "
         "The replicas' weights have been drifting apart since that step.",
         details=(
@@ -76,24 +79,28 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undeci
             "optimizer": label[0],
             "group": label[1],
             "at_step": rows[-1].step,
-            "rates": [{"rate": rate, "ranks": members} for rate, members in camps.items()],
+            "rates": [{"rate": rate, "ranks": members} for rate, members in ranks_by_rate.items()],
             "effective": [figures._asdict() for figures in effective],
         },
     )
     return [finding]
 
 
-def _is_same_moment(job: Job, step: int, camps: Camps) -> bool:
-    """A rank that has skipped a step is one step along the schedule at each number. That is a `step_mismatch`."""
+def _are_in_step(job: Job, step: int, ranks_by_rate: RanksByRate) -> bool:
+    """Whether checks from `step` or later show that these ranks have made the same number of steps.
+
+    A rank that skipped a step is at another point of the schedule, and `step_mismatch` reports that. If no checks are
+    coming, the ranks are assumed to be in step.
+    """
     if not job.check_results.rounds or job.now - (latest := job.check_results.rounds[-1]).at > ROUND_SECONDS:
         return True
-    ranks = {rank for members in camps.values() for rank in members}
-    is_heard = latest.step >= step or not any(job.ranks[rank].report.alive for rank in ranks)
-    return is_heard and all(is_in_phase(cohort) for cohort in latest.cohorts if not ranks.isdisjoint(cohort))
+    ranks = {rank for members in ranks_by_rate.values() for rank in members}
+    is_up_to_date = latest.step >= step or not any(job.ranks[rank].report.alive for rank in ranks)
+    return is_up_to_date and all(is_in_phase(cohort) for cohort in latest.cohorts if not ranks.isdisjoint(cohort))
 
 
-def _effective(job: Job, rank: int, rate: float) -> _Effective | None:
-    """The rate over the samples of a step on all replicas, if all had this rank's batches."""
+def _effective_rate(job: Job, rank: int, rate: float) -> _EffectiveRate | None:
+    """The learning rate per sample of the global batch, assuming that every replica has this rank's batch size."""
     record = job.ranks[rank]
     recent = record.recent()
     if not (recent[Column.SAMPLES] and recent[Column.STEP]):
@@ -102,10 +109,10 @@ def _effective(job: Job, rank: int, rate: float) -> _Effective | None:
     replicas = job.peer_groups.count_once(lambda _: 1.0) or 1.0
     cohorts = job.check_results.rounds[-1].cohorts if job.check_results.rounds else []
     passes = next((int(cohort[rank].values[Count.PASSES]) for cohort in cohorts if rank in cohort), 0)
-    return _Effective(rank, rate / (samples * replicas), samples, passes or None, round(replicas))
+    return _EffectiveRate(rank, rate / (samples * replicas), samples, passes or None, round(replicas))
 
 
-def _describe(figures: _Effective, digits: int) -> str:
+def _describe(figures: _EffectiveRate, digits: int) -> str:
     passes = figures.passes or 1
     batches = f"{passes} accumulated batches of " * (passes > 1) + f"{figures.samples / passes:,.6g} samples"
     return (
@@ -118,37 +125,44 @@ def _rate(job: Job, row: _Rates, rank: int, label: Label) -> float:
     return dict(zip(job.ranks[rank].info.rate_labels, row.rates[rank], strict=False)).get(label, math.nan)
 
 
-def _split(job: Job, row: _Rates, peers: list[list[int]]) -> tuple[Label, Camps] | None:
-    """The first rate on which some peers disagree."""
+def _find_mismatch(job: Job, row: _Rates, peers: list[list[int]]) -> tuple[Label, RanksByRate] | None:
+    """The first parameter group whose rate differs between peers, with the ranks that use each rate."""
     for members in peers:
         if len({row.rates[rank] for rank in members}) == 1:
             continue
-        by_label: dict[Label, Camps] = {}
+        by_label: dict[Label, RanksByRate] = {}
         for rank in members:
             for label, rate in zip(job.ranks[rank].info.rate_labels, row.rates[rank], strict=False):
                 if math.isfinite(rate):
-                    camps = by_label.setdefault(label, {})
-                    if rate not in camps:
-                        rate = next((seen for seen in camps if math.isclose(seen, rate, rel_tol=TOLERANCE)), rate)
-                    camps.setdefault(rate, []).append(rank)
-        for label, camps in by_label.items():
-            if len(camps) > 1:
-                return label, camps
+                    ranks_by_rate = by_label.setdefault(label, {})
+                    if rate not in ranks_by_rate:
+                        rate = next(
+                            (seen for seen in ranks_by_rate if math.isclose(seen, rate, rel_tol=TOLERANCE)), rate
+                        )
+                    ranks_by_rate.setdefault(rate, []).append(rank)
+        for label, ranks_by_rate in by_label.items():
+            if len(ranks_by_rate) > 1:
+                return label, ranks_by_rate
     return None
 
 
-def _usual_rate(job: Job, camps: Camps, label: Label, before: Finding | None, onset: list[_Rates]) -> float:
-    """The majority's. In a tie, that of the ranks whose rate stayed put when the others' moved, else the lowest's."""
+def _usual_rate(
+    job: Job, ranks_by_rate: RanksByRate, label: Label, before: Finding | None, onset: list[_Rates]
+) -> float:
+    """The rate that is taken to be correct: the one that most ranks use.
 
-    def standing(rate: float) -> tuple[int, bool, int]:
-        rank = camps[rate][0]
+    In a tie, it is the rate that didn't change when the mismatch began, and failing that the lowest rank's.
+    """
+
+    def preference(rate: float) -> tuple[int, bool, int]:
+        rank = ranks_by_rate[rate][0]
         if before is not None:
             innocent = rank not in before.ranks
         else:
             innocent = len({_rate(job, row, rank, label) for row in onset}) == 1
-        return len(camps[rate]), innocent, -rank
+        return len(ranks_by_rate[rate]), innocent, -rank
 
-    return max(camps, key=standing)
+    return max(ranks_by_rate, key=preference)
 
 
 DETECTOR = Detector(kinds={Kind.LR_MISMATCH}, detect=detect)

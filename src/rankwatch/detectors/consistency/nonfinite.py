@@ -19,18 +19,23 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
     bad = {record.rank: state for record in job.rank_records if (state := record.report.nonfinite)}
     if not bad:
         return []
-    # A script that checks its loss stops at once, and leaves no time to see whether it would have lasted.
-    sure = [rank for rank, state in bad.items() if state.lasts or not (state.scaled or job.ranks[rank].report.alive)]
-    if not sure:
+    # Under a loss scaler, a bad loss counts only if it persists. Without one, it also counts if the rank has exited,
+    # since a script that checks its loss stops before we can see whether it persists.
+    confirmed = [
+        rank for rank, state in bad.items() if state.lasts or not (state.scaled or job.ranks[rank].report.alive)
+    ]
+    if not confirmed:
         return []
     before = first_of(Kind.NONFINITE, open_findings)
     began = {rank: state.step for rank, state in bad.items() if state.lasts or not state.scaled}
     step = min(began.values())
-    # Then one rank's step number isn't another's.
+    # If ranks step at different rates, their step numbers can't be compared to find the first.
     uneven = any(record.info.uneven_steps for record in job.rank_records)
-    # The first rank's report may still be on its way, behind those of its victims.
-    needed = min(step + 1, job.ranks[sure[0]].report.steps)
-    awaited = any(t.report.steps < needed and t.report.alive and t.is_fresh(job.now) for t in job.rank_records)
+    # Wait until every rank has reported this step. The first bad rank's report may arrive after the others'.
+    needed = min(step + 1, job.ranks[confirmed[0]].report.steps)
+    awaited = any(
+        record.report.steps < needed and record.report.alive and record.is_fresh(job.now) for record in job.rank_records
+    )
     if awaited and before is None and not uneven:
         return []
     first = tuple(rank for rank in began if began[rank] == step)

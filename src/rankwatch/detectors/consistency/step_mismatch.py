@@ -10,10 +10,11 @@ from rankwatch.schema.finding import Finding, Kind, Severity, first_of
 from rankwatch.state.check_results import ByRank, is_in_phase
 from rankwatch.state.job import Job
 
-# A loop may rightly take several batches for one pass, as when it packs them. It does so often, and a skip is rare.
+# A loop may use several batches for one backward pass on purpose, as when it packs them. That happens often, and a skip
+# is rare, so unused batches count as skips only within these limits.
 MIN_STEPS = 16
-STEADY_SHARE = 1 / 16  # Of the peers' steps, at most, have an unused batch,
-RARE_SHARE = 1 / 4  # and of the culprit's.
+STEADY_SHARE = 1 / 16  # The peers leave a batch unused in at most this share of their steps.
+RARE_SHARE = 1 / 4  # The culprit has extra unused batches in at most this share of its steps.
 
 _ADVICE = (
     "Make every rank skip together: all-reduce the decision first, or multiply the loss by zero and go on. "
@@ -28,15 +29,16 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undeci
     latest = job.check_results.rounds[-1]
     for cohort in latest.cohorts:
         count = Count.UNUSED_BATCHES if is_in_phase(cohort) else Count.SYNCED_PASSES
-        camps: dict[float, list[int]] = {}
+        ranks_by_count: dict[float, list[int]] = {}
         for rank, check in cohort.items():
-            camps.setdefault(check.values[count], []).append(rank)
-        if len(camps) == 1:
+            ranks_by_count.setdefault(check.values[count], []).append(rank)
+        if len(ranks_by_count) == 1:
             continue
-        # Whoever skipped broke the rhythm of its own loop, so two ranks need no majority.
-        peers = min(camps.values(), key=lambda ranks: (cohort[ranks[0]].values[Count.CHANGES], -len(ranks)))
+        # The healthy ranks are those whose counts per step changed least often, since a skip is such a change. This
+        # needs no majority, so it works with two ranks.
+        peers = min(ranks_by_count.values(), key=lambda ranks: (cohort[ranks[0]].values[Count.CHANGES], -len(ranks)))
         usual = cohort[peers[0]].values[count]
-        gaps = {rank: int(total - usual) for total, ranks in camps.items() if total != usual for rank in ranks}
+        gaps = {rank: int(total - usual) for total, ranks in ranks_by_count.items() if total != usual for rank in ranks}
         is_open = before is not None and not gaps.keys().isdisjoint(before.ranks)
         if is_open or count == Count.SYNCED_PASSES or _is_skip(cohort, peers, gaps, latest.step):
             return [_finding(job, cohort, peers, gaps, count, before if is_open else None)]
@@ -44,9 +46,14 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undeci
 
 
 def _is_skip(cohort: ByRank, peers: list[int], gaps: dict[int, int], step: int) -> bool:
+    """Whether the extra unused batches in `gaps` look like skips, and not like a loop that packs batches."""
     steady = cohort[peers[0]].values[Count.UNUSED_BATCHES] <= STEADY_SHARE * step
-    in_unison = len(peers) > len(gaps) and all(cohort[rank].values[Count.CHANGES] == 0 for rank in peers)
-    return step >= MIN_STEPS and (steady or in_unison) and all(0 < gap <= RARE_SHARE * step for gap in gaps.values())
+    peers_never_changed = len(peers) > len(gaps) and all(cohort[rank].values[Count.CHANGES] == 0 for rank in peers)
+    return (
+        step >= MIN_STEPS
+        and (steady or peers_never_changed)
+        and all(0 < gap <= RARE_SHARE * step for gap in gaps.values())
+    )
 
 
 def _finding(
@@ -57,13 +64,14 @@ def _finding(
     many = f"{'up to ' * (len(set(gaps.values())) > 1)}{abs(gap):,}"
     ending = "es" * (abs(gap) > 1)
     if count == Count.UNUSED_BATCHES:
-        what, deed = "batch", f"skipped {many} batch{ending}"
+        what, skip = "batch", f"skipped {many} batch{ending}"
     elif gap < 0:
-        what, deed = "backward_pass", f"skipped {many} backward pass{ending}"
-    else:  # By the same step's number, that looks just like passes too many.
-        what, deed = "optimizer_step", f"skipped the optimizer's step after {many} backward pass{ending}"
+        what, skip = "backward_pass", f"skipped {many} backward pass{ending}"
+    else:  # At the same step number, a skipped optimizer step shows as extra backward passes.
+        what, skip = "optimizer_step", f"skipped the optimizer's step after {many} backward pass{ending}"
     step, at_step = min(int(cohort[rank].values[Count.CHANGED_AT]) for rank in ranks), cohort[ranks[0]].step
-    # A later change that all ranks share, such as a loss scaler's skip, hides the step.
+    # Only a rank's last change is recorded. If all ranks changed later, as when a loss scaler skips a step, the exact
+    # step is unknown.
     is_exact = step > cohort[peers[0]].values[Count.CHANGED_AT] + 1
     if before is not None and before.step is not None:
         step, is_exact = before.step, before.evidence["is_exact"]
@@ -74,7 +82,7 @@ def _finding(
         severity=Severity.WARNING,
         ranks=ranks,
         step=step,
-        summary=f"{name_ranks(ranks)} {deed} and {name_ranks(peers)} didn't, {'at' if is_exact else 'by'} step {step}",
+        summary=f"{name_ranks(ranks)} {skip} and {name_ranks(peers)} didn't, {'at' if is_exact else 'by'} step {step}",
         advice=_ADVICE,
         details=(("culprit", locate(job, ranks)),),
         evidence={"skipped": what, "count": abs(gap), "is_exact": is_exact, "at_step": at_step},

@@ -9,9 +9,9 @@ from rankwatch.schema.finding import Finding, Kind, Severity, first_of
 from rankwatch.state.check_results import Split
 from rankwatch.state.job import Job
 
-MIN_STEPS = 100  # A script that averages its weights now and then has usually done so by then.
-LISTED_PARAMETERS = 32
-_CAUSES = {Kind.LR_MISMATCH, Kind.NONFINITE}  # One fault gives one finding.
+MIN_STEPS = 100  # A script that averages its weights periodically has usually done so within this many steps.
+LISTED_PARAMETERS = 32  # Limits the size of the evidence.
+_CAUSES = {Kind.LR_MISMATCH, Kind.NONFINITE}  # These make weights diverge, and already have a finding.
 
 _INFERRED = (
     "It is outside DDP, so its gradients aren't averaged: move it into the wrapped module. "
@@ -30,30 +30,31 @@ _SOME_DIFFER = (
 def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undecided:
     check_results = job.check_results
     before = first_of(Kind.WEIGHT_DIVERGENCE, open_findings)
-    splits = sorted(check_results.splits.values(), key=lambda split: (split.inferred, split.first_step, split.position))
-    # In a large model a parameter's turn is long in coming again, so others that differ later bear it out.
-    latest = max((split.last_step for split in splits), default=0)
+    diverged = sorted(check_results.diverged.values(), key=lambda each: (each.inferred, each.first_step, each.position))
+    # Parameters are checked in rotation, so in a large model one may not be checked again for a long time. Other
+    # parameters that differ later count as proof that it lasted, unless any has become equal again since.
+    latest = max((each.last_step for each in diverged), default=0)
     lasting = [
-        split
-        for split in splits
-        if (latest if split.first_step > check_results.healed_at else split.last_step) - split.first_step >= MIN_STEPS
+        each
+        for each in diverged
+        if (latest if each.first_step > check_results.healed_at else each.last_step) - each.first_step >= MIN_STEPS
     ]
     if before is not None and not lasting:
         name = before.evidence["parameter"]
         mended = check_results.averaged or (
-            name in check_results.compared and all(split.name != name for split in splits)
+            name in check_results.compared and all(each.name != name for each in diverged)
         )
         return [] if mended else UNDECIDED
     if not lasting or (before is None and check_results.kinds_found & _CAUSES):
         return []
-    return [_finding(job, lasting[0], splits, before)]
+    return [_finding(job, lasting[0], diverged, before)]
 
 
-def _finding(job: Job, first: Split, splits: list[Split], before: Finding | None) -> Finding:
-    # Bad weights give bad gradients, so the ranks that were named first stay the culprits.
+def _finding(job: Job, first: Split, diverged: list[Split], before: Finding | None) -> Finding:
+    # Keep the first culprits, since their bad gradients spread the fault to other ranks.
     ranks = before.ranks if before and before.ranks else first.odd_ranks
     step = min(first.first_step, before.step or first.first_step) if before else first.first_step
-    names = list(dict.fromkeys(split.name for split in splits))
+    names = list(dict.fromkeys(each.name for each in diverged))
     rest = set(first.ranks) - set(ranks) if ranks else set()
     who = f"between {name_ranks(ranks)} and {name_ranks(rest)}" if rest else f"among {name_ranks(first.ranks)}"
     details = [("culprit", locate(job, ranks))] * bool(ranks)

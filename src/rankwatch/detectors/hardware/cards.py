@@ -1,4 +1,4 @@
-"""Ties ranks to their GPUs, for the detectors that judge those."""
+"""Matches ranks to their GPUs (cards), for the hardware detectors."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,12 +7,14 @@ from rankwatch.schema.report import GpuReading
 from rankwatch.state.job import Job
 from rankwatch.state.rank_record import RankRecord
 
-SILENT_SECONDS = 30  # The driver's lock can be held for some seconds while a job makes its contexts.
+SILENT_SECONDS = 30  # NVML can block for several seconds while a healthy job creates its CUDA contexts.
 COOLING_ADVICE = "Check that GPU's cooling and power supply, and exclude its node if it doesn't recover."
 
 
 @dataclass(frozen=True)
 class UsedCard:
+    """A GPU, and the job's ranks that run on it."""
+
     node: str
     reading: GpuReading
     rank_records: list[RankRecord]
@@ -22,7 +24,7 @@ class UsedCard:
 
 
 def used_cards(job: Job, wanted: Callable[[GpuReading], object]) -> list[UsedCard]:
-    """Those of the job's own GPUs that are wanted. Ranks are looked through only if any is."""
+    """The job's GPUs whose reading passes `wanted`. If no GPU passes, the loop over ranks is skipped, for speed."""
     found = {
         (agent, card.index): card for agent, node in job.nodes.items() for card in node.report.gpus if wanted(card)
     }

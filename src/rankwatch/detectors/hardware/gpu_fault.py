@@ -10,7 +10,7 @@ from rankwatch.schema.finding import Finding, Kind, Severity
 from rankwatch.schema.report import GpuReading
 from rankwatch.state.job import Job
 
-# From NVIDIA's catalogue. The rest, such as 13, 31, 43 and 45, are mostly the application's doing.
+# From NVIDIA's Xid catalogue. Other Xids, such as 13, 31, 43 and 45, are mostly caused by the application.
 HARDWARE_XIDS = {
     48: "a double-bit ECC error",
     64: "a memory row that could not be remapped",
@@ -24,7 +24,7 @@ _ADVICE = "Exclude that node, and resume from a checkpoint before this step. Its
 
 
 def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
-    """A fault doesn't heal, so its finding stays open, and changes only to say more."""
+    """A hardware fault doesn't go away, so its finding stays open. It is updated only when more faults appear."""
     by_node = {finding.nodes[0]: finding for finding in open_findings if finding.kind is Kind.GPU_FAULT}
     faulty: dict[str, list[UsedCard]] = {}
     for card in used_cards(job, lambda card: (card.lost or card.xids or card.new_uncorrected_errors) and _faults(card)):
@@ -32,17 +32,17 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
     for node, cards in faulty.items():
         before = by_node.get(node)
         finding = _finding(job, cards, before)
-        if before is None or _says_more(finding, before):
+        if before is None or _has_more_faults(finding, before):
             by_node[node] = finding
     return list(by_node.values())
 
 
-def _says_more(finding: Finding, before: Finding) -> bool:
+def _has_more_faults(finding: Finding, before: Finding) -> bool:
     return finding.evidence["faults"] > before.evidence["faults"] and set(before.ranks) <= set(finding.ranks)
 
 
 def _faults(card: GpuReading) -> list[tuple[str, str]]:
-    """Causes and their words, the gravest first."""
+    """The cause and description of each of a GPU's faults, the most serious first."""
     faults = [("lost", "is lost to the driver")] * card.lost
     faults += [("xid", f"reported Xid {xid} ({HARDWARE_XIDS[xid]})") for xid, _ in card.xids if xid in HARDWARE_XIDS]
     if card.new_uncorrected_errors:
@@ -52,7 +52,7 @@ def _faults(card: GpuReading) -> list[tuple[str, str]]:
 
 def _finding(job: Job, cards: list[UsedCard], before: Finding | None) -> Finding:
     ranks, faults = ranks_on(cards), [_faults(card.reading) for card in cards]
-    told = [f"{card} {' and '.join(words for _, words in own)}" for card, own in zip(cards, faults, strict=True)]
+    descriptions = [f"{card} {' and '.join(text for _, text in own)}" for card, own in zip(cards, faults, strict=True)]
     return Finding(
         kind=Kind.GPU_FAULT,
         severity=Severity.CRITICAL,
@@ -60,12 +60,12 @@ def _finding(job: Job, cards: list[UsedCard], before: Finding | None) -> Finding
         nodes=(cards[0].node,),
         cause=faults[0][0][0],
         step=before.step if before else cards[0].rank_records[0].report.steps,
-        summary=told[0],
+        summary=descriptions[0],
         advice=_ADVICE,
         details=(
             ("culprit", locate(job, ranks)),
             ("uuid", cards[0].reading.uuid),
-            *(("also", text) for text in told[1:]),
+            *(("also", text) for text in descriptions[1:]),
         ),
         evidence={
             "faults": sum(map(len, faults)),

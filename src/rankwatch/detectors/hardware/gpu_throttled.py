@@ -1,4 +1,4 @@
-"""`gpu_throttled`: heat or the hardware holds down the clock of a GPU that the job uses."""
+"""`gpu_throttled`: a GPU that the job uses has its clock lowered by heat or by a hardware slowdown."""
 
 from collections.abc import Sequence
 
@@ -11,9 +11,9 @@ from rankwatch.schema.hardware import SLOWED_BY
 from rankwatch.schema.slot import Column
 from rankwatch.state.job import Job
 
-# A straggler is named within these, and is the better finding, since it has the cost.
+# Wait long enough for `straggler` to report first. That finding is more useful, since it includes the cost.
 MIN_SECONDS, MIN_STEPS = 12.0, 12
-MAX_SECONDS = 120.0  # However slow the steps are.
+MAX_SECONDS = 120.0  # Report after this long, even if the steps are too slow to reach `MIN_STEPS`.
 CLEAR_SECONDS = 10.0  # A card that cools during an evaluation hasn't recovered.
 
 
@@ -35,7 +35,7 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
             step=before.step if before else _first_step(worst),
             summary=f"{worst} is {throttling(worst.reading)}{others}",
             advice=COOLING_ADVICE,
-            details=(("culprit", locate(job, ranks)), *(("gpu", _state(card)) for card in cards[:LISTED_NODES])),
+            details=(("culprit", locate(job, ranks)), *(("gpu", _describe(card)) for card in cards[:LISTED_NODES])),
             evidence={
                 "gpus": [
                     {
@@ -54,9 +54,11 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
 
 
 def _is_explained(finding: Finding, verdicts: Sequence[Finding]) -> bool:
-    """Whether a warning about speed has the same GPUs as its cause. That one says more, since it has the cost."""
-    told = [each for each in verdicts if each.cause == "gpu_throttled" and each.severity is not Severity.INFO]
-    return any(not each.ranks for each in told) or {rank for each in told for rank in each.ranks} >= set(finding.ranks)
+    """Whether a speed warning already blames throttling of these GPUs. That one also gives the cost, so it wins."""
+    warnings = [each for each in verdicts if each.cause == "gpu_throttled" and each.severity is not Severity.INFO]
+    return any(not each.ranks for each in warnings) or {rank for each in warnings for rank in each.ranks} >= set(
+        finding.ranks
+    )
 
 
 def _step_seconds(card: UsedCard) -> float | None:
@@ -65,7 +67,10 @@ def _step_seconds(card: UsedCard) -> float | None:
 
 
 def _has_lasted(card: UsedCard) -> bool:
-    """It must be slowed now too, or a straggler's recovery would open this."""
+    """Whether a GPU has been throttled for long enough, and still is.
+
+    Without the second condition, this finding would open just as a straggler recovers.
+    """
     reading, step_seconds = card.reading, _step_seconds(card) or 0.0
     in_training = min(reading.slowed_seconds, card.rank_records[0].report.steps * step_seconds)
     lasted = in_training >= max(MIN_SECONDS, MIN_STEPS * step_seconds) or reading.slowed_seconds >= MAX_SECONDS
@@ -73,11 +78,12 @@ def _has_lasted(card: UsedCard) -> bool:
 
 
 def _first_step(card: UsedCard) -> int | None:
+    """Estimate the step at which the throttling began."""
     seconds = _step_seconds(card)
     return max(card.rank_records[0].report.steps - round(card.reading.slowed_seconds / seconds), 1) if seconds else None
 
 
-def _state(card: UsedCard) -> str:
+def _describe(card: UsedCard) -> str:
     reading, parts = card.reading, []
     if reading.sm_clock_hertz and reading.max_sm_clock_hertz:
         parts.append(f"{reading.sm_clock_hertz / reading.max_sm_clock_hertz:.0%} of its full clock")

@@ -1,4 +1,7 @@
-"""`memory_leak`: steady growth that will reach the limit within a day. There is one finding for each holder."""
+"""`memory_leak`: memory grows steadily, and will reach its limit within a day.
+
+There is one finding for each `Holder`: the training process, its loader workers and its GPU.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,13 +16,19 @@ from rankwatch.state.job import Job
 from rankwatch.state.rank_record import RankRecord
 
 DAY_SECONDS, HOUR_SECONDS = 86_400.0, 3600.0
-# A filling cache looks like a leak until it stops, so growth is watched for as long as there is time to:
+# A cache that is filling looks like a leak until it stops. So the further off the limit is, the longer growth is
+# watched before it is reported. These are the minimums.
 MIN_SECONDS, MIN_READINGS = 40.0, 32
-MIN_WATCHED_SHARE = 0.01  # Of the time left, which makes a quarter of an hour for a limit that is a day away.
-URGENT_WATCHED_SHARE = 0.5  # Whatever the above say. Two thirds of the time are then still left.
-MIN_RATE_SHARE = 0.2  # Of the fastest growth under the same limit. Slower ranks are bystanders.
-MIN_SPAN_SHARE = 0.5  # Of a growth's length, for another to add to it. A burst says nothing of the long run.
-MIN_LATER_SHARE = 1 / 3  # Of the growth, after the first epoch. A cache that stopped with it can't pass for that long.
+MIN_WATCHED_SHARE = 0.01  # Watch for this share of the time left: 15 minutes if the limit is a day away.
+URGENT_WATCHED_SHARE = 0.5  # Report anyway after this share of the time left. Two thirds of the total time then remain.
+# A rank is not blamed if it grows at less than this share of the fastest rate under the same limit.
+MIN_RATE_SHARE = 0.2
+# Another process's growth adds to the forecast only if it has lasted this share as long. A short burst says nothing
+# about the long run.
+MIN_SPAN_SHARE = 0.5
+# For a warning, this share of the growth's duration must come after the first epoch. A cache that stopped filling with
+# that epoch can't look like growth for so long.
+MIN_LATER_SHARE = 1 / 3
 STILL_OPEN_FACTOR = 2.0  # So that a forecast near a day doesn't flap.
 
 _WHOSE = {
@@ -43,8 +52,8 @@ class _Leak:
     growth: Growth
     available_bytes: int
     limit_bytes: int
-    total_rate: float  # Of all that grows under this limit.
-    bystander: bool = False
+    total_rate: float  # Bytes per second, summed over everything that grows under this limit.
+    is_minor: bool = False
 
     @property
     def seconds_left(self) -> float:
@@ -52,13 +61,15 @@ class _Leak:
 
     @property
     def is_proven(self) -> bool:
+        """Whether the growth has been watched for long enough to report, and reaches the limit within a day."""
         growth, left = self.growth, self.seconds_left
         watched = growth.seconds >= max(MIN_SECONDS, MIN_WATCHED_SHARE * left) and growth.readings >= MIN_READINGS
         urgent = growth.seconds >= URGENT_WATCHED_SHARE * left
-        return left <= DAY_SECONDS and (watched or urgent) and not self.bystander
+        return left <= DAY_SECONDS and (watched or urgent) and not self.is_minor
 
     @property
     def is_warning(self) -> bool:
+        """Whether the growth went on after the first epoch, or reaches the limit within an hour."""
         later = self.growth.later_seconds >= max(MIN_SECONDS, MIN_LATER_SHARE * self.growth.seconds)
         return later or self.seconds_left < HOUR_SECONDS
 
@@ -80,16 +91,16 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
             )
         ]
         if before is not None and any(_has_ended(job.ranks[rank]) for rank in named if rank in job.ranks):
-            findings.append(before)  # It may be what they died of.
-        elif before is not None and _being_learned(job, before) - {leak.rank_record.rank for leak in own}:
+            findings.append(before)  # Keep it open, since the leak may be why they ended.
+        elif before is not None and _ranks_lacking_readings(job, before) - {leak.rank_record.rank for leak in own}:
             findings.append(before)
         elif own:
             findings.append(_finding(job, own, before))
     return findings
 
 
-def _being_learned(job: Job, finding: Finding) -> set[int]:
-    """Its ranks whose agent was restarted, and has yet to take the readings in which the last one saw the growth."""
+def _ranks_lacking_readings(job: Job, finding: Finding) -> set[int]:
+    """The finding's ranks whose agent was restarted, and has too few readings yet to see the growth again."""
     return {
         leak["rank"]
         for leak in finding.evidence.get("ranks", ())
@@ -104,6 +115,7 @@ def _has_ended(record: RankRecord) -> bool:
 
 
 def _leaks(job: Job) -> Iterator[_Leak]:
+    """All memory growth in the job, each with the limit that it will reach: its GPU's, or its node's."""
     on_hosts: dict[str, list[tuple[RankRecord, Holder, Growth]]] = {}
     for record in job.rank_records:
         memory = record.report.memory
@@ -120,14 +132,14 @@ def _leaks(job: Job) -> Iterator[_Leak]:
         if agent in job.nodes and (host := job.nodes[agent].report.memory):
             for record, holder, growth in rising:
                 rates = [g.bytes_per_second for *_, g in rising if g.seconds >= MIN_SPAN_SHARE * growth.seconds]
-                bystander = growth.bytes_per_second < MIN_RATE_SHARE * max(rates)
-                yield _Leak(record, holder, growth, host.available_bytes, host.limit_bytes, sum(rates), bystander)
+                is_minor = growth.bytes_per_second < MIN_RATE_SHARE * max(rates)
+                yield _Leak(record, holder, growth, host.available_bytes, host.limit_bytes, sum(rates), is_minor)
 
 
 def _finding(job: Job, leaks: list[_Leak], before: Finding | None) -> Finding:
     warned = set(before.ranks if before and before.severity is Severity.WARNING else ())
-    grave = [leak for leak in leaks if leak.is_warning or leak.rank_record.rank in warned]
-    leaks = grave or leaks
+    serious = [leak for leak in leaks if leak.is_warning or leak.rank_record.rank in warned]
+    leaks = serious or leaks
     worst = min(leaks, key=lambda leak: (leak.seconds_left, -leak.growth.bytes_per_second))
     holder, growth = worst.holder, worst.growth
     ranks = tuple(sorted(leak.rank_record.rank for leak in leaks))
@@ -136,12 +148,12 @@ def _finding(job: Job, leaks: list[_Leak], before: Finding | None) -> Finding:
     rate = verb(ranks, rate, f"up to {rate} each")
     return Finding(
         kind=Kind.MEMORY_LEAK,
-        severity=Severity.WARNING if grave else Severity.INFO,
+        severity=Severity.WARNING if serious else Severity.INFO,
         ranks=ranks,
         cause=holder.value,
         step=before.step if before else min(leak.growth.first_step for leak in leaks),
         summary=f"{_WHOSE[holder]} {name_ranks(ranks)} grows by {rate}, and {place} will be full in "
-        f"{duration(worst.seconds_left)}{'' if grave else ', unless this is a cache that the first epoch fills'}",
+        f"{duration(worst.seconds_left)}{'' if serious else ', unless this is a cache that the first epoch fills'}",
         advice=_ADVICE[holder],
         details=(
             ("culprit", locate(job, ranks)),

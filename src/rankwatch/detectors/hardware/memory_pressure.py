@@ -10,12 +10,13 @@ from rankwatch.schema.finding import Finding, Kind, Severity
 from rankwatch.state.job import Job
 from rankwatch.state.rank_record import RankRecord
 
-# The share of the limit that is left. Batches pass through /dev/shm in bursts, and GPUs are filled on purpose.
+# Memory is low when less than this share of its limit is left. /dev/shm gets a wider margin since batches pass through
+# it in bursts, and GPUs a narrower one since they are filled on purpose.
 LOW_SHARE = {"host": 0.05, "shm": 0.10, "gpu": 0.03}
-PLENTY_BYTES = 16 * 2**30  # On a node of terabytes, a few percent are still a lot.
-STILL_LOW_FACTOR = 1.5  # So that a level near the line doesn't flap,
-CLEAR_SECONDS = 20.0  # nor one that swings with the steps.
-MIN_RETRIES = 3  # One or two come with any change of shapes, such as an evaluation.
+PLENTY_BYTES = 16 * 2**30  # This much is never low, even if it is only a few percent of a large node.
+STILL_LOW_FACTOR = 1.5  # Raises the threshold while a finding is open, so that it doesn't flap.
+CLEAR_SECONDS = 20.0  # Keeps the finding open while usage rises and falls with the steps.
+MIN_RETRIES = 3  # Allocator retries. One or two follow any change of shapes, such as an evaluation.
 
 _ADVICE = {
     "host": "Use fewer loader workers or a smaller prefetch_factor, or raise the job's memory limit.",
@@ -28,9 +29,9 @@ _ADVICE = {
 class _Shortage(NamedTuple):
     cause: str
     node: str
-    rank: int | None  # None for what all of a node's ranks draw on.
+    rank: int | None  # None for memory that all of a node's ranks share.
     badness: float
-    words: str
+    text: str
     evidence: dict[str, int]
 
 
@@ -48,9 +49,9 @@ def _is_low(cause: str, available: int, limit: int, earlier: dict[str | None, Fi
     return available < min(LOW_SHARE[cause] * limit, PLENTY_BYTES) * (STILL_LOW_FACTOR if cause in earlier else 1)
 
 
-def _low(cause: str, node: str, rank: int | None, what: str, available: int, limit: int) -> _Shortage:
-    words = f"{what} has {size(available)} of {size(limit)} left"
-    return _Shortage(cause, node, rank, -available / limit, words, {"available_bytes": available, "limit_bytes": limit})
+def _shortage(cause: str, node: str, rank: int | None, what: str, available: int, limit: int) -> _Shortage:
+    text = f"{what} has {size(available)} of {size(limit)} left"
+    return _Shortage(cause, node, rank, -available / limit, text, {"available_bytes": available, "limit_bytes": limit})
 
 
 def _on_nodes(job: Job, earlier: dict[str | None, Finding]) -> Iterator[_Shortage]:
@@ -63,7 +64,7 @@ def _on_nodes(job: Job, earlier: dict[str | None, Finding]) -> Iterator[_Shortag
             ("shm", f"/dev/shm on {name}", memory.shm_available_bytes, memory.shm_limit_bytes),
         ):
             if available is not None and limit and _is_low(cause, available, limit, earlier):
-                yield _low(cause, name, None, what, available, limit)
+                yield _shortage(cause, name, None, what, available, limit)
 
 
 def _on_gpus(job: Job, earlier: dict[str | None, Finding]) -> Iterator[_Shortage]:
@@ -71,21 +72,18 @@ def _on_gpus(job: Job, earlier: dict[str | None, Finding]) -> Iterator[_Shortage
     for record in job.rank_records:
         if (memory := record.report.memory) is None:
             continue
-        if (
-            (room := memory.gpu)
-            and room.limit_bytes
-            and _is_low("gpu", room.available_bytes, room.limit_bytes, earlier)
-        ):
+        room = memory.gpu
+        if room and room.limit_bytes and _is_low("gpu", room.available_bytes, room.limit_bytes, earlier):
             what = f"the GPU of rank {record.rank}"
-            yield _low("gpu", record.node, record.rank, what, room.available_bytes, room.limit_bytes)
+            yield _shortage("gpu", record.node, record.rank, what, room.available_bytes, room.limit_bytes)
         elif memory.recent_retries >= retries_needed and (allocator := record.report.allocator):
-            words = f"the allocator of rank {record.rank} keeps emptying its cache to find room"
+            text = f"the allocator of rank {record.rank} keeps emptying its cache to find room"
             figures = {
                 "retries": allocator.retries,
                 "reserved_bytes": allocator.reserved_bytes,
                 "peak_bytes": allocator.peak_bytes,
             }
-            yield _Shortage("fragmentation", record.node, record.rank, memory.recent_retries, words, figures)
+            yield _Shortage("fragmentation", record.node, record.rank, memory.recent_retries, text, figures)
 
 
 def _finding(job: Job, shortages: list[_Shortage], before: Finding | None) -> Finding:
@@ -93,23 +91,24 @@ def _finding(job: Job, shortages: list[_Shortage], before: Finding | None) -> Fi
     ranks = tuple(shortage.rank for shortage in shortages if shortage.rank is not None)
     nodes = tuple(sorted({shortage.node for shortage in shortages}))
     others = len(ranks or nodes) - 1
-    there = [record for record in job.rank_records if record.node == worst.node]
-    details = (("culprit", locate(job, ranks)),) if ranks else _held(there) if worst.cause == "host" else ()
+    on_node = [record for record in job.rank_records if record.node == worst.node]
+    details = (("culprit", locate(job, ranks)),) if ranks else _usage_details(on_node) if worst.cause == "host" else ()
     return Finding(
         kind=Kind.MEMORY_PRESSURE,
         severity=Severity.CRITICAL,
         ranks=ranks,
         nodes=nodes,
         cause=worst.cause,
-        step=before.step if before else max((record.report.steps for record in there), default=None),
-        summary=worst.words + (f"; likewise {plural(others, 'more rank' if ranks else 'more node')}" if others else ""),
+        step=before.step if before else max((record.report.steps for record in on_node), default=None),
+        summary=worst.text + (f"; likewise {plural(others, 'more rank' if ranks else 'more node')}" if others else ""),
         advice=_ADVICE[worst.cause],
         details=details,
         evidence=worst.evidence,
     )
 
 
-def _held(records: list[RankRecord]) -> tuple[tuple[str, str], ...]:
+def _usage_details(records: list[RankRecord]) -> tuple[tuple[str, str], ...]:
+    """Detail rows on how much host memory these ranks and their loader workers hold."""
     own = {record.rank: record.report.trainer.memory_bytes for record in records if record.report.trainer}
     workers = {record.rank: record.report.workers.memory_bytes for record in records if record.report.workers}
     if not own:

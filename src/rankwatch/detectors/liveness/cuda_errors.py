@@ -5,7 +5,7 @@ import re
 from rankwatch.schema.report import GpuReading
 
 _GIB = 2**30
-# The first that matches. The texts are those of cudaGetErrorString, of torch, and of NCCL and cuBLAS.
+# Patterns and their advice. The first match wins. The texts come from cudaGetErrorString, torch, NCCL and cuBLAS.
 _ADVICE = (
     (
         r"CUDA out of memory|CUDA error: out of memory|_STATUS_ALLOC_FAILED|Cuda failure.*out of memory",
@@ -47,10 +47,12 @@ _ADVICE = (
 
 
 def explain(error: str) -> str | None:
+    """Advice for a CUDA error message, or None if it isn't a known one."""
     return next((advice for pattern, advice in _ADVICE if re.search(pattern, error)), None)
 
 
 def readings(gpu: GpuReading) -> str:
+    """A GPU's last memory use, temperature, power and throttling, as one line."""
     parts = []
     if gpu.memory_used_bytes is not None and gpu.memory_total_bytes:
         parts.append(f"{gpu.memory_used_bytes / _GIB:.1f} of {gpu.memory_total_bytes / _GIB:.1f} GiB used")

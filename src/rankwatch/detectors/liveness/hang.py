@@ -1,4 +1,9 @@
-"""`hang` and `stall`: no rank ends a step. It is a stall for as long as the late ranks visibly work."""
+"""`hang` and `stall`: no rank has finished a step for too long.
+
+It is a stall while the late ranks show signs of work, and a hang otherwise. A hang is first suspected from the ranks'
+slots (the shared memory that each probe writes). The hub then asks the ranks for stacks and Flight Recorder state, and
+those snapshots decide who is blamed.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -21,16 +26,20 @@ from rankwatch.state.job import Job
 from rankwatch.state.rank_exit import Part
 from rankwatch.state.rank_record import RankRecord
 
-STOPPED_SECONDS = 3.0  # A profiler or a debugger stops a process for less.
-TIMEOUT_SHARE = 0.8  # A stall becomes a hang this far into the collective's timeout, while there is time to look.
-UNSEEN_HANG_TIMEOUTS = 5  # For a rank on a node with no agent yet, which may be downloading for all that is known.
-_MAKING_A_GROUP = "init_process_group"
+STOPPED_SECONDS = 3.0  # A rank stopped by a signal for this long is a hang. Profilers and debuggers stop one for less.
+# A stall becomes a hang at this share of the collective's timeout, while the job can still be inspected.
+TIMEOUT_SHARE = 0.8
+# How many hang timeouts to wait for a rank whose node has no agent yet. It may only be downloading.
+NO_AGENT_HANG_TIMEOUTS = 5
+_INIT_PROCESS_GROUP = "init_process_group"
 
 
 @dataclass(frozen=True)
 class HangSuspicion:
-    reached: int  # A hash of how far the job has got. If it moves and hangs again, its ranks are asked again.
-    ask_devices: bool  # False where a rank is only stopped, since its peers may be capturing a CUDA graph.
+    # A hash of the job's progress. If the job moves and hangs again, it changes, and the ranks are asked again.
+    reached: int
+    # False if a rank is stopped by a signal: its peers may be capturing a CUDA graph, which a device query breaks.
+    ask_devices: bool
 
 
 def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undecided:
@@ -38,45 +47,50 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undeci
     if not known and not job.rank_exits and _has_just_stepped(job):
         return []
     hangs = [finding for finding in known if finding.kind is Kind.HANG]
-    if any(record.report.state is RankState.FAILED for record in job.rank_records):  # Being killed is no recovery.
+    # A failed rank doesn't resolve a hang.
+    if any(record.report.state is RankState.FAILED for record in job.rank_records):
         return hangs or _after_timeout(job)
-    if hangs and outside_stop.present_ends(job):  # Nor is a clean exit from a handler for SIGTERM.
+    if hangs and outside_stop.present_ends(job):  # Neither does a clean exit from a SIGTERM handler.
         return hangs
-    if not _is_seen(job):  # A silent agent is no news, good or bad.
+    if not _all_reporting(job):  # With an agent silent, a hang can be neither found nor resolved.
         return UNDECIDED
     pending = job.attempt.awaits_snapshots
     found = None if pending and not _has_stopped_rank(job) else _judge(job, job.attempt.snapshots)
     if pending and not (found and found.cause == Cause.STOPPED):
-        return UNDECIDED  # The slots alone could name a victim.
+        return UNDECIDED  # Without the snapshots, a rank that only waits could be blamed.
     if hangs and not (found and found.kind is Kind.HANG) and _is_shutting_down(job, hangs[0]):
         return hangs
     if found and not known and 2 * found.evidence.get("idle_seconds", 0) > found.evidence["seconds"]:
-        return []  # Its last work was early in the step, so this is about to be a hang, and is no stall.
+        return []  # The rank has been idle for most of the wait, so report no stall: a hang will follow.
     return [found] if found else []
 
 
 def suspicion(job: Job) -> HangSuspicion | None:
-    """Whether the slots alone make the job look hung, so that its ranks should be asked."""
+    """A suspicion if the slots alone make the job look hung. The hub then asks the ranks for snapshots."""
     if _has_just_stepped(job):
         return None
     failed = any(record.report.state is RankState.FAILED for record in job.rank_records)
-    found = _judge(job, None) if _is_seen(job) and not failed else None
+    found = _judge(job, None) if _all_reporting(job) and not failed else None
     if found is None or found.kind is not Kind.HANG:
         return None
-    reached = tuple((t.report.pid, t.report.state, t.report.steps, t.report.sequences) for t in job.rank_records)
-    # Only a stack request sees what a rank with no slot is doing, so that is repeated.
-    again = job.now // MIN_HANG_TIMEOUT_SECONDS if len(job.rank_records) < job.world_size else None
-    return HangSuspicion(hash((reached, again)), ask_devices=found.cause != Cause.STOPPED)
+    reached = tuple(
+        (record.report.pid, record.report.state, record.report.steps, record.report.sequences)
+        for record in job.rank_records
+    )
+    # A rank that hasn't called `init()` has no slot, and only a stack request shows its progress. So repeat the request
+    # periodically.
+    period = job.now // MIN_HANG_TIMEOUT_SECONDS if len(job.rank_records) < job.world_size else None
+    return HangSuspicion(hash((reached, period)), ask_devices=found.cause != Cause.STOPPED)
 
 
 def _has_just_stepped(job: Job) -> bool:
-    """Goes by the nodes, which spares a healthy job a visit to every rank."""
+    """Whether any rank stepped recently. Checks nodes, not ranks, for speed."""
     age = job.now - max([node.stepped_at for node in job.nodes.values()], default=-math.inf)
-    return age < _least_seconds(job, stopped=_has_stopped_rank(job))
+    return age < _min_hang_seconds(job, stopped=_has_stopped_rank(job))
 
 
 def _is_shutting_down(job: Job, hang: Finding) -> bool:
-    """Whether a rank is on its way out with no step since the hang. How it exits shows if the job recovered."""
+    """Whether a rank is exiting with no step made since the hang. Its exit status will show if the job recovered."""
     stepped = hang.step is not None and min(record.report.steps for record in job.rank_records) > hang.step
     return not stepped and any(record.report.alive and record.report.leaving for record in job.rank_records)
 
@@ -85,15 +99,21 @@ def _has_stopped_rank(job: Job) -> bool:
     return any(node.has_stopped_rank for node in job.nodes.values())
 
 
-def _least_seconds(job: Job, *, stopped: bool) -> float:
+def _min_hang_seconds(job: Job, *, stopped: bool) -> float:
+    """The shortest time without a step that could be a hang."""
     return STOPPED_SECONDS if stopped else job.settings.hang_after or MIN_HANG_TIMEOUT_SECONDS
 
 
-def _is_seen(job: Job) -> bool:
+def _all_reporting(job: Job) -> bool:
+    """Whether every live rank's agent has reported recently."""
     return bool(job.nodes) and all(record.is_fresh(job.now) for record in job.rank_records)
 
 
 def _judge(job: Job, asked: Mapping[int, RankSnapshot] | None) -> Finding | None:
+    """The hang or stall that the job is in, if any.
+
+    `asked` holds the ranks' snapshots, or is None to use slots alone.
+    """
     records, snapshots = job.rank_records, asked or {}
     alive = [record for record in records if record.report.alive]
     if not alive:
@@ -101,63 +121,74 @@ def _judge(job: Job, asked: Mapping[int, RankSnapshot] | None) -> Finding | None
     age = min(record.step_age(job.now) for record in alive)
     stopped = tuple(record.rank for record in alive if record.report.state is RankState.STOPPED)
     limit = hang_timeout(job)
-    if age < _least_seconds(job, stopped=bool(stopped)):
+    if age < _min_hang_seconds(job, stopped=bool(stopped)):
         return None
-    blame = who_waits(job, snapshots)
+    waits = who_waits(job, snapshots)
     if stopped and len(stopped) < len(alive):
-        waiting = tuple(rank for rank in blame.waiting if rank not in stopped)
-        missed = blame.missed if blame.late == stopped else frozenset()
-        return _hang(job, Blame(Cause.STOPPED, stopped, waiting, blame.calls, missed), snapshots, age)
-    waiting_records = [job.ranks[rank] for rank in blame.waiting]
-    near_timeout = _near_timeout(blame, waiting_records)
+        waiting = tuple(rank for rank in waits.waiting if rank not in stopped)
+        missed = waits.missed if waits.late == stopped else frozenset()
+        return _hang(job, Blame(Cause.STOPPED, stopped, waiting, waits.calls, missed), snapshots, age)
+    waiting_records = [job.ranks[rank] for rank in waits.waiting]
+    near_timeout = _near_timeout(waits, waiting_records)
     if age < limit:
         if not near_timeout or job.settings.hang_after:
             return None
-        limit = age / 2  # A hang timeout that outlasts the collective's timeout is no use.
+        limit = age / 2  # The collective will time out before the hang timeout, so shorten ours.
     idle = {record.rank for record in records if job.now - record.worked_at >= limit}
     if all(record.report.leaving for record in alive):
         stuck = tuple(record.rank for record in alive if record.rank in idle and not record.info.interactive)
         return _hang(job, Blame(Cause.BLOCKED, stuck, ()), snapshots, age) if stuck else None
-    done = len(alive) < len(records) or any(t.info.interactive or t.report.phase is Phase.EXIT for t in alive)
-    if done and not blame.waiting:  # After training, a rank may take as long as it likes.
+    past_training = (record.info.interactive or record.report.phase is Phase.EXIT for record in alive)
+    done = len(alive) < len(records) or any(past_training)
+    if done and not waits.waiting:  # Training is over and nobody waits, so a slow rank is no hang.
         return None
-    suspects = [job.ranks[rank] for rank in blame.late if rank in job.ranks]
-    if blame.late and not suspects:
-        # Of a rank that has never reported, only a wait to make the group shows that it is late and not just unseen.
-        if all(t.report.waiting_in == _MAKING_A_GROUP for t in waiting_records) and idle >= set(blame.waiting):
-            seen = [snapshots.get(rank) for rank in blame.late]
-            may_work = any(own.is_working if own else age < UNSEEN_HANG_TIMEOUTS * limit for own in seen)
-            return _late_start(job, blame, age) if asked is not None and may_work else _hang(job, blame, snapshots, age)
+    suspects = [job.ranks[rank] for rank in waits.late if rank in job.ranks]
+    if waits.late and not suspects:
+        # The suspects have never reported, so they may be late or only unmonitored. They are known to be late only if
+        # the others wait in `init_process_group`.
+        if all(record.report.waiting_in == _INIT_PROCESS_GROUP for record in waiting_records) and idle >= set(
+            waits.waiting
+        ):
+            seen = [snapshots.get(rank) for rank in waits.late]
+            may_work = any(own.is_working if own else age < NO_AGENT_HANG_TIMEOUTS * limit for own in seen)
+            return _late_start(job, waits, age) if asked is not None and may_work else _hang(job, waits, snapshots, age)
         if not near_timeout:
             return None
-        blame = Blame(Cause.TRANSPORT, (), blame.waiting, blame.calls)
+        waits = Blame(Cause.TRANSPORT, (), waits.waiting, waits.calls)
     working = [record for record in suspects if record.rank not in idle]
-    if blame.cause is Cause.BLOCKED and blame.waiting:
-        # A rank that sleeps beside one that works is likely waiting for its download or its build, on a file lock.
+    if waits.cause is Cause.BLOCKED and waits.waiting:
+        # An idle rank on the same node as a working one probably waits on a file lock for that rank's download or
+        # build.
         busy_nodes = {record.agent for record in working}
         stuck = tuple(record.rank for record in suspects if record.agent not in busy_nodes)
         if late := stuck or tuple(record.rank for record in working if near_timeout):
-            return _hang(job, replace(blame, late=late), snapshots, age)
+            return _hang(job, replace(waits, late=late), snapshots, age)
         suspects = working
     elif near_timeout or idle >= {record.rank for record in suspects or alive}:
-        return _hang(job, replace(blame, cause=Cause.STOPPED) if stopped else blame, snapshots, age)
+        return _hang(job, replace(waits, cause=Cause.STOPPED) if stopped else waits, snapshots, age)
     return _stall(job, suspects or alive, waiting_records, age)
 
 
 def _after_timeout(job: Job) -> list[Finding]:
-    """A short collective timeout can end the job first. The slots still show whom the others waited for."""
+    """Report a hang after the fact, if a short collective timeout ended the job before the hang timeout did.
+
+    The slots still show which rank the others waited for.
+    """
     ends = rank_lost.abnormal_ends(job)
     settled = ends and (job.is_over or job.now - ends[0].heard_at >= rank_lost.SETTLE_SECONDS)
     if not settled or ends[0].part is not Part.TIMED_OUT or rank_lost.detect(job, ()) not in ([], UNDECIDED):
         return []
-    blame = who_waits(job, {}, [end.rank for end in ends if end.part in (Part.TIMED_OUT, Part.CUT_OFF)])
-    finding = _hang(job, blame, {}, max(ends[0].report.step_age_seconds - ends[0].ending.age_seconds, 0.0))
+    waits = who_waits(job, {}, [end.rank for end in ends if end.part in (Part.TIMED_OUT, Part.CUT_OFF)])
+    finding = _hang(job, waits, {}, max(ends[0].report.step_age_seconds - ends[0].ending.age_seconds, 0.0))
     return [replace(finding, summary=f"{finding.summary}, and then a collective timed out")]
 
 
-def _near_timeout(blame: Blame, waiting: list[RankRecord]) -> bool:
-    """A wait that is in no group's call, as for the store, has no timeout that is known."""
-    awaited = {call.group for call in blame.calls.values()}
+def _near_timeout(waits: Blame, waiting: list[RankRecord]) -> bool:
+    """Whether the waiting ranks are close to their process group's timeout.
+
+    A wait outside any group, such as for the store, has no known timeout.
+    """
+    awaited = {call.group for call in waits.calls.values()}
     groups = [
         group
         for record in waiting
@@ -169,17 +200,18 @@ def _near_timeout(blame: Blame, waiting: list[RankRecord]) -> bool:
 
 
 def _no_step(job: Job, age: float) -> tuple[str, int]:
+    """The start of the summary ("no step for ..."), and the last step that every rank finished."""
     step = min(record.report.steps for record in job.rank_records)
     usual = usual_seconds(job)
     usually = f" (usually {duration(usual)})" if usual else ""
     return f"no step for {duration(age)}{usually}, " + (f"after step {step}" if step else "since the start"), step
 
 
-def _hang(job: Job, blame: Blame, snapshots: Mapping[int, RankSnapshot], age: float) -> Finding:
+def _hang(job: Job, waits: Blame, snapshots: Mapping[int, RankSnapshot], age: float) -> Finding:
     summary, step = _no_step(job, age)
     return hang_finding(
-        blame,
-        {rank: _culprit(job.ranks.get(rank), snapshots.get(rank), blame, rank) for rank in blame.late},
+        waits,
+        {rank: _culprit(job.ranks.get(rank), snapshots.get(rank), waits, rank) for rank in waits.late},
         summary=summary,
         locate=partial(locate, job),
         waiting_in={record.rank: record.report.waiting_in for record in job.rank_records},
@@ -188,24 +220,25 @@ def _hang(job: Job, blame: Blame, snapshots: Mapping[int, RankSnapshot], age: fl
     )
 
 
-def _culprit(record: RankRecord | None, seen: RankSnapshot | None, blame: Blame, rank: int) -> Culprit:
+def _culprit(record: RankRecord | None, seen: RankSnapshot | None, waits: Blame, rank: int) -> Culprit:
+    """Describe what a late rank is doing and where, from its report and its snapshot."""
     where = (seen.where if seen else None) or (record.report.where if record else None)
     if record is None:
         doing = "not yet at rankwatch.init()" + (f", but in {where}" if where else "")
         return Culprit(doing=doing, where=where, phase=Phase.STARTUP, advice="Check that it started, and read its log.")
-    report, call = record.report, blame.calls.get(rank)
+    report, call = record.report, waits.calls.get(rank)
     account = (seen.account if seen else None) or Account()
     notes, advice = [], None
     if account.handling is not None:
         notes.append(("raised", account.handling.error.partition("\n")[0] + f", at {account.handling.where}"))
         advice = "Mend that error. The rank is stuck in cleaning up after it."
-    elif account.out_of_data and blame.waiting:
+    elif account.out_of_data and waits.waiting:
         notes.append(("data", f"its loader ran out after step {report.steps}, and its peers' didn't"))
         advice = "Give every rank the same number of batches, or train inside DDP's join()."
     place = str(where) if where else report.phase.value
-    if blame.cause is Cause.DEVICE:
+    if waits.cause is Cause.DEVICE:
         return stuck_device(call)
-    if blame.cause is Cause.MISMATCH and call is not None:
+    if waits.cause is Cause.MISMATCH and call is not None:
         where = call.where or where
         doing = in_call(replace(call, where=where))
     elif report.state is RankState.FINISHED and not report.alive:
@@ -216,7 +249,7 @@ def _culprit(record: RankRecord | None, seen: RankSnapshot | None, blame: Blame,
         doing = f"{'unable to exit, and ' if report.leaving else ''}blocked in {place}"
         doing += f", in {seen.within}" if seen and seen.within else ""
         doing += ", holding the GIL" if seen and seen.account is None and not report.leaving else ""
-        if report.leaving and not blame.waiting:
+        if report.leaving and not waits.waiting:
             advice = advice or "End that thread or handler before the script does, or make the thread a daemon."
     return Culprit(doing=doing, where=where, phase=report.phase, notes=tuple(notes), advice=advice)
 
@@ -241,17 +274,18 @@ def _stall(job: Job, late: list[RankRecord], waiting: list[RankRecord], age: flo
     )
 
 
-def _late_start(job: Job, blame: Blame, age: float) -> Finding:
+def _late_start(job: Job, waits: Blame, age: float) -> Finding:
+    """A stall for ranks that haven't reached `rankwatch.init()`, and may still be working."""
     return Finding(
         kind=Kind.STALL,
         severity=Severity.INFO,
-        ranks=blame.late,
+        ranks=waits.late,
         phase=Phase.STARTUP,
         step=0,
-        summary=f"{_no_step(job, age)[0]}, as {name_ranks(blame.late)} {verb(blame.late, 'has', 'have')} yet to reach "
+        summary=f"{_no_step(job, age)[0]}, as {name_ranks(waits.late)} {verb(waits.late, 'has', 'have')} yet to reach "
         "rankwatch.init()",
         advice="Nothing, if its start is meant to take this long.",
-        evidence={"seconds": age, "waiting_ranks": list(blame.waiting)},
+        evidence={"seconds": age, "waiting_ranks": list(waits.waiting)},
     )
 
 

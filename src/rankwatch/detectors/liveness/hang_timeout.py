@@ -1,13 +1,13 @@
-"""How long a job may go without a step, learned from its steps and from the pauses that it has survived."""
+"""The hang timeout: how long a job may go without a step. It adapts to the job's step times and earlier pauses."""
 
 import numpy as np
 
 from rankwatch.state.job import Job
 
-MIN_HANG_TIMEOUT_SECONDS = 20.0
-STARTUP_HANG_TIMEOUT_SECONDS = 60.0
-USUAL_STEPS = 5  # The hang timeout is at least this many usual steps,
-LONGEST_STEPS = 1.5  # and this many times the longest step that the job has survived.
+MIN_HANG_TIMEOUT_SECONDS = 20.0  # Even with fast steps, logging or a slow disk can pause a job for seconds.
+STARTUP_HANG_TIMEOUT_SECONDS = 60.0  # The first steps also load data and compile.
+USUAL_STEPS = 5  # The timeout is at least this many times the median step.
+LONGEST_STEPS = 1.5  # It is also at least this many times the longest step so far.
 
 
 def hang_timeout(job: Job) -> float:
@@ -16,7 +16,7 @@ def hang_timeout(job: Job) -> float:
     if not any(record.report.steps for record in job.rank_records):
         return STARTUP_HANG_TIMEOUT_SECONDS
     totals = job.totals
-    usual = usual_seconds(job) or totals.usual_step_seconds  # A restarted hub has only the latter.
+    usual = usual_seconds(job) or totals.usual_step_seconds  # A restarted hub has only the saved totals.
     least = MIN_HANG_TIMEOUT_SECONDS
     if not usual or all(record.report.steps < 2 for record in job.rank_records):  # The second step may compile as well.
         least = max(STARTUP_HANG_TIMEOUT_SECONDS, LONGEST_STEPS * totals.step_seconds * (sum(totals.step_counts) == 1))
@@ -24,4 +24,5 @@ def hang_timeout(job: Job) -> float:
 
 
 def usual_seconds(job: Job) -> float | None:
+    """The median step time in the window, or None if the window is empty."""
     return float(np.median(job.step_times.seconds)) if len(job.step_times) else None

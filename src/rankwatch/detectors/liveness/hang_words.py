@@ -1,4 +1,4 @@
-"""Puts a hang into a finding: who is stuck, where, and who only waits."""
+"""Builds the text of a `hang` finding: which ranks are stuck and where, and which only wait for them."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -12,7 +12,7 @@ from rankwatch.schema.finding import Finding, Kind, Severity
 from rankwatch.schema.flight import Call
 from rankwatch.schema.phases import Phase
 
-LISTED = 4  # Kinds of culprit, and of victim.
+LISTED = 4  # The most rows of culprits, and of waiting ranks, that a finding shows.
 _ADVICE = {
     Cause.BLOCKED: "See what the culprit is waiting for. The other ranks are only its victims.",
     Cause.STOPPED: "Send the culprit SIGCONT, or detach the debugger that holds it.",
@@ -24,7 +24,7 @@ _ADVICE = {
 
 @dataclass(frozen=True, kw_only=True)
 class Culprit:
-    doing: str  # What follows "is".
+    doing: str  # Completes the sentence "rank 3 is ...".
     where: Frame | None = None
     phase: Phase | None = None
     notes: tuple[tuple[str, str], ...] = ()
@@ -36,12 +36,12 @@ def in_call(call: Call) -> str:
 
 
 def stuck_device(call: Call | None) -> Culprit:
-    """It has no line, since the host has run on past the fault."""
+    """A culprit whose GPU is stuck. It has no source line, since the CPU has run ahead of the stuck kernel."""
     return Culprit(doing="on a GPU that has stopped completing work" + (f", with {call} unfinished" if call else ""))
 
 
 def hang_finding(
-    blame: Blame,
+    waits: Blame,
     culprits: Mapping[int, Culprit],
     *,
     summary: str,
@@ -51,48 +51,52 @@ def hang_finding(
     seconds: float | None = None,
 ) -> Finding:
     alike: dict[str, list[int]] = {}
-    for rank in blame.late:
+    for rank in waits.late:
         alike.setdefault(culprits[rank].doing, []).append(rank)
     details = [
         ("culprit", f"{locate(tuple(ranks))} {verb(tuple(ranks), 'is', 'are')} {doing}")
         for doing, ranks in list(alike.items())[:LISTED]
     ]
-    first = culprits[blame.late[0]] if blame.late else Culprit(doing="")
+    first = culprits[waits.late[0]] if waits.late else Culprit(doing="")
     return Finding(
         kind=Kind.HANG,
         severity=Severity.CRITICAL,
-        ranks=blame.late,
+        ranks=waits.late,
         phase=first.phase,
-        cause=blame.cause.value,
+        cause=waits.cause.value,
         step=step,
         where=first.where,
         summary=summary,
-        advice=first.advice or _ADVICE[blame.cause],
-        details=(*details, *first.notes, *_waiting(blame, waiting_in or {})),
-        evidence={"seconds": seconds, "waiting_ranks": list(blame.waiting)},
+        advice=first.advice or _ADVICE[waits.cause],
+        details=(*details, *first.notes, *_waiting(waits, waiting_in or {})),
+        evidence={"seconds": seconds, "waiting_ranks": list(waits.waiting)},
     )
 
 
-def _waiting(blame: Blame, waiting_in: Mapping[int, str | None]) -> list[tuple[str, str]]:
-    """Of a mismatch each side is shown. Otherwise the collective that waits for the culprit stands for all."""
-    calls = {rank: blame.calls[rank] for rank in blame.waiting if rank in blame.calls}
-    if blame.cause is Cause.MISMATCH and calls:
+def _waiting(waits: Blame, waiting_in: Mapping[int, str | None]) -> list[tuple[str, str]]:
+    """The `waiting` rows of the details.
+
+    A collective mismatch gets one row for each distinct call. Any other hang gets one row, for the call that most ranks
+    wait in.
+    """
+    calls = {rank: waits.calls[rank] for rank in waits.waiting if rank in waits.calls}
+    if waits.cause is Cause.MISMATCH and calls:
         sides: dict[str, list[int]] = {}
         for rank, call in calls.items():
             sides.setdefault(in_call(call), []).append(rank)
         largest = sorted(sides.items(), key=lambda side: -len(side[1]))[:LISTED]
         return [("waiting", f"{name_ranks(ranks)} {text}") for text, ranks in largest]
-    if not blame.waiting:
+    if not waits.waiting:
         return []
-    missed = {rank: call for rank, call in calls.items() if call.group in blame.missed and not call.is_transfer}
+    missed = {rank: call for rank, call in calls.items() if call.group in waits.missed and not call.is_transfer}
     texts = [str(call) for call in missed.values()] or [
-        str(calls.get(rank) or waiting_in.get(rank) or "a collective") for rank in blame.waiting
+        str(calls.get(rank) or waiting_in.get(rank) or "a collective") for rank in waits.waiting
     ]
-    if blame.cause is Cause.DEVICE:
-        return [("waiting", plural(len(blame.waiting), "other rank"))]
+    if waits.cause is Cause.DEVICE:
+        return [("waiting", plural(len(waits.waiting), "other rank"))]
     text, count = Counter(texts).most_common(1)[0]
     row = f"{plural(count, 'rank')} in {text}"
-    if missed and blame.late:
-        row += f", which {name_ranks(blame.late)} never entered"
-    rest = len(blame.waiting) - count
+    if missed and waits.late:
+        row += f", which {name_ranks(waits.late)} never entered"
+    rest = len(waits.waiting) - count
     return [("waiting", row + (f"; {rest:,} more in other calls" if rest else ""))]

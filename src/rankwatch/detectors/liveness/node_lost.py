@@ -1,4 +1,4 @@
-"""`node_lost`: a node's agent has gone silent while it had ranks at work."""
+"""`node_lost`: a node's agent has stopped reporting while its ranks were running."""
 
 from collections.abc import Sequence
 
@@ -18,7 +18,8 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undeci
     known = [finding for finding in open_findings if finding.kind is Kind.NODE_LOST]
     named = {rank for finding in known for rank in finding.ranks}
     ends = abnormal_ends(job)
-    # A job that is over can't wait out the silence. Its ranks' broken connections are proof enough.
+    # Once the job is over, there is no time to wait for `NODE_LOST_SECONDS`. A node that hasn't reported since the
+    # other ranks lost their connections counts as lost.
     cut_at = ends[0].at if job.is_over and ends and ends[0].part in (Part.CUT_OFF, Part.FAILED) else None
     lost = [
         record

@@ -1,4 +1,4 @@
-"""`not_measuring`: the monitor can't see something that it should, and says so in place of guessing."""
+"""`not_measuring`: rankwatch can't measure something that it should, and reports that instead of guessing."""
 
 import math
 from collections.abc import Sequence

@@ -1,6 +1,7 @@
-"""Tells a job that was stopped or killed as a whole from one in which a rank failed first.
+"""Distinguishes a job that was stopped or killed from outside from one in which a rank failed first.
 
-When every process gets a signal, one rank still dies first, and its peers may live to see their connections break.
+Even when every process gets the signal, one rank dies first, and its peers may report broken connections. That rank
+must not be blamed.
 """
 
 import signal
@@ -8,14 +9,15 @@ import signal
 from rankwatch.state.job import Job
 from rankwatch.state.rank_exit import Part, RankExit
 
-# How long before and after a signal to the whole node a rank may be seen to end of it. The sender goes through the
-# processes one by one, and an agent looks for signals once a report. A rank needs seconds to free its GPU's memory.
+# A rank's exit is put down to a signal to its node if it is seen from this long before the signal to this long after.
+# Before, since the sender signals processes one by one and the agent checks only once per report. After, since a rank
+# needs seconds to free its GPU memory.
 BEFORE_SECONDS, AFTER_SECONDS = 2.0, 10.0
-TOGETHER_SECONDS = 1.0  # With no launcher to go by, SIGKILLs this close together are taken for one.
+TOGETHER_SECONDS = 1.0  # If the launcher's exit is unknown, SIGKILLs this close together count as one.
 
 
 def present_ends(job: Job) -> list[RankExit]:
-    """The abnormal ends of the ranks' latest processes, earliest first."""
+    """The abnormal exits of the ranks' current processes, earliest first."""
     ends = [
         end
         for rank, end in job.rank_exits.items()
@@ -25,7 +27,7 @@ def present_ends(job: Job) -> list[RankExit]:
 
 
 def job_signal(job: Job, ends: list[RankExit]) -> int | None:
-    """The signal that reached every node of the job as its first rank ended, if that rank may have died of it."""
+    """The signal that every node received when the first rank exited, if that rank may have died of it."""
     first = ends[0]
     if first.ending.oom_killed:
         return None
@@ -42,7 +44,7 @@ def job_signal(job: Job, ends: list[RankExit]) -> int | None:
 
 
 def killed_with(job: Job, culprit: RankExit, ends: list[RankExit]) -> list[RankExit]:
-    """The ranks of the culprit's node, if they were all killed with their launcher. Other nodes were not."""
+    """The exits on the culprit's node, if one SIGKILL ended that node's launcher and all its ranks."""
     if culprit.ending.failure or culprit.ending.oom_killed or culprit.ending.signal not in (signal.SIGKILL, None):
         return []
     return [end for end in ends if end.agent == culprit.agent] if _was_killed(job, culprit.agent, ends) else []
@@ -62,6 +64,7 @@ def _was_killed(job: Job, agent: str, ends: list[RankExit]) -> bool:
 
 
 def _stop_signal(job: Job, agent: str, first: RankExit) -> int | None:
+    """The stop signal that this node received around the time of the first exit, if any."""
     node = job.nodes.get(agent)
     if node is None or (received := node.report.stop_signal) is None:
         return None

@@ -1,4 +1,4 @@
-"""Where each rank of a live job stands in its collectives, from its slot and from what it said when asked."""
+"""Works out which ranks of a live job wait for which, from their slots and snapshots."""
 
 from collections.abc import Collection, Mapping
 from weakref import WeakKeyDictionary
@@ -8,23 +8,24 @@ from rankwatch.schema.rank import UNCOUNTED
 from rankwatch.schema.stack_request import Account, RankSnapshot
 from rankwatch.state.job import Job
 
-_NO_ACCOUNT = Account()
-# The last answer for each job, with snapshots and without, after the moves and snapshots that it was for. Finding one
-# takes 20 µs a rank, and in a hang nothing moves.
-_answers: WeakKeyDictionary[Job, dict[bool, tuple[int, Mapping[int, RankSnapshot], Blame]]] = WeakKeyDictionary()
+_NO_SELF_REPORT = Account()
+# Caches each job's last result, with snapshots and without, along with the change count and snapshots that it was
+# computed from. Computing one takes 20 µs a rank, and the inputs don't change during a hang.
+_cache: WeakKeyDictionary[Job, dict[bool, tuple[int, Mapping[int, RankSnapshot], Blame]]] = WeakKeyDictionary()
 
 
 def who_waits(job: Job, snapshots: Mapping[int, RankSnapshot], timed_out: Collection[int] = ()) -> Blame:
+    """Which ranks are late and which wait for them. Ranks in `timed_out` count as waiting in a collective."""
     if timed_out:
-        return _follow(job, snapshots, set(timed_out))
-    answers = _answers.setdefault(job, {})
-    last = answers.get(bool(snapshots))
+        return _analyse(job, snapshots, set(timed_out))
+    cached = _cache.setdefault(job, {})
+    last = cached.get(bool(snapshots))
     if last is None or last[0] != job.moves or (snapshots and last[1] is not snapshots):
-        last = answers[bool(snapshots)] = job.moves, snapshots, _follow(job, snapshots, ())
+        last = cached[bool(snapshots)] = job.moves, snapshots, _analyse(job, snapshots, ())
     return last[2]
 
 
-def _follow(job: Job, snapshots: Mapping[int, RankSnapshot], timed_out: Collection[int]) -> Blame:
+def _analyse(job: Job, snapshots: Mapping[int, RankSnapshot], timed_out: Collection[int]) -> Blame:
     uncounted = {
         group.key
         for record in job.rank_records
@@ -35,7 +36,7 @@ def _follow(job: Job, snapshots: Mapping[int, RankSnapshot], timed_out: Collecti
     positions, sizes = [], {}
     for record in job.rank_records:
         rank, report, groups = record.rank, record.report, record.info.groups
-        account = (snapshots[rank].account if rank in snapshots else None) or _NO_ACCOUNT
+        account = (snapshots[rank].account if rank in snapshots else None) or _NO_SELF_REPORT
         enqueued = {g.key: count for g, count in zip(groups, report.sequences, strict=False) if g.key not in uncounted}
         for group in groups:
             sizes[group.key] = group.size

@@ -1,4 +1,7 @@
-"""`rank_lost`: the rank that failed first. The first to exit is often a bystander, so class counts before time."""
+"""`rank_lost`: finds the rank that failed first.
+
+The first rank to exit is often only a victim, so how each rank ended counts for more than when.
+"""
 
 import re
 import signal
@@ -14,10 +17,10 @@ from rankwatch.schema.phases import Phase
 from rankwatch.state.job import Job
 from rankwatch.state.rank_exit import Part, RankExit
 
-SETTLE_SECONDS = 1.0  # So that every node has told of its ranks, which agents do at once.
-AFTERMATH_SECONDS = 2.0  # Later than this after a first end, a SIGKILL is the launcher's clean-up.
+SETTLE_SECONDS = 1.0  # Wait this long after the first exit, for the other nodes' reports. Agents send exits at once.
+CLEANUP_AFTER_SECONDS = 2.0  # A SIGKILL this long after the first exit is the launcher cleaning up.
 TIE_SECONDS = 0.05  # Ends this close together can't be put in order.
-MAX_ERROR_SHOWN = 300
+MAX_ERROR_SHOWN = 300  # Characters, so that an error takes at most a few lines of the console.
 
 _SIGNAL_ADVICE: dict[int | None, str] = {
     signal.SIGKILL: "Something outside the process killed it: look at dmesg, and at the scheduler's limits and log.",
@@ -31,8 +34,8 @@ _NATIVE_ADVICE = "Native code crashed. Rerun with PYTHONFAULTHANDLER=1 to see th
 def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undecided:
     known = [finding for finding in open_findings if finding.kind is Kind.RANK_LOST]
     if not job.rank_exits:  # A restarted hub has yet to hear from the ranks.
-        unheard = (not record.is_fresh(job.now) or not record.report.steps for record in job.rank_records)
-        return UNDECIDED if known and any(unheard) else []
+        not_back = (not record.is_fresh(job.now) or not record.report.steps for record in job.rank_records)
+        return UNDECIDED if known and any(not_back) else []
     ends = abnormal_ends(job)
     if not ends or any(end.in_hang for end in ends):
         return []
@@ -42,18 +45,19 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undeci
 
 
 def judge_ends(job: Job, ends: list[RankExit], known: list[Finding]) -> list[Finding]:
-    """The finding that these ends call for. It is `known` while it is too early to say."""
-    # After a restart the ends are the last attempt's, whose ranks are absent. A dead node's were never heard to end.
+    """The findings for these abnormal exits. Returns the open ones, `known`, if it is too early to decide."""
+    # After a restart the exits belong to the previous attempt, whose ranks are in `job.absent`. Those on a dead node
+    # never reported an exit, so they still look alive.
     peers = (
         job.rank_records
         if job.attempt.rank_exits
-        else [*job.rank_records, *(t for t in job.absent.values() if t.report.alive)]
+        else [*job.rank_records, *(record for record in job.absent.values() if record.report.alive)]
     )
     all_heard = all(record.seen_at >= ends[0].at or record.rank in job.rank_exits for record in peers)
     culprits = _own_failures(ends, all_heard=all_heard)
     if (sent := outside_stop.job_signal(job, ends)) and (sent == signal.SIGKILL or not culprits):
         return []
-    if culprits := culprits or _left_without_a_word(job, ends):
+    if culprits := culprits or _silent_exits(job, ends):
         others = [end for end in outside_stop.killed_with(job, culprits[0], ends) if end not in culprits]
         return [_finding(job, culprits + others)]
     all_known = all_heard and (len(job.rank_records) == job.world_size or job.is_over)
@@ -61,35 +65,39 @@ def judge_ends(job: Job, ends: list[RankExit], known: list[Finding]) -> list[Fin
 
 
 def abnormal_ends(job: Job) -> list[RankExit]:
+    """The exits of ranks that didn't finish normally, earliest first."""
     return sorted((end for end in job.rank_exits.values() if end.part is not Part.FINISHED), key=lambda end: end.at)
 
 
 def _own_failures(ends: list[RankExit], *, all_heard: bool) -> list[RankExit]:
+    """The first rank that failed for a reason of its own, and all that failed in the same way."""
     first = ends[0]
 
-    def counts(end: RankExit) -> bool:
+    def is_own_failure(end: RankExit) -> bool:
         if end.ending.signal == signal.SIGABRT and not end.ending.failure and not all_heard:
             return False  # NCCL aborts a rank whose peer's node has died.
-        in_aftermath = end.at - first.at > AFTERMATH_SECONDS
+        is_during_cleanup = end.at - first.at > CLEANUP_AFTER_SECONDS
         killed = end.ending.signal == signal.SIGKILL and not end.ending.failure and not end.ending.oom_killed
-        return not (in_aftermath and (killed or first.part in (Part.STOPPED, Part.TIMED_OUT)))
+        return not (is_during_cleanup and (killed or first.part in (Part.STOPPED, Part.TIMED_OUT)))
 
-    failed = [end for end in ends if end.part is Part.FAILED and counts(end)]
-    return [end for end in failed if _manner(end) == _manner(failed[0])]
+    failed = [end for end in ends if end.part is Part.FAILED and is_own_failure(end)]
+    return [end for end in failed if _failure_signature(end) == _failure_signature(failed[0])]
 
 
-def _manner(end: RankExit) -> object:
+def _failure_signature(end: RankExit) -> object:
+    """A key that is equal for ranks that failed in the same way: exception type and line, or signal and status."""
     failure = end.ending.failure
     return (failure.error.partition(":")[0], failure.where) if failure else (end.ending.signal, end.ending.status)
 
 
-def _left_without_a_word(job: Job, ends: list[RankExit]) -> list[RankExit]:
-    """With no error of a rank's own to go by, the peers' broken connections show that one left early."""
+def _silent_exits(job: Job, ends: list[RankExit]) -> list[RankExit]:
+    """The ranks that exited early with no error of their own, as shown by their peers' broken connections."""
     cut_off = [end for end in ends if end.part is Part.CUT_OFF]
     killed = [end for end in ends if end.part in (Part.VANISHED, Part.STOPPED) and not end.ending.failure]
     first = killed[0] if killed and killed[0].at <= ends[0].at + TIE_SECONDS else None
     if first is not None and not first.ending.asked_to_stop:
-        # A launcher or a scheduler stops all of a node's ranks together, so none is left to notice.
+        # A launcher or scheduler stops all of a node's ranks together. So if a rank on the same node lived to see its
+        # connection break, this one was killed alone.
         noticed = any(end.agent == first.agent for end in cut_off)
         alone = all(end.at - first.at > TIE_SECONDS for end in killed[1:])
         if noticed or (alone and first.part is Part.VANISHED):
@@ -98,7 +106,7 @@ def _left_without_a_word(job: Job, ends: list[RankExit]) -> list[RankExit]:
         return []
     gone = [end for end in job.rank_exits.values() if end.part in (Part.FINISHED, Part.STOPPED)]
     early = [end for end in gone if end.report.phase is Phase.EXIT and not end.ending.asked_to_stop]
-    # A peer may catch its broken connection and leave cleanly.
+    # Prefer ranks with no exception: a peer may catch its connection error and then exit cleanly.
     return [end for end in early if not end.ending.failure] or early[:1]
 
 
@@ -171,6 +179,7 @@ def _explain(end: RankExit) -> tuple[str, str, str]:
 
 
 def _connection_lost(ends: list[RankExit]) -> Finding:
+    """The finding for ranks that lost their connections with no culprit in sight."""
     first = ends[0]
     assert first.ending.failure is not None
     return Finding(

@@ -1,7 +1,7 @@
-"""Follows who waits for whom through every process group. It serves live ranks and saved dumps alike.
+"""Works out which ranks wait for which, across all process groups. Used for live jobs and for saved dumps.
 
-On a GPU a victim's host isn't blocked in the collective, but somewhere past it. So this goes by what each rank has
-enqueued and, where its Flight Recorder has answered, by what has completed.
+With NCCL, a waiting rank's CPU isn't blocked in the collective, but somewhere after it. So this compares the sequence
+numbers that each rank has enqueued and, where Flight Recorder data is available, those that have completed.
 """
 
 from collections import Counter
@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from rankwatch.schema.flight import Call, Flight
 
-# No rank can complete one of these before every member's device has played its part.
+# No rank can complete one of these collectives until every member's GPU has joined it.
 _NEED_EVERYONE = ("all_reduce", "allreduce", "all_gather", "allgather", "reduce_scatter", "all_to_all", "barrier")
 
 Side = tuple[str, int, str, str | None]  # A group, a sequence number, and the operation and size where known.
@@ -27,25 +27,33 @@ class Cause(str, Enum):
 
 
 class Position(NamedTuple):
+    """How far one rank has got in its collectives."""
+
     rank: int
-    enqueued: Mapping[str, int]  # For each group that it is in.
+    enqueued: Mapping[str, int]  # The last sequence number, by process group.
     flight: Flight | None = None
-    waiting_in: str | None = None  # What its host is blocked in.
-    device_waits: bool | None = None
+    waiting_in: str | None = None  # The call that its CPU thread is blocked in.
+    device_waits: bool | None = None  # Whether its GPU is waiting for other ranks. None if unknown.
     out_of_data: bool = False
 
 
 @dataclass(frozen=True)
 class Blame:
+    """Which ranks hold the job up (`late`), why, and which only wait for them."""
+
     cause: Cause
     late: tuple[int, ...]  # Empty if no rank stands out.
     waiting: tuple[int, ...]
-    calls: Mapping[int, Call] = field(default_factory=dict)  # The oldest unfinished one of each rank that has any.
+    calls: Mapping[int, Call] = field(default_factory=dict)  # Each rank's oldest unfinished call, if it has one.
     missed: frozenset[str] = frozenset()  # The groups in which a late rank is behind.
 
 
 def follow(positions: Sequence[Position], sizes: Mapping[str, int], silent: Collection[int] = ()) -> Blame:
-    """`silent` are ranks of which nothing is known. They are blamed if nothing else explains the wait."""
+    """Find the ranks that the others wait for.
+
+    `sizes` gives each process group's size. `silent` lists ranks of which nothing is known, which are blamed only if
+    nothing else explains the wait.
+    """
     least: dict[str, int] = {}
     most: dict[str, int] = {}
     for position in positions:
@@ -58,29 +66,30 @@ def follow(positions: Sequence[Position], sizes: Mapping[str, int], silent: Coll
     def behind(position: Position) -> list[str]:
         return [group for group, n in position.enqueued.items() if n == least[group] < most[group]]
 
-    def blame(cause: Cause, late: Collection[int]) -> Blame:
+    def analysis(cause: Cause, late: Collection[int]) -> Blame:
         late = set(late)
         missed = frozenset(group for position in positions if position.rank in late for group in behind(position))
         return Blame(cause, tuple(sorted(late)), tuple(p.rank for p in waiting if p.rank not in late), calls, missed)
 
-    if overtaken := _overtaken(positions):
-        return blame(Cause.DEVICE, overtaken)
+    if stuck := _stuck_in_completed_collective(positions):
+        return analysis(Cause.DEVICE, stuck)
     busy = {position.rank for position in waiting}
     if free := [position for position in positions if position.rank not in busy]:
-        # Where the numbers single out nobody, as with send and receive, what the hosts are doing is all there is.
+        # If the sequence numbers show no rank behind, as with send and recv, blame all that aren't waiting.
         late = [position for position in free if behind(position)] or free
         on_device = all(position.device_waits is False for position in late)
-        return blame(Cause.DEVICE if on_device else Cause.BLOCKED, [position.rank for position in late])
+        return analysis(Cause.DEVICE if on_device else Cause.BLOCKED, [position.rank for position in late])
     computing = [position.rank for position in positions if position.device_waits is False]
     if computing and any(position.device_waits for position in positions):
-        return blame(Cause.DEVICE, computing)
-    odd = _odd_ones(positions, calls, sizes, trust_absence=not silent)
+        return analysis(Cause.DEVICE, computing)
+    odd = _mismatched_ranks(positions, calls, sizes, trust_absence=not silent)
     if odd is not None:
-        return blame(Cause.MISMATCH, odd)
-    return blame(Cause.BLOCKED, silent) if silent else blame(Cause.TRANSPORT, ())
+        return analysis(Cause.MISMATCH, odd)
+    return analysis(Cause.BLOCKED, silent) if silent else analysis(Cause.TRANSPORT, ())
 
 
 def _oldest_call(position: Position, least: Mapping[str, int]) -> Call | None:
+    """A rank's oldest unfinished call, from its Flight Recorder or else inferred from the sequence numbers."""
     if position.flight is not None:
         return next(iter(position.flight.pending), None)
     ahead = next((group for group, sequence in position.enqueued.items() if sequence > least[group]), None)
@@ -89,10 +98,10 @@ def _oldest_call(position: Position, least: Mapping[str, int]) -> Call | None:
     return Call(group=ahead, sequence=least[ahead] + 1, name=position.waiting_in or "a collective")
 
 
-def _overtaken(positions: Sequence[Position]) -> list[int]:
-    """The ranks that are still in a collective which a peer has completed.
+def _stuck_in_completed_collective(positions: Sequence[Position]) -> list[int]:
+    """The ranks that are still in a collective which a peer has completed, so their GPU is stuck.
 
-    A number past all that the rank has enqueued can't be that of such a collective: it counts sends and receives.
+    A completed number above all that the rank has enqueued is ignored, since it counts sends and receives.
     """
     flights = {position.rank: position.flight for position in positions if position.flight}
     completed: dict[str, int] = {}
@@ -110,21 +119,26 @@ def _overtaken(positions: Sequence[Position]) -> list[int]:
     ]
 
 
-def _odd_ones(
+def _mismatched_ranks(
     positions: Sequence[Position], calls: Mapping[int, Call], sizes: Mapping[str, int], *, trust_absence: bool
 ) -> list[int] | None:
-    """Every rank waits. None if they agree on what for, and empty if they don't and no side is the odd one."""
+    """Look for a collective mismatch when every rank is waiting, and return the ranks that made the odd call.
+
+    Returns None if there is no mismatch, and an empty list if there is one but no side stands out. With
+    `trust_absence`, a member that is missing from a collective is evidence of a mismatch.
+    """
     sides: dict[Side, list[Position]] = {}
     for position in positions:
         if (call := calls.get(position.rank)) and not call.is_transfer:
             side = call.group, call.sequence, call.name if position.flight else "", call.size
             sides.setdefault(side, []).append(position)
     versions = Counter(side[:2] for side in sides if side[2])
-    attendance = Counter((call.group, call.sequence) for call in calls.values() if not call.is_transfer)
+    ranks_in_call = Counter((call.group, call.sequence) for call in calls.values() if not call.is_transfer)
     suspects = {side: members for side, members in sides.items() if side[2] and versions[side[:2]] > 1}
     if not suspects:
-        # A collective that all its members are in should have completed, and the rest may only be queued behind it.
-        if not sides or not trust_absence or any(n >= sizes.get(group, 2) for (group, _), n in attendance.items()):
+        # If all members are in one collective, it should have completed. That is no mismatch, and the other calls may
+        # only be queued behind it.
+        if not sides or not trust_absence or any(n >= sizes.get(group, 2) for (group, _), n in ranks_in_call.items()):
             return None
         suspects = sides
 

@@ -15,8 +15,8 @@ from rankwatch.state.job import Job
 from rankwatch.state.step_times import lower_median
 from rankwatch.state.window import Floats, column
 
-NEARLY_ALL = 0.8
-EXPLAINS = 0.5  # A cause must account for this much of the excess.
+NEARLY_ALL = 0.8  # If one phase has this share of the excess, the summary names only that phase.
+MIN_EXPLAINED_SHARE = 0.5  # A cause must account for this much of the excess.
 
 _BY_CAUSE = {
     "gc": "Call gc.freeze() after set-up, or turn the collector off and run it on all ranks in the same step.",
@@ -38,8 +38,8 @@ Excess = Callable[[Floats], float]  # How much more of a quantity the slow ranks
 @dataclass(frozen=True)
 class Explanation:
     phase: Phase
-    excess_seconds: float  # In that phase,
-    total_seconds: float  # and in all.
+    excess_seconds: float  # The extra time per step in that phase.
+    total_seconds: float  # The extra time per step in all phases.
     cause: str | None
     advice: str
     details: tuple[tuple[str, str], ...]
@@ -52,15 +52,20 @@ class Explanation:
 
 
 def explain(job: Job, slow: tuple[int, ...], peer: int | None, excess: Excess) -> Explanation:
+    """Find the phase in which the `slow` ranks lose most time, the cause if one is known, and the advice.
+
+    `peer` is a healthy rank to compare with, if there is one.
+    """
     step_times = job.step_times
     by_phase = {phase: excess(step_times.phase(phase)) for phase in OWN_PHASES}
     phase = max(by_phase, key=by_phase.__getitem__)
     on_device = job.ranks[slow[0]].info.gpu_uuid is not None and (
-        excess(step_times.column(column(phase) - Column.PHASES + Column.HOST_BOUND)) < EXPLAINS * by_phase[phase]
+        excess(step_times.column(column(phase) - Column.PHASES + Column.HOST_BOUND))
+        < MIN_EXPLAINED_SHARE * by_phase[phase]
     )
     cause, reason = _cause(job, slow, peer, phase, excess, on_device=on_device) or (None, None)
     evidence: dict[str, Any] = {"excess_seconds": {phase.value: seconds for phase, seconds in by_phase.items()}}
-    # A rank that lacks CPU, or whose GPU is slow, is slow at every line.
+    # Look for a source line, unless the rank lacks CPU or its GPU is slow: then every line is slow.
     if not on_device and cause not in ("cpu_starved", "gpu_throttled"):
         evidence |= lead(slow[0], peer, by_phase[phase])
     return Explanation(
@@ -77,8 +82,9 @@ def explain(job: Job, slow: tuple[int, ...], peer: int | None, excess: Excess) -
 def _cause(
     job: Job, slow: tuple[int, ...], peer: int | None, phase: Phase, excess: Excess, *, on_device: bool
 ) -> tuple[str, str] | None:
+    """The first known cause that explains enough of the excess, with its description."""
     step_times = job.step_times
-    needed = EXPLAINS * excess(step_times.own)
+    needed = MIN_EXPLAINED_SHARE * excess(step_times.own)
     for cause, index, what in (
         ("compiling", Column.COMPILE_SECONDS, "compiling"),
         ("gc", Column.GC_SECONDS, "garbage collection"),
@@ -92,15 +98,19 @@ def _cause(
             return "more_work", f"its batches are {more:.0%} larger"
     if on_device or not job.ranks[slow[0]].info.gpu_uuid:
         throttled = [card for rank in slow if (card := job.card_of(job.ranks[rank])) and card.slowed_by]
-        if len(throttled) > EXPLAINS * len(slow):
+        if len(throttled) > MIN_EXPLAINED_SHARE * len(slow):
             return "gpu_throttled", f"GPU {throttled[0].index} is {throttling(throttled[0])}"
-    starved = _starved(job, slow[0], phase)
-    if not on_device and (starved - _starved(job, peer, phase)) * float(step_times.seconds[-8:].mean()) >= needed:
+    starved = _cpu_starved_ratio(job, slow[0], phase)
+    if (
+        not on_device
+        and (starved - _cpu_starved_ratio(job, peer, phase)) * float(step_times.seconds[-8:].mean()) >= needed
+    ):
         return "cpu_starved", f"it is ready to run and gets no CPU for {starved:.0%} of the time"
     return None
 
 
-def _starved(job: Job, rank: int | None, phase: Phase) -> float:
+def _cpu_starved_ratio(job: Job, rank: int | None, phase: Phase) -> float:
+    """The share of time that a rank is runnable but gets no CPU. In the data phase its loader workers count too."""
     if rank is None:
         return 0.0
     report = job.ranks[rank].report

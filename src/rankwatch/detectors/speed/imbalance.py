@@ -14,13 +14,16 @@ from rankwatch.state.job import Job
 from rankwatch.state.step_times import BLOCKS, StepTimes, blocks, severity_of
 from rankwatch.state.window import Floats
 
-MIN_ROWS, MIN_SECONDS, MOST_ROWS = 24, 10.0, 128
-# Shares of the step. The slowest of a thousand healthy ranks is some percent behind their mean, and no split of
-# layers into stages is exact. With no cause to show, only a large loss is more than noise.
+MIN_ROWS, MIN_SECONDS, MAX_ROWS = 24, 10.0, 128  # Enough steps for different ranks to be last, and a cap on the cost.
+# The least loss to report, as a share of the step, with a known cause and without one. The slowest of a thousand
+# healthy ranks is a few percent behind their mean, and no split of layers into stages is exact. So with no known cause,
+# only a large loss is more than noise.
 EXPLAINED_SHARE, UNEXPLAINED_SHARE = 0.08, 0.15
-STILL_OPEN = 0.6  # Of those.
-FOLLOWS_SIZE = 0.6  # The correlation of a rank's time with its batch's size.
-PASSES_AGREE = 0.9  # That of forward with backward, which marks uneven lengths even in batches packed to one size.
+STILL_OPEN_SCALE = 0.6  # Scales both shares while a finding is open, so that it doesn't flap.
+MIN_SIZE_CORRELATION = 0.6  # Uneven batches are the cause if a rank's time correlates this well with its batch size.
+# They are also the cause if forward and backward times correlate this well. That reveals uneven sequence lengths even
+# in batches packed to one size.
+MIN_PASS_CORRELATION = 0.9
 
 _ADVICE = {
     "uneven_batches": "Give the ranks equal work in each step: bucket samples by length, or balance packed batches.",
@@ -34,26 +37,24 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undeci
     step_times = job.step_times
     before = first_of(Kind.IMBALANCE, open_findings)
     least = step_times.rows_covering(MIN_SECONDS, MIN_ROWS)
-    if len(step_times) < least or any(
-        f.kind is Kind.STRAGGLER and f.severity is Severity.WARNING for f in open_findings
-    ):
+    has_straggler = any(each.kind is Kind.STRAGGLER and each.severity is Severity.WARNING for each in open_findings)
+    if len(step_times) < least or has_straggler:
         return UNDECIDED
-    rows = min(len(step_times), max(least, MOST_ROWS))
+    rows = min(len(step_times), max(least, MAX_ROWS))
     own, seconds = step_times.own[:, -rows:], float(step_times.seconds[-rows:].mean())
-    bar = seconds * (STILL_OPEN if before else 1.0)
-    if (own.max(axis=0) - own.mean(axis=0)).mean() < EXPLAINED_SHARE * bar:
+    base_seconds = seconds * (STILL_OPEN_SCALE if before else 1.0)
+    if (own.max(axis=0) - own.mean(axis=0)).mean() < EXPLAINED_SHARE * base_seconds:
         return []
     levels = {role: own[members].mean(axis=0) for role, members in step_times.roles.items()}
     stages = [role for role in levels if role.startswith("stage")]
     heavy = max(stages or levels, key=lambda role: levels[role].mean())
     by_stage = levels[heavy] - np.mean([levels[role] for role in stages or [heavy]], axis=0)
-    # With each rank's own mean taken out, what is left is who happens to be last.
+    # Subtracting each rank's own mean leaves the delay from whichever rank happens to be last in each step.
     by_chance = _deviations(step_times, own)[step_times.roles[heavy]].max(axis=0)
-    is_staged = min(_always(by_stage), float(by_stage[-BLOCKS:].mean())) >= EXPLAINED_SHARE * bar
-    cause = _cause(step_times, rows) if _always(by_chance) >= EXPLAINED_SHARE * bar else None
-    is_uneven = _always(by_chance) >= (EXPLAINED_SHARE if cause else UNEXPLAINED_SHARE) * bar and _rotates(
-        step_times, own, heavy
-    )
+    is_staged = min(_sustained(by_stage), float(by_stage[-BLOCKS:].mean())) >= EXPLAINED_SHARE * base_seconds
+    cause = _cause(step_times, rows) if _sustained(by_chance) >= EXPLAINED_SHARE * base_seconds else None
+    min_loss = (EXPLAINED_SHARE if cause else UNEXPLAINED_SHARE) * base_seconds
+    is_uneven = _sustained(by_chance) >= min_loss and _last_rank_varies(step_times, own, heavy)
     if not (is_staged or is_uneven) or not job.peer_groups.sees_waiting:
         return []
     staged, uneven = float(by_stage.mean()) * is_staged, float(by_chance.mean()) * is_uneven
@@ -80,12 +81,13 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undeci
     ]
 
 
-def _always(lost: Floats) -> float:
+def _sustained(lost: Floats) -> float:
+    """The loss that is present throughout the window: the smallest of its blocks' means."""
     return min(float(block.mean()) for block in blocks(lost))
 
 
 def _deviations(step_times: StepTimes, values: Floats) -> Floats:
-    """From the peers' mean in the step, and from the rank's own mean."""
+    """The values minus the peers' mean in each step, and then minus each rank's own mean."""
     result = values.copy()
     for members in step_times.roles.values():
         result[members] -= values[members].mean(axis=0)
@@ -93,16 +95,19 @@ def _deviations(step_times: StepTimes, values: Floats) -> Floats:
     return result
 
 
-def _rotates(step_times: StepTimes, own: Floats, role: str) -> bool:
-    """One rank that is late every few steps is a straggler, even before it is named as one."""
+def _last_rank_varies(step_times: StepTimes, own: Floats, role: str) -> bool:
+    """Whether the delay is spread over several ranks.
+
+    One rank that is late every few steps is a straggler instead, even before that detector reports it.
+    """
     own = own[step_times.roles[role]]
-    lead = own.max(axis=0) - own.mean(axis=0)
-    by_rank = np.bincount(own.argmax(axis=0), weights=lead)
+    delay = own.max(axis=0) - own.mean(axis=0)
+    by_rank = np.bincount(own.argmax(axis=0), weights=delay)
     return bool(by_rank.max() < (0.4 + 0.8 / len(own)) * by_rank.sum())
 
 
 def _cause(step_times: StepTimes, rows: int) -> str | None:
-    own, work, collecting, forward, backward = (
+    own, work, gc_seconds, forward, backward = (
         _deviations(step_times, values[:, -rows:])
         for values in (
             step_times.own,
@@ -112,9 +117,9 @@ def _cause(step_times: StepTimes, rows: int) -> str | None:
             step_times.phase(Phase.BACKWARD),
         )
     )
-    if np.abs(collecting).sum() >= np.abs(own).sum() / 2:
+    if np.abs(gc_seconds).sum() >= np.abs(own).sum() / 2:
         return "gc"
-    if _correlation(own, work) >= FOLLOWS_SIZE or _correlation(forward, backward) >= PASSES_AGREE:
+    if _correlation(own, work) >= MIN_SIZE_CORRELATION or _correlation(forward, backward) >= MIN_PASS_CORRELATION:
         return "uneven_batches"
     return None
 
@@ -126,12 +131,14 @@ def _correlation(first: Floats, second: Floats) -> float:
 
 
 def _uneven_phase(step_times: StepTimes, rows: int) -> Phase:
+    """The phase that varies most between peers from step to step."""
     return max(
         OWN_PHASES, key=lambda phase: _deviations(step_times, step_times.phase(phase)[:, -rows:]).max(axis=0).mean()
     )
 
 
 def _heavy_phase(step_times: StepTimes, rows: int, role: str) -> Phase:
+    """The phase in which this pipeline stage most exceeds the mean of all ranks."""
     members = step_times.roles[role]
     return max(
         OWN_PHASES, key=lambda p: step_times.phase(p)[members, -rows:].mean() - step_times.phase(p)[:, -rows:].mean()

@@ -11,15 +11,16 @@ from rankwatch.schema.phases import Phase
 from rankwatch.state.job import Job
 from rankwatch.state.step_times import blocks
 
-SHARE, STILL_OPEN_SHARE = 0.25, 0.20
-MIN_ROWS, MIN_SECONDS = 16, 10.0  # Longer than a slowdown needs, which is the better finding where there is a past.
+SHARE, STILL_OPEN_SHARE = 0.25, 0.20  # Of the step, to open a finding and to keep it open. The gap avoids flapping.
+MIN_ROWS, MIN_SECONDS = 16, 10.0  # Longer than `slowdown` needs, so that it reports first if loading used to be fast.
 
 
 def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undecided:
     step_times = job.step_times
     before = first_of(Kind.INPUT_BOUND, open_findings)
     rows = step_times.rows_covering(MIN_SECONDS, MIN_ROWS)
-    if len(step_times) < rows or any(f.kind is Kind.SLOWDOWN and f.phase is Phase.DATA for f in open_findings):
+    has_slowdown = any(each.kind is Kind.SLOWDOWN and each.phase is Phase.DATA for each in open_findings)
+    if len(step_times) < rows or has_slowdown:
         return UNDECIDED
     data, seconds = step_times.phase(Phase.DATA)[:, -rows:], step_times.seconds[-rows:]
     if data[0].sum() < STILL_OPEN_SHARE * seconds.sum():

@@ -1,4 +1,4 @@
-"""Tests which ranks are late again and again, beyond what their peers' noise explains."""
+"""Finds ranks whose own work repeatedly takes longer than their peers', by more than noise explains."""
 
 from dataclasses import dataclass
 
@@ -8,37 +8,42 @@ from numpy.typing import NDArray
 from rankwatch.state.step_times import BLOCKS, Indices, StepTimes, lower_median
 from rankwatch.state.window import Floats
 
-MIN_SECONDS = 4.0  # With fast steps, a neighbour's hiccup can last for many of them.
-WELL_SECONDS, WELL_PERIODS = 3.0, 3  # Mostly on time for both, a rank has recovered. A period is between late steps.
-MAX_PERIOD_ROWS = 20  # Rarer than this, it is a pause, such as an evaluation or a save that no hook could see.
-BRIEF_ROWS = 128  # `MIN_SECONDS` of the shortest rows that a live job has, which are some 30 ms.
-JITTER_MEDIANS = 2.4  # With normal noise, nine in ten changes between steps are under so many times their median.
-SHORT_HISTORY_ROWS, MANY_RANKS = 24, 8  # With fewer of both, one rank can lead in all of them by chance.
+MIN_SECONDS = 4.0  # The shortest window. With fast steps, a brief disturbance on the node can span many steps.
+# A rank has recovered once it is mostly on time for this long and for this many periods. A period is the usual distance
+# between its late steps.
+RECOVERY_SECONDS, RECOVERY_PERIODS = 3.0, 3
+# Lateness that is rarer than once in this many rows is a pause, such as an evaluation or a checkpoint that no hook saw.
+MAX_PERIOD_ROWS = 20
+BRIEF_ROWS = 128  # The rows in `MIN_SECONDS` at the shortest that a live job has, about 30 ms each.
+JITTER_MEDIANS = 2.4  # With normal noise, 90% of step-to-step changes are under this many times their median.
+# With fewer rows and fewer ranks than these, one rank can be slowest in every row by chance.
+SHORT_HISTORY_ROWS, MANY_RANKS = 24, 8
 
 
 @dataclass(frozen=True)
-class Bar:
-    """What a rank must clear to be late."""
+class Thresholds:
+    """The thresholds that a rank must exceed to count as late."""
 
-    share: float  # Its excess, over its peers' own work.
-    sigmas: float  # Its excess, over the standard error.
-    evenness: float  # Its least late block, over its mean.
+    share: float  # Its extra time, as a share of its peers' own work.
+    sigmas: float  # Its extra time, in standard errors.
+    evenness: float  # Its extra time in its least late block, as a share of its mean extra time.
 
 
-# To be named, and then to stay named. The gap keeps a borderline rank from opening one finding after another.
-NAMED = Bar(share=0.055, sigmas=4.5, evenness=0.3)
-STILL_NAMED = Bar(share=0.03, sigmas=1.0, evenness=0.0)
+# The thresholds to enter a finding, and the lower ones to stay in it. The gap keeps a borderline rank from opening one
+# finding after another.
+TO_OPEN = Thresholds(share=0.055, sigmas=4.5, evenness=0.3)
+TO_STAY_OPEN = Thresholds(share=0.03, sigmas=1.0, evenness=0.0)
 
 
 @dataclass(frozen=True)
 class Lateness:
-    late: Indices  # Into `step_times.ranks`.
-    rows: int  # The window in which they are most evenly late, which is the one to measure in.
+    late: Indices  # Indices into `step_times.ranks`.
+    rows: int  # The length of the window in which they are most evenly late. Their cost is measured over it.
     evenness: float
 
 
 def find_late(step_times: StepTimes, named: NDArray[np.bool_]) -> Lateness | None:
-    """Try windows that double in length. `named` marks the ranks that are already in a finding."""
+    """Find the late ranks, trying windows that double in length. `named` marks ranks that are already in a finding."""
     shortest = -(-step_times.rows_covering(MIN_SECONDS, BLOCKS) // BLOCKS) * BLOCKS
     windows = [shortest << doublings for doublings in range(8) if shortest << doublings <= len(step_times)]
     if not windows:
@@ -47,7 +52,7 @@ def find_late(step_times: StepTimes, named: NDArray[np.bool_]) -> Lateness | Non
     for members in step_times.roles.values():
         if len(members) > 1:
             own = step_times.own if len(members) == len(step_times.ranks) else step_times.own[members]
-            evenness[:, members] = _test(step_times, own, windows, named[members])
+            evenness[:, members] = _evenness_if_late(step_times, own, windows, named[members])
     late = np.flatnonzero((evenness >= 0).any(axis=0))
     if not len(late):
         return None
@@ -56,91 +61,96 @@ def find_late(step_times: StepTimes, named: NDArray[np.bool_]) -> Lateness | Non
 
 
 def is_still_late(step_times: StepTimes, named: NDArray[np.bool_], excess_seconds: float, since_step: int) -> bool:
-    """Whether a named rank keeps a third of the excess that it was found with.
+    """Whether a rank in an open finding still has a third of the extra time that it was found with.
 
-    `find_late` compares means, so one long step of a peer can hide a straggler from it. That is no recovery. Here ranks
-    are compared step by step, and one in which the peers were slower takes back at most a third of the excess.
+    `find_late` compares means, so one long step of a peer can hide a straggler that hasn't recovered. This compares
+    step by step, and a step in which the peers were slower subtracts at most a third of the extra time.
     """
-    well_rows = step_times.rows_covering(WELL_SECONDS, BLOCKS - 1)
+    min_recovery_rows = step_times.rows_covering(RECOVERY_SECONDS, BLOCKS - 1)
     # A restarted job counts from 1 again.
     since = int(np.count_nonzero(step_times.step >= since_step)) or len(step_times)
-    rows = min(since, max(2 * well_rows, WELL_PERIODS * MAX_PERIOD_ROWS))
+    rows = min(since, max(2 * min_recovery_rows, RECOVERY_PERIODS * MAX_PERIOD_ROWS))
     if rows < BLOCKS or excess_seconds <= 0:
         return False
     for members in step_times.roles.values():
         if named[members].all() or not named[members].any():
             continue
         usual = lower_median(step_times.own[members[~named[members]], -rows:])
-        least = max(excess_seconds / 3, STILL_NAMED.share * float(np.median(usual)))
+        least = max(excess_seconds / 3, TO_STAY_OPEN.share * float(np.median(usual)))
         for own in step_times.own[members[named[members]], -rows:]:
             series = np.maximum(own - usual, -excess_seconds / 3)
-            if series.mean() <= least or not _recurs(series, well_rows):
+            if series.mean() <= least or not _recurs(series, min_recovery_rows):
                 continue
-            if series[-_recovery_rows(_without_spikes(series), well_rows) :].mean() > least:
+            if series[-_recovery_rows(_without_spikes(series), min_recovery_rows) :].mean() > least:
                 return True
     return False
 
 
 def _noise(own: Floats) -> float:
-    """The deviation of a typical rank's step. Successive differences are blind to a drift or a lasting shift."""
+    """The standard deviation of a typical rank's step. Uses successive differences, which ignore drifts and shifts."""
     rows: int = own.shape[1]
     if rows >= SHORT_HISTORY_ROWS or len(own) >= MANY_RANKS:
-        own = own - lower_median(own)  # What all ranks share is no noise between them.
+        own = own - lower_median(own)  # Remove the variation that all ranks share.
     deviations = np.sqrt(np.mean(np.diff(own, axis=1) ** 2, axis=1) / 2)
-    return float(lower_median(deviations)) * (1 + 4 / ((rows - 1) * (len(own) - 1)))  # Few values may agree by luck.
+    # Inflate an estimate from few values.
+    return float(lower_median(deviations)) * (1 + 4 / ((rows - 1) * (len(own) - 1)))
 
 
-def _test(step_times: StepTimes, own: Floats, windows: list[int], named: NDArray[np.bool_]) -> Floats:
+def _evenness_if_late(step_times: StepTimes, own: Floats, windows: list[int], named: NDArray[np.bool_]) -> Floats:
     """Each rank's evenness in each window, or -1 where it isn't late."""
     means = np.stack([own[:, -rows:].sum(axis=1) / rows for rows in windows], axis=1)
     usual = lower_median(means)
-    shares = np.where(named, STILL_NAMED.share, NAMED.share)[:, None]
+    shares = np.where(named, TO_STAY_OPEN.share, TO_OPEN.share)[:, None]
     result = np.full((len(windows), len(own)), -1.0)
     suspects = np.argwhere(means - usual > shares * usual)
     if not len(suspects):
         return result
     # More ranks give more chances of a fluke.
     noise = _noise(own) * (1 + np.log(len(own)) / 20)
-    well_rows = step_times.rows_covering(WELL_SECONDS, BLOCKS - 1)
+    min_recovery_rows = step_times.rows_covering(RECOVERY_SECONDS, BLOCKS - 1)
     typical = {
         index: own[means[:, index] <= usual[index], -windows[index] :].mean(axis=0) for index in set(suspects[:, 1])
     }
     for rank, index in suspects:
-        bar, rows = STILL_NAMED if named[rank] else NAMED, windows[index]
+        thresholds, rows = TO_STAY_OPEN if named[rank] else TO_OPEN, windows[index]
         series = own[rank, -rows:] - typical[index]
         levels = np.sort(series.reshape(BLOCKS, -1).mean(axis=1))
         evenness = max(float(levels[0] / levels.mean()), 0.0)
         # The worst block is left out, or one spike would lift a slightly slow rank over the bar.
         excess = levels[:-1].mean() - (usual[index] - typical[index].mean())
         error = noise * np.sqrt(2 / rows) * (1 + 4 / rows)  # A short window is far from normal.
-        # One spike would pass for the noise, and clear it.
+        # In a short history one spike would inflate the noise, and wrongly clear a rank that is in a finding.
         if named[rank] and len(step_times) < 2 * SHORT_HISTORY_ROWS:
             error = 0.0
-        least = bar.share * usual[index]
+        least = thresholds.share * usual[index]
         if step_times.tolerance.min_brief_excess and not named[rank] and rows < BRIEF_ROWS:
             # A rank that is late every few steps makes the job's steps jitter, but not its peers' own work.
             jitter = JITTER_MEDIANS * np.median(np.abs(np.diff(typical[index])))
             least = max(least, min(step_times.tolerance.min_brief_excess * usual[index], jitter))
-        if excess > max(least, bar.sigmas * error) and evenness >= bar.evenness and _recurs(series, well_rows):
+        if (
+            excess > max(least, thresholds.sigmas * error)
+            and evenness >= thresholds.evenness
+            and _recurs(series, min_recovery_rows)
+        ):
             result[index, rank] = evenness
     return result
 
 
-def _recurs(excess: Floats, well_rows: int) -> bool:
-    """Whether the rank is late often, and still."""
+def _recurs(excess: Floats, min_recovery_rows: int) -> bool:
+    """Whether the rank is late in many rows, not just a few, and has also been late recently."""
     ordered, rare = np.sort(excess), len(excess) // MAX_PERIOD_ROWS
     if ordered[rare : len(excess) - rare].mean() < excess.mean() / 4:  # Nearly all of it is in a few rows.
         return False
     excess = _without_spikes(excess)
-    return bool(excess[-_recovery_rows(excess, well_rows) :].mean() > excess.mean() / 3)
+    return bool(excess[-_recovery_rows(excess, min_recovery_rows) :].mean() > excess.mean() / 3)
 
 
 def _without_spikes(excess: Floats) -> Floats:
-    """A spike, the rank's own or a peer's, says nothing of recovery."""
+    """Clip the spikes, the rank's own and its peers', since they say nothing about recovery."""
     return np.clip(excess, 0, np.sort(excess)[-1 - len(excess) // MAX_PERIOD_ROWS])
 
 
-def _recovery_rows(excess: Floats, well_rows: int) -> int:
-    """For how many rows the rank must be on time. One that is late only every few steps needs more."""
+def _recovery_rows(excess: Floats, min_recovery_rows: int) -> int:
+    """How many rows the rank must be on time to have recovered. One that is late only every few steps needs more."""
     period = float((excess**2).mean()) / float(excess.mean()) ** 2
-    return max(well_rows, round(WELL_PERIODS * period))
+    return max(min_recovery_rows, round(RECOVERY_PERIODS * period))

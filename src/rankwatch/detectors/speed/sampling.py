@@ -1,6 +1,7 @@
-"""Finds the source line of a finding about speed, from stack samples.
+"""Finds the source line behind a speed finding, from py-spy stack samples.
 
-The suspect is compared with a healthy peer. Where it has none, it is compared with a sample of its own past.
+The slow rank is compared with a healthy peer. If it has none, it is compared with a baseline: samples of itself that
+were taken while the job was healthy.
 """
 
 import math
@@ -14,24 +15,25 @@ from rankwatch.schema.phases import Phase
 from rankwatch.schema.requests import Line, SampleStacks, StackSamples
 from rankwatch.state.job import Job
 
-MIN_SECONDS, MAX_SECONDS = 2, 120  # Of one round, which covers at least two steps.
+MIN_SECONDS, MAX_SECONDS = 2, 120  # Limits on one round of sampling, which covers at least two steps.
 LATE_SECONDS = 30.0  # How long an answer may take after its round. py-spy is slow to start on a busy node.
-MAX_ROUNDS = 5  # Each is twice as long as the last, and adds to its samples.
-SIGMAS = 3.0
+MAX_ROUNDS = 5  # Each round is twice as long as the last, and their samples add up.
+SIGMAS = 3.0  # A line's extra time must be this many standard errors, to rule out sampling noise.
 MIN_EXPLAINED = 0.25  # A line must account for this much of the excess.
-ONLY_LINE_SHARE = 0.9  # A line with this much of its phase is the place, even where the peer waits in the same line.
-PAST_AFTER_SECONDS, PAST_EVERY_SECONDS = 2.0, 600.0
-MAX_PAST_RANKS = 16
-# Lines that may block until the device has caught up.
-_READS_BACK = re.compile(
+ONLY_LINE_SHARE = 0.9  # A line with this share of its phase is reported, even if the peer spends as long in it.
+# When the baseline is first sampled, and how often it is renewed.
+BASELINE_AFTER_SECONDS, BASELINE_EVERY_SECONDS = 2.0, 600.0
+MAX_BASELINE_RANKS = 16  # One rank of each peer group is sampled for the baseline, up to this many.
+# Source lines that may synchronize with the GPU. Time spent in one is the GPU's, and not that line's.
+_SYNCS_DEVICE = re.compile(
     r"\.(item|cpu|tolist|numpy|nonzero|unique)\(|synchronize\(|\b(float|int|bool|print)\(|^(if|assert) "
 )
 ON_DEVICE = ("line", "none: the time is on the device, and the host only waits for it")
-_LINE_LABELS = ("line", "")  # Of the details that give the line's place and its source.
+_LINE_LABELS = ("line", "")  # The labels of the detail rows that hold the line's location and its source.
 
 
 def lead(suspect: int, peer: int | None, excess_seconds: float, *, against_past: bool = True) -> dict[str, Any]:
-    """What a detector puts in its evidence to have the line looked for."""
+    """The evidence that a detector adds to a finding to have `Sampling` search for its source line."""
     return {"lead": {"suspect": suspect, "peer": peer, "excess_seconds": excess_seconds, "against_past": against_past}}
 
 
@@ -49,7 +51,7 @@ def keep_line(before: Finding | None, verdict: Finding) -> Finding:
 
 
 def _has_line(finding: Finding) -> bool:
-    """A line that only waits for the device counts too, though it gives no `where`."""
+    """Whether the search has a result. A line that only waits for the GPU counts, though it sets no `where`."""
     return finding.where is not None or "line_rank" in finding.evidence
 
 
@@ -60,6 +62,8 @@ def _with_line(finding: Finding, rank: int | None, where: Frame | None, rows: li
 
 @dataclass
 class _Samples:
+    """A rank's stack samples, added up over rounds."""
+
     count: int = 0
     hits: dict[Line, float] = field(default_factory=dict)
     step_seconds: float = 0.0
@@ -77,7 +81,9 @@ class _Samples:
 
 
 @dataclass
-class _Case:
+class _LineSearch:
+    """The search for one finding's source line. `own` holds the suspect's samples, and `other` the reference's."""
+
     suspect: int
     peer: int | None
     phase: Phase
@@ -89,24 +95,25 @@ class _Case:
 
 
 @dataclass(frozen=True)
-class _Asked:
+class _PendingRequest:
     request_id: str
     seconds: int
-    into: _Samples | None  # None for a sample of the healthy past.
+    into: _Samples | None  # Where the answer is added. None for a baseline.
 
 
 class Sampling:
     def __init__(self) -> None:
-        self._asked: dict[int, _Asked] = {}  # By rank.
-        self._cases: dict[str, _Case] = {}  # By finding.
-        self._past: dict[int, _Samples] = {}  # By rank.
-        self._past_at = -math.inf
+        self._asked: dict[int, _PendingRequest] = {}  # By rank.
+        self._searches: dict[str, _LineSearch] = {}  # By finding.
+        self._baselines: dict[int, _Samples] = {}  # By rank.
+        self._baseline_at = -math.inf
 
     def is_awaited(self, finding: Finding) -> bool:
-        return finding.id in self._cases and not self._cases[finding.id].closed
+        """Whether the search for this finding's line is still going on."""
+        return finding.id in self._searches and not self._searches[finding.id].closed
 
     def take(self, job: Job) -> None:
-        """Add the samples that have come. Ask again for those of a finding, if their agent was out of reach."""
+        """Add the samples that have arrived. If a finding's request got no answer, ask again."""
         for rank, asked in list(self._asked.items()):
             if job.broker.is_pending(asked.request_id):
                 continue
@@ -114,57 +121,66 @@ class Sampling:
             answer = next(iter(job.broker.answers(asked.request_id).values()), None)
             if isinstance(answer, StackSamples):
                 if (into := asked.into) is None:
-                    into = self._past[rank] = _Samples()
+                    into = self._baselines[rank] = _Samples()
                 into.add(answer, _step_seconds(job))
-            elif answer is None and any(asked.into is own for c in self._cases.values() for own in (c.own, c.other)):
-                self._ask(job, rank, asked.into, asked.seconds)
+            elif answer is None:
+                wanted = (samples for search in self._searches.values() for samples in (search.own, search.other))
+                if any(asked.into is samples for samples in wanted):
+                    self._ask(job, rank, asked.into, asked.seconds)
 
     def explain(self, job: Job, finding: Finding) -> Finding:
-        """The finding, with its line if that is known by now."""
+        """Start or continue the search for a finding's line. Returns the finding, with the line once it is known."""
         wanted = finding.evidence.get("lead")
         if not wanted or finding.phase is None or finding.severity is Severity.INFO or not job.nodes:
             return finding
-        case = self._cases.get(finding.id)
-        if case is None and _has_line(finding):  # An earlier hub found it.
+        search = self._searches.get(finding.id)
+        if search is None and _has_line(finding):  # An earlier hub found it.
             return finding
-        if case is None or case.phase is not finding.phase or case.suspect not in (finding.ranks or [case.suspect]):
-            case = self._cases[finding.id] = _Case(wanted["suspect"], wanted["peer"], finding.phase)
-            if case.peer is None and wanted["against_past"]:
-                case.other = self._past.get(case.suspect, case.other)
-        self._pursue(job, case, wanted["excess_seconds"])
-        if case.line is None:
+        if (
+            search is None
+            or search.phase is not finding.phase
+            or search.suspect not in (finding.ranks or [search.suspect])
+        ):
+            search = self._searches[finding.id] = _LineSearch(wanted["suspect"], wanted["peer"], finding.phase)
+            if search.peer is None and wanted["against_past"]:
+                search.other = self._baselines.get(search.suspect, search.other)
+        self._advance(job, search, wanted["excess_seconds"])
+        if search.line is None:
             return finding
-        suspect = job.ranks.get(case.suspect) or job.absent.get(case.suspect)
-        if _READS_BACK.search(case.line.source) and suspect and suspect.info.gpu_uuid:
-            return _with_line(finding, case.suspect, None, [ON_DEVICE])
-        frame, source = case.line.frame, case.line.source
+        suspect = job.ranks.get(search.suspect) or job.absent.get(search.suspect)
+        if _SYNCS_DEVICE.search(search.line.source) and suspect and suspect.info.gpu_uuid:
+            return _with_line(finding, search.suspect, None, [ON_DEVICE])
+        frame, source = search.line.frame, search.line.source
         rows = [("line", f"{frame.file}:{frame.line}, in {frame.function}")] + [("", source)] * bool(source)
-        return _with_line(finding, case.suspect, frame, rows)
+        return _with_line(finding, search.suspect, frame, rows)
 
     def tidy(self, job: Job, open_findings: list[Finding]) -> None:
-        """Drop what is no longer needed, and sample the past while all is well."""
-        self._cases = {finding.id: self._cases[finding.id] for finding in open_findings if finding.id in self._cases}
-        if open_findings or not job.nodes or job.now < self._past_at + PAST_EVERY_SECONDS:
+        """Drop the searches of resolved findings, and renew the baseline while no finding is open."""
+        self._searches = {
+            finding.id: self._searches[finding.id] for finding in open_findings if finding.id in self._searches
+        }
+        if open_findings or not job.nodes or job.now < self._baseline_at + BASELINE_EVERY_SECONDS:
             return
-        if job.step_times.rows_covering(PAST_AFTER_SECONDS, 2) <= len(job.step_times):
-            self._past_at = job.now
-            for members in list(job.peer_groups.peers.values())[:MAX_PAST_RANKS]:
+        if job.step_times.rows_covering(BASELINE_AFTER_SECONDS, 2) <= len(job.step_times):
+            self._baseline_at = job.now
+            for members in list(job.peer_groups.peers.values())[:MAX_BASELINE_RANKS]:
                 self._ask(job, members[0], None, MIN_SECONDS)
 
-    def _pursue(self, job: Job, case: _Case, excess_seconds: float) -> None:
-        # A sample of the past gives way, since the fault is in it.
+    def _advance(self, job: Job, search: _LineSearch, excess_seconds: float) -> None:
+        """Once a round of samples is in, pick a line or start the next round."""
+        # A pending baseline request doesn't count as busy. It is replaced, since its samples would include the fault.
         busy = {rank for rank, asked in self._asked.items() if asked.into is not None}
-        if case.closed or case.suspect in busy or case.peer in busy:
+        if search.closed or search.suspect in busy or search.peer in busy:
             return
-        if case.rounds:
-            last = case.rounds == MAX_ROUNDS or not case.own.count
-            case.line = _pick(case, excess_seconds, last=last)
-            case.closed = last or case.line is not None
-        if not case.closed:
-            self._ask(job, case.suspect, case.own, MIN_SECONDS << case.rounds)
-            if case.peer is not None:
-                self._ask(job, case.peer, case.other, MIN_SECONDS << case.rounds)
-            case.rounds += 1
+        if search.rounds:
+            last = search.rounds == MAX_ROUNDS or not search.own.count
+            search.line = _pick_line(search, excess_seconds, last=last)
+            search.closed = last or search.line is not None
+        if not search.closed:
+            self._ask(job, search.suspect, search.own, MIN_SECONDS << search.rounds)
+            if search.peer is not None:
+                self._ask(job, search.peer, search.other, MIN_SECONDS << search.rounds)
+            search.rounds += 1
 
     def _ask(self, job: Job, rank: int, into: _Samples | None, least_seconds: int) -> None:
         if rank in self._asked:
@@ -173,7 +189,7 @@ class Sampling:
             seconds = min(max(least_seconds, round(2 * _step_seconds(job))), MAX_SECONDS)
             request = SampleStacks(rank=rank, seconds=seconds)
             request_id = job.broker.ask([job.ranks[rank].agent], request, expires_seconds=seconds + LATE_SECONDS)
-            self._asked[rank] = _Asked(request_id, seconds, into)
+            self._asked[rank] = _PendingRequest(request_id, seconds, into)
 
 
 def _step_seconds(job: Job) -> float:
@@ -181,10 +197,13 @@ def _step_seconds(job: Job) -> float:
     return float(step_times.seconds[-step_times.rows_covering(MIN_SECONDS, 1) :].mean()) if len(step_times) else 0.0
 
 
-def _pick(case: _Case, excess_seconds: float, *, last: bool) -> Line | None:
-    """A worker's line or autograd's comes before the main thread's, which only waits for it."""
-    own, other = case.own, case.other
-    phase = Phase.OTHER if case.phase is Phase.FORWARD else case.phase
+def _pick_line(search: _LineSearch, excess_seconds: float, *, last: bool) -> Line | None:
+    """The line that explains the extra time, or None if none stands out yet.
+
+    Lines in a loader worker or on autograd's thread are tried first, since the main thread only waits for them.
+    """
+    own, other = search.own, search.other
+    phase = Phase.OTHER if search.phase is Phase.FORWARD else search.phase
     lines = [line for line in own.hits if line.phase is phase]
     inner = [line for line in lines if line.inner]
     outer = [line for line in lines if not line.inner]
@@ -202,8 +221,5 @@ def _pick(case: _Case, excess_seconds: float, *, last: bool) -> Line | None:
         if candidates is inner and not last and sum(map(own.seconds, inner)) >= MIN_EXPLAINED * excess_seconds:
             return None  # More samples may yet single one out.
     busiest = max(outer, key=own.seconds, default=None)
-    if busiest is not None and own.seconds(busiest) >= ONLY_LINE_SHARE * max(
-        sum(map(own.seconds, outer)), excess_seconds
-    ):
-        return busiest
-    return None
+    needed = ONLY_LINE_SHARE * max(sum(map(own.seconds, outer)), excess_seconds)
+    return busiest if busiest is not None and own.seconds(busiest) >= needed else None

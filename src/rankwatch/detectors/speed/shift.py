@@ -1,4 +1,4 @@
-"""Finds a clear, lasting rise in step time against the job's own past, and whose work rose with it."""
+"""Finds a sudden, lasting rise in the job's step time, and the ranks whose own work rose with it."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,29 +11,34 @@ from rankwatch.schema.phases import Phase
 from rankwatch.state.step_times import Indices, StepTimes, blocks, lower_median, severity_of
 from rankwatch.state.window import Floats
 
-MIN_ROWS, MIN_SECONDS = 8, 5.0  # On each side of the rise.
-# A shared machine wanders by a tenth for some seconds, so a small rise must last.
+MIN_ROWS, MIN_SECONDS = 8, 5.0  # The least data to compare, before the rise and after it.
+# Step time on a shared machine varies by 10% for seconds at a time, so a small rise must last longer to count.
 SMALL_RATIO, LARGE_RATIO, SMALL_LASTS_SECONDS = 1.10, 1.25, 30.0
-ABRUPT_SHARE = 0.75  # Of the rise, between the halves next to it. A steady drift has half of it there.
-SIGMAS = 7.0  # The split is the best of hundreds, and is looked for anew in every tick.
-SAME_WORK = 1.03
-RECOVERED_SHARE = 1 / 3  # Of the rise, which may remain.
+# This share of the rise must show between the half windows just before and after it. A steady drift shows only half.
+ABRUPT_SHARE = 0.75
+SIGMAS = 7.0  # High, since the change point is the best of hundreds and is searched for in every tick.
+SAME_WORK = 1.03  # If batches grew by more than this, slower steps are expected.
+RECOVERED_SHARE = 1 / 3  # The job has recovered once less than this share of the rise remains.
 
 
 @dataclass(frozen=True)
 class Shift:
+    """A rise in step time. `before` and `after` select the rows on each side of it."""
+
     before: slice
     after: slice
     usual_seconds: float
     seconds: float
-    grown: Indices  # Into `step_times.ranks`: those whose own work rose. None of them, if only waiting did.
+    grown: Indices  # Indices into `step_times.ranks` of the ranks whose own work rose. Empty if only waiting rose.
     everyone: bool
 
     def growth(self, values: Floats) -> Floats:
+        """How much each rank's median rose."""
         result: Floats = np.median(values[:, self.after], axis=1) - np.median(values[:, self.before], axis=1)
         return result
 
     def excess(self, values: Floats) -> float:
+        """The mean rise among the ranks in `grown`."""
         return float(self.growth(values[self.grown]).mean())
 
     @property
@@ -46,6 +51,7 @@ class Shift:
 
 
 def find_shift(step_times: StepTimes) -> Shift | None:
+    """The rise in step time within the window, if it is large, abrupt and lasting, and batches haven't grown."""
     seconds = step_times.seconds
     least = step_times.rows_covering(MIN_SECONDS, MIN_ROWS)
     if (
@@ -60,9 +66,8 @@ def find_shift(step_times: StepTimes) -> Shift | None:
         return None
     usual = float(max(np.median(earlier), np.median(seconds[:at])))
     rise = float(np.median(later)) - usual
-    lasting = len(later) >= min(
-        step_times.rows_covering(SMALL_LASTS_SECONDS, 2 * MIN_ROWS), max(len(step_times) // 2, 128)
-    )
+    lasting_rows = step_times.rows_covering(SMALL_LASTS_SECONDS, 2 * MIN_ROWS)
+    lasting = len(later) >= min(lasting_rows, max(len(step_times) // 2, 128))
     if (
         usual <= 0
         or rise < usual * ((SMALL_RATIO if lasting else LARGE_RATIO) - 1)
@@ -78,7 +83,10 @@ def find_shift(step_times: StepTimes) -> Shift | None:
 
 
 def still_slow(step_times: StepTimes, finding: Finding) -> list[Finding]:
-    """A finding of a shift, for as long as steps stay slow. The past that it rests on may have left the window."""
+    """Keep or update an open finding while steps stay slow, and return `[]` once they recover.
+
+    Uses the baseline in the finding's evidence, since the steps before the rise may have left the window.
+    """
     usual, risen = finding.evidence["usual_seconds"], finding.evidence["risen_seconds"]
     if len(step_times) < MIN_ROWS:
         return [finding]
@@ -86,7 +94,7 @@ def still_slow(step_times: StepTimes, finding: Finding) -> list[Finding]:
     seconds = float(np.median(recent))
     if seconds < usual + RECOVERED_SHARE * (risen - usual):
         return []
-    if seconds <= risen:  # On its way to recovery, it keeps the figures of what it was.
+    if seconds <= risen:  # While recovering, it keeps its earlier figures.
         return [finding]
     ratio = round(seconds / usual, 3)
     details = tuple(cost(seconds, ratio) if row[0] == "cost" else row for row in finding.details)
@@ -94,7 +102,7 @@ def still_slow(step_times: StepTimes, finding: Finding) -> list[Finding]:
 
 
 def _noise(seconds: Floats) -> float:
-    """A step's deviation, from successive differences with the spikes clipped."""
+    """The standard deviation of a step's time, from successive differences with the spikes clipped."""
     jumps = np.abs(np.diff(seconds))
     return float(np.sqrt(np.mean(np.minimum(jumps, np.quantile(jumps, 0.9)) ** 2) / 2))
 
@@ -108,6 +116,7 @@ def _change_point(seconds: Floats) -> int:
 
 
 def _attribute(step_times: StepTimes, shift: Shift) -> Shift | None:
+    """Fill in which ranks' own work rose. Returns None if neither work nor waiting explains the rise."""
     rise = shift.seconds - shift.usual_seconds
     growth = shift.growth(step_times.own)
     # In a pipeline a rank works for only part of the step, so its share of a common rise is smaller.
@@ -116,6 +125,6 @@ def _attribute(step_times: StepTimes, shift: Shift) -> Shift | None:
     if not grown.any():
         least_wait = step_times.phase(Phase.WAIT).min(axis=0, keepdims=True)
         return shift if shift.growth(least_wait)[0] >= rise / 2 else None
-    spared = growth < np.median(growth[grown]) / 4
-    everyone = spared.sum() < max(len(growth) // 10, 1)
-    return replace(shift, grown=np.flatnonzero(~spared if everyone else grown), everyone=bool(everyone))
+    unaffected = growth < np.median(growth[grown]) / 4
+    everyone = unaffected.sum() < max(len(growth) // 10, 1)
+    return replace(shift, grown=np.flatnonzero(~unaffected if everyone else grown), everyone=bool(everyone))

@@ -14,7 +14,7 @@ from rankwatch.schema.report import Link
 from rankwatch.state.job import Job
 from rankwatch.state.step_times import severity_of
 
-ERRORS_STAND_OUT = 10  # Times the typical link's, and at least so many.
+LINK_ERROR_FACTOR = 10  # A link is suspect with this many times the median link's errors, and at least this many.
 
 
 def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
@@ -26,15 +26,15 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
         return []
     step = int(step_times.step[shift.after][0])
     summary = f"steps have taken {shift.ratio - 1:.0%} longer since step {step}"
-    odd_links = _odd_links(job) if not len(shift.grown) else {}
-    why = _why(job, shift, odd_links) if job.peer_groups.sees_waiting else None
+    suspect_links = _suspect_links(job) if not len(shift.grown) else {}
+    why = _why(job, shift, suspect_links) if job.peer_groups.sees_waiting else None
     if why is not None:
         summary += f": every rank spends {why.amount()}"
     return [
         Finding(
             kind=Kind.SLOWDOWN,
             severity=severity_of(shift.ratio),
-            nodes=tuple(sorted(odd_links)),
+            nodes=tuple(sorted(suspect_links)),
             phase=why.phase if why else None,
             cause=why.cause if why else None,
             step=step,
@@ -47,13 +47,15 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
     ]
 
 
-def _why(job: Job, shift: Shift, odd_links: dict[str, str]) -> Explanation:
+def _why(job: Job, shift: Shift, suspect_links: dict[str, str]) -> Explanation:
+    """Explain the rise by the ranks' own work or, if none of that grew, by the network."""
     if len(shift.grown):
         return explain(job, tuple(job.step_times.ranks[shift.grown].tolist()), None, shift.excess)
-    suspects = [("link", f"{node}: {text}") for node, text in list(odd_links.items())[:LISTED_NODES]]
+    suspects = [("link", f"{node}: {text}") for node, text in list(suspect_links.items())[:LISTED_NODES]]
     links = {node.report.node: node.report.links for node in job.nodes.values()}
     shown = {
-        node: [link.whole() for link in links[node]] for node in [*odd_links, *links][: len(odd_links) + LISTED_NODES]
+        node: [link.whole() for link in links[node]]
+        for node in [*suspect_links, *links][: len(suspect_links) + LISTED_NODES]
     }
     return Explanation(
         Phase.WAIT,
@@ -61,15 +63,15 @@ def _why(job: Job, shift: Shift, odd_links: dict[str, str]) -> Explanation:
         shift.seconds - shift.usual_seconds,
         "network",
         "Check that link's cable and switch port, or exclude its node."
-        if odd_links
+        if suspect_links
         else "Look for congestion from other jobs, and for a link that has fallen back to a lower speed.",
         (("cause", "the network: no rank's own work grew"), *suspects),
         {"links": shown},
     )
 
 
-def _odd_links(job: Job) -> dict[str, str]:
-    """By node: a link that is slower than its namesakes on the other nodes, or that has far more errors."""
+def _suspect_links(job: Job) -> dict[str, str]:
+    """Describe, by node, each link that is slower or has far more errors than those of its name on other nodes."""
     by_name: dict[str, list[tuple[str, Link]]] = {}
     for node in job.nodes.values():
         for link in node.report.links:
@@ -83,7 +85,7 @@ def _odd_links(job: Job) -> dict[str, str]:
             if link.speed_bytes_per_second and link.speed_bytes_per_second < usual_speed:
                 own, usual = link.speed_bytes_per_second * 8e-9, usual_speed * 8e-9
                 odd[name] = f"{link.name} runs at {own:g} Gb/s, and others at {usual:g}"
-            elif link.recent_errors >= ERRORS_STAND_OUT * max(usual_errors, 1):
+            elif link.recent_errors >= LINK_ERROR_FACTOR * max(usual_errors, 1):
                 odd[name] = f"{link.name} had {plural(link.recent_errors, 'error')} in the last minute"
     return odd
 

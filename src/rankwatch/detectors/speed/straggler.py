@@ -20,8 +20,8 @@ from rankwatch.state.step_times import WARNING_RATIO, Indices, StepTimes, severi
 from rankwatch.state.window import Floats
 
 MIN_EXCESS_SHARE = 0.04  # Of the step. Less isn't worth even an `info`.
-STEADY_EVENNESS = 0.6  # A less even window spans an onset or a recovery, so it leaves the figures as they were.
-STILL_WARNING_RATIO = 1.03  # So that a cost near the line doesn't flap between two severities.
+STEADY_EVENNESS = 0.6  # A less even window spans the onset or the recovery, so the finding keeps its earlier figures.
+STILL_WARNING_RATIO = 1.03  # So that a cost near the threshold doesn't flap between two severities.
 
 
 def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undecided:
@@ -39,25 +39,29 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undeci
             return [before]
     found = _against_peers(job, lateness, before) if lateness else _against_past(job)
     found = [keep_line(before, verdict) for verdict in found]
-    return found or (UNDECIDED if before and _is_unrefuted(step_times, before) else [])
+    return found or (UNDECIDED if before and _is_too_early_to_resolve(step_times, before) else [])
 
 
-def _is_unrefuted(step_times: StepTimes, finding: Finding) -> bool:
-    """After a restart of the hub or the job, the steps that it rests on are gone, and new ones are still too few."""
+def _is_too_early_to_resolve(step_times: StepTimes, finding: Finding) -> bool:
+    """Whether there is too little data to resolve a finding.
+
+    After a restart of the hub or the job, the steps that it was based on are gone, and there are few new ones.
+    """
     too_few = len(step_times) < step_times.rows_covering(MIN_SECONDS, SHORT_HISTORY_ROWS)
     return too_few and finding.evidence["steps"][1] not in step_times.step
 
 
 def _against_peers(job: Job, lateness: Lateness, before: Finding | None) -> list[Finding]:
+    """The finding for ranks that are slower than their peers, if they cost the job enough time."""
     step_times, late, rows = job.step_times, lateness.late, lateness.rows
     ranks = tuple(step_times.ranks[late].tolist())
     before = before if before and set(before.ranks) & set(ranks) else None
     own = step_times.own[:, -rows:]
     excess = _excess(step_times, own, late)
-    mended = own.copy()
-    mended[late] -= excess
+    without_excess = own.copy()
+    without_excess[late] -= excess
     waited = float(np.delete(step_times.phase(Phase.WAIT)[:, -rows:], late, axis=0).mean())
-    ratio = step_times.ratio(min(float((own.max(axis=0) - mended.max(axis=0)).mean()), waited), rows)
+    ratio = step_times.ratio(min(float((own.max(axis=0) - without_excess.max(axis=0)).mean()), waited), rows)
     seconds = float(step_times.seconds[-rows:].mean())
     if before is None and min(excess.mean(), waited) < MIN_EXCESS_SHARE * seconds:
         return []
@@ -69,20 +73,22 @@ def _against_peers(job: Job, lateness: Lateness, before: Finding | None) -> list
     why = explain(
         job, ranks, int(step_times.ranks[healthy[-1]]), lambda v: float(_excess(step_times, v[:, -rows:], late).mean())
     )
-    if why.phase is Phase.DATA and _is_starved(job, int(healthy[-1]), rows):
+    if why.phase is Phase.DATA and _peer_is_input_bound(job, int(healthy[-1]), rows):
         return []
-    # Half of the excess counts against each step, so that those before it began add up to less than nothing.
-    step = (
-        before.step
-        if before
-        else step_times.onset(_excess(step_times, step_times.own, late).mean(axis=0) - excess.mean() / 2)
-    )
+    # Subtract half of the mean excess, so that steps before the onset score below zero.
+    if before:
+        step = before.step
+    else:
+        step = step_times.onset(_excess(step_times, step_times.own, late).mean(axis=0) - excess.mean() / 2)
     evidence = {"steps": [int(step_times.step[-rows]), int(step_times.step[-1])], "others_wait_seconds": waited}
     return [_finding(job, ranks, why, verb(ranks, "its peers", "their peers"), seconds, ratio, step, evidence)]
 
 
-def _is_starved(job: Job, index: int, rows: int) -> bool:
-    """Workers that a slower rank held back would have batches ready. If they have none, all are equally slow."""
+def _peer_is_input_bound(job: Job, index: int, rows: int) -> bool:
+    """Whether this healthy rank also waits for its loader workers.
+
+    If a slower rank held it back, its workers would have batches ready. If they don't, all ranks are input-bound.
+    """
     step_times = job.step_times
     workers = job.ranks[int(step_times.ranks[index])].report.workers
     share = step_times.phase(Phase.DATA)[index, -rows:].sum() / step_times.seconds[-rows:].sum()
@@ -90,7 +96,10 @@ def _is_starved(job: Job, index: int, rows: int) -> bool:
 
 
 def _against_past(job: Job) -> list[Finding]:
-    """For a pipeline stage, which may have no peer, and for a majority, whose peers are slow too."""
+    """The finding for ranks that are slower than they were before.
+
+    This covers what comparing peers can't: a pipeline stage with no peer, and a slow majority.
+    """
     step_times = job.step_times
     shift = find_shift(step_times)
     if shift is None or shift.everyone:
@@ -99,11 +108,8 @@ def _against_past(job: Job) -> list[Finding]:
     members = next(members for members in step_times.roles.values() if shift.grown[0] in members)
     peer = next((int(step_times.ranks[index]) for index in np.setdiff1d(members, shift.grown)), None)
     why = explain(job, ranks, peer, shift.excess)
-    return [
-        _finding(
-            job, ranks, why, "before", shift.seconds, shift.ratio, int(step_times.step[shift.after][0]), shift.evidence
-        )
-    ]
+    step = int(step_times.step[shift.after][0])
+    return [_finding(job, ranks, why, "before", shift.seconds, shift.ratio, step, shift.evidence)]
 
 
 def _finding(
@@ -139,9 +145,8 @@ def _excess(step_times: StepTimes, values: Floats, late: Indices) -> Floats:
     for members in step_times.roles.values():
         own = is_late[members]
         if own.any():
-            healthy = (values[members] if len(members) < len(values) else values).sum(axis=0) - values[
-                members[own]
-            ].sum(axis=0)
+            of_role = values[members] if len(members) < len(values) else values  # Avoids a copy if all are peers.
+            healthy = of_role.sum(axis=0) - values[members[own]].sum(axis=0)
             excess[np.searchsorted(late, members[own])] -= healthy / (len(members) - own.sum())
     return excess
 
