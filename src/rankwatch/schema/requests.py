@@ -1,4 +1,4 @@
-"""What the hub can ask of an agent, and the answers. Add a new one to `AnyRequest` or `AnyAnswer` too."""
+"""The requests that the hub can send to an agent, and their answers. List a new one in `AnyRequest` or `AnyAnswer`."""
 
 from dataclasses import dataclass
 
@@ -17,7 +17,7 @@ class Request(Message, frozen=True, kw_only=True, tag=True):
 
 
 class Answer(Message, frozen=True, kw_only=True, tag=True):
-    id: str = ""  # Of the request. The agent sets it.
+    id: str = ""  # The request's id. The agent sets it.
 
 
 class Done(Answer, frozen=True):
@@ -25,11 +25,11 @@ class Done(Answer, frozen=True):
 
 
 class Failed(Answer, frozen=True):
-    """The request's handler has raised, and is off."""
+    """The request's handler raised an exception, and has been turned off."""
 
 
 class SampleStacks(Request, frozen=True, kw_only=True):
-    """Sample a rank's stacks for so long. The answer is `StackSamples`."""
+    """Sample a rank's stacks for `seconds`. The answer is `StackSamples`."""
 
     rank: int
     seconds: int
@@ -62,7 +62,7 @@ class NodeStacks(Answer, frozen=True, kw_only=True):
 
 
 class OfferProfile(Request, frozen=True, kw_only=True):
-    """Offer the ranks an order for a profile, until the hub cancels it. Their captures come with later reports."""
+    """Make a profile order available to the ranks until the hub cancels it. Their captures come in later reports."""
 
     order: ProfileOrder
 

@@ -1,4 +1,4 @@
-"""A look at every rank at once: its stacks and, in a hang, its own account of what it waits for."""
+"""The types of a stack dump: every rank's stacks and, in a hang, each rank's own report of what it waits for."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -8,7 +8,7 @@ from rankwatch.schema.ending import Failure
 from rankwatch.schema.flight import Flight
 
 STACK_REQUEST_FILE = "inquiry.json"  # In the node's folder. Each rank answers in a file of its own.
-MAX_FRAMES = 100  # The innermost of a stack.
+MAX_FRAMES = 100  # Only the innermost frames of a stack are kept.
 MAX_THREADS = 32  # Of one process.
 # A rank that holds the GIL can still write its stack from a C handler. Few programs use the last real-time signals.
 STACK_SIGNAL = 63
@@ -29,15 +29,15 @@ class Stack:
 
 @dataclass(frozen=True, kw_only=True)
 class Account:
-    """What a rank says of itself. It needs the GIL to say it."""
+    """A rank's own answer to a stack request. A rank that can't get the GIL gives none."""
 
     id: str = ""
-    is_whole: bool = False  # False while the rank is still asking its device, which can block.
+    is_whole: bool = False  # False while the rank is still querying its GPU, which can block.
     stacks: tuple[Stack, ...] = ()
     flight: Flight | None = None
     device_waits: bool | None = None  # Whether its GPU is waiting for other ranks, or in work of its own.
     out_of_data: bool = False  # Its loader has ended since its last step.
-    handling: Failure | None = None  # An exception that is on its way up.
+    handling: Failure | None = None  # An exception that the rank is still handling.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,11 +53,11 @@ class StackGroup:
 
 @dataclass(frozen=True, kw_only=True)
 class RankSnapshot:
-    """What an agent made of one rank."""
+    """What an agent found out about one rank: the line that it is at, and its own answer."""
 
     where: Frame | None = None
     within: str | None = None  # Set if that line isn't the main thread's, as in "a loader worker (pid 41)".
-    is_working: bool = False  # Looked at only for a rank that has no slot.
+    is_working: bool = False  # Measured only for a rank that hasn't called `init()`.
     account: Account | None = None  # None if the rank didn't answer.
 
 
@@ -66,11 +66,11 @@ class Stacks:
     """What `/api/v1/stacks` returns."""
 
     stacks: tuple[StackGroup, ...] = ()
-    missing: tuple[int, ...] = ()  # Ranks that gave none.
+    missing: tuple[int, ...] = ()  # Ranks whose stacks couldn't be read.
 
 
 def merged(groups: Iterable[StackGroup]) -> tuple[StackGroup, ...]:
-    """One entry for identical stacks. Main threads come first, and of those the rarest."""
+    """Merge identical stacks into one entry. Trainers' main threads come first, and among them the rarest stack."""
     alike: dict[tuple[object, ...], tuple[StackGroup, set[int]]] = {}
     for group in groups:
         alike.setdefault((group.process, group.thread, group.frames), (group, set()))[1].update(group.ranks)

@@ -1,1 +1,1 @@
-"""Carries out the hub's requests for stacks, stack samples and profiles."""
+"""Carries out the hub's requests: dump or sample stacks, profile, print on the console, and kill ranks."""

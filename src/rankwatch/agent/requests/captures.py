@@ -23,6 +23,7 @@ class Captures:
         self._sent: list[Path] = []
 
     def waiting(self) -> tuple[Capture, ...]:
+        """The captures to send with the next report. Their files stay until `delivered` is called."""
         captures, size = [], 0
         self._sent = []
         for path in sorted(self._folder.path.glob(f"*{CAPTURE_SUFFIX}")):
@@ -35,6 +36,7 @@ class Captures:
         return tuple(captures)
 
     def delivered(self) -> None:
+        """Delete the files that `waiting` last returned, since the hub has them."""
         for path in self._sent:
             path.unlink(missing_ok=True)
 

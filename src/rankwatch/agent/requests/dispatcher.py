@@ -1,4 +1,4 @@
-"""Gives each of the hub's requests to its handler, once, and keeps the answer until the hub has it."""
+"""Runs each of the hub's requests once, on a thread of its own, and keeps the answer until the hub has it."""
 
 import logging
 import threading
@@ -19,7 +19,8 @@ from rankwatch.base.plugins import modules_with
 from rankwatch.schema.requests import MAX_CONSOLE_LINES, AnyAnswer, AnyRequest, Done, Failed
 
 DONE_FILE = "done-requests"  # In the node's folder, so that a restarted agent repeats no request.
-REMEMBERED = 2 * MAX_CONSOLE_LINES  # Of their ids. No more than this many can be on their way to the hub.
+# How many ids that file keeps. No more answers than this can be unconfirmed at once.
+REMEMBERED = 2 * MAX_CONSOLE_LINES
 
 _log = logging.getLogger(__name__)
 

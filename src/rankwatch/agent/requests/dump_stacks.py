@@ -1,4 +1,7 @@
-"""Carries out a stack request on this node: reads every rank's stacks, and collects the ranks' own accounts."""
+"""Dumps the stacks of every rank on this node, and collects each rank's own report of what it waits for.
+
+Stacks come from py-spy if it works, otherwise from the rank itself and, in a hang, from its signal handler.
+"""
 
 import ctypes
 import os
@@ -34,8 +37,8 @@ from rankwatch.schema.stack_request import (
     merged,
 )
 
-ACCOUNT_SECONDS = 2.5  # A rank looks for a stack request twice a second.
-HANDLER_SECONDS = 0.3
+SELF_REPORT_SECONDS = 2.5  # How long to wait for the ranks' answers. They look for a request twice a second.
+HANDLER_SECONDS = 0.3  # How long the signal handler gets to write a stack.
 POLL_SECONDS = 0.05
 MAX_WORKERS = 16  # Of one rank.
 _TGKILL = {"x86_64": 234, "aarch64": 131, "ppc64le": 250}.get(platform.machine())
@@ -46,12 +49,12 @@ def handle(request: DumpStacks, context: RequestContext) -> NodeStacks:
     folder, views, stack_request = context.folder, context.ranks, StackRequest(request.id, request.hung)
     with suppress(OSError):
         folder.write(STACK_REQUEST_FILE, msgspec.json.encode(stack_request))
-    deadline = time.monotonic() + ACCOUNT_SECONDS
+    deadline = time.monotonic() + SELF_REPORT_SECONDS
     groups: list[StackGroup] = []
     snapshots = {}
-    outside = [stacks.dump(view.processes.pid) for view in views]
-    for view, threads in zip(views, outside, strict=True):
-        rank, account = view.info.rank.rank, _account(folder, view, stack_request, deadline)
+    py_spy_stacks = [stacks.dump(view.processes.pid) for view in views]
+    for view, threads in zip(views, py_spy_stacks, strict=True):
+        rank, account = view.info.rank.rank, _wait_for_self_report(folder, view, stack_request, deadline)
         threads = threads or list(account.stacks if account else ())
         if not threads and stack_request.hung and view.state is not RankState.STOPPED:
             threads = _ask_signal_handler(folder, view.info.launch.process)
@@ -59,30 +62,36 @@ def handle(request: DumpStacks, context: RequestContext) -> NodeStacks:
         workers = {pid: stacks.dump(pid) for pid in view.processes.worker_pids()[:MAX_WORKERS] if fetching}
         groups += _groups(rank, "trainer", threads)
         groups += [group for own in workers.values() for group in _groups(rank, "worker", own)]
-        snapshots[rank] = replace(_sight(threads, workers), account=account and replace(account, stacks=()))
-    unwatched = _unwatched(views) if views else {}
-    working = quiet.at_work(list(unwatched.values())) if stack_request.hung else set()
-    for rank, pid in unwatched.items():
+        snapshots[rank] = replace(_snapshot(threads, workers), account=account and replace(account, stacks=()))
+    before_init = _ranks_before_init(views) if views else {}
+    working = quiet.at_work(list(before_init.values())) if stack_request.hung else set()
+    for rank, pid in before_init.items():
         threads = stacks.dump(pid)
         groups += _groups(rank, "trainer", threads)
-        snapshots[rank] = replace(_sight(threads, {}), is_working=pid in working)
+        snapshots[rank] = replace(_snapshot(threads, {}), is_working=pid in working)
     return NodeStacks(stacks=merged(groups), snapshots=snapshots)
 
 
-def _account(folder: NodeFolder, view: RankView, stack_request: StackRequest, deadline: float) -> Account | None:
+def _wait_for_self_report(
+    folder: NodeFolder, view: RankView, stack_request: StackRequest, deadline: float
+) -> Account | None:
+    """Wait until the deadline for a rank's own answer. It may be incomplete, or None."""
     while True:
         account = None
         with suppress(OSError, msgspec.DecodeError):
             saved = msgspec.json.decode(folder.read(f"{view.processes.pid}.account") or b"", type=Account)
             account = saved if saved.id == stack_request.id else None
-        mute = view.state in (RankState.STOPPED, RankState.FINISHED, RankState.FAILED)
-        if (account and account.is_whole) or mute or time.monotonic() >= deadline:
+        cannot_answer = view.state in (RankState.STOPPED, RankState.FINISHED, RankState.FAILED)
+        if (account and account.is_whole) or cannot_answer or time.monotonic() >= deadline:
             return account
         time.sleep(POLL_SECONDS)
 
 
 def _ask_signal_handler(folder: NodeFolder, process: ProcessId) -> list[Stack]:
-    """The last resort. The signal goes to the main thread, since the handler reads only the one that it is on."""
+    """Have the rank's signal handler write its stack, as a last resort. It works even if the GIL is held.
+
+    The signal is sent to the main thread with tgkill, since the handler dumps only the thread that it runs on.
+    """
     name = f"{process.pid}.stack"
     if (before := folder.read(name)) is None or _TGKILL is None or not process.catches(STACK_SIGNAL):
         return []
@@ -94,7 +103,10 @@ def _ask_signal_handler(folder: NodeFolder, process: ProcessId) -> list[Stack]:
 
 
 def _groups(rank: int, process: str, threads: list[Stack]) -> list[StackGroup]:
-    """A library's helper threads are left out, and the numbers in threads' names, so that ranks' stacks match."""
+    """One `StackGroup` for each thread, without libraries' helper threads.
+
+    Numbers are removed from thread names, so that the same stack matches across ranks.
+    """
     groups = []
     for stack in threads[:MAX_THREADS]:
         frames = stacks.in_worker(stack.frames)
@@ -107,7 +119,8 @@ def _groups(rank: int, process: str, threads: list[Stack]) -> list[StackGroup]:
     return groups
 
 
-def _sight(threads: list[Stack], workers: dict[int, list[Stack]]) -> RankSnapshot:
+def _snapshot(threads: list[Stack], workers: dict[int, list[Stack]]) -> RankSnapshot:
+    """Find the user's line that a rank is at: in a loader worker that it waits for, or else in its own threads."""
     for pid, own in workers.items():
         if where := users_frame(stacks.in_worker(stacks.main_frames(own))):
             return RankSnapshot(where=where, within=f"a loader worker (pid {pid})")
@@ -117,8 +130,8 @@ def _sight(threads: list[Stack], workers: dict[int, list[Stack]]) -> RankSnapsho
     return RankSnapshot(where=users_frame(stack.frames), within=None if stack.is_main else f"thread {stack.thread}")
 
 
-def _unwatched(views: Sequence[RankView]) -> dict[int, int]:
-    """The pids of ranks that the launcher has started, and that haven't got as far as `init()`."""
+def _ranks_before_init(views: Sequence[RankView]) -> dict[int, int]:
+    """The pids, by rank, of processes that the launcher has started and that haven't called `init()` yet."""
     launcher, known = views[0].info.launch.launcher, {view.info.rank.rank for view in views}
     found: dict[int, int] = {}
     if launcher is not None and len(known) < (views[0].info.launch.local_world_size or 0):

@@ -1,4 +1,4 @@
-"""What a request handler is. A module in this folder that defines `HANDLER` is found and used."""
+"""The interface of a request handler. Every module in this folder that defines `HANDLER` is found and used."""
 
 import threading
 from collections.abc import Callable, Sequence

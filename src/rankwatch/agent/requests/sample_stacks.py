@@ -1,4 +1,4 @@
-"""Samples a rank's stacks, and a loader worker's, when the hub asks. py-spy never pauses them."""
+"""Samples the stacks of a rank and of one of its loader workers with py-spy, without pausing them."""
 
 import linecache
 import re
@@ -61,7 +61,7 @@ def handle(request: SampleStacks, context: RequestContext) -> StackSamples:
 
 
 def summarise(rank: str = "", worker: str = "") -> StackSamples:
-    """From py-spy's collapsed stacks of a rank and of one of its workers."""
+    """Turn py-spy's collapsed stacks of a rank and one of its workers into each source line's share of the time."""
     threads = _parse(rank)
     main = next((own for name, own in threads.items() if name.endswith("MainThread")), Counter())
     if not (samples := main.total()):
@@ -75,12 +75,12 @@ def summarise(rank: str = "", worker: str = "") -> StackSamples:
 def _rank_lines(threads: dict[str, Counter[Frames]], main: Counter[Frames]) -> Iterator[tuple[Line, float]]:
     for own in threads.values():
         for frames, count in own.items():
-            # Autograd's threads are the ones that Python didn't start. A call that the guard makes straight into
-            # native code is a wait for other ranks.
-            foreign = own is not main and not frames[-1].file.endswith("/threading.py")
-            if (own is main or foreign) and frames[0].file != _GUARD and (frame := users_frame(frames)):
+            # A thread that Python didn't start is autograd's. A stack whose innermost frame is the probe's guard is in
+            # a native call that waits for other ranks, and is left out.
+            is_autograd = own is not main and not frames[-1].file.endswith("/threading.py")
+            if (own is main or is_autograd) and frames[0].file != _GUARD and (frame := users_frame(frames)):
                 yield (
-                    _line(frame, Phase.BACKWARD if foreign else _phase(frames), foreign),
+                    _line(frame, Phase.BACKWARD if is_autograd else _phase(frames), is_autograd),
                     count / main.total(),
                 )
 
@@ -88,7 +88,7 @@ def _rank_lines(threads: dict[str, Counter[Frames]], main: Counter[Frames]) -> I
 def _worker_lines(threads: dict[str, Counter[Frames]]) -> Iterator[tuple[Line, float]]:
     for own in threads.values():
         for frames, count in own.items():
-            # Outside its loop, a forked worker's stack is the rank's as it was at the fork.
+            # Skip samples outside the worker's loop, which only show the stack that it inherited at the fork.
             if stacks.is_in_worker_loop(frames) and (frame := users_frame(stacks.in_worker(frames))):
                 yield _line(frame, Phase.DATA, inner=True), count / own.total()
 
@@ -98,6 +98,7 @@ def _line(frame: Frame, phase: Phase, inner: bool) -> Line:
 
 
 def _phase(frames: Frames) -> Phase:
+    """The training phase that a main thread's stack is in. Forward can't be recognised, and counts as `other`."""
     for frame in frames:
         if stacks.waits_for_loader((frame,)):
             return Phase.DATA

@@ -1,1 +1,1 @@
-"""Decides when the hub asks agents to profile or abort the job."""
+"""The hub's requests to agents: dump stacks, profile, print on the console, and abort a hung job."""

@@ -9,7 +9,7 @@ from rankwatch.state.job import Job
 from rankwatch.state.rank_record import FRESH_SECONDS, Process
 
 HANG_IGNORED = "RANKWATCH_ABORT_AFTER won't end a hung job, since RANKWATCH_IGNORE includes hang."
-KILL_SECONDS = 600.0  # How long an agent that is out of reach is asked. By then NCCL's own timeout has ended its ranks.
+KILL_SECONDS = 600.0  # How long to keep asking an unreachable agent. By then NCCL's timeout has ended its ranks.
 EVIDENCE_SECONDS = 10.0  # The longest that an abort waits for stacks, and for a slow disk.
 
 
@@ -17,15 +17,16 @@ class Abort:
     def __init__(self, after_seconds: float | None) -> None:
         self._after_seconds = after_seconds
         self._since: float | None = None
-        self._doomed: set[Process] = set()  # By process, so that no rank of the next attempt is.
+        # Kept by process, so that the next attempt's ranks are not mistaken for them.
+        self._killed: set[Process] = set()
 
     def consider(self, job: Job, hang: Finding | None, *, evidence_is_saved: bool) -> str | None:
-        """Returns a line for the console when it decides to abort."""
+        """Kill the ranks if the hang has lasted long enough. If so, returns a line for the console."""
         if hang is None or self._after_seconds is None:
             self._since = None
             return None
         ranks = {record.process for record in job.rank_records if record.report.alive}
-        if not ranks or ranks & self._doomed or _may_move(job, hang):
+        if not ranks or ranks & self._killed or _should_hold_off(job, hang):
             self._since = None
             return None
         if self._since is None:
@@ -33,7 +34,7 @@ class Abort:
             return None
         if job.now - self._since < self._after_seconds + (0.0 if evidence_is_saved else EVIDENCE_SECONDS):
             return None
-        self._doomed = ranks
+        self._killed = ranks
         _kill(job, ranks)
         exclude = f" If it recurs there, exclude {', '.join(hang.nodes)}." if hang.nodes else ""
         return (
@@ -49,8 +50,8 @@ def _kill(job: Job, ranks: set[Process]) -> None:
         job.broker.ask([agent], KillRanks(processes=tuple(processes)), expires_seconds=KILL_SECONDS)
 
 
-def _may_move(job: Job, hang: Finding) -> bool:
-    """The finding may be out of date, its culprit may be at work, or the launcher may be ending the job already."""
+def _should_hold_off(job: Job, hang: Finding) -> bool:
+    """Whether to hold off: the finding may be stale, its culprit may be working, or the job may be ending already."""
     culprits = [job.ranks[rank].report for rank in hang.ranks if rank in job.ranks]
     return any(
         not record.is_fresh(job.now) or (record.report.state is RankState.FAILED and not record.report.alive)

@@ -7,7 +7,8 @@ from threading import Lock
 from rankwatch.schema.requests import MAX_CONSOLE_LINES, PrintLine
 from rankwatch.state.broker import Broker
 
-HANDOVER_SECONDS = 5.0  # How long lines that one agent was given are kept from another. It reports more often.
+# How long an agent has to confirm lines before another may get them. Agents report more often than this.
+HANDOVER_SECONDS = 5.0
 
 
 class ConsoleQueue:
@@ -15,7 +16,7 @@ class ConsoleQueue:
         self._broker = broker
         self._lock = Lock()  # The threads that write files and post to the webhook add lines too.
         self._lines: dict[str, str] = {}
-        self._agent: str | None = None  # The one that was last given lines.
+        self._agent: str | None = None  # The agent that was last given lines.
 
     def add(self, text: str, identity: object = None) -> None:
         """Queue a line. Give an `identity` to one that a restarted hub might say again, so that it is printed once."""
@@ -33,14 +34,14 @@ class ConsoleQueue:
             return dict(self._lines)
 
     def withdraw_from(self, agent: str) -> None:
-        """This agent has reported, and no longer has the console. What it hasn't printed may go to another at once."""
+        """Take back the unprinted lines of an agent that no longer has the console, so another can get them at once."""
         if agent == self._agent:
             self._agent = None
             for line_id in self.waiting():
                 self._broker.cancel(line_id)
 
     def send_to(self, agent: str) -> None:
-        """Ask this agent to print the lines, unless another may have printed them and has yet to say so."""
+        """Ask this agent to print the lines, unless another agent has them and may still confirm them."""
         lines = self.waiting()
         if agent == self._agent or not any(map(self._broker.is_pending, lines)):
             self._agent = agent

@@ -1,4 +1,8 @@
-"""Asks ranks for a profile, and gathers their captures."""
+"""Asks ranks for a profile, collects each rank's capture, and publishes them as one profile.
+
+An order names the steps and ranks to profile. A user's order has an id. Periodic profiles, which ranks start by
+themselves, have the id 0.
+"""
 
 import math
 import shlex
@@ -34,17 +38,19 @@ from rankwatch.state.job import Job
 from rankwatch.views.pause import MIN_PAUSE_SECONDS
 from rankwatch.views.profile import Table, table_of
 
-HEED_SECONDS = 1.0  # From an order's arrival on a node until its ranks have it.
-LATE_SECONDS = 30.0  # Once a window should be over, how long a silent rank is waited for.
-LATE_STEPS = 3  # With no step for so many usual ones, a request says that it waits for the job.
-MAX_GATHERING = 3  # Periodic windows of which some ranks' captures are still to come.
-HUNG_EXPIRY_SECONDS = 60.0  # A request waits this long in a hung job, which seldom comes back,
-QUIET_EXPIRY_SECONDS = 600.0  # and this long in any other pause, such as an evaluation.
+PICKUP_SECONDS = 1.0  # How long the ranks may take to see an order that has reached their node.
+LATE_SECONDS = 30.0  # How long to wait for a rank's capture after it was due.
+LATE_STEPS = 3  # After this many usual step times with no step, tell the user that the request waits for the job.
+MAX_PENDING = 3  # The most periodic profiles that may wait for captures at once.
+HUNG_EXPIRY_SECONDS = 60.0  # A request expires after this long in a hung job, which seldom recovers.
+QUIET_EXPIRY_SECONDS = 600.0  # It expires after this long in any other pause, such as an evaluation.
 _NONE_CAME = "no profile came before the job ended, restarted or moved on"
 
 
 @dataclass
-class _Gathering:
+class _PendingProfile:
+    """An order, and the captures that have arrived for it."""
+
     order: ProfileOrder
     captures: dict[int, Capture] = field(default_factory=dict)
     due_since: float | None = None
@@ -59,7 +65,7 @@ class _Gathering:
 
     @property
     def saw_the_end(self) -> bool:
-        """A rank hands in a window that its exit stopped before the hub knows that the job is over."""
+        """Whether a rank's exit cut its capture short. That can arrive before the hub knows that the job is over."""
         return any(note.endswith(JOB_ENDED) for capture in self.captures.values() for note in capture.notes)
 
 
@@ -67,14 +73,15 @@ class Profiles:
     def __init__(self, job: Job, say: Callable[[str], None]) -> None:
         self._job, self._say = job, say
         self._files: ProfileFiles | None = None
-        self._asked: _Gathering | None = None
+        self._asked: _PendingProfile | None = None
         self._asked_at, self._request_id = 0.0, ""
-        self._expired: _Gathering | None = None  # Its ranks have the order, and still answer if the job recovers.
+        # An expired order. Its ranks still have it, and answer if the job recovers.
+        self._expired: _PendingProfile | None = None
         self._attempt: object = None
-        self._periodic: dict[int, _Gathering] = {}  # By the step that they follow.
-        self._newest: SavedProfile | None = None  # That is worth showing.
-        self._answer: SavedProfile | None = None  # To the last order.
-        self._problem: str | None = None  # Why that answer is not the one to show.
+        self._periodic: dict[int, _PendingProfile] = {}  # By the step that they follow.
+        self._newest: SavedProfile | None = None  # The profile to show by default.
+        self._answer: SavedProfile | None = None  # The result of the user's last order.
+        self._problem: str | None = None  # Why that result isn't the one shown.
         self._said: set[str] = set()
         self._last_id = 0
 
@@ -91,21 +98,24 @@ class Profiles:
         return self._asked.order if self._asked else None
 
     def ask(self, steps: int, ranks: Sequence[int] | None, findings: Iterable[Finding]) -> ProfileOrder:
+        """Order a profile of `steps` steps. With `ranks` None, the ranks are chosen from the open findings."""
         job = self._job
         if job.phase not in (JobPhase.STARTING, JobPhase.RUNNING) or not job.world_size:
             raise InputError("the job isn't running, so it can't be profiled")
         if not 1 <= steps <= MAX_STEPS:
             raise InputError(f"steps must be from 1 to {MAX_STEPS}, not {steps}")
-        chosen = sorted(set(self._usual_ranks(findings) if ranks is None else ranks))
+        chosen = sorted(set(self._default_ranks(findings) if ranks is None else ranks))
         if not 1 <= len(chosen) <= MAX_PROFILED_RANKS:
             raise InputError(f"a profile takes 1 to {MAX_PROFILED_RANKS} ranks, not {len(chosen):,}")
-        if strangers := [rank for rank in chosen if not 0 <= rank < job.world_size]:
-            raise InputError(f"there is no rank {strangers[0]} in this job of {plural(job.world_size, 'rank')}")
-        # The step count is up to one report old, and the order waits for the next.
-        lead_seconds = 2 * report_seconds(job.world_size, calm=True) + HEED_SECONDS
-        lead = math.ceil(lead_seconds / job.totals.usual_step_seconds) if job.totals.usual_step_seconds else 1
-        after = max(max((record.report.steps for record in job.rank_records), default=0) + lead, SKIPPED_STEPS)
-        self._asked = _Gathering(ProfileOrder(id=self._new_id(), after_step=after, steps=steps, ranks=tuple(chosen)))
+        if unknown := [rank for rank in chosen if not 0 <= rank < job.world_size]:
+            raise InputError(f"there is no rank {unknown[0]} in this job of {plural(job.world_size, 'rank')}")
+        # Start far enough ahead: the step count is up to one report old, and the order goes out with the next.
+        delay_seconds = 2 * report_seconds(job.world_size, calm=True) + PICKUP_SECONDS
+        steps_ahead = math.ceil(delay_seconds / job.totals.usual_step_seconds) if job.totals.usual_step_seconds else 1
+        after = max(max((record.report.steps for record in job.rank_records), default=0) + steps_ahead, SKIPPED_STEPS)
+        self._asked = _PendingProfile(
+            ProfileOrder(id=self._new_id(), after_step=after, steps=steps, ranks=tuple(chosen))
+        )
         self._attempt, self._asked_at, self._expired = job.attempt, job.now, None
         self._request_id = job.broker.ask(
             [EVERY_AGENT], OfferProfile(order=self._asked.order), expires_seconds=math.inf
@@ -122,7 +132,7 @@ class Profiles:
         return self._table_of(next((p for p in (self._answer, self._newest) if p and p.id == wanted), None), unfold)
 
     def last_table(self, *, unfold: bool = False) -> Table:
-        """The newest profile, also while another is pending. With none, why the last request made none."""
+        """The newest profile, even while another is pending. If there is none, says why the last request failed."""
         return self._table_of(self._newest or self._answer, unfold)
 
     def progress(self) -> ProfileProgress:
@@ -138,18 +148,19 @@ class Profiles:
             if capture.rank not in order.ranks or len(order.ranks) > MAX_PROFILED_RANKS:
                 continue
             if not order.id:
-                self._periodic.setdefault(order.after_step, _Gathering(order)).captures[capture.rank] = capture
+                self._periodic.setdefault(order.after_step, _PendingProfile(order)).captures[capture.rank] = capture
             elif self._asked is not None and self._asked.order.id == order.id:
                 self._asked.captures[capture.rank] = capture
             elif self._expired is not None and self._expired.order.id == order.id:
                 self._expired.captures[capture.rank] = capture
 
     def tick(self, *, final: bool) -> None:
-        done = [step for step, gathering in self._periodic.items() if self._is_over(gathering, final)]
-        if done := done or sorted(self._periodic)[:-MAX_GATHERING]:
+        """Publish the profiles that are complete or overdue, and expire a request that the job makes no steps for."""
+        done = [step for step, pending in self._periodic.items() if self._is_over(pending, final)]
+        if done := done or sorted(self._periodic)[:-MAX_PENDING]:
             # A window that the job's end cut short is worth less than the one before it.
-            self._publish(max((self._periodic[step] for step in done), key=_worth), interrupted=final)
-            self._periodic = {step: gathering for step, gathering in self._periodic.items() if step > max(done)}
+            self._publish(max((self._periodic[step] for step in done), key=_preference), interrupted=final)
+            self._periodic = {step: pending for step, pending in self._periodic.items() if step > max(done)}
         if self._expired is not None and not self._expired.missing:
             self._publish(self._expired, interrupted=False)
             self._expired = None
@@ -172,13 +183,13 @@ class Profiles:
         return table_of(profile, self.files.folder if self.files else None, unfold=unfold)
 
     def _quiet_seconds(self) -> float:
-        """Since any live rank ended a step. Checks nodes, not ranks, for speed."""
+        """Seconds since any live rank finished a step. Checks nodes, not ranks, for speed."""
         job = self._job
         stepped_at = max((node.stepped_at for node in job.nodes.values()), default=-math.inf)
         return job.now - (stepped_at if math.isfinite(stepped_at) else self._asked_at)
 
     def _seconds_left(self) -> float:
-        """Until the pending request expires, if no step comes."""
+        """Seconds until the pending request expires, if no step comes."""
         job = self._job
         limit = HUNG_EXPIRY_SECONDS if job.is_hung else max(QUIET_EXPIRY_SECONDS, hang_timeout(job))
         return limit - min(self._quiet_seconds(), job.now - self._asked_at)
@@ -195,8 +206,8 @@ class Profiles:
             )
         return f"Profiling {plural(order.steps, 'step')} after step {order.after_step:,}."
 
-    def _usual_ranks(self, findings: Iterable[Finding]) -> list[int]:
-        """An even spread, and the culprits of open findings, each with a peer to be compared with."""
+    def _default_ranks(self, findings: Iterable[Finding]) -> list[int]:
+        """The ranks to profile by default: open findings' culprits, a peer to compare them with, and an even spread."""
         job = self._job
         culprits = {rank for finding in findings for rank in finding.ranks[:DEFAULT_RANKS] if rank < job.world_size}
         ranks = sorted(culprits)[:DEFAULT_RANKS]
@@ -206,40 +217,41 @@ class Profiles:
         return [*ranks, *spread_ranks(job.world_size)]
 
     def _new_id(self) -> int:
-        """From the time, so that a restarted hub repeats none."""
+        """A new id, based on the time so that a restarted hub repeats none."""
         self._last_id = max(self._last_id + 1, time.time_ns() // 10**6)
         return self._last_id
 
-    def _is_over(self, gathering: _Gathering, final: bool) -> bool:
-        job, order = self._job, gathering.order
-        awaited = [job.ranks.get(rank) for rank in gathering.missing]
+    def _is_over(self, pending: _PendingProfile, final: bool) -> bool:
+        """Whether to stop waiting: every capture has arrived, or the missing ones are overdue."""
+        job, order = self._job, pending.order
+        awaited = [job.ranks.get(rank) for rank in pending.missing]
         if final or not awaited:
             return True
-        # A window may have had to wait for another, and be begun again.
+        # Allow for a rank that had to wait for another profile to end, and then start this one again.
         late_step = order.after_step + 3 * (order.steps + SETTLING_STEPS) + SKIPPED_STEPS
         coming = any(
             record is None
             or (record.report.state in (RankState.STARTING, RankState.RUNNING) and record.report.steps <= late_step)
             for record in awaited
         )
-        gathering.due_since = None if coming else gathering.due_since or job.now
-        return gathering.due_since is not None and job.now - gathering.due_since > LATE_SECONDS
+        pending.due_since = None if coming else pending.due_since or job.now
+        return pending.due_since is not None and job.now - pending.due_since > LATE_SECONDS
 
-    def _publish(self, gathering: _Gathering, *, interrupted: bool, why_missing: str = _NONE_CAME) -> None:
-        """`interrupted`: the job ended, restarted or hung."""
-        asked = bool(gathering.order.id)
-        captures = [capture for _, capture in sorted(gathering.captures.items()) if capture.steps]
-        notes = _notes(gathering, why_missing)
+    def _publish(self, pending: _PendingProfile, *, interrupted: bool, why_missing: str = _NONE_CAME) -> None:
+        """Build a profile from the captures, and save it. `interrupted` means that the job ended, restarted or hung."""
+        asked = bool(pending.order.id)
+        captures = [capture for _, capture in sorted(pending.captures.items()) if capture.steps]
+        notes = _notes(pending, why_missing)
         if not asked and not captures:
             if self._newest is None:
                 self._say_once("skipped", f"skipped a profile ({'; '.join(notes)}).")
             return
         profile = SavedProfile(
-            id=gathering.order.id or self._new_id(),
+            id=pending.order.id or self._new_id(),
             captures=tuple(replace(capture, trace=b"", notes=()) for capture in captures),
             differences=differences(captures, self._job.peer_groups.peers.values()),
             notes=notes,
-            cut_off=not gathering.is_whole and (interrupted or gathering.saw_the_end or self._has_lost_a_rank()),
+            cut_off=not pending.is_whole and (interrupted or pending.saw_the_end or self._has_lost_a_rank()),
         )
         newest = bool(captures) and _replaces(profile, self._newest)
         if captures and self.files is not None:
@@ -265,20 +277,21 @@ class Profiles:
             self._say(message)
 
 
-def _worth(gathering: _Gathering) -> tuple[int, int]:
-    return sum(capture.steps for capture in gathering.captures.values()), gathering.order.after_step
+def _preference(pending: _PendingProfile) -> tuple[int, int]:
+    """A sort key that prefers more captured steps, and then the later profile."""
+    return sum(capture.steps for capture in pending.captures.values()), pending.order.after_step
 
 
 def _replaces(new: SavedProfile, old: SavedProfile | None) -> bool:
-    """A profile that was cut off replaces only another such one, that has no more steps."""
+    """Whether to show `new` in place of `old`. A cut-off profile replaces only a cut-off one with no more steps."""
     if old is None or not new.cut_off:
         return True
     return old.cut_off and sum(c.steps for c in new.captures) >= sum(c.steps for c in old.captures)
 
 
-def _notes(gathering: _Gathering, why_missing: str) -> tuple[str, ...]:
-    ranks: dict[str, list[int]] = {why_missing: gathering.missing}
-    for rank, capture in gathering.captures.items():
+def _notes(pending: _PendingProfile, why_missing: str) -> tuple[str, ...]:
+    ranks: dict[str, list[int]] = {why_missing: pending.missing}
+    for rank, capture in pending.captures.items():
         for note in capture.notes:
             ranks.setdefault(note, []).append(rank)
     return tuple(f"{name_ranks(own)}: {note}" for note, own in ranks.items() if own)

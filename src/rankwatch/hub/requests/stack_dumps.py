@@ -21,9 +21,9 @@ class StackDumps:
         self.of_hang: Stacks | None = None  # The latest stacks of the present hang.
 
     def follow_hang(self) -> bool:
-        """Ask when the job looks hung in a new way, and give the hang detector the answers.
+        """Request stacks whenever the job looks hung at a new point, and pass the answers to the hang detector.
 
-        Returns whether the detector has to wait for them.
+        Returns whether the detector must still wait for them.
         """
         job = self._job
         suspicion = None if Kind.HANG in job.settings.ignore else hang.suspicion(job)
