@@ -40,7 +40,7 @@ class Cluster:
 
 
 def test_faults_are_named_and_series_are_those_of_nodes_and_culprits(monkeypatch):
-    monkeypatch.setattr("rankwatch.state.job.UNHURRIED_RANKS_PER_SECOND", RANKS // 2)
+    monkeypatch.setattr("rankwatch.state.job.FULL_SCAN_RANKS_PER_SECOND", RANKS // 2)
     monkeypatch.setattr("rankwatch.schema.report.REPORTED_RANKS_PER_SECOND", RANKS)
     cluster = Cluster()
     assert cluster.run(8) == []
@@ -63,7 +63,7 @@ def test_faults_are_named_and_series_are_those_of_nodes_and_culprits(monkeypatch
 
 
 def test_a_restarted_hub_keeps_a_finding_about_gpus(monkeypatch, tmp_path):
-    monkeypatch.setattr("rankwatch.state.job.UNHURRIED_RANKS_PER_SECOND", RANKS // 8)
+    monkeypatch.setattr("rankwatch.state.job.FULL_SCAN_RANKS_PER_SECOND", RANKS // 8)
     cluster = Cluster()
     path = run_folder.create(tmp_path, run_folder.Manifest(format=1))
     cluster.hub.record_in(path)

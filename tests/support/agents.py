@@ -38,7 +38,7 @@ from rankwatch.schema.requests import (
     StackSamples,
 )
 from rankwatch.schema.slot import Column
-from rankwatch.schema.stack_request import Account, RankSnapshot, StackGroup
+from rankwatch.schema.stack_request import RankSnapshot, SelfReport, StackGroup
 from rankwatch.state.window import column
 
 GIB, GPUS = 2**30, 8
@@ -165,8 +165,8 @@ class Agent:
             where = VICTIM_LINE if waits else CULPRIT_LINE
             pending = (Call(group="0@0", sequence=done + 1, name="all_reduce", where=where, is_routine=True),) * waits
             flight = Flight(pending=pending, enqueued={"0@0": done + waits}, completed={"0@0": done})
-            account = Account(id=request_id, is_whole=True, flight=flight, device_waits=waits or None)
-            snapshots[rank] = RankSnapshot(where=where, account=account)
+            self_report = SelfReport(id=request_id, is_whole=True, flight=flight, device_waits=waits or None)
+            snapshots[rank] = RankSnapshot(where=where, self_report=self_report)
             alike.setdefault(where, []).append(rank)
         stacks = tuple(
             StackGroup(ranks=ranks, process="trainer", thread="MainThread", where=where, frames=(*TORCH_FRAMES, where))

@@ -81,7 +81,7 @@ def test_cached_text_is_what_the_library_writes_as_series_come_and_go(scrapes):
 
 
 def test_a_scrape_adds_a_bounded_number_of_new_nodes(monkeypatch):
-    monkeypatch.setattr("rankwatch.state.job.UNHURRIED_RANKS_PER_SECOND", 4)
+    monkeypatch.setattr("rankwatch.state.job.FULL_SCAN_RANKS_PER_SECOND", 4)
     monkeypatch.setattr(node_series, "MAX_NEW_NODES_PER_SCRAPE", 2)
     job, nodes = Fleet(24, series_ranks=8).train(2).hub.job, node_series.NodeSeries("run")
     scrapes = [Metrics(render(job, [], run="run", wall_time=0, nodes=nodes).decode()) for _ in range(2)]

@@ -91,10 +91,10 @@ class DetectorRunner:
 
         In a large job detectors take turns, and a detector's last result stands until its next turn.
         """
-        period = 0 if job.is_over else job.unhurried_seconds
+        period = 0 if job.is_over else job.full_scan_seconds
         # Once a restarted hub has heard from every node, run all detectors again: their results missed some nodes.
-        has_just_heard_all = self._was_awaiting_agents and not job.unheard
-        self._was_awaiting_agents = bool(job.unheard)
+        has_just_heard_all = self._was_awaiting_agents and not job.awaited_agents
+        self._was_awaiting_agents = bool(job.awaited_agents)
         verdicts = {}
         for place, run in enumerate(self._runs):
             detector = run.detector
@@ -113,7 +113,7 @@ class DetectorRunner:
         self, job: Job, detector: Detector, finding: Finding, wall_time: float, *, is_superseded: bool
     ) -> Finding | None:
         """The resolved form of a finding that no longer holds, or None if it has to stay open for now."""
-        if job.unheard:  # A restarted hub has yet to hear from some nodes, and the fault may be on one of them.
+        if job.awaited_agents:  # A restarted hub has yet to hear from some nodes, and the fault may be on one of them.
             return None
         if is_superseded:  # The mark keeps the console from saying that the fault has ended.
             finding = replace(finding, evidence=finding.evidence | {"superseded": True})

@@ -11,7 +11,7 @@ from rankwatch.schema.rank import RankState
 from rankwatch.schema.report import LAST_REPORT_SECONDS, NodeReport
 from rankwatch.schema.status import JobEnding, JobPhase, Outcome
 from rankwatch.state.job import Job
-from rankwatch.state.rank_exit import Part
+from rankwatch.state.rank_exit import ExitKind
 
 OTHER_NODES_SECONDS = 3.0  # After rank 0's node has ended, how long the summary waits for the others.
 CONSOLE_GONE_SECONDS = 2.0  # An ended node's agent reports many times a second, so this silence means it exited.
@@ -84,13 +84,13 @@ def ending_of(job: Job, open_findings: list[Finding], wall_time: float, received
             return ending(Outcome.FAILED)
         return ending(Outcome.CANCELLED, received) if received else None
     first, sent = ends[0], outside_stop.job_signal(job, ends)
-    stopped_by = sent or (first.stop_signal or received if first.part is Part.STOPPED else None)
+    stopped_by = sent or (first.stop_signal or received if first.kind is ExitKind.STOPPED else None)
     if Kind.HANG in kinds:
         killed = first.ending.signal == signal.SIGKILL and not first.ending.failure
         return ending(Outcome.HUNG, stopped_by or (signal.SIGKILL if killed else None))
     # Ask the detector and not the open findings: `rank_lost` may be ignored, or be open from an earlier attempt.
     for lost in rank_lost.judge_ends(job, ends, []):
         return ending(Outcome.FAILED, lost.evidence.get("signal") if lost.cause in ("signal", "oom") else None)
-    if sent or (first.part in (Part.STOPPED, Part.VANISHED) and Kind.NODE_LOST not in kinds):
+    if sent or (first.kind in (ExitKind.STOPPED, ExitKind.VANISHED) and Kind.NODE_LOST not in kinds):
         return ending(Outcome.CANCELLED, stopped_by or next(filter(None, (end.stop_signal for end in ends)), None))
     return ending(Outcome.FAILED)

@@ -140,7 +140,7 @@ class Hub:
             needs_info=needs_info,
             resend_after_step=job.aligner.step if needs_info else 0,
             report_seconds=REPORT_SECONDS if needs_info else report_seconds(job.world_size, calm=self.is_calm),
-            hardware_seconds=0 if needs_info or report.agent in job.unheard else job.unhurried_seconds,
+            hardware_seconds=0 if needs_info or report.agent in job.awaited_agents else job.full_scan_seconds,
             hub=self._facts,
             requests=job.broker.requests_for(report.agent),
             concluded=concluded,

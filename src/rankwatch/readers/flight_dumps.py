@@ -7,7 +7,7 @@ from pathlib import Path
 from rankwatch.base.errors import InputError
 from rankwatch.base.text import name_ranks, plural
 from rankwatch.detectors.liveness.hang_words import Culprit, hang_finding, in_call, stuck_device
-from rankwatch.detectors.liveness.waits import Blame, Cause, Position, follow
+from rankwatch.detectors.liveness.waits import Cause, Position, WaitAnalysis, analyse_waits
 from rankwatch.readers.analysis import Analysis
 from rankwatch.readers.flight_files import DEFAULT_GROUP, Dump, has_dump, read_folder, skipped_files
 from rankwatch.schema.finding import Finding, Kind, Place, Severity
@@ -41,25 +41,25 @@ def analyze_dumps(folder: Path) -> list[Finding]:
     users = Counter(key for dump in dumps.values() for key in dump.flight.enqueued)
     sizes = {key: max(count, 2) for key, count in users.items()} | {DEFAULT_GROUP: world_size}
     sizes |= {key: len(ranks) for key, ranks in members.items()}
-    blame = follow(_positions(dumps), sizes, missing)
-    if len(missing) > len(dumps) and blame.late == tuple(missing):  # With most dumps missing, blame none.
-        blame = replace(blame, late=())
+    waits = analyse_waits(_positions(dumps), sizes, missing)
+    if len(missing) > len(dumps) and waits.late == tuple(missing):  # With most dumps missing, blame none.
+        waits = replace(waits, late=())
     notes = [("missing", f"no dump from {name_ranks(missing)}")] if missing else []
     notes += [("unread", problem) for problem in list(problems.values())[:LISTED_PROBLEMS]]
-    if not blame.waiting and blame.cause is Cause.BLOCKED:
+    if not waits.waiting and waits.cause is Cause.BLOCKED:
         return [_incomplete(notes, missing)] if missing else []
     finding = hang_finding(
-        blame,
-        {rank: _culprit(rank, blame, dumps) for rank in blame.late},
-        summary=f"{plural(len(blame.calls), 'rank')} of {world_size:,} have unfinished calls",
+        waits,
+        {rank: _culprit(rank, waits, dumps) for rank in waits.late},
+        summary=f"{plural(len(waits.calls), 'rank')} of {world_size:,} have unfinished calls",
     )
-    if blame.cause is Cause.BLOCKED and not blame.late:
+    if waits.cause is Cause.BLOCKED and not waits.late:
         finding = replace(finding, cause=None, advice="Collect the other ranks' dumps: the culprit is among them.")
     return [
         replace(
             finding,
             id="hang-1",
-            places=tuple(Place(rank, None, None) for rank in blame.late),
+            places=tuple(Place(rank, None, None) for rank in waits.late),
             details=(*finding.details, *notes),
             evidence=finding.evidence | {"missing_ranks": missing},
         )
@@ -83,12 +83,12 @@ def _positions(dumps: dict[int, Dump]) -> list[Position]:
     ]
 
 
-def _culprit(rank: int, blame: Blame, dumps: dict[int, Dump]) -> Culprit:
-    call = blame.calls.get(rank)
+def _culprit(rank: int, waits: WaitAnalysis, dumps: dict[int, Dump]) -> Culprit:
+    call = waits.calls.get(rank)
     if rank not in dumps:
         advice = "A rank that has died or is frozen writes no dump. Read its log, and check its node."
         return Culprit(doing="silent, and every rank that left a dump is waiting", advice=advice)
-    if blame.cause is Cause.DEVICE:
+    if waits.cause is Cause.DEVICE:
         return stuck_device(call)
     if call is not None:
         return Culprit(doing=in_call(call), where=call.where)

@@ -28,7 +28,7 @@ class Stack:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Account:
+class SelfReport:
     """A rank's own answer to a stack request. A rank that can't get the GIL gives none."""
 
     id: str = ""
@@ -58,7 +58,7 @@ class RankSnapshot:
     where: Frame | None = None
     within: str | None = None  # Set if that line isn't the main thread's, as in "a loader worker (pid 41)".
     is_working: bool = False  # Measured only for a rank that hasn't called `init()`.
-    account: Account | None = None  # None if the rank didn't answer.
+    self_report: SelfReport | None = None  # None if the rank didn't answer.
 
 
 @dataclass(frozen=True)

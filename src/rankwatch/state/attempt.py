@@ -14,7 +14,7 @@ from rankwatch.schema.report import GpuReading, RankReport, StepRecord
 from rankwatch.schema.slot import Column
 from rankwatch.schema.stack_request import RankSnapshot
 from rankwatch.state.check_results import CheckResults
-from rankwatch.state.rank_exit import Part, RankExit
+from rankwatch.state.rank_exit import ExitKind, RankExit
 from rankwatch.state.rank_record import Process, RankRecord
 from rankwatch.state.step_aligner import StepAligner
 from rankwatch.state.window import Window
@@ -87,7 +87,7 @@ class Attempt:
         ):
             self.rank_exits[rank_record.rank] = replace(known, report=rank_record.report, ending=ending)
 
-    def place(self, report: RankReport, info: RankInfo, now: float) -> Belongs:
+    def classify(self, report: RankReport, info: RankInfo, now: float) -> Belongs:
         """Decide which attempt a process is part of, when the hub first sees it."""
         started_at = now - report.process_age_seconds
         if not self.world_size:
@@ -102,11 +102,13 @@ class Attempt:
         ended_before = report.ending is not None and now - report.ending.age_seconds < self.started_at
         if started_at < self.earliest_start or (ended_before and any(own.report.alive for own in self.ranks.values())):
             return Belongs.EARLIER
-        follows_failure = any(end.at < started_at and end.part is not Part.FINISHED for end in self.rank_exits.values())
+        follows_failure = any(
+            end.at < started_at and end.kind is not ExitKind.FINISHED for end in self.rank_exits.values()
+        )
         return Belongs.LATER if follows_failure and report.alive else Belongs.HERE
 
     def successor(self, info: RankInfo, started_at: float) -> "Attempt":
-        """Create the next attempt, for a process that `place` found to be later.
+        """Create the next attempt, for a process that `classify` found to be later.
 
         Ranks that were started along with that process, but first put in this attempt, move to the new one.
         """

@@ -32,7 +32,7 @@ class Round:
 
 
 @dataclass(frozen=True)
-class Split:
+class Divergence:
     """A parameter that differed between its replicas each time that it was compared."""
 
     name: str
@@ -88,7 +88,7 @@ class CheckResults:
         self._pending: dict[int, _Pending] = {}
         self._step = 0
         self.rounds: deque[Round] = deque(maxlen=KEPT_ROUNDS)
-        self.diverged: dict[tuple[int, int], Split] = {}
+        self.diverged: dict[tuple[int, int], Divergence] = {}
         self.compared: set[str] = set()  # The names of the parameters that have been compared.
         self.healed_at = 0  # The last step at which a parameter that had differed was equal again.
         self.averaged = False  # The script averages its weights, so replicas may differ in between.
@@ -164,7 +164,7 @@ class CheckResults:
         if not odd:
             self.healed_at = step if self.diverged.pop(key, None) else self.healed_at
         elif (known := self.diverged.get(key)) or len(self.diverged) < MAX_PARAMETERS:
-            divergence = Split(
+            divergence = Divergence(
                 name=replicas.name,
                 position=int(first[Weight.POSITION]),
                 inferred=bool(first[Weight.ORIGIN]),

@@ -29,7 +29,7 @@ SURVIVOR_SECONDS = 10.0  # A rank that still runs this long into the next attemp
 # A backlog of rows is judged in parts of this much training time. The cap on parts bounds the time of one tick.
 BACKLOG_PART_SECONDS, MAX_BACKLOG_PARTS = 2.0, 16
 # Work that visits every rank is limited to this rate, so that it takes about a tenth of a core at any job size.
-UNHURRIED_RANKS_PER_SECOND = 2048
+FULL_SCAN_RANKS_PER_SECOND = 2048
 
 
 class Job:
@@ -53,8 +53,8 @@ class Job:
         self.nodes: dict[str, Node] = {}  # By agent.
         self.totals = JobTotals()
         self.broker = Broker()
-        self.moves = 0  # Goes up whenever a rank advances or changes state. Caches compare it.
-        self.unheard: set[str] = set()  # After a hub restart, the agents that haven't reported yet.
+        self.change_count = 0  # Goes up whenever a rank advances or changes state. Caches compare it.
+        self.awaited_agents: set[str] = set()  # After a hub restart, the agents that haven't reported yet.
         self.is_over = False  # No more reports are to come.
         # The last attempt, kept until the job trains again so that its end can be explained.
         self._previous: Attempt | None = None
@@ -68,13 +68,13 @@ class Job:
         for rank in report.ranks:
             validate(rank)
         self.now = now
-        is_first_since_takeover = report.agent in self.unheard and report.agent not in self.nodes
+        is_first_since_takeover = report.agent in self.awaited_agents and report.agent not in self.nodes
         known = [not is_first_since_takeover and self._apply_rank(rank, report) for rank in report.ranks]
         ranks = self.attempt.ranks
         own = [rank for rank in report.ranks if rank.rank in ranks and ranks[rank.rank].is_process(report.agent, rank)]
         self.nodes[report.agent] = Node.of(report, own, self.nodes.get(report.agent), now)
         if all(known) and not report.is_brief:
-            self.unheard.discard(report.agent)
+            self.awaited_agents.discard(report.agent)
         self.broker.take(report.agent, report.answers, now)
         return not all(known)
 
@@ -88,7 +88,7 @@ class Job:
             self._listening_since = now
         self.now = self._advanced_at = now
         if final or now - self._listening_since > NODE_LOST_SECONDS:
-            self.unheard.clear()
+            self.awaited_agents.clear()
         self.is_over = final or (self.is_over and not any(record.report.alive for record in self.rank_records))
         self.broker.advance(now)
         if self._previous is not None and self._has_recovered(self._previous):
@@ -115,7 +115,7 @@ class Job:
     def resume(self, attempt: Attempt, absent: dict[int, RankRecord], job_totals: JobTotals) -> None:
         """Continue from the state that an earlier hub saved."""
         self.attempt, self.absent, self.totals = attempt, absent, job_totals
-        self.unheard = {record.agent for record in attempt.ranks.values() if record.report.alive}
+        self.awaited_agents = {record.agent for record in attempt.ranks.values() if record.report.alive}
         self._step_times = self._peer_groups = None
 
     def take(self, row: Row) -> None:
@@ -185,9 +185,9 @@ class Job:
         return JobPhase.RUNNING if any(record.steps for record in self.rank_records) else JobPhase.STARTING
 
     @property
-    def unhurried_seconds(self) -> int:
+    def full_scan_seconds(self) -> int:
         """The interval for work that visits every rank and isn't urgent. It is 0 (every time) except in large jobs."""
-        return self.world_size // UNHURRIED_RANKS_PER_SECOND
+        return self.world_size // FULL_SCAN_RANKS_PER_SECOND
 
     def silent_seconds(self, record: RankRecord) -> float:
         """How long a rank's agent has been silent, not counting time in which the hub was down or paused."""
@@ -226,7 +226,10 @@ class Job:
             return True
         if report.info is None:
             return False
-        belongs, started_at = self.attempt.place(report, report.info, self.now), self.now - report.process_age_seconds
+        belongs, started_at = (
+            self.attempt.classify(report, report.info, self.now),
+            self.now - report.process_age_seconds,
+        )
         if belongs is Belongs.EARLIER:
             self.attempt.ignored.add(process)
             return True
@@ -236,7 +239,7 @@ class Job:
             info=report.info, report=report, node=node.node, agent=node.agent, seen_at=self.now, started_at=started_at
         )
         if (earlier := self.absent.get(report.rank)) is not None:
-            record.follow(earlier)
+            record.carry_over(earlier)
             if earlier.is_described:  # Otherwise it may yet turn out to be the newer of the two.
                 self.attempt.ignored.add(earlier.process)
         self._admit(record)
@@ -269,13 +272,13 @@ class Job:
             self._step_times = self._peer_groups = None
         elif not record.is_described:
             return False
-        self.moves += record.take_report(report, self.now) or report.info is not None
+        self.change_count += record.take_report(report, self.now) or report.info is not None
         return True
 
     def _admit(self, record: RankRecord) -> None:
         self.absent.pop(record.rank, None)
         self.ranks[record.rank] = record
-        self.moves += 1
+        self.change_count += 1
         self._step_times = self._peer_groups = None
 
     def _begin(self, attempt: Attempt) -> None:
@@ -293,7 +296,7 @@ class Job:
             if rank >= attempt.world_size:  # The job has shrunk, so this rank loses no time to the restart.
                 record.lost_at = None
         self._previous, self.attempt = self.attempt, attempt
-        self.unheard.clear()
+        self.awaited_agents.clear()
         self._step_times = self._peer_groups = None
 
     def _complete_rows(self, *, final: bool) -> list[Row]:

@@ -23,7 +23,7 @@ _TIMED_OUT = re.compile(
 )
 
 
-class Part(Enum):
+class ExitKind(Enum):
     FAILED = auto()  # It failed for a reason of its own.
     VANISHED = auto()  # Killed, and the signal is unknown.
     CUT_OFF = auto()  # It lost its connection to a peer.
@@ -64,18 +64,22 @@ class RankExit:
         return ending.status - 128 if ending.status and ending.status in _STOP_STATUSES else None
 
     @cached_property
-    def part(self) -> Part:
+    def kind(self) -> ExitKind:
         ending, finished = self.ending, self.report.state is RankState.FINISHED
         if ending.asked_to_stop:
-            return Part.STOPPED
+            return ExitKind.STOPPED
         if ending.failure is not None and not finished:
             text = f"{ending.failure.error}\n{ending.failure.origin or ''}"
-            for pattern, part in ((_INTERRUPTED, Part.STOPPED), (_TIMED_OUT, Part.TIMED_OUT), (_CUT_OFF, Part.CUT_OFF)):
+            for pattern, kind in (
+                (_INTERRUPTED, ExitKind.STOPPED),
+                (_TIMED_OUT, ExitKind.TIMED_OUT),
+                (_CUT_OFF, ExitKind.CUT_OFF),
+            ):
                 if pattern.search(text):
-                    return part
-            return Part.FAILED
+                    return kind
+            return ExitKind.FAILED
         if ending.signal in STOP_SIGNALS or ending.status in _STOP_STATUSES:
-            return Part.FINISHED if finished else Part.STOPPED
+            return ExitKind.FINISHED if finished else ExitKind.STOPPED
         if ending.signal or ending.status or (not finished and (self.report.leaving or ending.oom_killed)):
-            return Part.FAILED
-        return Part.FINISHED if finished else Part.VANISHED
+            return ExitKind.FAILED
+        return ExitKind.FINISHED if finished else ExitKind.VANISHED

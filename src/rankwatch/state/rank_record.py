@@ -111,7 +111,7 @@ class RankRecord:
         if self.has_totals and math.isfinite(self.seen_at):
             self.lost_at = now - self.step_age(now)
 
-    def follow(self, earlier: "RankRecord") -> None:
+    def carry_over(self, earlier: "RankRecord") -> None:
         """Carry over the totals of the process that had this rank before."""
         self.carried, self.warm_up, self.rates = earlier.totals, earlier.warm_up, earlier.rates
         self.lost_at = earlier.lost_at

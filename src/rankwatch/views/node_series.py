@@ -43,10 +43,10 @@ class NodeSeries:
     def refresh(self, job: Job) -> None:
         """Update the share of the nodes whose turn has come since the last call."""
         since, self._refreshed_at = self._refreshed_at, job.now
-        if not (is_by_node(job) and job.unhurried_seconds):
+        if not (is_by_node(job) and job.full_scan_seconds):
             return
         nodes = job.peer_groups.by_node
-        share = min(job.now - since, MAX_TURN_SECONDS) / job.unhurried_seconds
+        share = min(job.now - since, MAX_TURN_SECONDS) / job.full_scan_seconds
         oldest = [
             *(node for node in nodes if node not in self._updated),
             *(node for node in self._updated if node in nodes),
@@ -57,10 +57,10 @@ class NodeSeries:
         """Update the nodes that are overdue, and return the labels of all nodes that have series in the cache."""
         nodes = job.peer_groups.by_node if is_by_node(job) else {}
         self._updated = {node: updated for node, updated in self._updated.items() if node in nodes}
-        stale_at = job.now - STALE_TURNS * job.unhurried_seconds
+        stale_at = job.now - STALE_TURNS * job.full_scan_seconds
         stale = [node for node, (updated_at, _) in self._updated.items() if updated_at <= stale_at]
         new = [node for node in nodes if node not in self._updated]
-        self._update(job, stale + (new[:MAX_NEW_NODES_PER_SCRAPE] if job.unhurried_seconds else new))
+        self._update(job, stale + (new[:MAX_NEW_NODES_PER_SCRAPE] if job.full_scan_seconds else new))
         return [self._updated[node][1] for node in nodes if node in self._updated]
 
     def _update(self, job: Job, nodes: list[str]) -> None:

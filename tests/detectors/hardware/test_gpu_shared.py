@@ -58,7 +58,7 @@ def test_innocent_contexts():
 
 
 def test_a_large_job_looks_less_often_and_keeps_the_finding_meanwhile(monkeypatch):
-    monkeypatch.setattr("rankwatch.state.job.UNHURRIED_RANKS_PER_SECOND", 0.25)
+    monkeypatch.setattr("rankwatch.state.job.FULL_SCAN_RANKS_PER_SECOND", 0.25)
     cards = [card(0), card(1, **IDLE)]
     job = placed([0, 0], cards)
     for _ in range(3):

@@ -7,7 +7,7 @@ from support.reports import job_of, node, rank, record
 
 from rankwatch.base.frames import Frame
 from rankwatch.detectors.runner import DetectorRunner
-from rankwatch.detectors.speed.sampling import MAX_ROUNDS, Sampling, lead
+from rankwatch.detectors.speed.sampling import MAX_ROUNDS, Sampling, line_search_evidence
 from rankwatch.detectors.store import FindingStore
 from rankwatch.schema.finding import Finding, Kind, Severity
 from rankwatch.schema.phases import Phase
@@ -30,7 +30,10 @@ def look(suspect, peer, phase=Phase.FORWARD, gpu=None, samples=200):
     records = [record(step) for step in range(1, 9)]
     job = job_of(*(rank(number, 2, records, info={"gpu_uuid": gpu}) for number in (0, 1)))
     fields = {"kind": Kind.STRAGGLER, "severity": Severity.WARNING, "summary": "", "advice": ""}
-    finding, sampling = Finding(id="a-1", ranks=(1,), phase=phase, evidence=lead(1, 0, 0.02), **fields), Sampling()
+    finding, sampling = (
+        Finding(id="a-1", ranks=(1,), phase=phase, evidence=line_search_evidence(1, 0, 0.02), **fields),
+        Sampling(),
+    )
     for rounds in range(MAX_ROUNDS + 1):
         explained = sampling.explain(job, finding)
         if not sampling.is_awaited(finding):
@@ -78,7 +81,9 @@ def test_a_finding_does_not_wait_for_a_sample_of_the_past():
     sampling.tidy(job, [])
     (of_the_past,) = job.broker.requests_for("node-0")
     fields = {"kind": Kind.STRAGGLER, "severity": Severity.WARNING, "summary": "", "advice": ""}
-    sampling.explain(job, Finding(id="a-1", ranks=(1,), phase=Phase.DATA, evidence=lead(1, 0, 0.02), **fields))
+    sampling.explain(
+        job, Finding(id="a-1", ranks=(1,), phase=Phase.DATA, evidence=line_search_evidence(1, 0, 0.02), **fields)
+    )
     requests = job.broker.requests_for("node-0")
     assert [request.rank for request in requests] == [1, 0] and of_the_past not in requests
 

@@ -29,8 +29,8 @@ from rankwatch.schema.stack_request import (
     MAX_THREADS,
     STACK_REQUEST_FILE,
     STACK_SIGNAL,
-    Account,
     RankSnapshot,
+    SelfReport,
     Stack,
     StackGroup,
     StackRequest,
@@ -54,15 +54,17 @@ def handle(request: DumpStacks, context: RequestContext) -> NodeStacks:
     snapshots = {}
     py_spy_stacks = [stacks.dump(view.processes.pid) for view in views]
     for view, threads in zip(views, py_spy_stacks, strict=True):
-        rank, account = view.info.rank.rank, _wait_for_self_report(folder, view, stack_request, deadline)
-        threads = threads or list(account.stacks if account else ())
+        rank, self_report = view.info.rank.rank, _wait_for_self_report(folder, view, stack_request, deadline)
+        threads = threads or list(self_report.stacks if self_report else ())
         if not threads and stack_request.hung and view.state is not RankState.STOPPED:
             threads = _ask_signal_handler(folder, view.info.launch.process)
         fetching = stacks.waits_for_loader(stacks.main_frames(threads))
         workers = {pid: stacks.dump(pid) for pid in view.processes.worker_pids()[:MAX_WORKERS] if fetching}
         groups += _groups(rank, "trainer", threads)
         groups += [group for own in workers.values() for group in _groups(rank, "worker", own)]
-        snapshots[rank] = replace(_snapshot(threads, workers), account=account and replace(account, stacks=()))
+        snapshots[rank] = replace(
+            _snapshot(threads, workers), self_report=self_report and replace(self_report, stacks=())
+        )
     before_init = _ranks_before_init(views) if views else {}
     working = quiet.at_work(list(before_init.values())) if stack_request.hung else set()
     for rank, pid in before_init.items():
@@ -74,16 +76,16 @@ def handle(request: DumpStacks, context: RequestContext) -> NodeStacks:
 
 def _wait_for_self_report(
     folder: NodeFolder, view: RankView, stack_request: StackRequest, deadline: float
-) -> Account | None:
+) -> SelfReport | None:
     """Wait until the deadline for a rank's own answer. It may be incomplete, or None."""
     while True:
-        account = None
+        self_report = None
         with suppress(OSError, msgspec.DecodeError):
-            saved = msgspec.json.decode(folder.read(f"{view.processes.pid}.account") or b"", type=Account)
-            account = saved if saved.id == stack_request.id else None
+            saved = msgspec.json.decode(folder.read(f"{view.processes.pid}.account") or b"", type=SelfReport)
+            self_report = saved if saved.id == stack_request.id else None
         cannot_answer = view.state in (RankState.STOPPED, RankState.FINISHED, RankState.FAILED)
-        if (account and account.is_whole) or cannot_answer or time.monotonic() >= deadline:
-            return account
+        if (self_report and self_report.is_whole) or cannot_answer or time.monotonic() >= deadline:
+            return self_report
         time.sleep(POLL_SECONDS)
 
 

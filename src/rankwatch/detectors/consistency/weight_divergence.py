@@ -6,7 +6,7 @@ from rankwatch.base.text import name_ranks, plural
 from rankwatch.detectors.detector import UNDECIDED, Detector, Undecided
 from rankwatch.detectors.words import locate
 from rankwatch.schema.finding import Finding, Kind, Severity, first_of
-from rankwatch.state.check_results import Split
+from rankwatch.state.check_results import Divergence
 from rankwatch.state.job import Job
 
 MIN_STEPS = 100  # A script that averages its weights periodically has usually done so within this many steps.
@@ -50,7 +50,7 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undeci
     return [_finding(job, lasting[0], diverged, before)]
 
 
-def _finding(job: Job, first: Split, diverged: list[Split], before: Finding | None) -> Finding:
+def _finding(job: Job, first: Divergence, diverged: list[Divergence], before: Finding | None) -> Finding:
     # Keep the first culprits, since their bad gradients spread the fault to other ranks.
     ranks = before.ranks if before and before.ranks else first.odd_ranks
     step = min(first.first_step, before.step or first.first_step) if before else first.first_step

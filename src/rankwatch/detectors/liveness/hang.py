@@ -16,14 +16,14 @@ from rankwatch.detectors.liveness import outside_stop, rank_lost
 from rankwatch.detectors.liveness.hang_timeout import MIN_HANG_TIMEOUT_SECONDS, hang_timeout, usual_seconds
 from rankwatch.detectors.liveness.hang_words import Culprit, hang_finding, in_call, stuck_device
 from rankwatch.detectors.liveness.positions import who_waits
-from rankwatch.detectors.liveness.waits import Blame, Cause
+from rankwatch.detectors.liveness.waits import Cause, WaitAnalysis
 from rankwatch.detectors.words import locate, verb
 from rankwatch.schema.finding import Finding, Kind, Severity
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.rank import RankState
-from rankwatch.schema.stack_request import Account, RankSnapshot
+from rankwatch.schema.stack_request import RankSnapshot, SelfReport
 from rankwatch.state.job import Job
-from rankwatch.state.rank_exit import Part
+from rankwatch.state.rank_exit import ExitKind
 from rankwatch.state.rank_record import RankRecord
 
 STOPPED_SECONDS = 3.0  # A rank stopped by a signal for this long is a hang. Profilers and debuggers stop one for less.
@@ -127,7 +127,7 @@ def _judge(job: Job, asked: Mapping[int, RankSnapshot] | None) -> Finding | None
     if stopped and len(stopped) < len(alive):
         waiting = tuple(rank for rank in waits.waiting if rank not in stopped)
         missed = waits.missed if waits.late == stopped else frozenset()
-        return _hang(job, Blame(Cause.STOPPED, stopped, waiting, waits.calls, missed), snapshots, age)
+        return _hang(job, WaitAnalysis(Cause.STOPPED, stopped, waiting, waits.calls, missed), snapshots, age)
     waiting_records = [job.ranks[rank] for rank in waits.waiting]
     near_timeout = _near_timeout(waits, waiting_records)
     if age < limit:
@@ -137,7 +137,7 @@ def _judge(job: Job, asked: Mapping[int, RankSnapshot] | None) -> Finding | None
     idle = {record.rank for record in records if job.now - record.worked_at >= limit}
     if all(record.report.leaving for record in alive):
         stuck = tuple(record.rank for record in alive if record.rank in idle and not record.info.interactive)
-        return _hang(job, Blame(Cause.BLOCKED, stuck, ()), snapshots, age) if stuck else None
+        return _hang(job, WaitAnalysis(Cause.BLOCKED, stuck, ()), snapshots, age) if stuck else None
     past_training = (record.info.interactive or record.report.phase is Phase.EXIT for record in alive)
     done = len(alive) < len(records) or any(past_training)
     if done and not waits.waiting:  # Training is over and nobody waits, so a slow rank is no hang.
@@ -154,7 +154,7 @@ def _judge(job: Job, asked: Mapping[int, RankSnapshot] | None) -> Finding | None
             return _late_start(job, waits, age) if asked is not None and may_work else _hang(job, waits, snapshots, age)
         if not near_timeout:
             return None
-        waits = Blame(Cause.TRANSPORT, (), waits.waiting, waits.calls)
+        waits = WaitAnalysis(Cause.TRANSPORT, (), waits.waiting, waits.calls)
     working = [record for record in suspects if record.rank not in idle]
     if waits.cause is Cause.BLOCKED and waits.waiting:
         # An idle rank on the same node as a working one probably waits on a file lock for that rank's download or
@@ -176,14 +176,14 @@ def _after_timeout(job: Job) -> list[Finding]:
     """
     ends = rank_lost.abnormal_ends(job)
     settled = ends and (job.is_over or job.now - ends[0].heard_at >= rank_lost.SETTLE_SECONDS)
-    if not settled or ends[0].part is not Part.TIMED_OUT or rank_lost.detect(job, ()) not in ([], UNDECIDED):
+    if not settled or ends[0].kind is not ExitKind.TIMED_OUT or rank_lost.detect(job, ()) not in ([], UNDECIDED):
         return []
-    waits = who_waits(job, {}, [end.rank for end in ends if end.part in (Part.TIMED_OUT, Part.CUT_OFF)])
+    waits = who_waits(job, {}, [end.rank for end in ends if end.kind in (ExitKind.TIMED_OUT, ExitKind.CUT_OFF)])
     finding = _hang(job, waits, {}, max(ends[0].report.step_age_seconds - ends[0].ending.age_seconds, 0.0))
     return [replace(finding, summary=f"{finding.summary}, and then a collective timed out")]
 
 
-def _near_timeout(waits: Blame, waiting: list[RankRecord]) -> bool:
+def _near_timeout(waits: WaitAnalysis, waiting: list[RankRecord]) -> bool:
     """Whether the waiting ranks are close to their process group's timeout.
 
     A wait outside any group, such as for the store, has no known timeout.
@@ -207,7 +207,7 @@ def _no_step(job: Job, age: float) -> tuple[str, int]:
     return f"no step for {duration(age)}{usually}, " + (f"after step {step}" if step else "since the start"), step
 
 
-def _hang(job: Job, waits: Blame, snapshots: Mapping[int, RankSnapshot], age: float) -> Finding:
+def _hang(job: Job, waits: WaitAnalysis, snapshots: Mapping[int, RankSnapshot], age: float) -> Finding:
     summary, step = _no_step(job, age)
     return hang_finding(
         waits,
@@ -220,19 +220,19 @@ def _hang(job: Job, waits: Blame, snapshots: Mapping[int, RankSnapshot], age: fl
     )
 
 
-def _culprit(record: RankRecord | None, seen: RankSnapshot | None, waits: Blame, rank: int) -> Culprit:
+def _culprit(record: RankRecord | None, seen: RankSnapshot | None, waits: WaitAnalysis, rank: int) -> Culprit:
     """Describe what a late rank is doing and where, from its report and its snapshot."""
     where = (seen.where if seen else None) or (record.report.where if record else None)
     if record is None:
         doing = "not yet at rankwatch.init()" + (f", but in {where}" if where else "")
         return Culprit(doing=doing, where=where, phase=Phase.STARTUP, advice="Check that it started, and read its log.")
     report, call = record.report, waits.calls.get(rank)
-    account = (seen.account if seen else None) or Account()
+    self_report = (seen.self_report if seen else None) or SelfReport()
     notes, advice = [], None
-    if account.handling is not None:
-        notes.append(("raised", account.handling.error.partition("\n")[0] + f", at {account.handling.where}"))
+    if self_report.handling is not None:
+        notes.append(("raised", self_report.handling.error.partition("\n")[0] + f", at {self_report.handling.where}"))
         advice = "Mend that error. The rank is stuck in cleaning up after it."
-    elif account.out_of_data and waits.waiting:
+    elif self_report.out_of_data and waits.waiting:
         notes.append(("data", f"its loader ran out after step {report.steps}, and its peers' didn't"))
         advice = "Give every rank the same number of batches, or train inside DDP's join()."
     place = str(where) if where else report.phase.value
@@ -248,7 +248,7 @@ def _culprit(record: RankRecord | None, seen: RankSnapshot | None, waits: Blame,
     else:
         doing = f"{'unable to exit, and ' if report.leaving else ''}blocked in {place}"
         doing += f", in {seen.within}" if seen and seen.within else ""
-        doing += ", holding the GIL" if seen and seen.account is None and not report.leaving else ""
+        doing += ", holding the GIL" if seen and seen.self_report is None and not report.leaving else ""
         if report.leaving and not waits.waiting:
             advice = advice or "End that thread or handler before the script does, or make the thread a daemon."
     return Culprit(doing=doing, where=where, phase=report.phase, notes=tuple(notes), advice=advice)
@@ -274,7 +274,7 @@ def _stall(job: Job, late: list[RankRecord], waiting: list[RankRecord], age: flo
     )
 
 
-def _late_start(job: Job, waits: Blame, age: float) -> Finding:
+def _late_start(job: Job, waits: WaitAnalysis, age: float) -> Finding:
     """A stall for ranks that haven't reached `rankwatch.init()`, and may still be working."""
     return Finding(
         kind=Kind.STALL,

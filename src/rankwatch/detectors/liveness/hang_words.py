@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from rankwatch.base.frames import Frame
 from rankwatch.base.text import name_ranks, plural
-from rankwatch.detectors.liveness.waits import Blame, Cause
+from rankwatch.detectors.liveness.waits import Cause, WaitAnalysis
 from rankwatch.detectors.words import verb
 from rankwatch.schema.finding import Finding, Kind, Severity
 from rankwatch.schema.flight import Call
@@ -41,7 +41,7 @@ def stuck_device(call: Call | None) -> Culprit:
 
 
 def hang_finding(
-    waits: Blame,
+    waits: WaitAnalysis,
     culprits: Mapping[int, Culprit],
     *,
     summary: str,
@@ -73,7 +73,7 @@ def hang_finding(
     )
 
 
-def _waiting(waits: Blame, waiting_in: Mapping[int, str | None]) -> list[tuple[str, str]]:
+def _waiting(waits: WaitAnalysis, waiting_in: Mapping[int, str | None]) -> list[tuple[str, str]]:
     """The `waiting` rows of the details.
 
     A collective mismatch gets one row for each distinct call. Any other hang gets one row, for the call that most ranks

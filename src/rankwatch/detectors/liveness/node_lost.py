@@ -10,7 +10,7 @@ from rankwatch.schema.finding import Finding, Kind, Severity
 from rankwatch.schema.rank import RankState
 from rankwatch.schema.report import NODE_LOST_SECONDS
 from rankwatch.state.job import Job
-from rankwatch.state.rank_exit import Part
+from rankwatch.state.rank_exit import ExitKind
 from rankwatch.state.rank_record import FRESH_SECONDS
 
 
@@ -20,7 +20,7 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undeci
     ends = abnormal_ends(job)
     # Once the job is over, there is no time to wait for `NODE_LOST_SECONDS`. A node that hasn't reported since the
     # other ranks lost their connections counts as lost.
-    cut_at = ends[0].at if job.is_over and ends and ends[0].part in (Part.CUT_OFF, Part.FAILED) else None
+    cut_at = ends[0].at if job.is_over and ends and ends[0].kind in (ExitKind.CUT_OFF, ExitKind.FAILED) else None
     lost = [
         record
         for record in job.rank_records

@@ -7,7 +7,7 @@ must not be blamed.
 import signal
 
 from rankwatch.state.job import Job
-from rankwatch.state.rank_exit import Part, RankExit
+from rankwatch.state.rank_exit import ExitKind, RankExit
 
 # A rank's exit is put down to a signal to its node if it is seen from this long before the signal to this long after.
 # Before, since the sender signals processes one by one and the agent checks only once per report. After, since a rank
@@ -21,7 +21,7 @@ def present_ends(job: Job) -> list[RankExit]:
     ends = [
         end
         for rank, end in job.rank_exits.items()
-        if end.part is not Part.FINISHED and rank in job.ranks and job.ranks[rank].report.ending is not None
+        if end.kind is not ExitKind.FINISHED and rank in job.ranks and job.ranks[rank].report.ending is not None
     ]
     return sorted(ends, key=lambda end: end.at)
 
@@ -32,10 +32,10 @@ def job_signal(job: Job, ends: list[RankExit]) -> int | None:
     if first.ending.oom_killed:
         return None
     killed = first.ending.signal == signal.SIGKILL and not first.ending.failure
-    if first.part in (Part.FAILED, Part.TIMED_OUT) and not killed:
+    if first.kind in (ExitKind.FAILED, ExitKind.TIMED_OUT) and not killed:
         return None
     agents = {record.agent for record in job.rank_records}
-    if (killed or first.part is not Part.STOPPED) and all(_was_killed(job, agent, ends) for agent in agents):
+    if (killed or first.kind is not ExitKind.STOPPED) and all(_was_killed(job, agent, ends) for agent in agents):
         return signal.SIGKILL
     sent = {_stop_signal(job, agent, first) for agent in agents}
     if killed or len(sent) != 1 or first.stop_signal not in (None, *sent):

@@ -15,7 +15,7 @@ from rankwatch.schema.ending import signal_name
 from rankwatch.schema.finding import Finding, Kind, Severity
 from rankwatch.schema.phases import Phase
 from rankwatch.state.job import Job
-from rankwatch.state.rank_exit import Part, RankExit
+from rankwatch.state.rank_exit import ExitKind, RankExit
 
 SETTLE_SECONDS = 1.0  # Wait this long after the first exit, for the other nodes' reports. Agents send exits at once.
 CLEANUP_AFTER_SECONDS = 2.0  # A SIGKILL this long after the first exit is the launcher cleaning up.
@@ -61,12 +61,12 @@ def judge_ends(job: Job, ends: list[RankExit], known: list[Finding]) -> list[Fin
         others = [end for end in outside_stop.killed_with(job, culprits[0], ends) if end not in culprits]
         return [_finding(job, culprits + others)]
     all_known = all_heard and (len(job.rank_records) == job.world_size or job.is_over)
-    return [_connection_lost(ends)] if ends[0].part is Part.CUT_OFF and all_known else known
+    return [_connection_lost(ends)] if ends[0].kind is ExitKind.CUT_OFF and all_known else known
 
 
 def abnormal_ends(job: Job) -> list[RankExit]:
     """The exits of ranks that didn't finish normally, earliest first."""
-    return sorted((end for end in job.rank_exits.values() if end.part is not Part.FINISHED), key=lambda end: end.at)
+    return sorted((end for end in job.rank_exits.values() if end.kind is not ExitKind.FINISHED), key=lambda end: end.at)
 
 
 def _own_failures(ends: list[RankExit], *, all_heard: bool) -> list[RankExit]:
@@ -78,9 +78,9 @@ def _own_failures(ends: list[RankExit], *, all_heard: bool) -> list[RankExit]:
             return False  # NCCL aborts a rank whose peer's node has died.
         is_during_cleanup = end.at - first.at > CLEANUP_AFTER_SECONDS
         killed = end.ending.signal == signal.SIGKILL and not end.ending.failure and not end.ending.oom_killed
-        return not (is_during_cleanup and (killed or first.part in (Part.STOPPED, Part.TIMED_OUT)))
+        return not (is_during_cleanup and (killed or first.kind in (ExitKind.STOPPED, ExitKind.TIMED_OUT)))
 
-    failed = [end for end in ends if end.part is Part.FAILED and is_own_failure(end)]
+    failed = [end for end in ends if end.kind is ExitKind.FAILED and is_own_failure(end)]
     return [end for end in failed if _failure_signature(end) == _failure_signature(failed[0])]
 
 
@@ -92,19 +92,19 @@ def _failure_signature(end: RankExit) -> object:
 
 def _silent_exits(job: Job, ends: list[RankExit]) -> list[RankExit]:
     """The ranks that exited early with no error of their own, as shown by their peers' broken connections."""
-    cut_off = [end for end in ends if end.part is Part.CUT_OFF]
-    killed = [end for end in ends if end.part in (Part.VANISHED, Part.STOPPED) and not end.ending.failure]
+    cut_off = [end for end in ends if end.kind is ExitKind.CUT_OFF]
+    killed = [end for end in ends if end.kind in (ExitKind.VANISHED, ExitKind.STOPPED) and not end.ending.failure]
     first = killed[0] if killed and killed[0].at <= ends[0].at + TIE_SECONDS else None
     if first is not None and not first.ending.asked_to_stop:
         # A launcher or scheduler stops all of a node's ranks together. So if a rank on the same node lived to see its
         # connection break, this one was killed alone.
         noticed = any(end.agent == first.agent for end in cut_off)
         alone = all(end.at - first.at > TIE_SECONDS for end in killed[1:])
-        if noticed or (alone and first.part is Part.VANISHED):
+        if noticed or (alone and first.kind is ExitKind.VANISHED):
             return [first]
-    if ends[0].part is not Part.CUT_OFF:
+    if ends[0].kind is not ExitKind.CUT_OFF:
         return []
-    gone = [end for end in job.rank_exits.values() if end.part in (Part.FINISHED, Part.STOPPED)]
+    gone = [end for end in job.rank_exits.values() if end.kind in (ExitKind.FINISHED, ExitKind.STOPPED)]
     early = [end for end in gone if end.report.phase is Phase.EXIT and not end.ending.asked_to_stop]
     # Prefer ranks with no exception: a peer may catch its connection error and then exit cleanly.
     return [end for end in early if not end.ending.failure] or early[:1]
@@ -163,7 +163,7 @@ def _explain(end: RankExit) -> tuple[str, str, str]:
         what = "lost a loader worker to" if worker_killed else "was killed by"
         advice = "The host ran out of memory. Use fewer loader workers or less prefetching, or ask for more memory."
         return "oom", f"{what} the kernel's out-of-memory killer", advice
-    if end.part is Part.FINISHED or (end.part is Part.STOPPED and end.report.phase is Phase.EXIT):
+    if end.kind is ExitKind.FINISHED or (end.kind is ExitKind.STOPPED and end.report.phase is Phase.EXIT):
         advice = "Give every rank the same number of batches, and make them agree before any stops early."
         return "exit", "left while its peers were still training,", advice
     if ending.failure is not None:
@@ -172,7 +172,7 @@ def _explain(end: RankExit) -> tuple[str, str, str]:
     if ending.signal is not None:
         name = signal_name(ending.signal)
         return "signal", f"was killed by {name}", _SIGNAL_ADVICE.get(ending.signal, _NATIVE_ADVICE)
-    if end.part is Part.VANISHED:
+    if end.kind is ExitKind.VANISHED:
         return "signal", "was killed", "The launcher's output above names the signal."
     status = f"status {ending.status}" if ending.status else "a failing status"
     return "exit", f"exited with {status}", "The script or a library ended the process. Read that rank's last output."

@@ -38,7 +38,7 @@ class Position(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Blame:
+class WaitAnalysis:
     """Which ranks hold the job up (`late`), why, and which only wait for them."""
 
     cause: Cause
@@ -48,7 +48,9 @@ class Blame:
     missed: frozenset[str] = frozenset()  # The groups in which a late rank is behind.
 
 
-def follow(positions: Sequence[Position], sizes: Mapping[str, int], silent: Collection[int] = ()) -> Blame:
+def analyse_waits(
+    positions: Sequence[Position], sizes: Mapping[str, int], silent: Collection[int] = ()
+) -> WaitAnalysis:
     """Find the ranks that the others wait for.
 
     `sizes` gives each process group's size. `silent` lists ranks of which nothing is known, which are blamed only if
@@ -66,10 +68,12 @@ def follow(positions: Sequence[Position], sizes: Mapping[str, int], silent: Coll
     def behind(position: Position) -> list[str]:
         return [group for group, n in position.enqueued.items() if n == least[group] < most[group]]
 
-    def analysis(cause: Cause, late: Collection[int]) -> Blame:
+    def analysis(cause: Cause, late: Collection[int]) -> WaitAnalysis:
         late = set(late)
         missed = frozenset(group for position in positions if position.rank in late for group in behind(position))
-        return Blame(cause, tuple(sorted(late)), tuple(p.rank for p in waiting if p.rank not in late), calls, missed)
+        return WaitAnalysis(
+            cause, tuple(sorted(late)), tuple(p.rank for p in waiting if p.rank not in late), calls, missed
+        )
 
     if stuck := _stuck_in_completed_collective(positions):
         return analysis(Cause.DEVICE, stuck)

@@ -8,7 +8,7 @@ import numpy as np
 
 from rankwatch.base.text import duration
 from rankwatch.detectors.hardware.cards import COOLING_ADVICE, throttling
-from rankwatch.detectors.speed.sampling import ON_DEVICE, lead
+from rankwatch.detectors.speed.sampling import ON_DEVICE, line_search_evidence
 from rankwatch.schema.phases import OWN_PHASES, Phase
 from rankwatch.schema.slot import Column
 from rankwatch.state.job import Job
@@ -67,7 +67,7 @@ def explain(job: Job, slow: tuple[int, ...], peer: int | None, excess: Excess) -
     evidence: dict[str, Any] = {"excess_seconds": {phase.value: seconds for phase, seconds in by_phase.items()}}
     # Look for a source line, unless the rank lacks CPU or its GPU is slow: then every line is slow.
     if not on_device and cause not in ("cpu_starved", "gpu_throttled"):
-        evidence |= lead(slow[0], peer, by_phase[phase])
+        evidence |= line_search_evidence(slow[0], peer, by_phase[phase])
     return Explanation(
         phase,
         by_phase[phase],

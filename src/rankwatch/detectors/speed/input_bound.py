@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rankwatch.base.text import duration
 from rankwatch.detectors.detector import UNDECIDED, Detector, Undecided
-from rankwatch.detectors.speed.sampling import keep_line, lead
+from rankwatch.detectors.speed.sampling import keep_line, line_search_evidence
 from rankwatch.detectors.words import cost
 from rankwatch.schema.finding import Finding, Kind, Severity, first_of
 from rankwatch.schema.phases import Phase
@@ -40,7 +40,7 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undeci
         summary=f"every rank waits {duration(lost)} for data, which is {1 - 1 / ratio:.0%} of every step",
         advice="Give the DataLoader more workers, and move the data to faster storage or preprocess it once.",
         details=(cost(float(seconds.mean()), ratio),),
-        evidence=lead(int(step_times.ranks[0]), None, lost, against_past=False),
+        evidence=line_search_evidence(int(step_times.ranks[0]), None, lost, against_past=False),
     )
     return [keep_line(before, verdict)]
 

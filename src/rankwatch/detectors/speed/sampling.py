@@ -32,7 +32,9 @@ ON_DEVICE = ("line", "none: the time is on the device, and the host only waits f
 _LINE_LABELS = ("line", "")  # The labels of the detail rows that hold the line's location and its source.
 
 
-def lead(suspect: int, peer: int | None, excess_seconds: float, *, against_past: bool = True) -> dict[str, Any]:
+def line_search_evidence(
+    suspect: int, peer: int | None, excess_seconds: float, *, against_past: bool = True
+) -> dict[str, Any]:
     """The evidence that a detector adds to a finding to have `Sampling` search for its source line."""
     return {"lead": {"suspect": suspect, "peer": peer, "excess_seconds": excess_seconds, "against_past": against_past}}
 

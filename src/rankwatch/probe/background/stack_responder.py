@@ -25,7 +25,7 @@ from rankwatch.schema.stack_request import (
     MAX_THREADS,
     STACK_REQUEST_FILE,
     STACK_SIGNAL,
-    Account,
+    SelfReport,
     Stack,
     StackRequest,
 )
@@ -49,17 +49,19 @@ class StackResponder:
         self._asked, stack_request = asked, StackRequest(**json.loads(asked))
         timeline = self._context.timeline
         error = _exception_of(timeline.thread)
-        account = Account(
+        self_report = SelfReport(
             id=stack_request.id,
             is_whole=not stack_request.hung,
             stacks=_stacks(),
             out_of_data=timeline.exhausted_after == timeline.steps,
             handling=failures.describe(error) if isinstance(error, Exception) else None,
         )
-        self._write_answer(account)
+        self._write_answer(self_report)
         # A query to the device can block forever, so it runs on a separate thread.
         if stack_request.hung and not (self._thread and self._thread.is_alive()):
-            self._thread = threading.Thread(target=self._hook.guarded(self._add_device), args=(account,), name=THREAD)
+            self._thread = threading.Thread(
+                target=self._hook.guarded(self._add_device), args=(self_report,), name=THREAD
+            )
             self._thread.daemon = True
             self._thread.start()
 
@@ -72,14 +74,14 @@ class StackResponder:
             file = os.open(self._folder.path / f"{os.getpid()}.stack", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
             faulthandler.register(STACK_SIGNAL, file, all_threads=False)  # Reading other threads can segfault.
 
-    def _add_device(self, account: Account) -> None:
+    def _add_device(self, self_report: SelfReport) -> None:
         """Answer again, adding the flight recorder's collectives and whether the GPU is waiting for other ranks."""
         device = self._context.timeline.clock.device
         flight = device_waits = None
         with suppress(RuntimeError):  # A device that has faulted refuses every call.
             flight = self._flight()
             device_waits = device.is_waiting(self._context.timeline.clock.bucket) if device else None
-        self._write_answer(replace(account, is_whole=True, flight=flight, device_waits=device_waits))
+        self._write_answer(replace(self_report, is_whole=True, flight=flight, device_waits=device_waits))
 
     def _flight(self) -> Flight | None:
         c10d = getattr(torch._C, "_distributed_c10d", None)
@@ -92,9 +94,9 @@ class StackResponder:
         entries = [entry for entry in entries if entry["process_group"][0] in keys]
         return read_flight(entries, keys.__getitem__) if entries else None  # With none, the recorder is off.
 
-    def _write_answer(self, account: Account) -> None:
+    def _write_answer(self, self_report: SelfReport) -> None:
         with suppress(OSError):  # The folder is full, or the job has just ended.
-            self._folder.write(f"{os.getpid()}.account", json.dumps(asdict(account)).encode())
+            self._folder.write(f"{os.getpid()}.account", json.dumps(asdict(self_report)).encode())
 
 
 def _stacks() -> tuple[Stack, ...]:
