@@ -3,6 +3,7 @@ from dataclasses import replace
 from support.reports import job_of, rank
 
 from rankwatch.base.process import ProcessId
+from rankwatch.detectors.liveness.hang import DETECTOR
 from rankwatch.hub.requests.abort import Abort
 from rankwatch.schema.finding import Finding, Kind, Severity
 
@@ -42,3 +43,10 @@ def test_not_on_old_news_nor_while_the_culprit_works():
     blamed = replace(HANG, ranks=(0,))
     assert lines(Abort(0.0), job_of(rank(0, 1, mark_age_seconds=500.0, working="moving")), 100, blamed) == []
     assert len(lines(Abort(0.0), job_of(rank(0, 1, mark_age_seconds=500.0)), 100, blamed)) == 1
+
+
+def test_not_for_a_finding_that_a_broken_detector_can_no_longer_resolve():
+    job = job_of(rank(0, 1))
+    job.attempt.broken_detectors.add(DETECTOR.name)
+    assert lines(Abort(30.0), job, 100) == []
+    assert job.broker.requests_for("node-0") == ()

@@ -52,6 +52,8 @@ def _kill(job: Job, ranks: set[Process]) -> None:
 
 def _should_hold_off(job: Job, hang: Finding) -> bool:
     """Whether to hold off: the finding may be stale, its culprit may be working, or the job may be ending already."""
+    if hang.kind.value in job.attempt.broken_detectors:  # Its finding stays open even if the job recovers.
+        return True
     culprits = [job.ranks[rank].report for rank in hang.ranks if rank in job.ranks]
     return any(
         not record.is_fresh(job.now) or (record.report.state is RankState.FAILED and not record.report.alive)
