@@ -226,10 +226,8 @@ class Job:
             return True
         if report.info is None:
             return False
-        belongs, started_at = (
-            self.attempt.classify(report, report.info, self.now),
-            self.now - report.process_age_seconds,
-        )
+        belongs = self.attempt.classify(report, report.info, self.now)
+        started_at = self.now - report.process_age_seconds
         if belongs is Belongs.EARLIER:
             self.attempt.ignored.add(process)
             return True

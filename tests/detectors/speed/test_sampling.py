@@ -30,10 +30,8 @@ def look(suspect, peer, phase=Phase.FORWARD, gpu=None, samples=200):
     records = [record(step) for step in range(1, 9)]
     job = job_of(*(rank(number, 2, records, info={"gpu_uuid": gpu}) for number in (0, 1)))
     fields = {"kind": Kind.STRAGGLER, "severity": Severity.WARNING, "summary": "", "advice": ""}
-    finding, sampling = (
-        Finding(id="a-1", ranks=(1,), phase=phase, evidence=line_search_evidence(1, 0, 0.02), **fields),
-        Sampling(),
-    )
+    finding = Finding(id="a-1", ranks=(1,), phase=phase, evidence=line_search_evidence(1, 0, 0.02), **fields)
+    sampling = Sampling()
     for rounds in range(MAX_ROUNDS + 1):
         explained = sampling.explain(job, finding)
         if not sampling.is_awaited(finding):
