@@ -182,17 +182,19 @@ def _about(parse: Callable[[object], object], default: str, meaning: str) -> dic
 class Settings:
     listen: Address = field(
         default=Address("127.0.0.1", 29590),
-        metadata=_about(_address, "`127.0.0.1:29590`", "The HTTP address. If the port is taken, the next free one."),
+        metadata=_about(
+            _address, "`127.0.0.1:29590`", "Serves the metrics and the page. If taken, the next free port is used."
+        ),
     )
     listen_agents: Address | None = field(
         default=None,
         metadata=_about(
-            _address, "a free port", "Where the hub takes reports: all interfaces, or loopback in a job of one node."
+            _address, "a free port", "Where agents report. By default on all interfaces, or loopback on one node."
         ),
     )
     dir: str = field(
         default="rankwatch-runs",
-        metadata=_about(_text, "`./rankwatch-runs`", "Each run gets a folder of its own in here."),
+        metadata=_about(_text, "`./rankwatch-runs`", "The folder in which run folders are created."),
     )
     run: str | None = field(
         default=None,
@@ -204,11 +206,12 @@ class Settings:
     linger: float = field(
         default=30.0,
         metadata=_about(
-            _seconds, "30", "Seconds that `/metrics` stays up after the job, if it was ever scraped or listed."
+            _seconds, "30", "Seconds that `/metrics` stays up after the job, if it was scraped or is in file discovery."
         ),
     )
     hang_after: float | None = field(
-        default=None, metadata=_about(_positive_seconds, "learned", "Seconds without a step before a `hang`.")
+        default=None,
+        metadata=_about(_positive_seconds, "learned", "The hang timeout: seconds without a step before a `hang`."),
     )
     abort_after: float | None = field(
         default=None,
@@ -229,7 +232,7 @@ class Settings:
     hub: Address | None = field(
         default=None,
         metadata=_about(
-            _address, "through the job's store", "A hub started by hand, in place of rank 0's. Needs the token."
+            _address, "through the job's store", "The address of a `rankwatch hub` to use. Needs the token."
         ),
     )
     token: str | None = field(
@@ -239,7 +242,9 @@ class Settings:
     )
     profile_every: int = field(
         default=0,
-        metadata=_about(_every, "never", "[Profile](../guides/profiling.md) a few steps in every so many, by layer."),
+        metadata=_about(
+            _every, "never", "[Profile](../guides/profiling.md) a few steps by layer, once in this many steps."
+        ),
     )
     tensorboard: str | None = field(
         default=None,
@@ -247,10 +252,11 @@ class Settings:
     )
     flops_per_sample: float | None = field(
         default=None,
-        metadata=_about(_flops, "none", "The model's FLOPs for a sample, both passes, for [MFU](throughput.md#mfu)."),
+        metadata=_about(_flops, "none", "Forward and backward FLOPs per sample, for [MFU](throughput.md#mfu)."),
     )
     flops_per_token: float | None = field(
-        default=None, metadata=_about(_flops, "none", "The same for a token. It is used if tokens are counted.")
+        default=None,
+        metadata=_about(_flops, "none", "Forward and backward FLOPs per token. Used if tokens are counted."),
     )
     peak_flops: float | None = field(
         default=None, metadata=_about(_flops, "the card's, in dense bf16", "One GPU's peak FLOPs in a second, for MFU.")
@@ -271,7 +277,7 @@ class Settings:
         metadata=_about(
             _whole_number,
             "1024",
-            "In a larger job, only ranks in findings keep their series. Nodes stand for the rest.",
+            "Above this many ranks, metrics are [per node](metrics.md#large-jobs).",
         ),
     )
     ignore: tuple[Kind, ...] = field(
@@ -283,7 +289,7 @@ class Settings:
             _log_level, "`info`", "For the logs in the run folder: `debug`, `info`, `warning`, `error` or `critical`."
         ),
     )
-    disable: bool = field(default=False, metadata=_about(_flag, "false", "`init()` does nothing."))
+    disable: bool = field(default=False, metadata=_about(_flag, "false", "If true, `init()` does nothing."))
 
     def secrets(self) -> list[str]:
         """The values that must never be shown: those of the settings that are declared with `repr=False`."""
