@@ -13,6 +13,16 @@ _skipped = []
 def jobs(tmp_path):
     with Jobs(tmp_path) as launcher:
         yield launcher
+    for log in tmp_path.glob("job-*/runs/*/*.log"):
+        assert "is turned off" not in log.read_text(), log.read_text()
+
+
+@pytest.fixture(autouse=True)
+def no_part_fails(request, caplog):
+    """A guard swallows a detector's exception, and a test that expects silence would pass all the same."""
+    yield
+    failures = [record for record in caplog.get_records("call") if record.name == "rankwatch.base.guard"]
+    assert not failures or request.node.get_closest_marker("breaks_a_part"), caplog.handler.format(failures[0])
 
 
 @pytest.fixture(scope="session")

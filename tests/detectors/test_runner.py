@@ -1,3 +1,4 @@
+import pytest
 from support.fleet import Fleet
 from support.reports import job_of, node, rank
 
@@ -105,6 +106,7 @@ def test_a_detector_whose_kinds_are_all_ignored_never_runs():
     assert own.calls == 0
 
 
+@pytest.mark.breaks_a_part
 def test_a_detector_that_raises_is_off_until_the_next_attempt_and_its_findings_stay():
     own, job = Scripted(), job_of(rank(0, 1))
     judge(own, job, (0,))
@@ -114,12 +116,14 @@ def test_a_detector_that_raises_is_off_until_the_next_attempt_and_its_findings_s
     assert states(own, job, []) == ["resolved"]
 
 
+@pytest.mark.breaks_a_part
 def test_a_detector_may_give_only_its_own_kinds():
     own, job = Scripted(), job_of(rank(0, 1))
     assert states(own, job, [Finding(kind=Kind.STALL, severity=Severity.INFO, summary="", advice="")]) == []
     assert job.attempt.broken_detectors == {"hang"}
 
 
+@pytest.mark.breaks_a_part
 def test_a_hub_says_once_that_a_detector_failed_and_goes_on_judging(monkeypatch, caplog):
     monkeypatch.setattr("rankwatch.detectors.hardware.gpu_fault.used_cards", lambda *_: 1 / 0)
     hub = Fleet(4).train(30).train(12, who=1, data=0.3).hub

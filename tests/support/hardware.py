@@ -7,9 +7,9 @@ from msgspec.structs import replace
 from rankwatch.agent.collectors.gpus import CardHistory
 from rankwatch.agent.collectors.processes import Held
 from rankwatch.agent.collectors.rank_memory import MemoryWatch
+from rankwatch.base.plugins import modules_with
 from rankwatch.detectors.consistency import setup_mismatch
-from rankwatch.detectors.hardware import gpu_fault, gpu_shared, gpu_throttled, memory_leak, memory_pressure
-from rankwatch.detectors.runner import DetectorRunner, all_detectors
+from rankwatch.detectors.runner import DetectorRunner
 from rankwatch.schema.finding import Severity
 from rankwatch.schema.report import GpuReading, NodeMemory, Usage
 from rankwatch.schema.settings import Settings
@@ -19,7 +19,7 @@ from support.reports import node, rank, record
 
 MIB, GIB = 2**20, 2**30
 # The others have no steps to judge here, and would take most of the time.
-OWN = {m.detect for m in (gpu_fault, gpu_shared, gpu_throttled, memory_leak, memory_pressure, setup_mismatch)}
+OWN = [module.DETECTOR for module in (setup_mismatch, *modules_with("DETECTOR", "rankwatch.detectors.hardware"))]
 
 
 def card(index, **changes):
@@ -48,7 +48,7 @@ class Scripted:
         self.limit, self.step_seconds, self.first_epoch = limit, step_seconds, first_epoch
         self.job, self.detectors, self.now = (
             Job(Settings(**settings)),
-            DetectorRunner(detectors=[each for each in all_detectors() if each.detect in OWN]),
+            DetectorRunner(detectors=OWN),
             0,
         )
         self.opened, self.warned = {}, {}  # Findings as they first were, by id.

@@ -21,7 +21,7 @@ from rankwatch.views.metrics import render
 
 SERVE = """
 import sys, msgspec
-from rankwatch.agent import gpus
+from rankwatch.agent.collectors import gpus
 gpus.STALE_SECONDS, gpus.READ_EVERY_SECONDS = {stale}, 0.11
 watch = gpus.GpuWatch()
 for _ in sys.stdin:

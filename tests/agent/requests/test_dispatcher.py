@@ -1,6 +1,7 @@
 import threading
 from types import SimpleNamespace
 from typing import get_args
+from unittest import mock
 
 import pytest
 from support.jobs import wait_for
@@ -44,6 +45,7 @@ def test_a_request_is_carried_out_once_and_answered_until_the_hub_stops_asking(a
     assert (served(agent.start(handler), request), texts) == ((Done(id="1"),), ["news"])
 
 
+@pytest.mark.breaks_a_part
 def test_a_handler_that_raises_is_off_and_says_so_once_and_the_others_go_on(agent):
     calls = []
     broken = Handler(PrintLine, lambda *_: calls.append(1) or 1 / 0, in_order=True)
@@ -79,3 +81,10 @@ def test_the_ranks_see_only_the_order_that_the_hub_offers_now(agent, tmp_path):
         wait_for(lambda number=number: f'"id":{number}' in offered(), "the order")
     dispatcher.close(60)
     assert not path.exists()
+
+
+def test_a_request_that_got_no_thread_is_started_when_it_comes_again(agent):
+    dispatcher, request = agent.start(Handler(PrintLine, lambda *_: Done())), PrintLine(id="1", text="")
+    with mock.patch.object(threading.Thread, "start", side_effect=RuntimeError("can't start new thread")):
+        assert served(dispatcher, request) == ()
+    assert served(dispatcher, request) == (Done(id="1"),)

@@ -88,6 +88,7 @@ def test_a_status_is_built_only_when_due_and_once_for_all_sinks(add_sink, monkey
 
 
 @pytest.mark.parametrize("method", ["send", "create"])
+@pytest.mark.breaks_a_part
 def test_a_sink_that_raises_is_turned_off_and_says_so_once_without_secrets(add_sink, method):
     broken, healthy = add_sink("broken", **{method: "int('the-secret-token')"}), add_sink("healthy")
     fleet = straggle(Fleet(4, token="the-secret-token"))
@@ -97,6 +98,7 @@ def test_a_sink_that_raises_is_turned_off_and_says_so_once_without_secrets(add_s
     assert (len(broken.updates), states(healthy)) == (method == "send", ["open", "resolved"])
 
 
+@pytest.mark.breaks_a_part
 def test_a_sink_that_cannot_be_imported_costs_no_other(add_sink, tmp_path):
     (tmp_path / "broken.py").write_text("import a_library_that_is_missing\n")
     healthy = add_sink("healthy")
