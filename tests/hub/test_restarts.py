@@ -3,6 +3,7 @@
 import math
 import random
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 from support.cluster import STARTUP_SECONDS, Cluster
@@ -11,6 +12,7 @@ from rankwatch.runs import run_folder, step_log
 from rankwatch.schema.checks import Topic
 from rankwatch.schema.hardware import Growth, Holder, RankMemory
 from rankwatch.schema.report import Check, GpuReading, NodeMemory, Nonfinite
+from rankwatch.schema.requests import Failed
 from rankwatch.schema.status import JobPhase
 
 GIB, DAY_SECONDS = 2**30, 86_400.0
@@ -192,3 +194,21 @@ def test_after_any_history_a_planted_fault_is_named_and_nothing_else_is(tmp_path
     assert len(cluster.hub.findings.all) == before + 1
     steps = saved_steps(cluster)
     assert steps == sorted(set(steps))
+
+
+def test_a_hub_that_dies_during_a_restart_admits_no_old_rank_and_counts_the_time_as_lost(cluster):
+    cluster.launch("a", "b").run(20).cut_off("b", 4).crash(unnoticed_seconds=8).run(2).launch("a", "c").cut_off("c", 6)
+    startup = cluster.run(1).hub.status().rank_seconds["startup"]
+    cluster.hub._saver.hurry()
+    attempt = cluster.run(1).replace_hub().hub.job.attempt
+    spent = cluster.run(20).hub.status().rank_seconds
+    assert cluster.hub.job.attempt is attempt
+    assert spent["restarts"] > 4 * STARTUP_SECONDS and spent["startup"] < startup + 4 * 1.1  # And one first step.
+
+
+def test_a_request_for_stacks_that_nobody_answers_leaves_a_hangs_snapshots(cluster):
+    cluster.launch("a").run(10).stuck = 1
+    snapshots = cluster.run(30).hub.job.attempt.snapshots
+    cluster.hub.stack_dumps._ask()
+    with mock.patch("support.cluster.NodeStacks", lambda **fields: Failed(id=fields["id"])):
+        assert cluster.run(12).hub.job.attempt.snapshots == snapshots != {}

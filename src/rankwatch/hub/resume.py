@@ -8,18 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from rankwatch.schema.finding import Kind
-from rankwatch.schema.measurements import FORMAT_1_PHASES
 from rankwatch.schema.rank import RankInfo
 from rankwatch.schema.report import RankReport
-from rankwatch.schema.slot import RECORD_NAMES, record_names
+from rankwatch.schema.slot import RECORD_NAMES
 from rankwatch.state.attempt import Attempt
 from rankwatch.state.job import Job
 from rankwatch.state.job_totals import JobTotals
 from rankwatch.state.rank_record import Process, RankRecord
 from rankwatch.state.window import Floats
-
-# The layout of the totals in a file that doesn't name its columns, as the first release wrote it.
-_FIRST_COLUMNS = record_names(("samples", "tokens", "elements", "gc_seconds", "compile_seconds"), FORMAT_1_PHASES)
 
 
 def _totals(content: bytes, columns: tuple[str, ...]) -> Floats:
@@ -41,11 +37,13 @@ class _Rank:
     node: str
     agent: str
     totals: bytes  # The record's `latest`, `carried` and `warm_up` rows, as float64.
+    lost_seconds: float | None  # The age of its `lost_at`.
 
     @classmethod
-    def of(cls, record: RankRecord) -> "_Rank":
+    def of(cls, record: RankRecord, now: float) -> "_Rank":
         totals = record.latest.tobytes() + record.carried.tobytes() + record.warm_up.tobytes()
-        return cls(record.info, record.report, record.node, record.agent, totals)
+        lost_seconds = None if record.lost_at is None else now - record.lost_at
+        return cls(record.info, record.report, record.node, record.agent, totals, lost_seconds)
 
     def rank_record(self, now: float, columns: tuple[str, ...]) -> RankRecord:
         latest, carried, warm_up = _totals(self.totals, columns)
@@ -57,6 +55,7 @@ class _Rank:
             seen_at=-np.inf,
             started_at=now - self.report.process_age_seconds,
             is_described=False,
+            lost_at=None if self.lost_seconds is None else now - self.lost_seconds,
             latest=latest,
             carried=carried,
             warm_up=warm_up,
@@ -77,7 +76,7 @@ class Resume:
     earlier: tuple[int, float, float]  # The steps, samples and tokens of earlier attempts.
     kinds_found: set[Kind]
     greeted: bool
-    columns: tuple[str, ...] = _FIRST_COLUMNS  # The column names of `step_totals` and of each rank's totals.
+    columns: tuple[str, ...]  # The column names of `step_totals` and of each rank's totals.
 
     @classmethod
     def of(cls, job: Job, *, greeted: bool) -> "Resume":
@@ -85,8 +84,8 @@ class Resume:
         return cls(
             world_size=attempt.world_size,
             tally=job.totals,
-            ranks=[_Rank.of(record) for record in attempt.ranks.values()],
-            absent=[_Rank.of(record) for record in job.absent.values()],
+            ranks=[_Rank.of(record, job.now) for record in attempt.ranks.values()],
+            absent=[_Rank.of(record, job.now) for record in job.absent.values()],
             ignored=attempt.ignored,
             step=attempt.aligner.step,
             step_totals=attempt.aligner.totals.tobytes(),

@@ -127,4 +127,5 @@ class Attempt:
     def includes(self, record: RankRecord) -> bool:
         """Whether a known process was started with this attempt."""
         fits = record.is_described and record.info.world_size == self.world_size
-        return fits and record.report.alive and record.started_at > self.earliest_start
+        is_bounded = math.isfinite(self.earliest_start)  # A restarted hub doesn't know the bound.
+        return fits and record.report.alive and is_bounded and record.started_at > self.earliest_start

@@ -64,8 +64,11 @@ class Dispatcher:
                 task = _Task(RequestContext(self._folder, self._console, ranks, threading.Event()))
                 arguments = request, task, self._last_threads.get(type(request))
                 task.thread = threading.Thread(target=self._run, args=arguments, daemon=True)
+                try:
+                    task.thread.start()
+                except RuntimeError:  # The node is at its limit of threads. The next reply repeats the rest, in order.
+                    return
                 self._tasks[request.id], self._last_threads[type(request)] = task, task.thread
-                task.thread.start()
 
     def answers(self) -> tuple[AnyAnswer, ...]:
         self.has_news = False

@@ -38,8 +38,9 @@ class StackDumps:
             return not job.attempt.snapshots
         if self._collected_id != self._request_id:
             self._collected_id, answers = self._request_id, self._answers()
-            job.attempt.snapshots = {rank: seen for answer in answers for rank, seen in answer.snapshots.items()}
-            self.of_hang = self._merged(answers) if job.attempt.snapshots else None
+            snapshots = {rank: seen for answer in answers for rank, seen in answer.snapshots.items()}
+            if snapshots and len(snapshots) >= len(job.attempt.snapshots):  # Some agents may have missed this request.
+                job.attempt.snapshots, self.of_hang = snapshots, self._merged(answers)
         return False
 
     async def read(self) -> Stacks:
