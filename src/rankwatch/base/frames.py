@@ -2,13 +2,15 @@
 
 import re
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-_LOCAL_LIBRARIES = (sysconfig.get_path("stdlib") + "/", str(Path(__file__).parents[1]) + "/", "<")
+_SOURCE = Path(__file__).parents[2]
+_LOCAL_LIBRARIES = (sysconfig.get_path("stdlib") + "/", f"{_SOURCE}/rankwatch/", f"{_SOURCE}/_rankwatch_auto.py", "<")
 # Library paths on any machine, since a saved stack dump may come from another.
 _LIBRARY_PATH = re.compile(r"/(site|dist)-packages/|/lib(64)?/python3\.\d+t?/")
+_INSTALLED_PATH = re.compile(r"/(site|dist)-packages/(?!(torch|functorch|rankwatch)/|_rankwatch_auto\.py)")
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,21 @@ class Frame:
         return f"{self.function}, {self.file.rpartition('/')[2]}:{self.line}"
 
 
+@dataclass(frozen=True)
+class TrainingLoop:
+    """Where a rank's training loop runs."""
+
+    thread: str = "MainThread"
+    # The user's line that hands the whole loop to an installed package, such as `trainer.train()`. Every step is
+    # inside it, so it doesn't explain why one is slow or stuck.
+    trainer_call: Frame | None = None
+
+
+def is_installed(file: str) -> bool:
+    """Whether the file is in an installed package other than torch and rankwatch."""
+    return bool(_INSTALLED_PATH.search(file))
+
+
 def is_users(file: str) -> bool:
     """Whether the file is the user's code, and not the standard library, an installed package or rankwatch."""
     return not file.startswith(_LOCAL_LIBRARIES) and not _LIBRARY_PATH.search(file)
@@ -29,3 +46,15 @@ def is_users(file: str) -> bool:
 def users_frame(frames: Iterable[Frame]) -> Frame | None:
     """The innermost frame outside the standard library and installed packages."""
     return next((frame for frame in frames if is_users(frame.file)), None)
+
+
+def where_of(frames: Sequence[Frame], loop: TrainingLoop | None = None) -> Frame | None:
+    """The line to show for a stack, which is given innermost first.
+
+    It is the user's innermost line. If there is none, or that line only calls a trainer, it is the innermost line
+    outside torch and the standard library.
+    """
+    own, call = users_frame(frames), loop.trainer_call if loop else None
+    if own is not None and (call is None or (own.file, own.line) != (call.file, call.line)):
+        return own
+    return next((frame for frame in frames if frame is own or is_installed(frame.file)), None)

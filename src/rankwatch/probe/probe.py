@@ -17,6 +17,7 @@ from rankwatch.probe.background.stack_responder import StackResponder
 from rankwatch.probe.context import HookContext
 from rankwatch.probe.dynamo import hide_from_dynamo
 from rankwatch.probe.identity import launch
+from rankwatch.probe.identity.loop import LoopFinder
 from rankwatch.probe.timing.device_clock import DeviceClock
 from rankwatch.schema.rank import MAX_RANKS
 from rankwatch.schema.settings import Settings
@@ -29,6 +30,7 @@ class Probe:
     def __init__(self) -> None:
         self.armed = False
         self._supervisor: AgentSupervisor | None = None
+        self._loop_finder = LoopFinder()
         context = self.context = HookContext(self._join, self._join_world, self._do_chores)
         self.hooks = context.hooks
         for module in modules_with("install", "rankwatch.probe.hooks"):
@@ -113,6 +115,8 @@ class Probe:
         context.imports.poll()
         if context.info.device is None:  # The first step has just ended.
             context.update_info(role=topology.role(context.info.world_size), shards=topology.shards, blind_spots=())
+        if (loop := self._loop_finder.look(context.info.loop, context.timeline.steps)) != context.info.loop:
+            context.update_info(loop=loop)
         if clock.device is None:
             context.seeks_device = True
             if context.gpu is None and not context.saw_tensor:
@@ -158,5 +162,6 @@ class Probe:
         self._parents_timeline = context.timeline  # Freeing its CUDA events in a forked child would be an error.
         context.slot.unshare()
         context.reset()
+        self._loop_finder = LoopFinder()
         for on_fork in context.on_fork:
             on_fork()

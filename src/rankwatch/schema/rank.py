@@ -1,7 +1,9 @@
 """What a rank reports about itself."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
+
+from rankwatch.base.frames import TrainingLoop
 
 # Four times the largest job that is benchmarked. It bounds the memory that a bad rank number can take.
 MAX_RANKS = 65_536
@@ -61,6 +63,7 @@ class RankInfo:
     broken_hooks: tuple[str, ...] = ()
     blind_spots: tuple[BlindSpot, ...] = ()
     interactive: bool = False
+    loop: TrainingLoop = field(default_factory=TrainingLoop)
 
 
 @dataclass(frozen=True)

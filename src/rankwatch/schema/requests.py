@@ -37,7 +37,7 @@ class SampleStacks(Request, frozen=True, kw_only=True):
 
 @dataclass(frozen=True)
 class Line:
-    """A line of the user's code that was seen in stack samples."""
+    """A line that was seen in stack samples: the user's, or else an installed package's."""
 
     frame: Frame
     phase: Phase  # `other` stands for `forward` too, since a stack doesn't tell them apart.

@@ -2,6 +2,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rankwatch.agent.requests.sample_stacks import summarise
+from rankwatch.base.frames import Frame, TrainingLoop
 from rankwatch.probe import guard
 
 TORCH = "/env/site-packages/torch"
@@ -38,3 +39,21 @@ def test_lines_by_phase_without_waiting_or_background_threads():
 @given(st.integers(0, len(RANK)), st.text())
 def test_output_that_is_cut_off_or_garbled_is_no_error(cut, noise):
     assert all(share > 0 for _, share in summarise(RANK[:cut] + noise, noise).shares)
+
+
+def lines_of(text, loop):
+    return {str(line.frame): share for line, share in summarise(text, loop=loop).shares}
+
+
+def test_time_inside_a_trainer_goes_to_its_lines_unless_it_calls_the_user_back():
+    fit = f"{MAIN.format(20)};fit (/env/site-packages/coach/loop.py:7)"
+    text = f"{fit};log (/env/site-packages/coach/log.py:3);dump (/usr/lib/python3.11/json/encoder.py:1) 75\n"
+    text += f"{fit};forward (/src/model.py:5);mix (/env/site-packages/einops/ops.py:2) 25\n"
+    loop = TrainingLoop(trainer_call=Frame("/src/train.py", 20, "<module>"))
+    assert lines_of(text, loop) == {"log, log.py:3": 0.75, "forward, model.py:5": 0.25}
+
+
+def test_a_loop_on_another_thread_is_sampled_in_place_of_the_main_one():
+    text = "thread (7): MainThread;main_loop (/env/site-packages/ray/worker.py:1) 50\n"
+    text += "thread (8): Training(f);_bootstrap (/usr/lib/python3.11/threading.py:1);f (/src/train.py:9) 50\n"
+    assert lines_of(text, TrainingLoop("Training(f)")) == {"f, train.py:9": 1.0}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from rankwatch.base.frames import Frame, users_frame
+from rankwatch.base.frames import Frame, TrainingLoop, users_frame
 from rankwatch.schema.stack_request import Stack
 
 DUMP_WITHIN_SECONDS = 5.0  # A dump takes a fraction of a second, so one that takes this long is stuck.
@@ -63,11 +63,15 @@ def main_frames(stacks: list[Stack]) -> tuple[Frame, ...]:
     return next((stack.frames for stack in stacks if stack.is_main), ())
 
 
-def telling(stacks: list[Stack]) -> Stack | None:
+def telling(stacks: list[Stack], loop: TrainingLoop | None = None) -> Stack | None:
     """The stack that best shows what the process is doing.
 
-    That is the main thread's, unless it only joins another thread that is in the user's code.
+    That is the training thread's. If that is the main thread and it only joins another that is in the user's code,
+    it is the other's.
     """
+    for stack in stacks:
+        if loop is not None and stack.thread == loop.thread and not stack.is_main:
+            return stack
     main = next((stack for stack in stacks if stack.is_main), None)
     frames = main.frames[:4] if main else ()
     if not frames or any(f.function in ("join", "_shutdown") and f.file.endswith("/threading.py") for f in frames):

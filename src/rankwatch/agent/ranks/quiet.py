@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from rankwatch.agent.collectors import stacks
 from rankwatch.agent.collectors.processes import READ_EVERY_SECONDS, ProcessWatch
 from rankwatch.agent.collectors.traffic import moved_bytes
-from rankwatch.base.frames import Frame, users_frame
+from rankwatch.base.frames import Frame, TrainingLoop, where_of
 
 QUIET_AFTER_SECONDS = 2.0  # Most steps fire a hook sooner, so a healthy rank is seldom inspected.
 LOOK_EVERY_SECONDS = 2.0  # Each look runs py-spy. This still gives several looks before a hang times out.
@@ -25,7 +25,7 @@ _one_at_a_time = threading.Lock()  # Limits py-spy to one run, since a node's ra
 
 @dataclass(frozen=True)
 class Signs:
-    """The line of the user's code that a quiet rank is on, and a phrase that says how it is working, if it is."""
+    """The line that a quiet rank is on, and a phrase that says how it is working, if it is."""
 
     where: Frame | None = None
     working: str | None = None
@@ -47,20 +47,20 @@ class QuietWatch:
         self._thread: threading.Thread | None = None
         self._look_at = 0.0
 
-    def observe(self, quiet_seconds: float) -> Signs:
+    def observe(self, quiet_seconds: float, loop: TrainingLoop) -> Signs:
         """What has been seen since the rank went quiet. Starts another look in the background when one is due."""
         now = time.monotonic()
         if quiet_seconds < QUIET_AFTER_SECONDS:
             return Signs()
         if now >= self._look_at and not (self._thread and self._thread.is_alive()):
             self._look_at = now + LOOK_EVERY_SECONDS
-            self._thread = threading.Thread(target=self._look, daemon=True)
+            self._thread = threading.Thread(target=self._look, args=(loop,), daemon=True)
             self._thread.start()
         looks = [look for look in self._looks if now - look.at <= quiet_seconds]
-        return Signs(users_frame(looks[-1].frames), _sign_of_work(looks)) if looks else Signs()
+        return Signs(where_of(looks[-1].frames, loop), _sign_of_work(looks)) if looks else Signs()
 
-    def _look(self) -> None:
-        look = _look_at(self._processes)
+    def _look(self, loop: TrainingLoop) -> None:
+        look = _look_at(self._processes, loop)
         self._looks = [earlier for earlier in self._looks if look.at - earlier.at <= SIGN_LASTS_SECONDS] + [look]
 
 
@@ -76,10 +76,10 @@ def at_work(pids: list[int]) -> set[int]:
     return {pid for pid, own in looks.items() if _sign_of_work(own)}
 
 
-def _look_at(processes: ProcessWatch) -> _Look:
+def _look_at(processes: ProcessWatch, loop: TrainingLoop | None = None) -> _Look:
     own, workers = processes.latest
     with _one_at_a_time:
-        stack = stacks.telling(stacks.dump(processes.pid))
+        stack = stacks.telling(stacks.dump(processes.pid), loop)
         return _Look(
             time.monotonic(),
             stack.frames if stack else (),

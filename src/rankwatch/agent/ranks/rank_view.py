@@ -102,7 +102,7 @@ class RankView:
         trainer, workers = self.processes.usage() if self.alive else (None, None)
         mark_age = max(now - max(live[Live.MARK_AT], live[Live.LEFT_AT]), 0.0)
         leaving = bool(live[Live.ENDING]) or live[Live.LEFT_AT] >= live[Live.MARK_AT]
-        signs = self._signs = self.quiet.observe(mark_age) if self.alive else Signs(self._signs.where)
+        signs = self._signs = self.quiet.observe(mark_age, rank.loop) if self.alive else Signs(self._signs.where)
         allocator = map(int, live[Live.ALLOCATED_BYTES : Live.ALLOCATOR_RETRIES + 1])
         return RankReport(
             rank=rank.rank,

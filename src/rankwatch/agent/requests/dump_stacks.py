@@ -19,7 +19,7 @@ from rankwatch.agent.collectors import stacks
 from rankwatch.agent.ranks import quiet
 from rankwatch.agent.ranks.rank_view import RankView
 from rankwatch.agent.requests.handler import Handler, RequestContext
-from rankwatch.base.frames import Frame, users_frame
+from rankwatch.base.frames import Frame, TrainingLoop, users_frame, where_of
 from rankwatch.base.node_folder import NodeFolder
 from rankwatch.base.process import ProcessId
 from rankwatch.schema.rank import RankState
@@ -58,12 +58,14 @@ def handle(request: DumpStacks, context: RequestContext) -> NodeStacks:
         threads = threads or list(self_report.stacks if self_report else ())
         if not threads and stack_request.hung and view.state is not RankState.STOPPED:
             threads = _ask_signal_handler(folder, view.info.launch.process)
-        fetching = stacks.waits_for_loader(stacks.main_frames(threads))
+        loop = view.info.rank.loop
+        training = stacks.telling(threads, loop)
+        fetching = training is not None and stacks.waits_for_loader(training.frames)
         workers = {pid: stacks.dump(pid) for pid in view.processes.worker_pids()[:MAX_WORKERS] if fetching}
-        groups += _groups(rank, "trainer", threads)
+        groups += _groups(rank, "trainer", threads, loop)
         groups += [group for own in workers.values() for group in _groups(rank, "worker", own)]
         snapshots[rank] = replace(
-            _snapshot(threads, workers), self_report=self_report and replace(self_report, stacks=())
+            _snapshot(threads, workers, loop), self_report=self_report and replace(self_report, stacks=())
         )
     before_init = _ranks_before_init(views) if views else {}
     working = quiet.at_work(list(before_init.values())) if stack_request.hung else set()
@@ -104,7 +106,7 @@ def _ask_signal_handler(folder: NodeFolder, process: ProcessId) -> list[Stack]:
     return [Stack("MainThread", True, frames)] if frames else []
 
 
-def _groups(rank: int, process: str, threads: list[Stack]) -> list[StackGroup]:
+def _groups(rank: int, process: str, threads: list[Stack], loop: TrainingLoop | None = None) -> list[StackGroup]:
     """One `StackGroup` for each thread, without libraries' helper threads.
 
     Numbers are removed from thread names, so that the same stack matches across ranks.
@@ -112,24 +114,25 @@ def _groups(rank: int, process: str, threads: list[Stack]) -> list[StackGroup]:
     groups = []
     for stack in threads[:MAX_THREADS]:
         frames = stacks.in_worker(stack.frames)
-        where = users_frame(frames)
+        trains = stack.is_main or (loop is not None and stack.thread == loop.thread)
+        where = where_of(frames, loop) if trains else users_frame(frames)
         name = "MainThread" if stack.is_main else re.sub(r"-\d+", "", stack.thread or "Thread")
-        if frames and (stack.is_main or where or stack.thread is None):
+        if frames and (trains or where or stack.thread is None):
             groups.append(
                 StackGroup(ranks=(rank,), process=process, thread=name, where=where, frames=frames[:MAX_FRAMES])
             )
     return groups
 
 
-def _snapshot(threads: list[Stack], workers: dict[int, list[Stack]]) -> RankSnapshot:
-    """Find the user's line that a rank is at: in a loader worker that it waits for, or else in its own threads."""
+def _snapshot(threads: list[Stack], workers: dict[int, list[Stack]], loop: TrainingLoop | None = None) -> RankSnapshot:
+    """Find the line that a rank is at: in a loader worker that it waits for, or else in its own threads."""
     for pid, own in workers.items():
-        if where := users_frame(stacks.in_worker(stacks.main_frames(own))):
+        if where := where_of(stacks.in_worker(stacks.main_frames(own))):
             return RankSnapshot(where=where, within=f"a loader worker (pid {pid})")
-    stack = stacks.telling(threads)
+    stack = stacks.telling(threads, loop)
     if stack is None:
         return RankSnapshot()
-    return RankSnapshot(where=users_frame(stack.frames), within=None if stack.is_main else f"thread {stack.thread}")
+    return RankSnapshot(where=where_of(stack.frames, loop), within=None if stack.is_main else f"thread {stack.thread}")
 
 
 def _ranks_before_init(views: Sequence[RankView]) -> dict[int, int]:

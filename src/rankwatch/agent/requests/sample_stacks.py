@@ -11,7 +11,7 @@ from pathlib import Path
 
 from rankwatch.agent.collectors import stacks
 from rankwatch.agent.requests.handler import Handler, RequestContext
-from rankwatch.base.frames import Frame, users_frame
+from rankwatch.base.frames import Frame, TrainingLoop, where_of
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.requests import Line, SampleStacks, StackSamples
 
@@ -57,28 +57,31 @@ def handle(request: SampleStacks, context: RequestContext) -> StackSamples:
             pass
     finally:
         outputs = [recording.finish() for recording in recordings]
-    return summarise(*outputs)
+    return summarise(*outputs, loop=view.info.rank.loop)
 
 
-def summarise(rank: str = "", worker: str = "") -> StackSamples:
+def summarise(rank: str = "", worker: str = "", *, loop: TrainingLoop | None = None) -> StackSamples:
     """Turn py-spy's collapsed stacks of a rank and one of its workers into each source line's share of the time."""
-    threads = _parse(rank)
-    main = next((own for name, own in threads.items() if name.endswith("MainThread")), Counter())
+    loop, threads = loop or TrainingLoop(), _parse(rank)
+    main = next((own for name, own in threads.items() if name.endswith(f": {loop.thread}")), Counter())
+    threads = {name: own for name, own in threads.items() if own is main or not name.endswith(": MainThread")}
     if not (samples := main.total()):
         return StackSamples()
     shares: dict[Line, float] = {}
-    for line, share in (*_rank_lines(threads, main), *_worker_lines(_parse(worker))):
+    for line, share in (*_rank_lines(threads, main, loop), *_worker_lines(_parse(worker))):
         shares[line] = shares.get(line, 0.0) + share
     return StackSamples(samples=samples, shares=tuple(sorted(shares.items(), key=lambda pair: -pair[1])[:MAX_LINES]))
 
 
-def _rank_lines(threads: dict[str, Counter[Frames]], main: Counter[Frames]) -> Iterator[tuple[Line, float]]:
+def _rank_lines(
+    threads: dict[str, Counter[Frames]], main: Counter[Frames], loop: TrainingLoop
+) -> Iterator[tuple[Line, float]]:
     for own in threads.values():
         for frames, count in own.items():
             # A thread that Python didn't start is autograd's. A stack whose innermost frame is the probe's guard is in
             # a native call that waits for other ranks, and is left out.
             is_autograd = own is not main and not frames[-1].file.endswith("/threading.py")
-            if (own is main or is_autograd) and frames[0].file != _GUARD and (frame := users_frame(frames)):
+            if (own is main or is_autograd) and frames[0].file != _GUARD and (frame := where_of(frames, loop)):
                 yield (
                     _line(frame, Phase.BACKWARD if is_autograd else _phase(frames), is_autograd),
                     count / main.total(),
@@ -89,7 +92,7 @@ def _worker_lines(threads: dict[str, Counter[Frames]]) -> Iterator[tuple[Line, f
     for own in threads.values():
         for frames, count in own.items():
             # Skip samples outside the worker's loop, which only show the stack that it inherited at the fork.
-            if stacks.is_in_worker_loop(frames) and (frame := users_frame(stacks.in_worker(frames))):
+            if stacks.is_in_worker_loop(frames) and (frame := where_of(stacks.in_worker(frames))):
                 yield _line(frame, Phase.DATA, inner=True), count / own.total()
 
 

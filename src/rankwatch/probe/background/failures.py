@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Iterable
 from types import FrameType
 
-from rankwatch.base.frames import Frame, users_frame
+from rankwatch.base.frames import Frame, where_of
 from rankwatch.base.text import encodable
 from rankwatch.schema.ending import Failure
 
@@ -35,7 +35,7 @@ def describe(error: BaseException) -> Failure:
     return Failure(
         error=_text(text, MAX_ERROR_LENGTH),
         origin=None if origin is error else _text(_words(origin), MAX_ERROR_LENGTH),
-        where=users_frame(frames),
+        where=where_of(frames),
         frames=tuple(frames[:MAX_FRAMES]),
     )
 
