@@ -14,7 +14,7 @@ from rankwatch.schema.slot import Column
 from rankwatch.state.job import Job
 from rankwatch.state.window import Row, column
 
-SHARES = dict(zip(OWN_PHASES, (0.03, 0.30, 0.58, 0.07, 0.02), strict=True))
+SHARES = dict(zip(OWN_PHASES, (0.03, 0.30, 0.58, 0.07, 0.02, 0.0), strict=True))
 TICK_SECONDS = 0.5
 
 

@@ -43,7 +43,7 @@ class Phase(str, Enum):
         member._value_, member.spec = spec.name, spec
         return member
 
-    DATA = PhaseSpec("data", "Waiting for the loader.", own_work=True)
+    DATA = PhaseSpec("data", "Getting the next batch.", own_work=True)
     FORWARD = PhaseSpec("forward", "The forward pass.", own_work=True)
     BACKWARD = PhaseSpec("backward", "The backward pass, less its waiting.", own_work=True)
     OPTIMIZER = PhaseSpec("optimizer", "The optimizer's step.", own_work=True)
@@ -51,6 +51,7 @@ class Phase(str, Enum):
     EVAL = PhaseSpec("eval", "Batches that no backward pass follows.", set_by_section=True)
     CHECKPOINT = PhaseSpec("checkpoint", "Saving a checkpoint.", set_by_section=True)
     OTHER = PhaseSpec("other", "The rest of the loop, such as logging.", own_work=True)
+    GENERATE = PhaseSpec("generate", "Rollouts and sampling in a training step.", own_work=True, set_by_section=True)
     STARTUP = PhaseSpec("startup", "Before the first step.", in_step=False)
     EXIT = PhaseSpec("exit", "After the training loop.", in_step=False)
 

@@ -11,13 +11,14 @@ from rankwatch.schema.status import RankStatus
 class PhaseStyle:
     heading: str  # A short name, for narrow columns.
     letter: str  # Draws its bar in a terminal that has no colour.
-    page: str  # A CSS colour. These are Okabe and Ito's, which colour-blind readers can tell apart.
+    page: str  # A CSS colour. Most are Okabe and Ito's, which colour-blind readers can tell apart.
     terminal: str  # A style of rich: the nearest of 256 colours to the page's.
     grafana: str  # There, work is green or blue, and waiting is red or orange.
 
 
 _STYLES = {
     Phase.DATA: PhaseStyle("data", "d", "#e69f00", "color(214)", "yellow"),
+    Phase.GENERATE: PhaseStyle("gen", "g", "#8e6bd8", "color(98)", "super-light-green"),
     Phase.FORWARD: PhaseStyle("fwd", "f", "#56b4e9", "color(74)", "green"),
     Phase.BACKWARD: PhaseStyle("bwd", "b", "#0072b2", "color(25)", "dark-green"),
     Phase.OPTIMIZER: PhaseStyle("optim", "o", "#009e73", "color(36)", "blue"),

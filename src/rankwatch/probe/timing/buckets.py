@@ -8,6 +8,7 @@ from rankwatch.schema.phases import PHASES, STEP_PHASES, Phase
 
 # The phases that hooks refer to. One that only `section()` sets needs no line here.
 DATA = PHASES.index(Phase.DATA)
+GENERATE = PHASES.index(Phase.GENERATE)
 FORWARD = PHASES.index(Phase.FORWARD)
 BACKWARD = PHASES.index(Phase.BACKWARD)
 OPTIMIZER = PHASES.index(Phase.OPTIMIZER)
