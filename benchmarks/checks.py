@@ -23,7 +23,7 @@ LAYERS, WIDTH = 96, 1024
 STEP_SECONDS = 0.050
 WARM_UP_STEPS = 128
 EVICTED_BYTES = 64 << 20
-BACKWARD = "_engine_run_backward"
+BACKWARD = "run_backward"
 
 
 class Stopwatch:

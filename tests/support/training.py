@@ -82,6 +82,19 @@ def train_step(model, optimizer, batch):
     return loss
 
 
+def run_engine(output, gradient):
+    """A backward pass as Megatron starts it, without `torch.autograd.backward`."""
+    torch.autograd.Variable._execution_engine.run_backward(
+        tensors=(output,),
+        grad_tensors=(gradient,),
+        keep_graph=False,
+        create_graph=False,
+        inputs=(),
+        allow_unreachable=True,
+        accumulate_grad=True,
+    )
+
+
 def join(backend="gloo"):
     dist.init_process_group(backend)
     torch.manual_seed(0)

@@ -18,8 +18,14 @@ PER_TURN = 16  # Parameters read in one round. The first costs the most, since t
 RUNS, RUN_LENGTH = 16, 256  # A parameter with more elements than these cover is sampled in evenly spread runs.
 MAX_INFERRED = 512  # The most inferred parameters of one optimizer, since each is read before the first step.
 MAX_FAMILIES = 7  # So that a round has under 128 checks.
-# How Megatron and DeepSpeed mark experts and hand-made shards.
-_OWN_MARKS = (("allreduce", False), ("tensor_model_parallel", True), ("expert", True))
+# How Megatron and DeepSpeed mark experts and hand-made shards, and how FSDP1 marks its flat ones.
+_OWN_MARKS = (
+    ("allreduce", False),
+    ("tensor_model_parallel", True),
+    ("expert", True),
+    ("_is_flat_param", True),
+    ("_fsdp_flattened", True),
+)
 
 
 @dataclass
@@ -81,6 +87,7 @@ class Weights:
                 and parameter_index.widest[0] > 1
                 and identity not in parameter_index.ignored
                 and not _is_own(parameter)
+                and not _is_flat_shard(parameter)
             ):
                 inferred.append(_Member(position, identity, name, parameter_index.widest[1]))
         for members in (declared, inferred[:MAX_INFERRED]):
@@ -150,6 +157,14 @@ def _is_watchable(parameter: Any) -> bool:
 def _is_own(parameter: Any) -> bool:
     """Whether a framework has marked the parameter as different on each rank."""
     return any(getattr(parameter, mark, None) is value for mark, value in _OWN_MARKS)
+
+
+def _is_flat_shard(parameter: Any) -> bool:
+    """Whether this looks like a sharded optimizer's part of the weights: a vector that is no `nn.Parameter`.
+
+    ZeRO and Megatron give their inner optimizer such tensors. Shards of biases and norms begin equal, and then differ.
+    """
+    return not isinstance(parameter, torch.nn.Parameter) and parameter.dim() == 1 and parameter.numel() > 1
 
 
 def _is_in_place(member: _Member, parameters: list[Any]) -> bool:

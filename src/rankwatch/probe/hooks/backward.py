@@ -7,7 +7,9 @@ queues its own callback from the first node. That runs before theirs, and so mar
 from typing import Any
 
 import torch
+from torch.autograd import Variable
 
+from rankwatch.probe import cuda
 from rankwatch.probe.context import HookContext
 from rankwatch.probe.guard import Hook
 from rankwatch.probe.timing.buckets import BACKWARD
@@ -17,13 +19,30 @@ from rankwatch.schema.rank import BlindSpot
 
 _REDUCTION = OPERATIONS.index("gradient reduction")
 _PASSES_WITH_NO_STEP = 32  # Scripts make far fewer trial passes than this before they build their optimizer.
-_CREATE_GRAPH = 3  # The position of `create_graph` among the arguments of `_engine_run_backward`.
+# The parameters of the engine's `run_backward`, in order.
+_PARAMETERS = (
+    "tensors",
+    "grad_tensors",
+    "keep_graph",
+    "create_graph",
+    "inputs",
+    "allow_unreachable",
+    "accumulate_grad",
+)
+
+_graph_task = torch._C._current_graph_task_id  # -1 unless this thread is running a part of a backward pass.
+
+
+class _Engine(torch._C._ImperativeEngine):
+    """Torch's handle on the autograd engine, but with room for attributes. The engine's state is not in the handle."""
 
 
 def install(context: HookContext, hook: Hook) -> None:
-    # `backward` and `grad` both call this function, however they were imported, so they need no wrapper themselves.
+    # Every pass enters the engine here: those of `backward` and `grad`, and Megatron's, which calls it directly.
+    if not hasattr(Variable._execution_engine, "__dict__"):
+        Variable._execution_engine = _Engine()
     hooks = _Backward(context, hook)
-    hook.bracket(torch.autograd, "_engine_run_backward", hooks.before, hooks.after)
+    hook.bracket(Variable._execution_engine, "run_backward", hooks.before, hooks.after)
     # An enabled GradScaler calls this method when it first scales a loss.
     hook.bracket(
         torch.amp.GradScaler, "_lazy_init_scale_growth_tracker", lambda *_: context.checks.losses.note_scaler()
@@ -33,7 +52,7 @@ def install(context: HookContext, hook: Hook) -> None:
 class _Backward:
     def __init__(self, context: HookContext, hook: Hook) -> None:
         self._context = context
-        self._queue_callback = torch.autograd.Variable._execution_engine.queue_callback
+        self._queue_callback = Variable._execution_engine.queue_callback
         self._on_first_node = hook.guarded(self._queue_own_end)
         self._on_own_end = hook.guarded(self._begin_wait)
         self._resume: Resume | None = None
@@ -42,21 +61,33 @@ class _Backward:
     def before(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bool, Any] | None:
         """Returns whether this is the outermost pass and the handle of its node hook, or None to ignore the pass."""
         context = self._context
+        is_from_torch = len(args) == 5 and len(kwargs) == 2
+        if is_from_torch:
+            roots, gradients, _, creates_graph, _ = args
+        else:
+            kwargs = dict(zip(_PARAMETERS, args, strict=False)) | kwargs
+            roots, gradients, _, creates_graph = map(kwargs.get, _PARAMETERS[:4])
         accumulates = kwargs.get("accumulate_grad")
-        if not accumulates and (args[_CREATE_GRAPH] or torch.compiler.is_compiling()):
+        if not accumulates and (creates_graph or torch.compiler.is_compiling()):
             return None  # A gradient that the loss is built from, or that is being traced, is part of forward.
         timeline = context.timeline
-        outermost = timeline.begin_backward()
+        # On a GPU a nested pass, as for recomputed activations, starts on autograd's thread and not the script's.
+        outermost = _graph_task() == -1 and timeline.begin_backward()
         if not outermost and timeline.clock.bucket != BACKWARD:
             return None
-        loss: Any = args[0][0] if args[0] else None
+        loss: Any = roots[0] if roots else None
         if outermost and accumulates:
             batches = timeline.batches
             if batches.will_sync:
                 batches.will_sync = False
                 batches.synced_passes += 1
-            context.checks.see_backward(loss)
+            # Megatron calls the engine directly because it has replaced the root's data with `torch.empty(1)`.
+            context.checks.see_backward(loss if is_from_torch or not getattr(loss, "ndim", 0) else None)
+        if cuda.is_capturing():
+            timeline.captured_backward = True
         if not timeline.steps:
+            if outermost and gradients:
+                context.topology.see_backward(gradients[0])
             self._count_pass()
         if context.seeks_device and isinstance(loss, torch.Tensor):
             context.note_device(loss)
@@ -73,7 +104,7 @@ class _Backward:
             resume, self._resume = self._resume, None
             timeline.end_wait(resume)
         if outermost:
-            timeline.return_to_script()
+            timeline.end_backward()
 
     def _count_pass(self) -> None:
         """Report a script that runs many backward passes with no torch optimizer, since its steps can't be seen."""

@@ -1,15 +1,13 @@
-"""Times optimizers, reads their learning rates, and ends a step when the main one returns."""
+"""Times optimizers, reads their learning rates, and ends a step when the main one has updated the model."""
 
 import functools
 import inspect
-import math
 import types
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
-import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
@@ -17,9 +15,10 @@ from rankwatch.probe import cuda
 from rankwatch.probe.context import HookContext
 from rankwatch.probe.dynamo import run_uncompiled
 from rankwatch.probe.guard import Hook
-from rankwatch.probe.timing.buckets import EVAL, OPTIMIZER
+from rankwatch.probe.hooks.learning_rates import LearningRates
+from rankwatch.probe.timing.buckets import BACKWARD, EVAL, OPTIMIZER
 from rankwatch.probe.timing.timeline import STEP_WRAPPER, Resume, Timeline, optimizer_depth
-from rankwatch.schema.slot import MAX_RATES
+from rankwatch.probe.timing.updates import Updates
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -52,8 +51,9 @@ def _keep_hooks_eager(kind: Any) -> None:
 class _KnownOptimizer:
     name: str
     optimizer: ref[Optimizer]
-    positions: list[int] = field(default_factory=list)  # Where each parameter group's rate goes in a step record.
-    last_step: int = -1  # The job's step in which it last ran.
+    rates: LearningRates
+    last_update: int = -1  # The number of the update in which it last ran.
+    main_updates: int = -1  # How many updates the main optimizer had taken part in by then.
 
 
 class _Closure:
@@ -74,9 +74,9 @@ class _Closure:
 
 
 class _Optimizers:
-    """Follows every optimizer's `step`. Only the main optimizer ends a training step.
+    """Follows every optimizer's `step`. Only an update that includes the main optimizer ends a training step.
 
-    The main one is the first to step. Another takes over if it steps twice while the main one doesn't.
+    The main one is the first to step. Another takes over if it makes two updates while the main one makes none.
     """
 
     def __init__(self, context: HookContext, hook: Hook) -> None:
@@ -90,6 +90,7 @@ class _Optimizers:
         self._timeline = timeline
         self._known: WeakKeyDictionary[Optimizer, _KnownOptimizer] = WeakKeyDictionary()
         self._main: _KnownOptimizer | None = None
+        self._updates = Updates(timeline)
         self._depth = 0  # ZeRO and subclasses nest one step in another.
         self._resume: Resume | None = None
 
@@ -125,16 +126,20 @@ class _Optimizers:
         self._depth = 0
         timeline = self._timeline
         known = self._known.get(optimizer) or self._register(optimizer)
-        self._read_rates(optimizer, known)
-        if self._resume is None:
+        updates, resume, groups = self._updates, self._resume, optimizer.param_groups
+        updates.begin_call(groups)
+        is_first_call = known.last_update != updates.number
+        known.rates.read(groups, is_first_call)
+        if resume is None:
             timeline.return_to_script()
         else:
-            timeline.resume(self._resume)
-        if known is not self._main and (self._main is None or known.last_step == timeline.steps):
+            timeline.resume(resume)
+        if known is not self._main and (
+            self._main is None or (is_first_call and known.main_updates == updates.main_updates)
+        ):
             self._make_main(optimizer, known)
-        known.last_step = timeline.steps
-        if known is self._main and not timeline.ended_by_hand:
-            timeline.end_step()
+        updates.end_call(known is self._main, resume is not None and resume[1] == BACKWARD)
+        known.last_update, known.main_updates = updates.number, updates.main_updates
 
     def _register(self, optimizer: Optimizer) -> _KnownOptimizer:
         """Name a new optimizer after its class. If the main one has been discarded, this one can become the main."""
@@ -146,7 +151,7 @@ class _Optimizers:
             name = f"{base}-{number}"
         if self._main is not None and self._main.name not in taken:
             self._main = None
-        self._known[optimizer] = _KnownOptimizer(name, ref(optimizer))
+        self._known[optimizer] = _KnownOptimizer(name, ref(optimizer), LearningRates(self._context, name))
         return self._known[optimizer]
 
     def _make_main(self, optimizer: Optimizer, known: _KnownOptimizer) -> None:
@@ -158,39 +163,3 @@ class _Optimizers:
                 context.note_device(parameter)
         if not context.timeline.steps:
             context.topology.see_parameters(optimizer)
-
-    def _read_rates(self, optimizer: Optimizer, known: _KnownOptimizer) -> None:
-        groups = optimizer.param_groups
-        if len(groups) > len(known.positions):
-            self._place_rates(known, len(groups))
-        rates = self._timeline.rates
-        for group, position in zip(groups, known.positions, strict=False):
-            if position < MAX_RATES:
-                rate = group.get("lr")
-                rates[position] = rate if type(rate) is float else self._unusual_rate(rate)
-
-    def _unusual_rate(self, rate: Any) -> Any:
-        """Read a learning rate that isn't a float, without waiting for the GPU. It is NaN if it can't be read."""
-        if not isinstance(rate, torch.Tensor):
-            return float(rate) if hasattr(rate, "__float__") else math.nan
-        if rate.numel() != 1:
-            return math.nan
-        if rate.device.type == "cpu":
-            return float(rate.detach())
-        # The device clock reads the copy once it has completed.
-        return rate.detach().to("cpu", non_blocking=True) if self._timeline.clock.device else math.nan
-
-    def _place_rates(self, known: _KnownOptimizer, groups: int) -> None:
-        """Give each new parameter group a position in the step record, or `MAX_RATES` if there is no room."""
-        context = self._context
-        labels = list(context.info.rate_labels)
-        for group in range(len(known.positions), groups):
-            label = (known.name, group)
-            if label not in labels and len(labels) < MAX_RATES:
-                labels.append(label)
-                self._timeline.rates.append(math.nan)
-            known.positions.append(labels.index(label) if label in labels else MAX_RATES)
-        if known.positions[-1] == MAX_RATES:
-            context.say_once("many-rates", f"only the first {MAX_RATES} parameter groups' learning rates are watched.")
-        if len(labels) > len(context.info.rate_labels):
-            context.update_info(rate_labels=tuple(labels))

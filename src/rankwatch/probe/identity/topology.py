@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-MAX_TRANSFERS = 4  # Enough to tell a pipeline's first, middle and last stages apart.
+MAX_TRANSFERS = 4  # Later turns between sending and receiving only repeat these.
 
 
 @dataclass
@@ -17,6 +17,8 @@ class Topology:
     shards: int = 1  # How many ranks share a batch. It is used when no data-parallel wrapper has set `replicas`.
     shapes: list[tuple[int, ...]] = field(default_factory=list)
     transfers: list[str] = field(default_factory=list)
+    sent_before_backward: bool | None = None  # None until the first backward pass.
+    has_loss: bool = False  # Whether a backward pass has begun at a single number.
 
     def see_parameters(self, optimizer: torch.optim.Optimizer) -> None:
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
@@ -27,12 +29,19 @@ class Topology:
         self.shards = max((mesh.size() for mesh in meshes if mesh is not None), default=1)
 
     def see_transfer(self, operation: str) -> None:
-        """Record the order of sends and receives, which tells the stages of a hand-written pipeline apart.
-
-        The first stage begins by sending. A middle stage and the last differ in how they alternate.
-        """
+        """Record the order of sends and receives. A pipeline's first stage is the one that begins by sending."""
         if len(self.transfers) < MAX_TRANSFERS and self.transfers[-1:] != [operation]:
             self.transfers.append(operation)
+
+    def see_backward(self, gradient: torch.Tensor | None) -> None:
+        """Record how a backward pass begins, given the gradient of its root.
+
+        Under 1F1B the last stage receives and sends in the same order as a middle one. But it starts from a loss and
+        not from a gradient that it received, and it does so before it has sent anything.
+        """
+        self.has_loss |= gradient is not None and gradient.numel() == 1
+        if self.sent_before_backward is None:
+            self.sent_before_backward = "send" in self.transfers
 
     def role(self, world_size: int) -> str:
         """A label that is the same on ranks that do the same work. It is empty in plain data parallelism."""
@@ -40,5 +49,6 @@ class Topology:
             return f"stage {self.stage}"
         if self.replicas == world_size:
             return ""
-        digest = hashlib.sha256(repr((self.shapes, self.transfers)).encode()).hexdigest()[:6]
+        position = [*self.transfers, self.sent_before_backward, self.has_loss] if self.transfers else []
+        digest = hashlib.sha256(repr((self.shapes, position)).encode()).hexdigest()[:6]
         return f"stage {digest}" if self.transfers else f"model {digest}"

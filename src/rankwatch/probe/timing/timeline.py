@@ -64,11 +64,16 @@ class Timeline:
         self.on_wake: Callable[[], object] = lambda: None
         self.check: Callable[[], object] = lambda: None
         self.check_at: float = 1  # The step after which `check` is next called.
+        self.passes = 0  # Goes up with each fetch, forward pass and backward pass that is seen.
+        self.passed_backward = False  # Whether this step has had a backward pass.
+        # Set while a step is over unless more of it follows. It ends that step, and is called as the next one begins.
+        self.due_step: Callable[[], object] | None = None
+        self.due_after_backward = False  # Whether to call it as soon as the running backward pass returns.
+        self.captured_backward = False  # Whether a CUDA graph holds a backward pass, whose replays can't be seen.
         self._chores = chores
         self._chores_at = 0.0
         self._stated: list[float | None] | None = None
         self._last_size: Size = (0, 0, 0)
-        self._passed_backward = False
 
     def is_training_flow(self) -> bool:
         """Whether this is the training thread, or autograd's thread at work for it."""
@@ -79,6 +84,7 @@ class Timeline:
         clock = self.clock
         if get_ident() != self.thread or not (_IN_SCRIPT[clock.bucket] or self._optimizer_raised()):
             return False
+        self._begin_pass()
         clock.end_gap(FETCH, DATA, OTHER)
         if self.batches.source is not None:
             self.batches.park()
@@ -102,6 +108,7 @@ class Timeline:
         )
 
     def begin_forward(self, size: Size | None) -> None:
+        self._begin_pass()
         self.clock.end_gap(WORK, FORWARD if torch.is_grad_enabled() else EVAL, OTHER)
         self.batches.park()
         self.batches.take(MODEL_INPUT, size)
@@ -112,12 +119,18 @@ class Timeline:
         if not (_IN_SCRIPT[clock.bucket] or self._optimizer_raised()):
             return False
         self.thread = get_ident()
-        self._passed_backward = True
+        self._begin_pass()
+        self.passed_backward = True
         if clock.device is not None:
             clock.device.follow_stream()
         clock.end_gap(BACKWARD, BACKWARD, FORWARD)
         self.batches.claim()
         return True
+
+    def end_backward(self) -> None:
+        self.return_to_script()
+        if self.due_after_backward:
+            self.end_due_step()
 
     def return_to_script(self) -> None:
         if self.batches.source is None:
@@ -181,7 +194,7 @@ class Timeline:
             clock.switch(GAP, OTHER)
             clock.move(WORK, OTHER)
         self._add_size(size)
-        self._passed_backward = False
+        self.passed_backward = False
         self.steps += 1
         clock.publish(self.steps, self.rates)
         if clock.at >= self._chores_at:
@@ -192,10 +205,16 @@ class Timeline:
         if self.steps >= self.wake_at:
             self.on_wake()
 
+    def end_due_step(self) -> None:
+        end, self.due_step, self.due_after_backward = self.due_step, None, False
+        if end is not None:
+            end()
+
     def end_step_by_hand(self) -> None:
         """End a step for `rankwatch.step()`. From the first call on, optimizers don't end steps."""
+        self.end_due_step()
         first, self.ended_by_hand = not self.ended_by_hand, True
-        if first and self.steps and not self._passed_backward and self.batches.source is None:
+        if first and self.steps and not self.passed_backward and self.batches.source is None:
             # The optimizer has just ended this same step, so only correct its size.
             for index, seen in zip((SAMPLES, TOKENS, ELEMENTS), self._last_size, strict=True):
                 self.clock.counts[index] -= seen
@@ -215,9 +234,16 @@ class Timeline:
 
     def close(self) -> None:
         """Publish what followed the last step, such as a final evaluation."""
+        self.end_due_step()
         self.clock.switch(EXIT, EXIT)
         self.batches.settle(stepped=False)
         self.clock.publish(self.steps, self.rates, closing=True)
+
+    def _begin_pass(self) -> None:
+        """Note that work on a batch begins, which no optimizer call of the previous step can follow."""
+        self.passes += 1
+        if self.due_step is not None:
+            self.end_due_step()
 
     def _optimizer_raised(self) -> bool:
         """Whether an optimizer's step ended by raising, as when memory runs out. Torch calls no hook in that case."""
