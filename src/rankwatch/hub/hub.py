@@ -11,6 +11,7 @@ from pathlib import Path
 
 import msgspec
 
+from rankwatch.advice.evidence import Evidence
 from rankwatch.base.errors import InputError
 from rankwatch.base.guard import Guard
 from rankwatch.base.text import line
@@ -96,6 +97,7 @@ class Hub:
             run_folder.FINDINGS: lambda: run_folder.as_json(run_folder.SavedFindings(tuple(self.findings.all))),
             run_folder.STATUS: lambda: msgspec.json.encode(self.status(recent=False)),
             run_folder.GAUGES: lambda: msgspec.json.encode(self.gauges.gauges(self.job)),
+            run_folder.LOSSES: lambda: msgspec.json.encode(Evidence.of(self.job)),
             run_folder.RESUME: lambda: msgspec.json.encode(Resume.of(self.job, greeted=self._greet_at is None)),
         }
         self._saver = StateSaver(self.recorder, files)

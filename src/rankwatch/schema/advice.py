@@ -16,6 +16,7 @@ class Advice:
     speedup_ratio: float  # The predicted throughput after this one change, over the throughput now.
     ranks: tuple[int, ...] = ()  # The ranks that lose the time. Empty if all do alike.
     where: Frame | None = None  # The user's line.
+    source: str = ""  # The text of that line.
     summary: str  # Where the time goes, in a sentence or two.
     change: str  # Code to paste. It may have several lines.
 

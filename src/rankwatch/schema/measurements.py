@@ -22,6 +22,9 @@ MEASUREMENTS = (
     Measurement("elements"),  # Of each batch's first tensor. It shows the size of the work where there are no tokens.
     Measurement("gc_seconds", saved=True),  # In Python's garbage collector. This time is also in some phase.
     Measurement("compile_seconds", saved=True),  # In `torch.compile`. This time is also in some phase.
+    Measurement("runtime_in_data_seconds"),  # How much of those two is in the phase `data`.
+    Measurement("runtime_in_other_seconds"),  # And in the phase `other`.
+    Measurement("epoch_start_seconds"),  # In starting and ending the training loader's epochs. It is also in `data`.
 )
 
 # What run folders of format 1 hold. They don't list their columns, so these two must never change.

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from rankwatch.base.frames import TrainingLoop
+from rankwatch.schema.script_facts import ScriptFacts
 
 # Four times the largest job that is benchmarked. It bounds the memory that a bad rank number can take.
 MAX_RANKS = 65_536
@@ -64,6 +65,7 @@ class RankInfo:
     blind_spots: tuple[BlindSpot, ...] = ()
     interactive: bool = False
     loop: TrainingLoop = field(default_factory=TrainingLoop)
+    script: ScriptFacts | None = None  # Only on the few ranks that are observed for advice.
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from rankwatch.schema.phases import Phase
 from rankwatch.schema.profile import Capture
 from rankwatch.schema.rank import AllocatorMemory, RankInfo, RankState
 from rankwatch.schema.requests import AnyAnswer, AnyRequest
+from rankwatch.schema.script_facts import NodeSamples
 
 REPORT_ROUTE = "/agent/v1/report"
 MAX_REPORT_BYTES = 16 * 1024 * 1024  # A full backlog of 16 ranks with 128 rates each is about half of this.
@@ -148,6 +149,7 @@ class NodeReport(Message, frozen=True, kw_only=True):
     is_brief: bool = False  # The report omits GPUs and links, and the hub keeps their last readings.
     answers: tuple[AnyAnswer, ...] = ()  # Each is sent until a reply no longer has its request.
     captures: tuple[Capture, ...] = ()
+    samples: NodeSamples | None = None  # For advice. Only when they have changed, or the hub may lack them.
     has_console: bool = False  # This agent prints the hub's lines.
     ended: bool = False  # No rank is left, and none will be restarted.
     ends_job: bool = False  # With rank 0 here, this node's end is the job's: it isn't elastic, or the hub is here.

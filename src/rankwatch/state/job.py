@@ -75,6 +75,8 @@ class Job:
         self.nodes[report.agent] = Node.of(report, own, self.nodes.get(report.agent), now)
         if all(known) and not report.is_brief:
             self.awaited_agents.discard(report.agent)
+        if report.samples is not None:
+            self.totals.keep_samples(report.agent, report.samples)
         self.broker.take(report.agent, report.answers, now)
         return not all(known)
 
@@ -99,6 +101,7 @@ class Job:
         agents = self.peer_groups.agents
         self.nodes = {agent: node for agent, node in self.nodes.items() if agent in agents or node.is_fresh(now)}
         rows = self._complete_rows(final=final)
+        self.totals.critical_path.add_rows(rows)
         seconds = [float(np.fmax.reduce(row.values[:, Column.SECONDS], initial=0)) * row.steps for row in rows]
         part_seconds, unjudged = max(BACKLOG_PART_SECONDS, sum(seconds) / MAX_BACKLOG_PARTS), 0.0
         for row, taken in zip(rows, seconds, strict=True):
@@ -281,7 +284,9 @@ class Job:
 
     def _begin(self, attempt: Attempt) -> None:
         """Replace the current attempt. Its ranks are absent until their new processes report."""
-        for row in self._complete_rows(final=True):
+        rows = self._complete_rows(final=True)
+        self.totals.critical_path.add_rows(rows)
+        for row in rows:
             self._count_row(row)
             self._last_rows.append(row)
         self._count_work()

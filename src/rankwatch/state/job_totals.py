@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from rankwatch.schema.phases import Phase
+from rankwatch.schema.script_facts import OBSERVED_RANKS, NodeSamples
 from rankwatch.schema.slot import Column
 from rankwatch.schema.status import Use
+from rankwatch.state.critical_path import CriticalPath
 from rankwatch.state.throughput_meter import ThroughputMeter
 from rankwatch.state.window import PAUSE_COLUMNS, Row, column
 
@@ -37,6 +39,8 @@ class JobTotals:
     usual_step_seconds: float = 0.0
     meter: ThroughputMeter = field(default_factory=ThroughputMeter)
     rank_seconds: dict[str, float] = field(default_factory=lambda: {use.value: 0.0 for use in Use})
+    critical_path: CriticalPath = field(default_factory=CriticalPath)
+    node_samples: dict[str, NodeSamples] = field(default_factory=dict)  # By agent, with the latest last.
 
     def add(self, row: Row) -> None:
         values = row.values[~np.isnan(row.values[:, Column.SECONDS])]
@@ -55,6 +59,13 @@ class JobTotals:
             return
         self.longest_step_seconds = max(self.longest_step_seconds, float(values[:, Column.SECONDS].max()) * row.steps)
         self._split(row, seconds)
+
+    def keep_samples(self, agent: str, samples: NodeSamples) -> None:
+        """Keep a node's samples for advice. A restarted agent has no stacks at first, so its earlier ones stay."""
+        earlier = self.node_samples.pop(agent, samples)
+        self.node_samples[agent] = samples if samples.samples or not earlier.samples else earlier
+        for replaced in list(self.node_samples)[: -OBSERVED_RANKS - 1]:
+            del self.node_samples[replaced]
 
     def charge(self, use: Use, rank_seconds: float) -> None:
         self.rank_seconds[use.value] += max(rank_seconds, 0.0)
