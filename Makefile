@@ -4,7 +4,7 @@ INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 # On every core, unlike pip. Some packages ship files for a newer Python, which is no failure.
 COMPILE := $(BIN)/python -W ignore -m compileall -qq -j0 .venv/lib || true
 
-.PHONY: demo test test-all test-gpu test-torch lint benchmarks generated
+.PHONY: demo test test-all test-gpu test-torch test-stacks lint benchmarks generated
 
 demo: .venv/installed
 	$(BIN)/rankwatch demo
@@ -26,6 +26,17 @@ test-torch:
 	$(PYTHON) -m venv $(TORCH_VENV)
 	$(TORCH_VENV)/bin/pip install --quiet --no-compile torch==$(TORCH) --editable '.[dev]'
 	$(TORCH_VENV)/bin/pytest $(TORCH_TESTS) $(PYTEST_FLAGS)
+
+# Runs the tests on real training frameworks, in an environment of its own. STACKS_VENV names one that already has them.
+STACKS_VENV ?= build/stacks
+test-stacks: $(if $(filter build/stacks,$(STACKS_VENV)),build/stacks/installed)
+	$(STACKS_VENV)/bin/pytest tests/stacks $(PYTEST_FLAGS)
+
+build/stacks/installed: pyproject.toml tests/stacks/requirements.txt
+	$(PYTHON) -m venv build/stacks
+	build/stacks/bin/pip install --quiet torch==2.13.0
+	DS_ACCELERATOR=cpu build/stacks/bin/pip install --quiet torch==2.13.0 --requirement tests/stacks/requirements.txt --editable .
+	touch $@
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

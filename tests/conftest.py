@@ -6,6 +6,7 @@ from support.jobs import Jobs
 for name in [name for name in os.environ if name.startswith("RANKWATCH_")]:
     del os.environ[name]
 
+collect_ignore = ["stacks"]  # They need the frameworks of `make test-stacks`, which names the folder.
 _skipped = []
 
 

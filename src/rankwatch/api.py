@@ -6,13 +6,20 @@ import os
 from contextlib import ContextDecorator
 from typing import TYPE_CHECKING
 
+from rankwatch.base.errors import SettingError
 from rankwatch.base.text import say
-from rankwatch.schema.settings import read_settings, unknown_variables
+from rankwatch.schema.settings import Settings, is_auto, read_settings, unknown_variables
 
 if TYPE_CHECKING:
     from rankwatch.probe.probe import Probe
 
+# Under RANKWATCH_AUTO, how long the hub's start waits for the script's own `init()`, if no step comes first. The longer
+# wait is for a script that has imported rankwatch, and may load its model before the call.
+INIT_WAIT_SECONDS, LONG_INIT_WAIT_SECONDS = 20.0, 600.0
+_LOCAL_RANKS = ("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK")
+
 _probe: Probe | None = None
+_disabled = False  # By the script's last call of `init()`.
 
 
 def init(**settings: object) -> None:
@@ -21,22 +28,48 @@ def init(**settings: object) -> None:
     Each keyword can also be set by a `RANKWATCH_*` environment variable, which overrides it. A bad value raises
     `SettingError`. No other exception is ever raised.
     """
-    global _probe
-    if _probe is not None and _probe.armed:
+    global _disabled
+    armed = _probe if _probe is not None and _probe.armed else None
+    if armed is not None and not armed.init_wait_seconds:
         return
     chosen = read_settings(settings, os.environ)
-    if chosen.disable:
+    _disabled = chosen.disable
+    if armed is not None:
+        armed.context.housekeeping.guarded(armed.replace_settings)(chosen)
+    elif not chosen.disable:
+        _arm(chosen)
+
+
+def init_automatically(*, may_call_init: bool) -> None:
+    """What `RANKWATCH_AUTO` calls in place of `init()`. It never raises, and a later `init()` still takes effect."""
+    if _disabled or (_probe is not None and _probe.armed):
         return
-    if os.environ.get("LOCAL_RANK", "0") == "0":
-        for warning in unknown_variables(os.environ):
-            say(warning)
+    try:
+        is_on, chosen = is_auto(os.environ), read_settings({}, os.environ)
+    except SettingError as error:
+        _say_on_node(f"{error}. Training goes on unwatched.")
+        return
+    if is_on and not chosen.disable:
+        _arm(chosen, LONG_INIT_WAIT_SECONDS if may_call_init else INIT_WAIT_SECONDS)
+
+
+def _arm(settings: Settings, init_wait_seconds: float = 0.0) -> None:
+    global _probe
+    for warning in unknown_variables(os.environ):
+        _say_on_node(warning)
     try:
         from rankwatch.probe.probe import Probe
 
         _probe = _probe or Probe()
-        _probe.arm(chosen)
+        _probe.arm(settings, init_wait_seconds)
     except Exception as error:
         say(f"could not start ({type(error).__name__}: {error}). Training goes on unwatched.")
+
+
+def _say_on_node(message: str) -> None:
+    """Print a line that every rank has to say, from a node's first rank only."""
+    if next(filter(None, map(os.environ.get, _LOCAL_RANKS)), "0") == "0":
+        say(message)
 
 
 def step(samples: int | None = None, tokens: int | None = None) -> None:

@@ -66,6 +66,11 @@ def python_path():
     return os.pathsep.join(filter(None, [str(ROOT / "src"), str(TESTS), os.environ.get("PYTHONPATH")]))
 
 
+def auto_path():
+    """A PYTHONPATH on which RANKWATCH_AUTO works, whether or not this checkout is installed."""
+    return os.pathsep.join([str(TESTS / "support" / "auto_site"), python_path()])
+
+
 class Job:
     def __init__(self, command, folder, env):
         self.folder = folder

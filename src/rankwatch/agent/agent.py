@@ -62,7 +62,10 @@ class Agent:
             ended_at = (ended_at or now) if self._has_job_ended() else None
             if ended_at is not None and now - ended_at > LAST_REPORT_SECONDS:
                 break
-            if link is None and self._ranks.views:
+            is_disabled = bool(self._ranks.views) and link is None and self._ranks.launch.settings.disable
+            if is_disabled and ended_at is not None:
+                break
+            if link is None and self._ranks.views and not (is_disabled or self._ranks.awaits_init(now - started_at)):
                 waited = now - started_at > GATHER_SECONDS or ended_at is not None
                 source = choose_hub(self._folder, self._ranks, self._console, waited=waited)
                 link = HubLink(source, self._console) if source else None

@@ -13,6 +13,7 @@ the folder, and names the hook after the file:
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -58,6 +59,7 @@ class HookContext:
     def __init__(self, join: Callable[[], None], join_world: Callable[[], None], chores: Callable[[], None]) -> None:
         self.join = join  # Call once the process is known to be a rank. A second call does nothing.
         self.join_world = join_world  # Call once the script has made its default process group.
+        self.close: Callable[[], object] = _ignore  # Call if training has ended and the process won't exit by itself.
         self._chores = chores
         self.settings = Settings()
         self.slot = SlotWriter()
@@ -67,6 +69,8 @@ class HookContext:
         # A hook's `install` sets these, or adds to them.
         self.script_calls = ScriptCalls()
         self.has_failed: Callable[[], bool] = lambda: False  # Asked at exit.
+        self.script_name: Callable[[], str | None] = _ignore  # The user's script, if this process doesn't run it.
+        self.launch_folder: Path | None = None  # Where the job was launched, if not in the working directory.
         self.on_join: list[Callable[[NodeFolder], object]] = []
         self.on_fork: list[Callable[[], object]] = []  # Called in the forked child of a rank, after `reset`.
         self.on_close: list[Callable[[bool], object]] = []  # Called at exit, with whether the rank has failed.
@@ -111,6 +115,10 @@ class HookContext:
         self.info = replace(self.info, **changes)
         if self.launch is not None:
             self.slot.write_info(SlotInfo(self.launch, self.info, self.exit_notice))
+
+    def see_training_thread(self, name: str) -> None:
+        """Name the thread whose stack the agent should read, before its first step shows it."""
+        self.update_info(loop=replace(self.info.loop, thread=name))
 
     def report_blind_spot(self, blind_spot: BlindSpot) -> None:
         """Tell the hub that the script does something that the probe can't measure."""

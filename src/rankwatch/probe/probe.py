@@ -19,6 +19,7 @@ from rankwatch.probe.dynamo import hide_from_dynamo
 from rankwatch.probe.identity import launch
 from rankwatch.probe.identity.loop import LoopFinder
 from rankwatch.probe.timing.device_clock import DeviceClock
+from rankwatch.schema.hub_files import HUB_PLAN
 from rankwatch.schema.rank import MAX_RANKS
 from rankwatch.schema.settings import Settings
 from rankwatch.schema.slot import FAILED, FINISHED, Live
@@ -29,27 +30,53 @@ class Probe:
 
     def __init__(self) -> None:
         self.armed = False
+        self.init_wait_seconds = 0.0  # Above 0 while the settings are RANKWATCH_AUTO's, which `init()` may replace.
         self._supervisor: AgentSupervisor | None = None
         self._loop_finder = LoopFinder()
         context = self.context = HookContext(self._join, self._join_world, self._do_chores)
         self.hooks = context.hooks
+        context.close = context.housekeeping.guarded(self._close)
         for module in modules_with("install", "rankwatch.probe.hooks"):
             hook = context.new_hook(module.__name__.rpartition(".")[2])
             hook.guarded(module.install)(context, hook)
         context.new_hook("compile").guarded(hide_from_dynamo)()
         os.register_at_fork(after_in_child=self._after_fork)
 
-    def arm(self, settings: Settings) -> None:
+    def arm(self, settings: Settings, init_wait_seconds: float = 0.0) -> None:
         """Turn the hooks on, and join the job at once if the process is already known to be a rank."""
         context = self.context
-        context.settings = replace(settings, dir=str(Path(settings.dir).expanduser().absolute()))
-        context.checks.configure(settings)
-        self.armed = True
+        self._configure(settings)
+        self.armed, self.init_wait_seconds = True, init_wait_seconds
         for hook in self.hooks:
             hook.on = not hook.broken
         context.imports.start()
+        if init_wait_seconds:  # The script may have built its model already.
+            context.housekeeping.guarded(context.checks.built.search)()
         if launch.is_torchrun_worker() or (torch.distributed.is_available() and torch.distributed.is_initialized()):
             self._join()
+
+    def replace_settings(self, settings: Settings) -> None:
+        """Take the settings of the script's own `init()`, after RANKWATCH_AUTO has armed the probe."""
+        context, before = self.context, self.context.settings
+        self.init_wait_seconds = 0.0
+        self._configure(settings)
+        if context.launch is not None and context.folder is not None:
+            if context.settings != before and context.folder.read(HUB_PLAN) is not None:
+                problem = "init() came after RANKWATCH_AUTO had started the hub, which keeps its settings"
+                context.say_once("late-init", f"{problem}. Call init() earlier, or use RANKWATCH_* variables.")
+            context.launch = replace(context.launch, settings=context.settings, init_wait_seconds=0.0)
+            context.update_info()
+            for on_join in context.on_join:
+                on_join(context.folder)
+        if settings.disable:
+            self._close()
+            self._turn_off()
+
+    def _configure(self, settings: Settings) -> None:
+        context = self.context
+        folder = (context.launch_folder or Path()) / Path(settings.dir).expanduser()
+        context.settings = replace(settings, dir=str(folder.absolute()))
+        context.checks.configure(settings)
 
     def _join(self) -> None:
         """Share the slot and start the agent.
@@ -72,8 +99,9 @@ class Probe:
                     say(f"{problem}. Training goes on unwatched.")
                 self._turn_off()
                 return
-            context.launch = membership.launch
-            context.update_info(rank=membership.rank, world_size=membership.world_size)
+            script = (None if membership.rank else context.script_name()) or membership.launch.script
+            context.launch = replace(membership.launch, script=script, init_wait_seconds=self.init_wait_seconds)
+            context.update_info(rank=membership.rank, world_size=membership.world_size, one_node=membership.one_node)
             folder = context.folder = launch.open_folder(membership.key)
             context.slot.share(folder.slot(os.getpid()))
             stack_requests = context.new_hook("inquiries")
@@ -91,9 +119,8 @@ class Probe:
             return
         if (base := folder.path.parent) != SHARED_MEMORY:
             context.say_once("elsewhere", f"{SHARED_MEMORY} is full or unwritable, so the slots are in {base}.")
-        close = context.housekeeping.guarded(self._close)
-        atexit.register(close)
-        multiprocessing.util.Finalize(None, close, exitpriority=0)  # A child of multiprocessing skips atexit.
+        atexit.register(context.close)
+        multiprocessing.util.Finalize(None, context.close, exitpriority=0)  # A child of multiprocessing skips atexit.
 
     def _join_world(self) -> None:
         """Join as a rank of the new process group. A process that took trial steps alone first ends that job."""

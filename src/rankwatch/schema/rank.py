@@ -64,6 +64,7 @@ class RankInfo:
     broken_hooks: tuple[str, ...] = ()
     blind_spots: tuple[BlindSpot, ...] = ()
     interactive: bool = False
+    one_node: bool = False  # Every rank of the job is known to be on this rank's node.
     loop: TrainingLoop = field(default_factory=TrainingLoop)
     script: ScriptFacts | None = None  # Only on the few ranks that are observed for advice.
 

@@ -14,6 +14,7 @@ from rankwatch.schema.finding import Kind
 from rankwatch.schema.profile import MIN_EVERY
 
 PREFIX = "RANKWATCH_"
+AUTO = PREFIX + "AUTO"  # Not in `Settings`, since it is read as Python starts and has no keyword.
 MAX_NAME_LENGTH = 200  # A name becomes a label and, with a suffix, a file name of at most 255 bytes.
 MIN_TOKEN_LENGTH = 8  # A shorter one is too easy to guess.
 MAX_URL_LENGTH = 2000  # What nearly every server and proxy accepts.
@@ -327,9 +328,17 @@ def read_settings(keywords: Mapping[str, object], environ: Mapping[str, str]) ->
     return Settings(**values)
 
 
+def is_auto(environ: Mapping[str, str]) -> bool:
+    """Whether `RANKWATCH_AUTO` is on."""
+    try:
+        return _flag(environ.get(AUTO, "").strip() or False)
+    except ValueError as expected:
+        raise SettingError(f"{AUTO} must be {expected}, not {environ[AUTO]!r}") from None
+
+
 def unknown_variables(environ: Mapping[str, str]) -> list[str]:
     """A warning for each `RANKWATCH_*` variable that is not a setting, with the nearest name."""
-    known = [setting.name.upper() for setting in fields(Settings)]
+    known = [AUTO.removeprefix(PREFIX), *(setting.name.upper() for setting in fields(Settings))]
     names = [
         name.removeprefix(PREFIX) for name in environ if name.startswith(PREFIX) and not _KUBERNETES.fullmatch(name)
     ]

@@ -112,6 +112,8 @@ class Launch:
     store: Store | None
     script: str
     elastic: bool = False  # Nodes may come and go, and rank 0 may move.
+    # Under RANKWATCH_AUTO, how long the hub's start may wait for a call of `init()` that changes the settings.
+    init_wait_seconds: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -25,3 +25,27 @@ def test_a_stated_layout_decides_who_the_peers_are():
 def test_a_stated_layout_counts_samples_and_orders_its_axes():
     job = job_of(*(rank(n, 8, [record(1)]) for n in range(8)), layout=(("dp", 2), ("pp", 2), ("tp", 2)))
     assert (job.peer_groups.peers, job.totals.samples) == ({"stage 0": [0, 1, 4, 5], "stage 1": [2, 3, 6, 7]}, 16)
+
+
+def summaries(steps, *, is_over=False, **described):
+    times = [{"forward": 0.5, "wait": 0.5}, {"forward": 1.0}]
+    ranks = [rank(n, 4, [record(step + 1, **times[n]) for step in range(steps)], **described) for n in (0, 1)]
+    job = job_of(*ranks)
+    job.advance(job.now + 11, final=is_over)  # Steps wait ten seconds for the missing ranks.
+    findings = [change.after for change in DetectorRunner().judge(job, 0.0)]
+    return {finding.kind: finding.summary for finding in findings if finding.kind is not Kind.NODE_LOST}
+
+
+def test_unwatched_ranks_are_named_and_the_others_are_still_judged():
+    found = summaries(30, info={"one_node": True})
+    assert found[Kind.NOT_MEASURING] == "ranks 2-3 of 4 are not watched"
+    assert found[Kind.STRAGGLER].startswith("rank 1 ")
+    assert Kind.NOT_MEASURING in summaries(100)
+    assert Kind.NOT_MEASURING in summaries(3, is_over=True)
+
+
+def test_ranks_that_may_be_starting_are_not_called_unwatched():
+    assert Kind.NOT_MEASURING not in summaries(0, is_over=True)
+    assert Kind.NOT_MEASURING not in summaries(3, info={"one_node": True})
+    assert Kind.NOT_MEASURING not in summaries(30)  # Another node's agent may still be looking for the hub.
+    assert Kind.NOT_MEASURING not in summaries(100, groups=())

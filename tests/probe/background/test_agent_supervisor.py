@@ -1,3 +1,4 @@
+import os
 import signal
 import subprocess
 import sys
@@ -62,3 +63,16 @@ def test_a_failed_fork_frees_the_lock_and_is_tried_again(folder, monkeypatch, ca
     finally:
         own.stop()
     assert capfd.readouterr().err.count("can't start the agent") == 1
+
+
+def test_the_tracer_is_replaced_only_for_an_agent_that_was_denied(folder):
+    own = agent_supervisor.AgentSupervisor(folder, Hook("keeper", lambda *_: None), ())
+    own.stop()
+    admitted = []
+    own._prctl = lambda _option, pid, *_: admitted.append(pid.value)
+    for agent, denied in ((11, None), (12, 12), (12, 12), (13, 12)):
+        folder.write("agent-pid", b"%d" % agent)
+        if denied:
+            folder.write(f"{os.getpid()}.denied", b"%d" % denied)
+        own._admit_if_denied()
+    assert admitted == [12]

@@ -1,6 +1,7 @@
 """Reads a process's Python stacks from outside, with py-spy. It never pauses the process."""
 
 import functools
+import os
 import shutil
 import subprocess
 import sysconfig
@@ -32,6 +33,15 @@ class _SpyThread:
 def py_spy() -> str | None:
     """The path of py-spy, or None. Looks in the virtual environment first, which need not be on the PATH."""
     return shutil.which("py-spy", path=sysconfig.get_path("scripts")) or shutil.which("py-spy")
+
+
+def is_denied(pid: int) -> bool:
+    """Whether the kernel forbids this process, and so its py-spy, to read another's memory."""
+    try:
+        os.close(os.open(f"/proc/{pid}/mem", os.O_RDONLY))
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return False
 
 
 def dump(pid: int) -> list[Stack]:

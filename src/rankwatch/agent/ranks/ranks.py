@@ -1,8 +1,11 @@
 """The ranks on this node: finds their slots, and forgets those that a restart has replaced."""
 
+import os
 import threading
 import time
+from contextlib import suppress
 
+from rankwatch.agent.collectors import stacks
 from rankwatch.agent.collectors.oom import OomWatch
 from rankwatch.agent.ranks.exit_watch import ExitWatch
 from rankwatch.agent.ranks.rank_view import RankView
@@ -12,10 +15,16 @@ from rankwatch.base.process import ProcessId
 from rankwatch.schema.ending import Ending
 from rankwatch.schema.rank import RankState
 from rankwatch.schema.report import RankReport, Reply
-from rankwatch.schema.slot import Launch, Live
+from rankwatch.schema.slot import Launch, Live, SlotInfo
 
 POLL_SECONDS = 0.05  # Short, so that the job's summary is printed before the shell's prompt returns.
 LOOK_SECONDS = 0.25  # Between scans of the node folder and /proc. While a rank exits, every poll scans them.
+BLOCKED_SECONDS = 40.0  # A wait for other ranks that may be a hang. The hub needs to be up before it calls one at 60.
+
+
+def _is_beside_rank_0(info: SlotInfo) -> bool:
+    rank, launch = info.rank, info.launch
+    return rank.rank == 0 or rank.one_node or (launch.local_world_size is not None and rank.rank == launch.local_rank)
 
 
 class Ranks:
@@ -35,8 +44,21 @@ class Ranks:
         return min(self.views.values(), key=lambda view: (not view.alive, view.info.rank.rank)).info.launch
 
     def has_first(self, *, alive: bool = False) -> bool:
-        """Whether rank 0 is on this node. With `alive`, its process must still run."""
-        return any(view.info.rank.rank == 0 and (view.alive or not alive) for view in self.views.values())
+        """Whether this is rank 0's node, even if rank 0 isn't watched. With `alive`, only live ranks count."""
+        return any(_is_beside_rank_0(view.info) and (view.alive or not alive) for view in self.views.values())
+
+    def awaits_init(self, waited_seconds: float) -> bool:
+        """Whether the script may yet call `init()` with settings for the hub, after RANKWATCH_AUTO began to watch.
+
+        The wait ends with the first step, and at any sign of a crash or a hang, which the hub has to explain.
+        """
+        launch, views = self.launch, self.views.values()
+        if waited_seconds >= min(launch.init_wait_seconds, launch.settings.hang_after or launch.init_wait_seconds):
+            return False
+        lives = [view.slot.live for view in views]
+        if any(live[Live.OPERATION] and time.monotonic() - live[Live.MARK_AT] > BLOCKED_SECONDS for live in lives):
+            return False
+        return all(view.state is RankState.STARTING for view in views)
 
     def local_rank(self, view: RankView) -> int:
         """The local rank that the launcher gave, or else the rank's position among this node's ranks."""
@@ -124,6 +146,7 @@ class Ranks:
                 slot = SlotReader(path)
                 if info := slot.changed_info():
                     self.views[info.launch.process] = RankView(slot, info, self.wake)
+                    self._ask_to_read(info.launch.process.pid)
         for view in self.views.values():
             view.process_state = view.info.launch.process.state()
             view.stopped_at = (view.stopped_at or time.monotonic()) if view.process_state in ("T", "t") else None
@@ -136,6 +159,12 @@ class Ranks:
             if not self._launcher_alive:
                 self._launcher_exit.settle()
         self._forget_replaced()
+
+    def _ask_to_read(self, pid: int) -> None:
+        """If this agent may not read a rank's stacks, leave a file that asks the rank to allow it."""
+        if stacks.is_denied(pid):
+            with suppress(OSError):
+                self._folder.write(f"{pid}.denied", b"%d" % os.getpid())
 
     def _forget_replaced(self) -> None:
         """After a restart, drop the last attempt's ranks."""

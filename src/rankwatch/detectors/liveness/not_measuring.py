@@ -3,11 +3,18 @@
 import math
 from collections.abc import Sequence
 
+from rankwatch.base.text import name_ranks
 from rankwatch.detectors.detector import Detector
 from rankwatch.detectors.hardware.cards import unanswered
+from rankwatch.detectors.words import verb
 from rankwatch.schema.finding import Finding, Kind, Severity
 from rankwatch.schema.rank import BlindSpot
+from rankwatch.schema.slot import Column
 from rankwatch.state.job import Job
+
+# How long ranks must have trained before those that haven't reported count as unwatched. On one node they share an
+# agent. Another node's agent must first find the hub, which takes two imports of torch in a row.
+ONE_NODE_SECONDS, MANY_NODES_SECONDS = 15.0, 90.0
 
 _BLIND_SPOTS = {
     BlindSpot.POLLING: (
@@ -37,6 +44,10 @@ def detect(job: Job, _open_findings: Sequence[Finding]) -> list[Finding]:
         problems.append((f"these hooks are off: {', '.join(broken)}", "Report the fault, with your version of torch."))
     if broken := sorted(job.attempt.broken_detectors):
         problems.append((f"these detectors are off: {', '.join(broken)}", "Report the fault, with the run's hub.log."))
+    if ranks := _unwatched_ranks(job):
+        problem = f"{name_ranks(ranks)} of {job.world_size:,} {verb(ranks, 'is', 'are')} not watched"
+        remedy = "Call rankwatch.init() on every rank or set RANKWATCH_AUTO=1, and let every node reach the hub."
+        problems.append((problem, remedy))
     problems += unanswered(job)
     if not problems:
         return []
@@ -44,6 +55,20 @@ def detect(job: Job, _open_findings: Sequence[Finding]) -> list[Finding]:
     return [
         Finding(kind=Kind.NOT_MEASURING, severity=Severity.WARNING, summary="; ".join(summary), advice=" ".join(advice))
     ]
+
+
+def _unwatched_ranks(job: Job) -> tuple[int, ...]:
+    """The ranks that have never reported, once the others have trained for too long for those to be starting."""
+    if len(job.ranks) >= job.world_size or not job.nodes:
+        return ()
+    # A rank with no process group can train before its peers have started.
+    trained = [record for record in job.rank_records if record.report.steps and record.info.groups]
+    if not trained:
+        return ()
+    needed_seconds = ONE_NODE_SECONDS if trained[0].info.one_node else MANY_NODES_SECONDS
+    if not job.is_over and max(record.latest.item(Column.SECONDS) for record in trained) < needed_seconds:
+        return ()
+    return tuple(rank for rank in range(job.world_size) if rank not in job.ranks and rank not in job.absent)
 
 
 DETECTOR = Detector(kinds={Kind.NOT_MEASURING}, detect=detect)

@@ -34,7 +34,7 @@ class AgentSupervisor:
         self._stopping = threading.Event()
         self._started_at = self._retry_at = 0.0
         self._start_lock: int | None = None
-        self._agent_pid = 0
+        self._agent_pid = self._admitted_pid = 0
         self._prctl = ctypes.PyDLL(None).prctl
         self._check()  # Here and not on the thread, so that even a job that ends at once has an agent.
         threading.Thread(target=hook.guarded(self._run), name="rankwatch-keeper", daemon=True).start()
@@ -53,11 +53,21 @@ class AgentSupervisor:
                 for chore in self._chores:
                     chore()
                 self._check()
-                if (pid := int(self._folder.read("agent-pid") or 0)) != self._agent_pid:
-                    self._agent_pid = pid
-                    self.admit_agent()
+                self._admit_if_denied()
         finally:
             self._release()  # Otherwise no other rank could start an agent.
+
+    def _admit_if_denied(self) -> None:
+        """Admit the agent only if it has found that it can't read this process.
+
+        Yama keeps one tracer for a process. Open MPI and UCX admit every process, so that ranks can read each other's
+        memory, and naming the agent would take that away.
+        """
+        self._agent_pid = int(self._folder.read("agent-pid") or 0)
+        denied_pid = int(self._folder.read(f"{os.getpid()}.denied") or 0)
+        if denied_pid == self._agent_pid != self._admitted_pid:
+            self._admitted_pid = denied_pid
+            self.admit_agent()
 
     def _check(self) -> None:
         folder = self._folder

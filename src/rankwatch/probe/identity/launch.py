@@ -29,6 +29,14 @@ class Membership:
     key: str  # The same for this job's ranks on this node, and for no other process.
     launch: Launch
 
+    @property
+    def one_node(self) -> bool:
+        """Whether every rank is known to be on this node. No other node can reach a store on loopback."""
+        launch = self.launch
+        if (local := launch.local_world_size or _number("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")) is not None:
+            return local >= self.world_size
+        return launch.store is not None and bool(re.fullmatch(r"localhost|::1|127\.0\.0\.1", launch.store.host or ""))
+
 
 def is_torchrun_worker() -> bool:
     return (
