@@ -91,7 +91,9 @@ def test_every_kind_and_command_is_described():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_and_metric_names_lead_somewhere(page):
     assert [link for link in links(page) if not resolves(link, page)] == []
-    assert set(re.findall(r"rankwatch_\w+", page.read_text())) <= {row[0].strip("`") for row in metrics_rows()}
+    assert set(re.findall(r"(?<![\w-])rankwatch_\w+", page.read_text())) <= {
+        row[0].strip("`") for row in metrics_rows()
+    }
 
 
 def test_the_index_lists_every_page():
