@@ -8,6 +8,7 @@ from grafana.generator import verdicts
 from grafana.generator.board import any_of, board, run_variable, variable
 from grafana.generator.panels import Panel, lines
 from grafana.generator.promql import MAX_LINES, RATE, extremes, in_range, increase_in_range, named, rate, series
+from rankwatch.detectors.hardware.gpu_fault import HARDWARE_XIDS
 
 _ENDS = {"topk": "highest", "bottomk": "lowest"}
 
@@ -96,7 +97,7 @@ def _xids() -> Panel:
     now = _used("xid_errors_total", _new, by)
     before = _used("xid_errors_total", lambda selector: f"increase({selector}[{RATE}] offset {RATE})", by)
     query = named(f"topk({MAX_LINES}, (({now} unless {before}) + 1) or {now})")
-    about = "Errors that the driver reported. 48, 64, 74, 79, 95, 119 and 120 are the hardware's."
+    about = f"Errors that the driver reported. These are the hardware's: {', '.join(map(str, HARDWARE_XIDS))}."
     return lines("Xids", about, "none", {"{{who}}: Xid {{xid}}": query}).no_value("none")
 
 

@@ -6,6 +6,7 @@ from support.jobs import wait_for
 
 from rankwatch.agent.collectors.gpus import GpuWatch
 from rankwatch.probe import cuda
+from rankwatch.views.throughput import peak_flops_of
 
 
 def test_readings_are_in_range_and_energy_agrees_with_power():
@@ -24,8 +25,25 @@ def test_readings_are_in_range_and_energy_agrees_with_power():
     assert second.sm_clock_hertz <= 1.1 * second.max_sm_clock_hertz
     assert 1 <= second.pcie_generation <= 7 and second.pcie_width in (1, 2, 4, 8, 16, 32)
     assert all(ratio is None or 0 <= ratio <= 1 for ratio in (second.sm_active_ratio, second.tensor_active_ratio))
+    has_field = int(second.driver.split(".")[0]) >= 570
+    assert second.recovery_action == "none" or (second.recovery_action is None and not has_field)
     if second.energy_joules is not None:  # The readings are a second or a few apart.
         assert 0.1 < (second.energy_joules - first.energy_joules) / second.power_watts < 30
+
+
+def test_no_matrix_product_beats_the_cards_peak():
+    peak = peak_flops_of(torch.cuda.get_device_name(0))
+    if peak is None:
+        pytest.skip("needs a GPU whose peak is known")
+    matrix = torch.randn(8192, 8192, dtype=torch.bfloat16, device="cuda")
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    for _ in range(2):  # The first round warms up.
+        start.record()
+        for _ in range(20):
+            matrix @ matrix
+        end.record()
+        end.synchronize()
+    assert 0.3 < 20 * 2 * 8192**3 / (start.elapsed_time(end) / 1e3) / peak < 1.05
 
 
 def test_a_leak_on_the_gpu(jobs):

@@ -46,6 +46,7 @@ def h100(index, **changes):
         "max_sm_mhz": 1980,
         "driver": "590.48.01",
         "clock_reasons": 0,
+        "recovery_action": 0,
         "power_limit_mw": 700000,
         "energy_mj": 5_400_000_250,
         "ecc_corrected": 0,

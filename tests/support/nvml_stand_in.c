@@ -150,6 +150,15 @@ nvmlReturn_t nvmlDeviceGetTotalEccErrors(nvmlDevice_t device, nvmlMemoryErrorTyp
 nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t device, int count, nvmlFieldValue_t *values) {
     for (nvmlFieldValue_t *field = values; field < values + count; field++) {
         char kib[128] = "";
+#ifndef OLD_DRIVER
+        if (field->fieldId == NVML_FI_DEV_GET_GPU_RECOVERY_ACTION) {
+            char action[128] = "";
+            field->nvmlReturn = text(INDEX(device), "recovery_action", action, sizeof action);
+            field->valueType = NVML_VALUE_TYPE_UNSIGNED_INT;
+            field->value.uiVal = nth(action, 0);
+            continue;
+        }
+#endif
         const char *name = field->fieldId == NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX   ? "nvlink_sent_kib"
                            : field->fieldId == NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX ? "nvlink_received_kib"
                                                                                      : "unknown";

@@ -138,9 +138,17 @@ def test_cards_are_known_by_whole_words():
         "NVIDIA H100 NVL": 835,
         "NVIDIA A10": 125,
         A100: 312,
+        "NVIDIA A800-SXM4-80GB": 312,
+        "NVIDIA H800": 989,
+        "NVIDIA H20": 148,
+        "NVIDIA H20-3e": 148,
+        "NVIDIA GH200 480GB": 989,
+        "NVIDIA B300 SXM6 AC": 2250,
+        "NVIDIA GB200": 2500,
+        "NVIDIA GB300": 2500,
     }
     assert {name: peak_flops_of(name) / 1e12 for name in known} == known
-    unknown = "NVIDIA A10G", "NVIDIA L40", "NVIDIA GH200 480GB", "NVIDIA H200 NVL", "NVIDIA A10-4Q", "RTX A1000", ""
+    unknown = "NVIDIA A10G", "NVIDIA L40", "NVIDIA H800 PCIe", "NVIDIA H200 NVL", "NVIDIA A10-4Q", "RTX A1000", ""
     assert set(map(peak_flops_of, unknown)) == {None}
 
 

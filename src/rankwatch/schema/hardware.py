@@ -23,6 +23,10 @@ SLOWED_BY = {
     "hardware_thermal": "heat",
     "power_brake": "power brake",
 }
+# nvmlDeviceGpuRecoveryAction_t in nvml.h: what the driver says that a GPU needs.
+RECOVERY_ACTIONS = dict(
+    enumerate(("none", "reset", "reboot", "drain_p2p", "drain_and_reset", "recover_imex", "bus_reset", "system_reboot"))
+)
 
 
 class Holder(str, Enum):

@@ -116,6 +116,7 @@ class GpuReading(Message, frozen=True, kw_only=True):
     driver: str | None = None
     mig: bool = False
     lost: bool = False
+    recovery_action: str | None = None  # One of `RECOVERY_ACTIONS`.
     silent_seconds: int = 0  # How long NVML hasn't answered. It is 0 until that is abnormal.
 
 

@@ -9,7 +9,8 @@ from rankwatch.schema.throughput import Rate, Throughput
 from rankwatch.state.job import Job
 from rankwatch.state.throughput_meter import Amount
 
-# Dense bf16 TFLOPS from NVIDIA's datasheets, keyed by words in NVML's name for the card. The first match is used.
+# Dense bf16 TFLOPS from NVIDIA's datasheets, or as torchtitan and verl list them.
+# The keys are words in NVML's name for the card, and the first match is used.
 # 0 marks a card with no listed figure, which would otherwise match a later entry.
 PEAK_TERAFLOPS = {
     "H100 NVL": 835,
@@ -17,8 +18,17 @@ PEAK_TERAFLOPS = {
     "H100 HBM3": 989,
     "H200 NVL": 0,
     "H200": 989,
+    "GH200": 989,
+    "H800 NVL": 0,
+    "H800 PCIE": 0,
+    "H800": 989,
+    "H20": 148,
     "B200": 2250,
+    "B300": 2250,
+    "GB200": 2500,
+    "GB300": 2500,
     "A100": 312,
+    "A800": 312,
     "L40S": 362,
     "L4": 121,
     "A10": 125,

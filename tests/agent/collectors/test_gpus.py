@@ -186,3 +186,9 @@ def test_a_slowdown_that_comes_and_goes_is_one_and_a_blip_is_none():
     assert slowed_seconds("x." * 15)[-1] == 25
     assert not any(slowed_seconds("x......." * 5))
     assert slowed_seconds("x" * 20 + "." * 8)[-1] == 0
+
+
+@pytest.mark.parametrize(("driver", "actions"), [("new", ["none", "reset", "reboot", None]), ("old", [None] * 4)])
+def test_the_drivers_recovery_action(watch, driver, actions):
+    cards = [nvml.h100(index, recovery_action=code) for index, code in enumerate((0, 1, 2, None))]
+    assert [reading.recovery_action for reading in watch(cards, driver)(all_read).readings] == actions

@@ -14,6 +14,9 @@ def ecc(corrected, uncorrected):
     [
         ({"xids": ((13, 1), (79, 1))}, "xid", "reported Xid 79 (fallen off the bus)"),
         (ecc(0, 2), "ecc", "had 2 uncorrected ECC errors"),
+        ({"xids": ((140, 1),)}, "xid", "reported Xid 140 (an unrecovered ECC error)"),
+        ({"xids": ((145, 1),), "recovery_action": "reset"}, "recovery", "needs a reset, says its driver"),
+        ({"recovery_action": "reboot"}, "recovery", "needs its node rebooted, says its driver"),
         ({"lost": True}, "lost", "is lost to the driver"),
     ],
 )
@@ -23,6 +26,17 @@ def test_a_fault_is_named_at_once_and_stays(ailment, cause, words):
     assert (finding.kind, finding.severity, finding.state) == (Kind.GPU_FAULT, Severity.CRITICAL, State.OPEN)
     assert (finding.ranks, finding.cause, finding.step) == ((1,), cause, 12)
     assert finding.summary == f"GPU 1 of node-0 {words}"
+
+
+@pytest.mark.parametrize("xid", [46, 62, 109, 110, 136, 140, 143, 155, 156, 158])
+def test_xids_that_call_for_a_reset(xid):
+    assert f"Xid {xid} " in Scripted().run(1, cards=lambda _t: [card(0, xids=((xid, 1),)), card(1)]).only().summary
+
+
+@pytest.mark.parametrize("action", [None, "none", "drain_and_reset"])
+def test_nvlink_5_xids_are_no_fault_while_the_driver_lets_work_go_on(action):
+    xids = tuple((xid, 1) for xid in range(144, 151))
+    assert not Scripted().run(3, cards=lambda _t: [card(0, xids=xids, recovery_action=action), card(1)]).opened
 
 
 def test_one_fault_with_many_signs_is_one_finding():

@@ -1,17 +1,18 @@
 """Makes every call to NVML, and hides the differences between its versions. Any call may hang on a faulty GPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import pynvml
 
-from rankwatch.schema.hardware import CLOCK_EVENTS
+from rankwatch.schema.hardware import CLOCK_EVENTS, RECOVERY_ACTIONS
 from rankwatch.schema.report import GpuReading
 
 T = TypeVar("T")
 XID_WAIT_MILLISECONDS = 1000  # An event ends the wait at once, so this only sets how often an idle thread wakes.
 _ALL_LINKS = 0xFFFFFFFF
 _NVLINK_FIELDS = (pynvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX, pynvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX)
+_RECOVERY_FIELD = 230  # NVML_FI_DEV_GET_GPU_RECOVERY_ACTION, which older releases of the binding don't define.
 _GPM_METRICS = (pynvml.NVML_GPM_METRIC_SM_UTIL, pynvml.NVML_GPM_METRIC_ANY_TENSOR_UTIL)
 _ECC_TYPES = {
     "corrected": pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED,
@@ -78,7 +79,8 @@ class Device:
         rows = self._get("nvmlDeviceGetRemappedRows") or ()
         # On an old driver, the name without a version raises an error that is no NVMLError.
         processes = self._get("nvmlDeviceGetComputeRunningProcesses_v3") or ()
-        sent, received = self._nvlink_bytes()
+        sent, received = (None if kib is None else kib * 1024 for kib in self._fields(_NVLINK_FIELDS, _ALL_LINKS))
+        (recovery,) = self._fields([_RECOVERY_FIELD])
         sm_active, tensor_active = self._activity()
         return GpuReading(
             index=self.index,
@@ -108,6 +110,7 @@ class Device:
             tensor_active_ratio=tensor_active,
             pids=tuple(process.pid for process in processes),
             lost=self._lost,
+            recovery_action=None if recovery is None else RECOVERY_ACTIONS.get(recovery),
         )
 
     def subscribe(self) -> Any:
@@ -120,12 +123,12 @@ class Device:
             return None
         return events
 
-    def _nvlink_bytes(self) -> list[int | None]:
-        values = self._get("nvmlDeviceGetFieldValues", [(field, _ALL_LINKS) for field in _NVLINK_FIELDS])
+    def _fields(self, fields: Sequence[int], scope: int = 0) -> list[int | None]:
+        values = self._get("nvmlDeviceGetFieldValues", [(field, scope) for field in fields])
         if values is None:
-            return [None, None]
+            return [None] * len(fields)
         return [
-            int(getattr(value.value, _VALUE_MEMBERS[value.valueType])) * 1024
+            int(getattr(value.value, _VALUE_MEMBERS[value.valueType]))
             if value.nvmlReturn == pynvml.NVML_SUCCESS and value.valueType in _VALUE_MEMBERS
             else None
             for value in values
