@@ -4,7 +4,7 @@ import pickle
 import random
 
 import pytest
-from support.flights import FAULTS, play
+from support.flights import FAULTS, play, with_batches
 from support.jobs import rankwatch
 
 from rankwatch.base.errors import InputError
@@ -31,6 +31,35 @@ def test_the_culprit_is_named_exactly(tmp_path, fault):
         (finding,) = analyze_dumps(save(tmp_path / str(seed), dumps))
         expected = () if fault == "transport" else (culprit,)
         assert (finding.ranks, finding.cause) == (expected, CAUSES.get(fault, "collective_mismatch")), seed
+
+
+@pytest.mark.parametrize(("size", "only_pending"), [(1, False), (2, False), (2, True)])
+def test_a_finished_batch_of_sends_and_receives_is_not_pending(tmp_path, size, only_pending):
+    dumps = play("blocked", 2, only_pending=only_pending)
+    (finding,) = analyze_dumps(save(tmp_path, [with_batches(d, size=size, only_pending=only_pending) for d in dumps]))
+    assert (finding.ranks, finding.cause) == ((2,), "blocked")
+
+
+@pytest.mark.parametrize("has_end", [True, False])
+def test_an_unfinished_batch_is_pending(tmp_path, has_end):
+    """A batch has no `coalesced` entry while the host is still connecting to the peer."""
+    idle = {"pg_config": {"0": {"ranks": "[0, 1]"}}, "entries": []}
+    waiting = with_batches(idle, batches=1, state="scheduled")
+    del waiting["entries"][3 if has_end else 2 :]
+    (finding,) = analyze_dumps(save(tmp_path, [waiting, with_batches(idle)]))
+    assert finding.ranks == (1,)
+    assert "send 0->1" in dict(finding.details)["waiting"]
+
+
+@pytest.mark.parametrize("says_completed", [True, False])
+@pytest.mark.parametrize("fault", ["blocked", "device"])
+def test_dumps_of_nccl2(tmp_path, fault, says_completed):
+    dumps = play(fault, 3)
+    for entry in (entry for dump in dumps for entry in dump["entries"]):
+        entry["profiling_name"] = entry["profiling_name"].replace("nccl:", "nccl2:")
+        entry["state"] = entry["state"] if says_completed else "scheduled"
+    (finding,) = analyze_dumps(save(tmp_path, dumps))
+    assert (finding.ranks, finding.cause) == ((3,), fault)
 
 
 def test_both_sides_of_a_mismatch_are_shown_with_their_lines(tmp_path):

@@ -83,3 +83,18 @@ def _dump(calls, done, groups, rank, only_pending):
         "pg_status": status,
         "entries": entries[done if only_pending else 0 :],
     }
+
+
+def with_batches(dump, batches=2, size=2, state="completed", only_pending=False):
+    """Put `batch_isend_irecv` calls before a dump's entries, as torch records them.
+
+    Each send and receive stays `scheduled`. Only the `coalesced` entry after them has the batch's state.
+    """
+    entries = []
+    for number in range(1, batches + 1):
+        shared = {"process_group": ("0", "undefined"), "collective_seq_id": 0, "p2p_seq_id": number, "is_p2p": True}
+        for name in ("send 0->1", "recv 0<-1")[:size]:
+            entries.append(shared | {"profiling_name": f"nccl:{name}", "state": "scheduled", "retired": False})
+        if not (only_pending and state == "completed"):
+            entries.append(shared | {"profiling_name": "nccl:coalesced", "state": state, "retired": False})
+    return dump | {"entries": entries + dump["entries"]}

@@ -12,7 +12,7 @@ from typing import Any
 
 from rankwatch.base.errors import InputError
 from rankwatch.runs.run_folder import MANIFEST
-from rankwatch.schema.flight import Flight, read_flight
+from rankwatch.schema.flight import HOOKED_BACKENDS, Flight, backend_of, read_flight
 from rankwatch.schema.rank import MAX_RANKS
 
 MAX_DUMP_BYTES = 64 * 1024 * 1024  # Torch's 2,000 entries, each with a deep stack, make a few MB.
@@ -142,8 +142,10 @@ def _read(path: Path) -> Dump:
 
     entries = dump.get("entries") or []
     flight = read_flight(entries, key_of)
-    stated = {key_of(name): sequence for name, sequence in _stated_completions(dump).items()}
-    flight = replace(flight, completed=stated | flight.completed)
+    # A hooked backend's `pg_status` holds ids of operations, which are not sequence numbers.
+    if not any(backend_of(entry) in HOOKED_BACKENDS for entry in entries):
+        stated = {key_of(name): sequence for name, sequence in _stated_completions(dump).items()}
+        flight = replace(flight, completed=stated | flight.completed)
     return Dump(flight, {key_of(name): ranks for name, ranks in members.items()}, bool(entries))
 
 

@@ -15,6 +15,8 @@ _NAMES = {
 }
 # Collectives to which all ranks must pass the same number and type of elements. In others, sizes may differ.
 _SAME_SIZE = {"all_reduce", "broadcast", "reduce", "_all_gather_base", "_allgather_base", "_reduce_scatter_base"}
+# Backends that torch records through its FlightRecorderHook, each in a recorder of its own.
+HOOKED_BACKENDS = ("nccl2", "nccl-lazy")
 _MAX_TENSORS = 4  # Listed in a call's description. More would not fit on a line.
 
 
@@ -42,6 +44,7 @@ class Flight:
 
 def read_flight(entries: Sequence[Mapping[str, Any]], key_of: Callable[[str], str]) -> Flight:
     """Summarize a dump's entries, and raise on a malformed one. `key_of` maps torch's name for a group to its key."""
+    entries = _with_batch_states(entries)
     enqueued: dict[str, int] = {}
     completed: dict[str, int] = {}
     pending: dict[tuple[str, bool], Mapping[str, Any]] = {}
@@ -59,14 +62,46 @@ def read_flight(entries: Sequence[Mapping[str, Any]], key_of: Callable[[str], st
     return Flight(pending=tuple(calls), enqueued=enqueued, completed=completed)
 
 
+def backend_of(entry: Mapping[str, Any]) -> str:
+    return str(entry["profiling_name"]).partition(":")[0]
+
+
+def _with_batch_states(entries: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """Mark the calls of each finished batch, as from `batch_isend_irecv`, as completed.
+
+    NCCL leaves them `scheduled` for ever. The batch's state is in a `coalesced` entry that follows them, and has the
+    same sequence numbers. If that entry is missing, either the host is still inside the batch, connecting to a peer, or
+    the batch has finished and the dump leaves out what is completed.
+    """
+    batches: dict[tuple[str, int, int], list[int]] = {}
+    for index, entry in enumerate(entries):
+        if "p2p_seq_id" in entry and backend_of(entry) not in ("gloo", *HOOKED_BACKENDS):
+            key = str(entry["process_group"][0]), _sequence(entry), int(entry["p2p_seq_id"])
+            batches.setdefault(key, []).append(index)
+    done: set[int] = set()
+    unended: dict[str, list[int]] = {}  # By group, the sends and receives that no `coalesced` entry follows.
+    omits_completed = False
+    for (group, _, _), members in batches.items():
+        last = entries[members[-1]]
+        if last["profiling_name"].endswith(":coalesced"):
+            done.update(members if _is_done(last) else ())
+        elif last.get("is_p2p"):
+            unended.setdefault(group, []).extend(members)
+            # A single call may be a plain send or receive. It has finished if a later batch of its group has.
+            if len(members) > 1 and (omits_completed or members[-1] < len(entries) - 1):
+                omits_completed = True
+                done.update(unended.pop(group))
+    return [{**entry, "state": "completed"} if index in done else entry for index, entry in enumerate(entries)]
+
+
 def _is_done(entry: Mapping[str, Any]) -> bool:
     """Whether an entry's call has completed.
 
-    Gloo has no events, so it only marks an entry as retired. That says nothing under NCCL, which also retires failed
-    ones.
+    The recorders of gloo and of the hooked backends have no events, and may only mark an entry as retired. That says
+    nothing under NCCL, which also retires failed ones.
     """
-    on_host = entry["profiling_name"].startswith("gloo:")
-    return bool(entry.get("state") == "completed" or (on_host and entry.get("retired")))
+    has_no_events = backend_of(entry) in ("gloo", *HOOKED_BACKENDS)
+    return bool(entry.get("state") == "completed" or (has_no_events and entry.get("retired")))
 
 
 def _sequence(entry: Mapping[str, Any]) -> int:

@@ -20,6 +20,7 @@ _CUT_OFF = re.compile(
 )
 _TIMED_OUT = re.compile(
     r"gloo/transport/.*Timed out|collective operation timeout|DistStoreError.*[Tt]ime(d )?out|monitoredBarrier"
+    r"|NCCL operation timed out|Operation timed out after \d+ ms\b"  # From the nccl2 backend.
 )
 
 

@@ -95,6 +95,12 @@ def test_a_silent_early_exit():
     assert verdict(raised(CLOSED, 4.0), finished()) == [("rank_lost", (1,), "exit")]
 
 
+@pytest.mark.parametrize("error", ["NCCL operation timed out", "Operation timed out after 600012 ms"])
+def test_a_rank_that_times_out_on_nccl2_was_waiting(error):
+    ends = raised(f"torch.distributed.DistBackendError: {error}", 9.0), raised("ValueError: bad", 1.0)
+    assert verdict(*ends) == [("hang", (1,), "blocked")]
+
+
 def test_victims_alone_blame_nobody():
     assert verdict(raised(CLOSED), raised(CLOSED)) == [("rank_lost", (), "exception")]
 
