@@ -12,7 +12,7 @@ from grafana_foundation_sdk.models import dashboard as model
 from grafana_foundation_sdk.models.heatmap import HeatmapColorMode
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 
-from rankwatch.schema.phases import OWN_PHASES, PAUSE_PHASES, Phase
+from rankwatch.schema.phases import OWN_PHASES, PAUSE_PHASES, WAITING_PHASES
 from rankwatch.views.phase_styles import style_of
 
 Panel = Any  # The SDK's panel builders have the same methods, and no base class that says so.
@@ -23,7 +23,7 @@ MIN_STEP = "10s"  # Makes a rate's window at least 40 s, which holds several ste
 HEIGHT = 8  # Grafana's default, in grid rows.
 # A phase or a use has the same colour everywhere. Work is green or blue, and waiting is red or orange.
 COLOURS = {
-    **{phase.value: style_of(phase).grafana for phase in (*OWN_PHASES, Phase.WAIT, *PAUSE_PHASES)},
+    **{phase.value: style_of(phase).grafana for phase in (*OWN_PHASES, *WAITING_PHASES, *PAUSE_PHASES)},
     "useful": "green",
     "startup": "#8e8e8e",
     "stragglers": "red",

@@ -1,6 +1,7 @@
 """Two NCCL ranks that take turns on one GPU. Their waiting, hangs and Flight Recorder are the real ones."""
 
 import pytest
+import torch.distributed as dist
 from support.jobs import line_of
 
 
@@ -27,6 +28,7 @@ def test_a_straggler_is_told_from_the_rank_that_waits(jobs, wrapper):
     assert (phases[1]["data"], phases[1]["wait"]) == pytest.approx((0.050, 0.0), abs=0.010)
     # FSDP waits before forward, and the host does the layers' work while its GPU is still waiting.
     assert phases[0]["wait"] == pytest.approx({"ddp": 0.050, "fsdp2": 0.090}[wrapper], abs=0.015)
+    assert sum(finding["evidence"]["excess_seconds"].values()) == pytest.approx(0.050, abs=0.015)
     assert warnings(job) == ["straggler"]
 
 
@@ -35,6 +37,7 @@ def test_a_straggler_is_told_from_the_rank_that_waits(jobs, wrapper):
     [
         ("ddp", "python", "blocked"),
         ("fsdp2", "python", "blocked"),
+        ("ddp", "python after a batch", "blocked"),
         ("ddp", "device", "device"),
         ("ddp", "collective", "collective_mismatch"),
     ],
@@ -44,8 +47,17 @@ def test_a_hang_is_traced_though_hosts_run_ahead(jobs, wrapper, fault, cause):
     finding = job.until_finding(kind="hang")
     assert (finding["ranks"], finding["cause"]) == ([1], cause), job.console
     if fault != "device":
-        assert finding["where"]["line"] == line_of("real_nccl", f"# {fault} line")
+        assert finding["where"]["line"] == line_of("real_nccl", f"# {fault.split()[0]} line")
     assert warnings(job) == ["hang"]
+
+
+def test_the_flight_recorder_of_nccl2(jobs):
+    if "nccl2" not in dist.Backend.backend_list:
+        pytest.skip("needs a release of torch with the nccl2 backend")
+    job = jobs.torchrun("real_nccl", "ddp", "collective", RANKWATCH_HANG_AFTER=15, TEST_BACKEND="nccl2")
+    finding = job.until_finding(kind="hang")
+    assert (finding["ranks"], finding["cause"]) == ([1], "collective_mismatch"), job.console
+    assert "Float[1048576]" in str(finding["details"])  # Only the recorder knows the tensor.
 
 
 def test_out_of_memory(jobs):

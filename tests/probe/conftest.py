@@ -83,8 +83,10 @@ def watch(monkeypatch):
     callbacks = list(gc.callbacks)
     started = []
 
-    def start(*, gpu=False, meet=lambda _number, at: at, world_size=1, faults=()):
-        device = Device(time, meet).install(monkeypatch.setattr) if gpu else None
+    def start(*, gpu=False, meet=lambda _number, at: at, world_size=1, faults=(), nccl=False, **options):
+        device = Device(time, meet, **options).install(monkeypatch.setattr) if gpu else None
+        if nccl:
+            device.play_nccl(monkeypatch.setattr)
         watched = Watched(time, world_size)
         watched.device = device
         monkeypatch.setattr(api, "_probe", watched.probe)

@@ -14,23 +14,7 @@ rankwatch.init()
 assert not torch.cuda.is_initialized(), "init() made a CUDA context"
 torch.cuda.set_device(0)
 dist.init_process_group("gloo" if mode == "gloo" else "nccl")
-
-
-def cycles_per_second():
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    for _ in range(3):  # The first rounds bring the clock up.
-        start.record()
-        torch.cuda._sleep(10**8)
-        end.record()
-        end.synchronize()
-    return 10**8 / (start.elapsed_time(end) / 1e3)
-
-
-def spin(_phase, seconds):
-    torch.cuda._sleep(int(seconds * CYCLES))
-
-
-CYCLES = cycles_per_second()
+spin = training.gpu_spinner()
 # Two processes take turns on one GPU, so with gloo the cost is on the host.
 model = training.Layer(0.020, 0.040, training.sleep if mode == "gloo" else spin).cuda()
 batch = torch.randn(training.BATCH, training.WIDTH, device="cuda")

@@ -22,7 +22,7 @@ rank = int(os.environ["RANK"])
 os.environ |= {"NCCL_HOSTID": f"host-{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 rankwatch.init(ignore="gpu_shared")
 torch.cuda.set_device(0)
-dist.init_process_group("nccl")
+dist.init_process_group(os.environ.get("TEST_BACKEND", "nccl"))
 torch.manual_seed(0)
 model = nn.Sequential(training.Layer(0.010, 0.010), nn.Dropout(), training.Layer(0.010, 0.010)).cuda()
 if wrapper == "fsdp2":
@@ -35,8 +35,13 @@ slow_seconds = 0.050 if fault == "slow" and rank == 1 else 0.0
 
 for step, batch in enumerate(training.loader(200 if fault == "none" else 10**6, slow_seconds, seed=rank), 1):
     batch = batch.cuda(non_blocking=True)
+    if fault == "python after a batch":  # As a pipeline's stages exchange activations.
+        sent, received = torch.ones(8, device="cuda"), torch.empty(8, device="cuda")
+        transfers = [dist.P2POp(dist.isend, sent, 1 - rank), dist.P2POp(dist.irecv, received, 1 - rank)]
+        for work in dist.batch_isend_irecv(transfers):
+            work.wait()
     if rank == 1 and step == FAULT_STEP:
-        if fault == "python":
+        if fault.startswith("python"):
             threading.Event().wait()  # python line
         elif fault == "device":
             torch.cuda._sleep(HOUR_IN_CYCLES)

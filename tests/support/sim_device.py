@@ -3,10 +3,13 @@
 It is as awkward as a real one. The host blocks only in a read-back or on a full queue. A collective makes a
 stream wait, and never the host. An event that was never recorded counts as complete, `elapsed_time` raises
 if one isn't, and to touch an event during graph capture, or to read one from another thread, is an error. Only
-the thread that answers in a hang may.
+the thread that answers in a hang may, and it must have selected the device, or it makes a context on GPU 0.
+
+With `single_queue`, as under CUDA_DEVICE_MAX_CONNECTIONS=1, a timing event waits for all earlier work on every stream.
 """
 
 import mmap
+import os
 import threading
 import time
 from collections import deque
@@ -61,9 +64,12 @@ class Fabric:
 
 
 class Device:
-    def __init__(self, clock=RealTime, meet=lambda _number, arrived_at: arrived_at, uuid="0" * 32):
+    def __init__(self, clock=RealTime, meet=lambda _number, at: at, uuid="0" * 32, index=0, single_queue=False):
         """`meet` gives the time at which the last rank reaches a collective, or None if one hasn't yet."""
         self.clock, self._meet, self.uuid = clock, meet, uuid
+        self.index, self.single_queue = index, single_queue
+        self._selected = {threading.get_ident(): index}  # Each thread's current device. A new thread's is 0.
+        self._current = None
         self.capturing = False
         self.events_made = 0
         self.misuses = []
@@ -79,11 +85,17 @@ class Device:
                 self.ends = deque()
 
             def wait_event(self, event):
-                moment = event.moment
-                device._enqueue(self, lambda start: moment and moment.at and max(start, moment.at))
+                device._follow(self, event)
 
             def wait_stream(self, other):
                 self.wait_event(Event().record(other))
+
+            def query(self):
+                device._check("query")
+                return not device._backlog(self)
+
+            def synchronize(self):
+                device._drain(self)
 
         class Event:
             def __init__(self, enable_timing=False):
@@ -92,6 +104,9 @@ class Device:
 
             def record(self, stream=None):
                 device._check("record")
+                if self.timing and device.single_queue:
+                    for other in device.streams:
+                        device._follow(stream or device.stream, Event().record(other))
                 moment = self.moment = SimpleNamespace(at=None)
                 device._enqueue(stream or device.stream, lambda start: setattr(moment, "at", start) or start)
                 return self
@@ -110,7 +125,8 @@ class Device:
                 device.misuses.append("synchronize")
 
         self.Stream, self.Event = Stream, Event
-        self.stream, self.side_stream = Stream(), Stream()
+        # The compute stream, NCCL's own, and one for the script to use.
+        self.stream, self.side_stream, self.extra_stream = self.streams = Stream(), Stream(), Stream()
         if clock is RealTime:
             threading.Thread(target=self._keep_pumping, daemon=True).start()
 
@@ -122,15 +138,48 @@ class Device:
         for name, value in {
             "Event": self.Event,
             "Stream": self.Stream,
-            "current_stream": lambda _index=None: self.stream,
+            "current_stream": lambda _index=None: self._current or self.stream,
+            "set_device": self._select,
             "get_device_properties": lambda _index: SimpleNamespace(uuid=self.uuid),
             "memory_stats_as_nested_dict": lambda _index: memory,
             "synchronize": lambda *_: self.misuses.append("synchronize"),
         }.items():
             setattr(torch.cuda, name, value)
         setattr(cuda, "is_capturing", lambda: self.capturing)
-        setattr(cuda, "index_of", lambda _tensor: 0)
+        setattr(cuda, "index_of", lambda _tensor: self.index)
+        if self.index:
+            setattr(cuda, "contexts", lambda: [False] * self.index + [True])
+        if self.single_queue:
+            setattr(os, "environ", os.environ | {"CUDA_DEVICE_MAX_CONNECTIONS": "1"})
         return self
+
+    def play_nccl(self, setattr):
+        """Make `all_reduce` run on this device as NCCL's does, for as many seconds as the tensor's value.
+
+        Call it before the probe starts, in a gloo group of one rank.
+        """
+        dist, ends = torch.distributed, {}
+        reduce, wait = dist.ProcessGroup.allreduce, dist.Work.wait
+
+        def allreduce(group, tensors, options):
+            work, end = reduce(group, tensors, options), self.collective(tensors[0].item())
+            wait(work)
+            if options.asyncOp:
+                ends[id(work)] = end
+                return work
+            return self._follow(self._current or self.stream, end)
+
+        setattr(dist.ProcessGroup, "allreduce", allreduce)
+        setattr(dist.Work, "wait", lambda work: self._follow(self._current or self.stream, ends.pop(id(work))))
+
+    @contextmanager
+    def on(self, stream):
+        """As `torch.cuda.stream`."""
+        self._current = stream
+        try:
+            yield
+        finally:
+            self._current = None
 
     def spend(self, _phase, seconds):
         """Launch a kernel."""
@@ -149,8 +198,7 @@ class Device:
 
     def item(self):
         """Read a value back, which blocks the host until the compute stream has drained."""
-        while self._backlog(self.stream):
-            self.clock.sleep(0.0005 if self.stream.queue else max(self.stream.done_at - self.clock.now(), 0.0))
+        self._drain(self.stream)
 
     @contextmanager
     def capture(self):
@@ -162,8 +210,25 @@ class Device:
 
     def pump(self):
         with self._lock:
-            while any([self._advance(self.stream), self._advance(self.side_stream)]):
+            while any(self._advance(stream) for stream in self.streams):
                 pass
+
+    def _drain(self, stream):
+        while self._backlog(stream):
+            self.clock.sleep(0.0005 if stream.queue else max(stream.done_at - self.clock.now(), 0.0))
+
+    def _follow(self, stream, event):
+        moment = event.moment
+        self._enqueue(stream, lambda start: moment and moment.at and max(start, moment.at))
+
+    def _select(self, index):
+        self._selected[threading.get_ident()] = index
+        self.use_from_this_thread()
+
+    def use_from_this_thread(self):
+        """Any call to CUDA makes a context on the thread's current device."""
+        if (index := self._selected.get(threading.get_ident(), 0)) != self.index:
+            self.misuses.append(f"a context on GPU {index}")
 
     def _advance(self, stream):
         moved = False
@@ -189,6 +254,7 @@ class Device:
             self.pump()
 
     def _check(self, action):
+        self.use_from_this_thread()
         foreign = threading.get_ident() != self._host and threading.current_thread().name != stack_responder.THREAD
         if self.capturing or (action == "query" and foreign):
             self.misuses.append(action)

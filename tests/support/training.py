@@ -22,6 +22,18 @@ def sleep(phase, seconds):
     slept[phase] += time.monotonic() - started
 
 
+def gpu_spinner():
+    """A `spend` that runs a kernel of that length on the current GPU and stream."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    for _ in range(3):  # The first rounds bring the clock up.
+        start.record()
+        torch.cuda._sleep(10**8)
+        end.record()
+        end.synchronize()
+    cycles_per_second = 10**8 / (start.elapsed_time(end) / 1e3)
+    return lambda _phase, seconds: torch.cuda._sleep(int(seconds * cycles_per_second))
+
+
 class _Cost(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, layer):

@@ -1,5 +1,6 @@
 """Everything that the probe asks of CUDA. Nothing here creates a context or synchronises."""
 
+import os
 from typing import Any
 
 import torch
@@ -25,8 +26,25 @@ def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def new_event() -> Any:
-    return torch.cuda.Event(enable_timing=True)
+def select_on_this_thread(index: int | None) -> None:
+    """Make a GPU that already has a context current on a new thread: GPU `index`, or any if that is None.
+
+    A new thread's device is 0, and an event's `query` doesn't change that. CUDA's runtime creates a context on the
+    current device when a call needs one, which would take about 500 MB of GPU 0 for each rank.
+    """
+    if index is None:
+        index = next((index for index, has_context in enumerate(contexts()) if has_context), None)
+    if index is not None:
+        torch.cuda.set_device(index)
+
+
+def has_single_queue() -> bool:
+    """Whether all streams share one hardware queue, as Megatron requires for tensor parallelism."""
+    return os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "").strip() == "1"
+
+
+def new_event(*, timing: bool = True) -> Any:
+    return torch.cuda.Event(enable_timing=timing)
 
 
 def current_stream(index: int) -> Any:

@@ -20,7 +20,7 @@ from rankwatch.probe.identity import launch
 from rankwatch.probe.identity.loop import LoopFinder
 from rankwatch.probe.timing.device_clock import DeviceClock
 from rankwatch.schema.hub_files import HUB_PLAN
-from rankwatch.schema.rank import MAX_RANKS
+from rankwatch.schema.rank import MAX_RANKS, BlindSpot
 from rankwatch.schema.settings import Settings
 from rankwatch.schema.slot import FAILED, FINISHED, Live
 
@@ -141,7 +141,8 @@ class Probe:
         clock, topology = context.timeline.clock, context.topology
         context.imports.poll()
         if context.info.device is None:  # The first step has just ended.
-            context.update_info(role=topology.role(context.info.world_size), shards=topology.shards, blind_spots=())
+            spots = tuple(spot for spot in context.info.blind_spots if spot is not BlindSpot.NO_STEPS)
+            context.update_info(role=topology.role(context.info.world_size), shards=topology.shards, blind_spots=spots)
         if (loop := self._loop_finder.look(context.info.loop, context.timeline.steps)) != context.info.loop:
             context.update_info(loop=loop)
         if clock.device is None:
@@ -150,7 +151,9 @@ class Probe:
                 context.gpu = cuda.index_in_use()
             if context.gpu is not None:
                 context.update_info(device=f"cuda:{context.gpu}", gpu_uuid=cuda.uuid(context.gpu))
-                clock.device = DeviceClock(context.gpu, context.slot, clock.seconds, context.timeline.steps)
+                clock.device = DeviceClock(
+                    context.gpu, context.slot, clock.seconds, context.timeline.steps, context.report_blind_spot
+                )
             elif context.info.device is None:
                 context.update_info(device="cpu")
         if context.survey.has_changed(context.gpu):

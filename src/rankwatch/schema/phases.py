@@ -18,7 +18,7 @@ class PhaseSpec:
     name: str
     meaning: str = ""  # One sentence, which dashboards show.
     # Whether it is work that the rank does in every step. Ranks are compared by the sum of these to find a straggler.
-    # Any other phase of a step, except `wait`, is a pause in training.
+    # Any other phase of a step, except `wait` and `overlap`, is a pause in training.
     own_work: bool = False
     set_by_section: bool = False  # Whether `rankwatch.section(name)` puts the rank in this phase.
     in_step: bool = True  # False for time outside the training loop, which no step record holds.
@@ -52,6 +52,7 @@ class Phase(str, Enum):
     CHECKPOINT = PhaseSpec("checkpoint", "Saving a checkpoint.", set_by_section=True)
     OTHER = PhaseSpec("other", "The rest of the loop, such as logging.", own_work=True)
     GENERATE = PhaseSpec("generate", "Rollouts and sampling in a training step.", own_work=True, set_by_section=True)
+    OVERLAP = PhaseSpec("overlap", "Work or waiting beside a collective, under CUDA_DEVICE_MAX_CONNECTIONS=1.")
     STARTUP = PhaseSpec("startup", "Before the first step.", in_step=False)
     EXIT = PhaseSpec("exit", "After the training loop.", in_step=False)
 
@@ -79,7 +80,8 @@ STEP_PHASES = tuple(phase for phase in Phase if phase.spec.in_step)
 # The slot refers to a phase by its index in this. Those of a step come first, so that they can be sliced off.
 PHASES = (*STEP_PHASES, *(phase for phase in Phase if not phase.spec.in_step))
 OWN_PHASES = tuple(phase for phase in STEP_PHASES if phase.spec.own_work)
-PAUSE_PHASES = tuple(phase for phase in STEP_PHASES if not phase.spec.own_work and phase is not Phase.WAIT)
+WAITING_PHASES = (Phase.WAIT, Phase.OVERLAP)  # Those that grow when another rank is late.
+PAUSE_PHASES = tuple(phase for phase in STEP_PHASES if not phase.spec.own_work and phase not in WAITING_PHASES)
 SECTION_PHASES = tuple(phase for phase in STEP_PHASES if phase.spec.set_by_section)
 
 # The calls that a rank can be blocked in. The slot holds an index into this, and 0 means that the rank isn't waiting.

@@ -33,6 +33,9 @@ class BlindSpot(str, Enum):
     POLLING = "polling"  # The script polls for its collectives, so its waiting is measured as work.
     NO_STEPS = "no_steps"  # Backward passes run, and no optimizer ends a step.
     NO_PHASES = "no_phases"  # A step table that doesn't say how much of a step was waiting.
+    KERNEL_WAITS = "kernel_waits"  # Kernels wait for other ranks where no hook can time it, as with symmetric memory.
+    SINGLE_QUEUE = "single_queue"  # Under CUDA_DEVICE_MAX_CONNECTIONS=1, a part of each step is timed only as a whole.
+    UNTIMED_STEPS = "untimed_steps"  # The GPU's clock has no phases for many steps.
 
 
 @dataclass(frozen=True)

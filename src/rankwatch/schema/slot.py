@@ -13,7 +13,7 @@ from rankwatch.base.process import ProcessId
 from rankwatch.schema.checks import RING_DOUBLES
 from rankwatch.schema.ending import Failure
 from rankwatch.schema.measurements import MEASUREMENTS, measurement_index
-from rankwatch.schema.phases import STEP_PHASES
+from rankwatch.schema.phases import OWN_PHASES, STEP_PHASES
 from rankwatch.schema.rank import RankInfo
 from rankwatch.schema.settings import Settings
 
@@ -65,7 +65,9 @@ class Column:
     PHASES: Final = MEASURED + len(MEASUREMENTS)  # The first of `STEP_PHASES`. On a GPU, they are timed by its clock.
     # For each phase, the time in intervals that ended with the GPU waiting for the host. Zero without a GPU.
     HOST_BOUND: Final = PHASES + len(STEP_PHASES)
-    SIZE: Final = HOST_BOUND + len(STEP_PHASES)
+    # For each of `OWN_PHASES`, the host's time that the GPU's clock doesn't show, because the GPU was behind.
+    HOST_AHEAD: Final = HOST_BOUND + len(STEP_PHASES)
+    SIZE: Final = HOST_AHEAD + len(OWN_PHASES)
 
 
 def record_names(measurements: Iterable[str], phases: Sequence[str]) -> tuple[str, ...]:
@@ -73,7 +75,10 @@ def record_names(measurements: Iterable[str], phases: Sequence[str]) -> tuple[st
     return ("step", "seconds", "timed_steps", *measurements, *phases, *(f"{phase}.host_bound" for phase in phases))
 
 
-RECORD_NAMES = record_names((each.name for each in MEASUREMENTS), [phase.value for phase in STEP_PHASES])
+RECORD_NAMES = (
+    *record_names((each.name for each in MEASUREMENTS), [phase.value for phase in STEP_PHASES]),
+    *(f"{phase.value}.host_ahead" for phase in OWN_PHASES),
+)
 
 SEQUENCES_AT = Live.SIZE
 SECTIONS_AT = SEQUENCES_AT + MAX_GROUPS

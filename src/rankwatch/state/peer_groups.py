@@ -6,10 +6,12 @@ from functools import cached_property
 
 import numpy as np
 
+from rankwatch.schema.rank import BlindSpot
 from rankwatch.state.rank_record import RankRecord
 from rankwatch.state.window import Floats
 
-_WAITING_HOOKS = {"backward", "collectives"}
+_WAITING_HOOKS = {"backward", "collectives", "kernel_waits"}
+_KEEP_OWN_WORK = {BlindSpot.SINGLE_QUEUE, BlindSpot.UNTIMED_STEPS}  # With these, waiting never counts as own work.
 
 
 class PeerGroups:
@@ -21,7 +23,7 @@ class PeerGroups:
         self.broken_hooks = {name for record in records for name in record.info.broken_hooks}
         self.profiled_steps = {steps for record in records for steps in record.info.profiled_steps}
         self.agents = {record.agent for record in records}
-        self.sees_waiting = not self.blind_spots and _WAITING_HOOKS.isdisjoint(self.broken_hooks)
+        self.sees_waiting = self.blind_spots <= _KEEP_OWN_WORK and _WAITING_HOOKS.isdisjoint(self.broken_hooks)
         stride = self.stride_of("pp")
         self._peers: dict[str, list[RankRecord]] = {}
         for record in records:

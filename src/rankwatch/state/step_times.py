@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rankwatch.schema.finding import Severity
-from rankwatch.schema.phases import Phase
+from rankwatch.schema.phases import WAITING_PHASES, Phase
 from rankwatch.schema.slot import Column
 from rankwatch.state.window import OWN, Floats, Window, column
 
@@ -85,6 +85,12 @@ class StepTimes:
         Step times can't show a slow rank, since collectives make them equal on all ranks.
         """
         return self.column(OWN)
+
+    @cached_property
+    def waiting(self) -> Floats:
+        """Seconds in which each rank may be waiting for others."""
+        result: Floats = np.nansum([self.phase(phase) for phase in WAITING_PHASES], axis=0)
+        return result
 
     @cached_property
     def work(self) -> Floats:

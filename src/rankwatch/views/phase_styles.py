@@ -26,6 +26,7 @@ _STYLES = {
     Phase.EVAL: PhaseStyle("eval", "e", "#f0e442", "color(227)", "light-purple"),
     Phase.CHECKPOINT: PhaseStyle("ckpt", "c", "#cc79a7", "color(175)", "dark-purple"),
     Phase.OTHER: PhaseStyle("other", "-", "#737b88", "color(244)", "#8e8e8e"),
+    Phase.OVERLAP: PhaseStyle("overlap", "~", "#8fb8a8", "color(108)", "orange"),
 }
 
 

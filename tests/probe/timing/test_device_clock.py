@@ -8,6 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import rankwatch
 from rankwatch.probe.timing import device_clock
+from rankwatch.schema.rank import BlindSpot
 from rankwatch.schema.slot import Column, Live
 
 COMPUTE = {"forward": 2, "backward": 4, "optimizer": 8}
@@ -147,6 +148,34 @@ def test_an_empty_pool_costs_timings_and_no_count(watch, monkeypatch):
     for step in range(3, 21):
         if watched.change(step)[Column.TIMED_STEPS]:
             assert watched.milliseconds(step) == COMPUTE
+
+
+def test_more_waits_in_a_step_than_the_pool_has_events(watch, monkeypatch):
+    monkeypatch.setattr(device_clock, "MAX_EVENTS", 600)
+    watched = watch(gpu=True, world_size=2)
+    model, optimizer = parts(watched)
+    timeline = watched.context.timeline
+    for batch in loader(3, 0.0, watched.spend):
+        for _ in range(400):
+            resume = timeline.begin_wait(1)
+            watched.time.sleep(0.001)
+            timeline.end_wait(resume)
+        train_step(model, optimizer, batch)
+        watched.device.item()
+    drain(watched)
+    assert watched.totals(3)[Column.TIMED_STEPS] == 3
+    assert watched.milliseconds(3) == COMPUTE | {"wait": 400}
+
+
+@pytest.mark.parametrize("is_short", [False, True])
+def test_steps_that_stay_untimed_are_reported(watch, monkeypatch, is_short):
+    monkeypatch.setattr(device_clock, "MAX_EVENTS", 3 if is_short else 100)
+    watched = watch(gpu=True)
+    model, optimizer = parts(watched)
+    for batch in loader(20, 0.0, watched.spend):
+        train_step(model, optimizer, batch)
+        watched.device.item()
+    assert watched.context.info.blind_spots == ((BlindSpot.UNTIMED_STEPS,) if is_short else ())
 
 
 def test_exit_does_not_wait_for_a_busy_device(watch):

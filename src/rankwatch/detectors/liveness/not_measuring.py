@@ -29,6 +29,20 @@ _BLIND_SPOTS = {
         "the table doesn't tell waiting from work, so no rank is called slow",
         "Add a wait column, or columns for the phases of a rank's own work.",
     ),
+    BlindSpot.KERNEL_WAITS: (
+        "kernels wait for other ranks through symmetric memory or DeepEP's receive hook, so waiting can't be told "
+        "from work and no rank is called slow",
+        "To find a slow rank, run for a while without that feature, such as asynchronous tensor parallelism.",
+    ),
+    BlindSpot.SINGLE_QUEUE: (
+        "under CUDA_DEVICE_MAX_CONNECTIONS=1, timing a collective would stop it overlapping with compute, so that "
+        "time is shown as `overlap` and is missing from the other phases and from sections",
+        "Ranks are still compared by the rest of the step. Unset that variable only if the job doesn't need it.",
+    ),
+    BlindSpot.UNTIMED_STEPS: (
+        "many steps have no phases, because the GPU was too far behind the host or always had a collective in flight",
+        "Speed is judged only by the other steps. Wait for each asynchronous collective within its step.",
+    ),
 }
 
 
@@ -52,9 +66,9 @@ def detect(job: Job, _open_findings: Sequence[Finding]) -> list[Finding]:
     if not problems:
         return []
     summary, advice = zip(*problems, strict=True)
-    return [
-        Finding(kind=Kind.NOT_MEASURING, severity=Severity.WARNING, summary="; ".join(summary), advice=" ".join(advice))
-    ]
+    # Every Megatron job has a single queue, and there is nothing to mend, so that alone is no warning.
+    severity = Severity.INFO if problems == [_BLIND_SPOTS[BlindSpot.SINGLE_QUEUE]] else Severity.WARNING
+    return [Finding(kind=Kind.NOT_MEASURING, severity=severity, summary="; ".join(summary), advice=" ".join(advice))]
 
 
 def _unwatched_ranks(job: Job) -> tuple[int, ...]:

@@ -1,6 +1,6 @@
 """Explains why some ranks are slower than others, or than they were."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -51,19 +51,22 @@ class Explanation:
         return f"{duration(self.total_seconds)} more{than}, {duration(self.excess_seconds)} of it in {self.phase.value}"
 
 
-def explain(job: Job, slow: tuple[int, ...], peer: int | None, excess: Excess) -> Explanation:
+def explain(
+    job: Job, slow: tuple[int, ...], peer: int | None, excess: Excess, shared: Mapping[Phase, float] | None = None
+) -> Explanation:
     """Find the phase in which the `slow` ranks lose most time, the cause if one is known, and the advice.
 
-    `peer` is a healthy rank to compare with, if there is one.
+    `peer` is a healthy rank to compare with, if there is one. `shared` is host time in the excess that the peers spend
+    too.
     """
     step_times = job.step_times
-    by_phase = {phase: excess(step_times.phase(phase)) for phase in OWN_PHASES}
-    phase = max(by_phase, key=by_phase.__getitem__)
+    by_phase = {phase: excess(step_times.phase(phase)) - (shared or {}).get(phase, 0.0) for phase in OWN_PHASES}
+    phase, total = max(by_phase, key=by_phase.__getitem__), sum(by_phase.values())
     on_device = job.ranks[slow[0]].info.gpu_uuid is not None and (
         excess(step_times.column(column(phase) - Column.PHASES + Column.HOST_BOUND))
         < MIN_EXPLAINED_SHARE * by_phase[phase]
     )
-    cause, reason = _cause(job, slow, peer, phase, excess, on_device=on_device) or (None, None)
+    cause, reason = _cause(job, slow, peer, phase, excess, total, on_device=on_device) or (None, None)
     evidence: dict[str, Any] = {"excess_seconds": {phase.value: seconds for phase, seconds in by_phase.items()}}
     # Look for a source line, unless the rank lacks CPU or its GPU is slow: then every line is slow.
     if not on_device and cause not in ("cpu_starved", "gpu_throttled"):
@@ -71,7 +74,7 @@ def explain(job: Job, slow: tuple[int, ...], peer: int | None, excess: Excess) -
     return Explanation(
         phase,
         by_phase[phase],
-        sum(by_phase.values()),
+        total,
         cause,
         _BY_CAUSE.get(cause or "") or (_ON_DEVICE if on_device else _BY_PHASE.get(phase, _OTHERWISE)),
         ((("cause", reason),) if reason else ()) + ((ON_DEVICE,) if on_device else ()),
@@ -80,11 +83,11 @@ def explain(job: Job, slow: tuple[int, ...], peer: int | None, excess: Excess) -
 
 
 def _cause(
-    job: Job, slow: tuple[int, ...], peer: int | None, phase: Phase, excess: Excess, *, on_device: bool
+    job: Job, slow: tuple[int, ...], peer: int | None, phase: Phase, excess: Excess, total: float, *, on_device: bool
 ) -> tuple[str, str] | None:
-    """The first known cause that explains enough of the excess, with its description."""
+    """The first known cause that explains enough of the `total` excess, with its description."""
     step_times = job.step_times
-    needed = MIN_EXPLAINED_SHARE * excess(step_times.own)
+    needed = MIN_EXPLAINED_SHARE * total
     for cause, index, what in (
         ("compiling", Column.COMPILE_SECONDS, "compiling"),
         ("gc", Column.GC_SECONDS, "garbage collection"),

@@ -7,7 +7,6 @@ import numpy as np
 
 from rankwatch.detectors.words import cost
 from rankwatch.schema.finding import Finding
-from rankwatch.schema.phases import Phase
 from rankwatch.state.step_times import Indices, StepTimes, blocks, lower_median, severity_of
 from rankwatch.state.window import Floats
 
@@ -123,7 +122,7 @@ def _attribute(step_times: StepTimes, shift: Shift) -> Shift | None:
     share = np.maximum(np.median(step_times.own[:, shift.before], axis=1) / shift.usual_seconds, 0.5)
     grown = growth >= rise * share / 2
     if not grown.any():
-        least_wait = step_times.phase(Phase.WAIT).min(axis=0, keepdims=True)
+        least_wait = step_times.waiting.min(axis=0, keepdims=True)
         return shift if shift.growth(least_wait)[0] >= rise / 2 else None
     unaffected = growth < np.median(growth[grown]) / 4
     everyone = unaffected.sum() < max(len(growth) // 10, 1)

@@ -9,6 +9,7 @@ from rankwatch.base.text import name_ranks
 from rankwatch.detectors.detector import UNDECIDED, Detector, Undecided
 from rankwatch.detectors.speed import input_bound
 from rankwatch.detectors.speed.causes import Explanation, explain
+from rankwatch.detectors.speed.host_time import shared_host_seconds
 from rankwatch.detectors.speed.lateness import MIN_SECONDS, SHORT_HISTORY_ROWS, Lateness, find_late, is_still_late
 from rankwatch.detectors.speed.sampling import keep_line
 from rankwatch.detectors.speed.shift import find_shift, still_slow
@@ -58,11 +59,16 @@ def _against_peers(job: Job, lateness: Lateness, before: Finding | None) -> list
     before = before if before and set(before.ranks) & set(ranks) else None
     own = step_times.own[:, -rows:]
     excess = _excess(step_times, own, late)
+    seconds = float(step_times.seconds[-rows:].mean())
+    shared = shared_host_seconds(step_times, late, rows)
+    # A peer whose launch queue is full is held to the straggler's pace, and its host then seems to be just as slow.
+    if excess.mean() - sum(shared.values()) < MIN_EXCESS_SHARE * seconds:
+        shared = {}
+    excess -= sum(shared.values())
     without_excess = own.copy()
     without_excess[late] -= excess
-    waited = float(np.delete(step_times.phase(Phase.WAIT)[:, -rows:], late, axis=0).mean())
+    waited = float(np.delete(step_times.waiting[:, -rows:], late, axis=0).mean())
     ratio = step_times.ratio(min(float((own.max(axis=0) - without_excess.max(axis=0)).mean()), waited), rows)
-    seconds = float(step_times.seconds[-rows:].mean())
     if before is None and min(excess.mean(), waited) < MIN_EXCESS_SHARE * seconds:
         return []
     if before is not None and before.ranks == ranks:
@@ -70,9 +76,8 @@ def _against_peers(job: Job, lateness: Lateness, before: Finding | None) -> list
         if borderline or lateness.evenness < STEADY_EVENNESS:
             return [before]
     healthy = next(np.setdiff1d(members, late) for members in step_times.roles.values() if late[0] in members)
-    why = explain(
-        job, ranks, int(step_times.ranks[healthy[-1]]), lambda v: float(_excess(step_times, v[:, -rows:], late).mean())
-    )
+    peer = int(step_times.ranks[healthy[-1]])
+    why = explain(job, ranks, peer, lambda v: float(_excess(step_times, v[:, -rows:], late).mean()), shared)
     if why.phase is Phase.DATA and _peer_is_input_bound(job, int(healthy[-1]), rows):
         return []
     # Subtract half of the mean excess, so that steps before the onset score below zero.

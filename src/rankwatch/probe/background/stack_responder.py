@@ -16,10 +16,12 @@ import torch
 
 from rankwatch.base.node_folder import NodeFolder
 from rankwatch.base.text import encodable
+from rankwatch.probe import cuda
 from rankwatch.probe.background import failures
 from rankwatch.probe.context import HookContext
 from rankwatch.probe.guard import Hook
-from rankwatch.schema.flight import Flight, read_flight
+from rankwatch.schema.flight import HOOKED_BACKENDS, Flight, read_flight
+from rankwatch.schema.rank import BlindSpot
 from rankwatch.schema.stack_request import (
     MAX_FRAMES,
     MAX_THREADS,
@@ -31,7 +33,12 @@ from rankwatch.schema.stack_request import (
 )
 
 THREAD = "rankwatch-witness"
-_RECORDERS = ("_dump_nccl_trace", "_dump_fr_trace")  # NCCL's, and the one that gloo shares with other backends.
+# The functions that dump each Flight Recorder, with their arguments: NCCL's, gloo's, and those of the newer backends.
+_RECORDERS: tuple[tuple[str, dict[str, str]], ...] = (
+    ("_dump_nccl_trace", {}),
+    ("_dump_fr_trace", {}),
+    *(("_dump_fr_trace", {"backend": backend}) for backend in HOOKED_BACKENDS),
+)
 
 
 class StackResponder:
@@ -79,16 +86,20 @@ class StackResponder:
         device = self._context.timeline.clock.device
         flight = device_waits = None
         with suppress(RuntimeError):  # A device that has faulted refuses every call.
+            cuda.select_on_this_thread(self._context.gpu)
             flight = self._flight()
             device_waits = device.is_waiting(self._context.timeline.clock.bucket) if device else None
+        if device_waits is False and BlindSpot.KERNEL_WAITS in self._context.info.blind_spots:
+            device_waits = True  # A kernel that seems stuck is most likely waiting for another rank.
         self._write_answer(replace(self_report, is_whole=True, flight=flight, device_waits=device_waits))
 
     def _flight(self) -> Flight | None:
         c10d = getattr(torch._C, "_distributed_c10d", None)
         entries: list[dict[str, Any]] = []
-        for name in _RECORDERS:
+        for name, arguments in _RECORDERS:
             if dump := getattr(c10d, name, None):
-                entries += pickle.loads(dump()).get("entries", ())
+                with suppress(TypeError):  # This release of torch has no `backend` argument.
+                    entries += pickle.loads(dump(**arguments)).get("entries", ())
         entries.sort(key=lambda entry: entry["time_created_ns"])
         keys = {group.key.rpartition("@")[0]: group.key for group in self._context.info.groups}
         entries = [entry for entry in entries if entry["process_group"][0] in keys]

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from rankwatch.probe import cuda
 from rankwatch.probe.context import HookContext
 from rankwatch.probe.guard import Hook
 from rankwatch.probe.hooks.disguises import NativeOnly, SameOperator
+from rankwatch.probe.timing.in_flight import InFlight
 from rankwatch.probe.timing.timeline import Resume
 from rankwatch.schema.phases import OPERATIONS
 from rankwatch.schema.rank import BlindSpot
@@ -46,6 +48,8 @@ _METHODS = {
 _POLLS_IN_A_STEP, _POLLING_STEPS = 3, 3
 _UNNAMED = OPERATIONS.index("a collective")
 
+_Call = tuple[Resume | None, tuple[Any, ...]]  # The phase to go back to, if the call began a wait, and its arguments.
+
 
 def install(context: HookContext, hook: Hook) -> None:
     if not dist.is_available():
@@ -56,7 +60,9 @@ def install(context: HookContext, hook: Hook) -> None:
         for method in methods:
             if hasattr(dist.ProcessGroup, method):
                 hook.bracket(dist.ProcessGroup, method, waits.before_call(operation), waits.after_call, NativeOnly)
-    hook.bracket(dist.Work, "wait", waits.before_work, waits.after, NativeOnly)
+    hook.bracket(dist.ProcessGroup, "_end_coalescing", waits.before_handle, waits.after_call, NativeOnly)
+    hook.bracket(dist.Work, "wait", waits.before_handle, waits.after_handle, NativeOnly)
+    hook.bracket(dist.Reducer, "prepare_for_backward", waits.before_reduction)
     hook.bracket(torch._C.Future, "wait", waits.before_work, waits.after)
     for name in ("wait", "get"):  # Scripts build barriers of their own from these.
         hook.bracket(dist.Store, name, waits.before_work, waits.after, NativeOnly)
@@ -69,9 +75,10 @@ def install(context: HookContext, hook: Hook) -> None:
     wait_tensor = torch.ops._c10d_functional.wait_tensor
     for operator in (wait_tensor, wait_tensor.default):
         hook.bracket(operator, "_op", waits.before_tensor, waits.after, SameOperator)
-    # FSDP communicates on side streams, and the compute stream waits for their events.
+    # FSDP and DeepSpeed communicate on side streams, and the compute stream or the host waits for those.
     for name in ("wait_event", "wait_stream"):
         hook.bracket(torch.cuda.Stream, name, waits.before_stream, waits.after)
+    hook.bracket(torch.cuda.Stream, "synchronize", waits.before_synchronize, waits.after)
     # Making a group waits for its members, and without torchrun so does making the store.
     hook.bracket(dist.distributed_c10d, "_new_process_group_helper", waits.before_group, waits.after)
     if hasattr(dist.ProcessGroup, "split_group"):
@@ -85,11 +92,12 @@ class _Waits:
         self._context = context
         self._last_operation = _UNNAMED
         self._polled_step = self._misses = self._polling_steps = 0
+        self._side_streams: set[Any] = set()  # Those that have run a collective. Torch has a fixed pool of streams.
 
-    def before_call(self, operation: str) -> Callable[[tuple[Any, ...], object], tuple[Resume | None] | None]:
+    def before_call(self, operation: str) -> Callable[[tuple[Any, ...], object], _Call | None]:
         index, is_transfer = OPERATIONS.index(operation), operation in ("send", "recv")
 
-        def before(args: tuple[Any, ...], _kwargs: object) -> tuple[Resume | None] | None:
+        def before(args: tuple[Any, ...], _kwargs: object) -> _Call | None:
             if not self._context.timeline.is_training_flow():
                 return None
             self._last_operation = index
@@ -101,14 +109,48 @@ class _Waits:
                 self._context.checks.see_all_to_all()
             if is_transfer and not self._context.timeline.steps:
                 self._context.topology.see_transfer(operation)
-            return (self._context.timeline.begin_wait(index),)
+            return self._context.timeline.begin_wait(index), args
 
         return before
 
-    def after_call(self, token: tuple[Resume | None], _result: object) -> None:
-        if token[0] is not None:
-            self._context.timeline.end_wait(token[0])
+    def after_call(self, call: _Call, result: object) -> None:
+        resume, args = call
+        in_flight = self._note_stream()
+        # Older releases of torch return a Work from a synchronous call too, and wait for it at once.
+        if in_flight is not None and isinstance(result, dist.Work) and getattr(args[-1], "asyncOp", True):
+            in_flight.add(result)
+        if resume is not None:
+            self._context.timeline.end_wait(resume)
         self._context.groups.refresh()
+
+    def before_handle(self, args: tuple[Any, ...], kwargs: object) -> _Call | None:
+        return (self.before_work(args, kwargs), args) if self._context.timeline.is_training_flow() else None
+
+    def after_handle(self, call: _Call, _result: object) -> None:
+        resume, args = call
+        if (in_flight := self._note_stream()) is not None:
+            in_flight.remove(args[0])
+        if resume is not None:
+            self._context.timeline.end_wait(resume)
+
+    def before_reduction(self, _args: object, _kwargs: object) -> None:
+        """DDP's forward pass has ended. Its backward pass will launch collectives from C++, where no hook sees them."""
+        timeline = self._context.timeline
+        device = timeline.clock.device
+        if device is not None and device.in_flight is not None and self._context.info.world_size > 1:
+            timeline.resume(timeline.here())  # Records the last event before them.
+            device.in_flight.add_untracked()
+
+    def _note_stream(self) -> InFlight | None:
+        """Note that the current stream waits for a collective. Returns the collectives in flight, if they matter."""
+        device = self._context.timeline.clock.device
+        if device is None:
+            return None
+        if (stream := cuda.current_stream(device.index)) != device.stream and not cuda.is_capturing():
+            self._side_streams.add(stream)
+            if device.in_flight is not None:
+                device.in_flight.add_untracked()
+        return device.in_flight
 
     def before_work(self, _args: object, _kwargs: object) -> Resume | None:
         return self._context.timeline.begin_wait(self._last_operation) if self._context.info.world_size > 1 else None
@@ -117,17 +159,30 @@ class _Waits:
         return self._context.timeline.begin_wait(OPERATIONS.index("init_process_group"))
 
     def before_tensor(self, _args: object, _kwargs: object) -> Resume | None:
-        resume = None if torch.compiler.is_compiling() else self._context.timeline.begin_wait(_UNNAMED)
+        if torch.compiler.is_compiling():
+            return None
+        device = self._context.timeline.clock.device
+        if device is not None and device.in_flight is not None:
+            device.in_flight.add_untracked()  # Functional collectives are launched where no hook sees them.
+        resume = self._context.timeline.begin_wait(_UNNAMED)
         if resume is not None:
             self._context.groups.refresh()
         return resume
 
     def before_stream(self, args: tuple[Any, ...], _kwargs: object) -> Resume | None:
         device = self._context.timeline.clock.device
-        # Only torch.distributed's waits count: a wait for the script's own stream, as in prefetching, is own work.
-        # Frame 1 is the guard's wrapper, and frame 2 its caller.
-        caller = sys._getframe(2).f_globals.get("__name__", "")
-        if device is None or not caller.startswith("torch.distributed.") or args[0] != device.stream:
+        if device is None or args[0] != device.stream:
+            return None
+        # A wait counts if it is torch.distributed's, or is for a stream that communicates. A wait for another stream,
+        # as in prefetching, is own work. Frame 1 is the guard's wrapper, and frame 2 its caller.
+        is_torchs = sys._getframe(2).f_globals.get("__name__", "").startswith("torch.distributed.")
+        if is_torchs or (args[1:] and isinstance(args[1], type(device.stream)) and args[1] in self._side_streams):
+            return self._context.timeline.begin_wait(_UNNAMED)
+        return None
+
+    def before_synchronize(self, args: tuple[Any, ...], _kwargs: object) -> Resume | None:
+        device = self._context.timeline.clock.device
+        if device is None or args[0] == device.stream or args[0] not in self._side_streams:
             return None
         return self._context.timeline.begin_wait(_UNNAMED)
 

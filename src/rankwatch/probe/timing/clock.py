@@ -9,7 +9,7 @@ from rankwatch.probe.timing import buckets
 from rankwatch.probe.timing.buckets import GAP, STARTUP, STEP_PHASE_COUNT
 from rankwatch.probe.timing.device_clock import DeviceClock
 from rankwatch.schema.measurements import MEASUREMENTS, measurement_index
-from rankwatch.schema.slot import SECTIONS_AT, Live
+from rankwatch.schema.slot import SECTIONS_AT, Column, Live
 
 # Indices into `Clock.counts`.
 SAMPLES = measurement_index("samples")
@@ -17,7 +17,7 @@ TOKENS = measurement_index("tokens")
 ELEMENTS = measurement_index("elements")
 GC_SECONDS = measurement_index("gc_seconds")
 COMPILE_SECONDS = measurement_index("compile_seconds")
-_NO_HOST_BOUND = (0.0,) * STEP_PHASE_COUNT  # Only the device's clock can fill these columns.
+_NO_HOST_BOUND = (0.0,) * (Column.SIZE - Column.HOST_BOUND)  # Only the device's clock can fill these columns.
 
 
 class Clock:

@@ -2,8 +2,11 @@
 
 Each switch of bucket records a pooled CUDA event on the compute stream. The host's other operations on its buckets are
 queued behind those events, and replayed here once the events have completed.
+
+Under CUDA_DEVICE_MAX_CONNECTIONS=1 no event is recorded while a collective is in flight, and that time is `overlap`.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from time import monotonic
@@ -11,11 +14,16 @@ from typing import Any
 
 from rankwatch.probe import cuda
 from rankwatch.probe.slot import SlotWriter
-from rankwatch.probe.timing.buckets import STEP_PHASE_COUNT, WAIT
+from rankwatch.probe.timing.buckets import OVERLAP, STEP_PHASE_COUNT, WAIT
+from rankwatch.probe.timing.in_flight import InFlight
+from rankwatch.schema.phases import OWN_PHASES, PAUSE_PHASES, PHASES
+from rankwatch.schema.rank import BlindSpot
 from rankwatch.schema.slot import SECTIONS_AT, Column, Live
 
 # A sharded 100-layer model records about 1,200 events a pass, and the host is at most a few passes ahead.
 MAX_EVENTS = 8192
+REUSE_AFTER_EVENTS = 512  # With this many made, completed events are read back before another one is made.
+UNTIMED_OF_STEPS = 16  # It is reported if half of this many steps in a row are untimed.
 MAX_QUEUED = 4 * MAX_EVENTS  # Past this, only the newest totals are kept. They are running totals, so none is lost.
 CAUGHT_UP_SECONDS = 0.001  # A device this close behind the host is being kept waiting by it.
 # The host's and the GPU's clocks drift apart by less, so the estimated lag decays by this share of time.
@@ -24,15 +32,22 @@ CLOCK_DRIFT = 1e-4
 # waited for.
 CLOSING_READS = 500
 MEMORY_EVERY_SECONDS = 1.0  # The allocator's statistics are a dict of some hundred entries, too costly for each step.
+_OWN = [PHASES.index(phase) for phase in OWN_PHASES]
+_PAUSES = [PHASES.index(phase) for phase in PAUSE_PHASES]
 
 
 class DeviceClock:
-    def __init__(self, index: int, slot: SlotWriter, seconds: Sequence[float], steps: int) -> None:
-        """Take over from the host's clock, with its `seconds` so far."""
+    def __init__(
+        self, index: int, slot: SlotWriter, seconds: Sequence[float], steps: int, report: Callable[[BlindSpot], None]
+    ) -> None:
+        """Take over from the host's clock, with its `seconds` so far. `report` is told of what can't be timed."""
         self.index = index
         self.stream = cuda.current_stream(index)
         self.started_at = monotonic()
-        self._slot = slot
+        self.in_flight = InFlight() if cuda.has_single_queue() else None  # The hooks keep it up to date.
+        self._slot, self._report = slot, report
+        self._in_overlap = False  # Whether an event has been left out since the last one, for a collective in flight.
+        self._marked_in_step = False
         self._pool: list[Any] = []
         self._events_made = 0
         self._queue: deque[tuple[Any, Callable[..., None], tuple[Any, ...]]] = deque()
@@ -44,6 +59,10 @@ class DeviceClock:
         self._timed_steps = self._step = steps
         self._host_seconds = self._total_seconds = sum(self._timed)
         self._host_bound = [0.0] * len(seconds)
+        self._host_ahead = [0.0] * len(seconds)
+        self._host_phases = list(self._timed)
+        self._recent_whole: deque[bool] = deque(maxlen=UNTIMED_OF_STEPS)
+        self._spans_steps = False  # Whether the next interval began in a step that was untimed.
         self._elapsed = self._lag = self._marked_at = 0.0
         self._sections: list[float] = []
         self._last_event: Any = None
@@ -60,6 +79,16 @@ class DeviceClock:
         """Record an event that ends a stretch of `bucket`. `now` is the host's time."""
         if cuda.is_capturing():
             return
+        if self.in_flight:
+            if not self._in_overlap:
+                self._in_overlap = True
+                self._report(BlindSpot.SINGLE_QUEUE)
+            return
+        if self._in_overlap:
+            self._in_overlap, bucket = False, OVERLAP
+        self._marked_in_step = True
+        if not self._pool and self._events_made >= REUSE_AFTER_EVENTS:
+            self.read()
         if self._pool:
             event = self._pool.pop()
         elif self._events_made < MAX_EVENTS:
@@ -75,12 +104,14 @@ class DeviceClock:
         self._later(self._move, source, target)
 
     def open_section(self) -> None:
-        self._later(self._open_section)
+        self._later(self._open_section, self._in_overlap)
 
     def close_section(self, index: int) -> None:
-        self._later(self._close_section, index)
+        self._later(self._close_section, index, self._in_overlap)
 
     def publish(self, totals: list[float], rates: Sequence[Any], *, closing: bool) -> None:
+        if self.in_flight is not None:
+            self._end_overlap(self.in_flight)
         self._later(self._publish, totals, tuple(rates), closing)
         for _ in range(CLOSING_READS if closing else 1):
             self.read()
@@ -91,7 +122,10 @@ class DeviceClock:
             self._read_memory()
 
     def read(self) -> None:
-        """Replay the queue up to the first event that hasn't completed. Only the training thread may call this."""
+        """Replay the queue up to the first event that hasn't completed.
+
+        Only the training thread may call this, or autograd's thread while the training thread waits for it.
+        """
         if cuda.is_capturing():
             return
         queue = self._queue
@@ -106,8 +140,24 @@ class DeviceClock:
         """
         for event, _, arguments in tuple(self._queue):
             if event is not None and not event.query():
-                return bool(arguments[1] == WAIT)
-        return True if bucket == WAIT else None
+                return arguments[1] in (WAIT, OVERLAP)
+        return True if bucket == WAIT or (self._in_overlap and not self.stream.query()) else None
+
+    def _end_overlap(self, in_flight: InFlight) -> None:
+        """At a step's end, record the event that was left out. An overlap that goes on counts in the next step."""
+        in_flight.end_step()
+        if in_flight and not cuda.is_capturing():
+            # An event without timing holds nothing up. It shows when the GPU has finished the step.
+            event = cuda.new_event(timing=False)
+            event.record(self.stream)
+            self._queue.append((event, self._end_step_in_overlap, (self._marked_in_step, OVERLAP)))
+        elif self._in_overlap:
+            self.mark(OVERLAP, monotonic())
+        self._marked_in_step = False
+
+    def _end_step_in_overlap(self, was_marked: bool, _bucket: int) -> None:
+        if not was_marked:
+            self._whole, self._spans_steps = False, True
 
     def _later(self, replay: Callable[..., None], *arguments: Any) -> None:
         if len(self._queue) >= MAX_QUEUED:
@@ -124,29 +174,51 @@ class DeviceClock:
             seconds = max(self._last_event.elapsed_time(event), 0.0) / 1e3
             self._seconds[bucket] += seconds
             self._elapsed += seconds
-            self._lag = max(self._lag + seconds - (marked_at - self._marked_at) * (1 + CLOCK_DRIFT), 0.0)
+            host_seconds = marked_at - self._marked_at
+            # If the GPU hadn't begun the interval when the host ended it, the host can't have synchronised in it.
+            if self._lag > host_seconds > seconds:
+                self._host_ahead[bucket] += host_seconds - seconds
+            self._lag = max(self._lag + seconds - host_seconds * (1 + CLOCK_DRIFT), 0.0)
             if self._lag < CAUGHT_UP_SECONDS:
                 self._host_bound[bucket] += seconds
             self._pool.append(self._last_event)
+        if self._spans_steps:
+            self._whole = self._spans_steps = False
         self._last_event, self._marked_at = event, marked_at
 
     def _lose_step(self) -> None:
         self._whole = False
 
     def _move(self, source: int, target: int) -> None:
-        for seconds in (self._seconds, self._host_bound):
+        for seconds in (self._seconds, self._host_bound, self._host_ahead):
             seconds[target] += seconds[source]
             seconds[source] = 0.0
 
-    def _open_section(self) -> None:
-        self._sections.append(self._elapsed)
+    def _open_section(self, in_overlap: bool) -> None:
+        self._sections.append(math.nan if in_overlap else self._elapsed)
 
-    def _close_section(self, index: int) -> None:
-        if self._sections:
-            self._slot.live[SECTIONS_AT + index] += self._elapsed - self._sections.pop()
+    def _close_section(self, index: int, in_overlap: bool) -> None:
+        """Add a section's time, unless one of its ends had no event."""
+        if self._sections and not math.isnan(opened_at := self._sections.pop()) and not in_overlap:
+            self._slot.live[SECTIONS_AT + index] += self._elapsed - opened_at
+
+    def _restore_pauses(self, host_phases: Sequence[float]) -> None:
+        """Move a pause out of the overlap that it fell in, by the host's clock, or the step would pass for slow."""
+        seconds, timed = self._seconds, self._timed
+        for pause in _PAUSES:
+            missing = host_phases[pause] - self._host_phases[pause] - (seconds[pause] - timed[pause])
+            moved = max(min(missing, seconds[OVERLAP] - timed[OVERLAP]), 0.0)
+            seconds[pause] += moved
+            seconds[OVERLAP] -= moved
+        self._host_phases = list(host_phases)
 
     def _publish(self, totals: list[float], rates: Sequence[Any], closing: bool) -> None:
         step, host_seconds = int(totals[Column.STEP]), totals[Column.SECONDS]
+        if self.in_flight is not None:
+            self._restore_pauses(totals[Column.PHASES : Column.HOST_BOUND])
+        self._recent_whole.append(self._whole)
+        if not self._whole and 2 * self._recent_whole.count(False) >= UNTIMED_OF_STEPS:
+            self._report(BlindSpot.UNTIMED_STEPS)
         if self._whole:
             self._total_seconds += sum(self._seconds[:STEP_PHASE_COUNT]) - sum(self._timed)
             self._timed = self._seconds[:STEP_PHASE_COUNT]
@@ -159,6 +231,7 @@ class DeviceClock:
         totals[Column.SECONDS] = self._total_seconds
         totals[Column.TIMED_STEPS] = self._timed_steps
         totals[Column.PHASES :] = self._timed + self._host_bound[:STEP_PHASE_COUNT]
+        totals += [self._host_ahead[bucket] for bucket in _OWN]
         # A rate that is a tensor was copied to the host ahead of the step's last event.
         self._rates = [float(rate) for rate in rates]
         self._slot.write_record(totals, self._rates, closing=closing)
