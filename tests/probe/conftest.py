@@ -80,6 +80,7 @@ def watch(monkeypatch):
         monkeypatch.setattr(import_module("torch.optim.optimizer"), hooks, OrderedDict())
     for module in (clock, device_clock):
         monkeypatch.setattr(module, "monotonic", time.now)
+    monkeypatch.setattr(torch.nn.Module, "_compiled_call_impl", None)
     callbacks = list(gc.callbacks)
     started = []
 

@@ -158,6 +158,10 @@ class Hub:
         It yields between stages so that requests can be served, since a stage takes up to half a second in a large job.
         """
         job, now, wall_time = self.job, self._clock(), time.time()
+        if job.has_withdrawn_steps:
+            job.has_withdrawn_steps, self.trend = False, Trend()
+            if self.recorder is not None:
+                self.recorder.discard_after(job.attempt.earlier_steps)
         rows = job.advance(now, final=final, judge=self._judge)
         self.trend.add(rows, wall_time)
         if self.recorder is not None and rows:

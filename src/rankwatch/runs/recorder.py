@@ -23,6 +23,7 @@ class Recorder:
         self._changed = threading.Condition()
         self._files: dict[str, bytes | None] = {}  # Only the newest content of each is kept.
         self._entries: deque[Entry] = deque()
+        self._discard_after: int | None = None
         self._busy = False
         self._has_dropped = False
         self._failures: set[tuple[type, int | None]] = set()  # Each kind of error that has been logged.
@@ -45,22 +46,36 @@ class Recorder:
                     self._say(f"{self.path} is too slow to write to, so it lacks some steps from {entry.step} on.")
             self._changed.notify_all()
 
+    def discard_after(self, step: int) -> None:
+        """Remove the later steps from the step log, and from the queue."""
+        with self._changed:
+            self._entries = deque(entry for entry in self._entries if entry.step <= step)
+            self._discard_after = step
+            self._changed.notify_all()
+
     def flush(self, timeout_seconds: float) -> None:
         with self._changed:
             self._changed.wait_for(self.is_idle, timeout_seconds)
 
     def is_idle(self) -> bool:
-        return not (self._busy or self._files or self._entries)
+        return not (self._busy or self._has_work())
+
+    def _has_work(self) -> bool:
+        return bool(self._files or self._entries) or self._discard_after is not None
 
     def _work(self) -> None:
         while True:
             with self._changed:
                 self._busy = False
                 self._changed.notify_all()
-                self._changed.wait_for(lambda: self._files or self._entries)
+                self._changed.wait_for(self._has_work)
                 files, entries = self._files, list(self._entries)
                 self._files, self._busy = {}, True
                 self._entries.clear()
+                discard_after, self._discard_after = self._discard_after, None
+            if discard_after is not None:
+                with self._reporting_errors(run_folder.STEPS):
+                    self._step_log.discard_after(discard_after)
             self._write(files, entries)
 
     def _write(self, files: dict[str, bytes | None], entries: list[Entry]) -> None:

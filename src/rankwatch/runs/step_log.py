@@ -69,6 +69,13 @@ class StepLog:
         while size > self._max_bytes and (merged_size := self._merge(size)) < size:
             size = merged_size
 
+    def discard_after(self, step: int) -> None:
+        """Cut the file after the last entry that ends by this step."""
+        self._last_step = None
+        with self._path.open("a+b") as file:
+            ends = (end for _, end, record in scan(file, _columns_of(self._path)) if record.step <= step)
+            file.truncate(max(ends, default=0))
+
     def _recover(self) -> int:
         """Return the last saved step. Removes an entry that a kill or a full disk cut off, and leaves other damage."""
         last_step = whole_bytes = 0

@@ -63,6 +63,8 @@ class RankInfo:
     replicas: int | None = None  # The size of the data-parallel group, if a wrapper shows it.
     shards: int = 1  # How many ranks share a batch by tensor parallelism.
     uneven_steps: bool = False  # True under DDP's `join`, where ranks may be at different step numbers.
+    infers: bool = False  # The rank has no optimizer, and its steps are batches of inference.
+    withdrawn_steps: int = 0  # Such steps that it made before it began to train. It then counted from 0 again.
     profiled_steps: tuple[tuple[int, int], ...] = ()  # The first and last step that each recent profile slowed.
     broken_hooks: tuple[str, ...] = ()
     blind_spots: tuple[BlindSpot, ...] = ()

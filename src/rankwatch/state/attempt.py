@@ -16,7 +16,7 @@ from rankwatch.schema.stack_request import RankSnapshot
 from rankwatch.state.check_results import CheckResults
 from rankwatch.state.rank_exit import ExitKind, RankExit
 from rankwatch.state.rank_record import Process, RankRecord
-from rankwatch.state.step_aligner import StepAligner
+from rankwatch.state.step_aligner import LATE_SECONDS, STEPLESS_SECONDS, StepAligner
 from rankwatch.state.window import Window
 
 START_SKEW_SECONDS = 30.0  # Launchers start their ranks within this of each other, once the rendezvous has ended.
@@ -44,6 +44,7 @@ class Attempt:
         self.awaits_snapshots = False
         self.rank_exits: dict[int, RankExit] = {}  # By rank.
         self.broken_detectors: set[str] = set()  # The names of detectors that have raised.
+        self.trains = False  # Whether any rank does. The steps of ranks that only run inference then don't count.
         self.is_hung = False  # A hang is open.
         # Counts by rank, kept in lists so that a tick can add them up without reading every rank's record.
         self.samples, self.tokens = [0.0] * world_size, [0.0] * world_size
@@ -52,6 +53,8 @@ class Attempt:
     def add_steps(self, rank_record: RankRecord, report: RankReport, newest: StepRecord | None, now: float) -> None:
         """Add a report's checks and step records, and update the rank's totals from `newest`."""
         rank = report.rank
+        is_done = not report.alive or report.leaving or (report.waiting_in and report.mark_age_seconds > LATE_SECONDS)
+        self.aligner.on_its_way[rank] = not is_done and report.step_age_seconds < STEPLESS_SECONDS
         if report.checks:
             self.check_results.add(rank, rank_record.info.role, report.checks, now)
         for record in report.records:
@@ -62,6 +65,17 @@ class Attempt:
             rank_record.take_newest(newest)
             self.samples[rank] += rank_record.latest.item(Column.SAMPLES) - before.item(Column.SAMPLES)
             self.tokens[rank] += rank_record.latest.item(Column.TOKENS) - before.item(Column.TOKENS)
+
+    def begin_training(self) -> bool:
+        """Note that a rank trains. Any steps of inference so far are withdrawn. Returns whether there were any."""
+        self.trains = True
+        inferred = [record for record in self.ranks.values() if record.info.infers and record.has_totals]
+        for record in inferred:
+            record.forget_steps()
+            self.samples[record.rank] = self.tokens[record.rank] = 0.0
+        if inferred:
+            self.aligner, self.window = StepAligner(self.world_size), Window(self.world_size)
+        return bool(inferred)
 
     def record_exit(self, rank_record: RankRecord, ending: Ending, now: float, gpu: GpuReading | None) -> None:
         """Record that a rank has ended, or update the record when more is known of how.

@@ -16,9 +16,9 @@ from rankwatch.state.broker import Broker
 from rankwatch.state.check_results import CheckResults
 from rankwatch.state.job_totals import JobTotals
 from rankwatch.state.node import Node, validate
-from rankwatch.state.peer_groups import PeerGroups
+from rankwatch.state.peer_groups import PeerGroups, trains
 from rankwatch.state.rank_exit import RankExit
-from rankwatch.state.rank_record import RankRecord
+from rankwatch.state.rank_record import RankRecord, without_steps
 from rankwatch.state.step_aligner import StepAligner
 from rankwatch.state.step_times import StepTimes
 from rankwatch.state.window import Row, Window
@@ -56,6 +56,7 @@ class Job:
         self.change_count = 0  # Goes up whenever a rank advances or changes state. Caches compare it.
         self.awaited_agents: set[str] = set()  # After a hub restart, the agents that haven't reported yet.
         self.is_over = False  # No more reports are to come.
+        self.has_withdrawn_steps = False  # Set when they turn out to have been an evaluation. The hub clears it.
         # The last attempt, kept until the job trains again so that its end can be explained.
         self._previous: Attempt | None = None
         self._last_rows: list[Row] = []  # The steps that were still incomplete when their attempt ended.
@@ -72,6 +73,8 @@ class Job:
         known = [not is_first_since_takeover and self._apply_rank(rank, report) for rank in report.ranks]
         ranks = self.attempt.ranks
         own = [rank for rank in report.ranks if rank.rank in ranks and ranks[rank.rank].is_process(report.agent, rank)]
+        if self.attempt.trains:
+            own = [without_steps(rank) if ranks[rank.rank].info.infers else rank for rank in own]
         self.nodes[report.agent] = Node.of(report, own, self.nodes.get(report.agent), now)
         if all(known) and not report.is_brief:
             self.awaited_agents.discard(report.agent)
@@ -210,6 +213,10 @@ class Job:
         rank_record = self.attempt.ranks.get(report.rank)
         if rank_record is None or not rank_record.is_process(node.agent, report):
             return self._apply_unknown_process(report, node)
+        if report.info is not None and trains(report.info) and not self.attempt.trains:
+            self._begin_training()
+        if self.attempt.trains and (report.info or rank_record.info).infers:
+            report = without_steps(report)
         if not self._update(rank_record, report):
             return False
         if report.ending is not None:
@@ -219,6 +226,13 @@ class Job:
             self._charge_startup(rank_record, report, newest.totals[Column.SECONDS])
         self.attempt.add_steps(rank_record, report, newest, self.now)
         return True
+
+    def _begin_training(self) -> None:
+        attempt = self.attempt
+        if attempt.begin_training():
+            self.has_withdrawn_steps = True
+            self.totals = self.totals if attempt.earlier_steps else JobTotals()
+            self.totals.samples, self.totals.tokens = attempt.earlier_samples, attempt.earlier_tokens
 
     def _apply_unknown_process(self, report: RankReport, node: NodeReport) -> bool:
         """Handle a process that isn't in the current attempt: an absent rank, an earlier process or a new one."""
@@ -306,7 +320,7 @@ class Job:
         is_profiled, earlier_steps = self.peer_groups.is_profiled, self.attempt.earlier_steps
         return [
             replace(row, earlier_steps=earlier_steps, profiled=is_profiled(row.step - row.steps + 1, row.step))
-            for row in self.aligner.advance(self.now, final=final)
+            for row in self.aligner.advance(self.now, final=final, drifting=self.peer_groups.infers)
         ]
 
     def _count_row(self, row: Row) -> None:

@@ -6,12 +6,17 @@ from functools import cached_property
 
 import numpy as np
 
-from rankwatch.schema.rank import BlindSpot
+from rankwatch.schema.rank import BlindSpot, RankInfo
 from rankwatch.state.rank_record import RankRecord
 from rankwatch.state.window import Floats
 
 _WAITING_HOOKS = {"backward", "collectives", "kernel_waits"}
 _KEEP_OWN_WORK = {BlindSpot.SINGLE_QUEUE, BlindSpot.UNTIMED_STEPS}  # With these, waiting never counts as own work.
+
+
+def trains(info: RankInfo) -> bool:
+    """Whether a rank has stepped an optimizer, or has shown in another way that it isn't one of inference."""
+    return bool(info.rate_labels or info.withdrawn_steps)
 
 
 class PeerGroups:
@@ -22,6 +27,9 @@ class PeerGroups:
         self.blind_spots = {spot for record in records for spot in record.info.blind_spots}
         self.broken_hooks = {name for record in records for name in record.info.broken_hooks}
         self.profiled_steps = {steps for record in records for steps in record.info.profiled_steps}
+        # Whether the job's steps are batches of inference. Its ranks then need not wait for each other.
+        infos = [record.info for record in records]
+        self.infers = any(info.infers for info in infos) and not any(map(trains, infos))
         self.agents = {record.agent for record in records}
         self.sees_waiting = self.blind_spots <= _KEEP_OWN_WORK and _WAITING_HOOKS.isdisjoint(self.broken_hooks)
         stride = self.stride_of("pp")

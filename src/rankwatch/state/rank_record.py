@@ -22,6 +22,10 @@ def _position(report: RankReport) -> tuple[object, ...]:
     return report.steps, report.sequences, report.waiting_in, report.state
 
 
+def without_steps(report: RankReport) -> RankReport:
+    return structs.replace(report, steps=0, step_age_seconds=report.process_age_seconds, records=(), newest=None)
+
+
 def _zeros() -> Floats:
     return np.zeros(Column.SIZE)
 
@@ -115,6 +119,12 @@ class RankRecord:
         """Carry over the totals of the process that had this rank before."""
         self.carried, self.warm_up, self.rates = earlier.totals, earlier.warm_up, earlier.rates
         self.lost_at = earlier.lost_at
+
+    def forget_steps(self) -> None:
+        """Go back to before this process's first step."""
+        self.report, self.latest, self._anchors = without_steps(self.report), _zeros(), None
+        if not self.carried.any():
+            self.warm_up = _zeros()
 
     def leave_out(self, totals: Floats) -> None:
         """Exclude profiled steps from the averages, and restart the recent figures."""

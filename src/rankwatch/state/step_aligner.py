@@ -12,6 +12,9 @@ from rankwatch.schema.slot import Column
 from rankwatch.state.window import Floats, Row
 
 LATE_SECONDS = 10.0  # A row waits this long for a rank, and then goes without it.
+# The ranks of an inference job drift apart, so a row waits for one that is behind for as long as it makes steps. It
+# stops waiting for a rank that has made none for this long.
+STEPLESS_SECONDS = 120.0
 MAX_PENDING = 2048
 # Ranks times rows, or about 150 MB. In a larger backlog some rows are merged into later ones.
 MAX_PENDING_CELLS = 1 << 19
@@ -34,6 +37,7 @@ class StepAligner:
         self._reached = [0] * world_size
         self._totals: Floats = np.zeros((world_size, Column.SIZE))
         self._step = 0
+        self.on_its_way = np.zeros(world_size, bool)  # By rank: whether it is expected to make more steps.
 
     def resume_after(self, step: int, totals: Floats) -> None:
         """Continue from the last row that an earlier hub completed."""
@@ -61,14 +65,18 @@ class StepAligner:
         _TOTALS.pack_into(pending.bytes, rank * _TOTALS.size, *record.totals)
         pending.rates[rank] = record.rates
 
-    def advance(self, now: float, *, final: bool = False) -> list[Row]:
-        """Complete the rows that every rank has passed, or that have waited long enough."""
+    def advance(self, now: float, *, final: bool = False, drifting: bool = False) -> list[Row]:
+        """Complete the rows that every rank has passed, or that have waited long enough.
+
+        With `drifting`, the ranks may be at very different steps, so a row also waits for any that is `on_its_way`.
+        """
         rows = []
         reached = np.array(self._reached if self._pending else ())
         for step in sorted(self._pending):
             pending = self._pending[step]
             passed = reached >= step
-            if not (passed.all() or final or now - pending.first_seen_at > LATE_SECONDS):
+            is_overdue = now - pending.first_seen_at > LATE_SECONDS
+            if not (passed.all() or final or (is_overdue and not (drifting and self.on_its_way[~passed].any()))):
                 break
             del self._pending[step]
             present = ~np.isnan(pending.totals[:, Column.STEP])

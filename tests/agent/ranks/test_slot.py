@@ -98,3 +98,19 @@ def test_the_window_covers_what_the_detectors_need_however_short_the_steps(world
         stride = stride_of(seconds, world_size)
         assert window_rows(world_size) * stride * seconds >= input_bound.MIN_SECONDS
         assert stride == 1 or stride * seconds < 2 * max(0.32, world_size / RECORDS_PER_SECOND)
+
+
+def test_withdrawn_steps_are_dropped_and_the_count_starts_again(tmp_path):
+    writer = SlotWriter()
+    writer.share(tmp_path / "1.slot")
+    reader = SlotReader(tmp_path / "1.slot")
+    places = dict.fromkeys(("launcher", "local_rank", "local_world_size", "store"))
+    launch = Launch(settings=Settings(), process=ProcessId.of(os.getpid()), script="", **places)
+    for withdrawn, steps, seconds in ((0, 9, 0.1), (9, 3, 0.2)):
+        writer.write_info(SlotInfo(launch, RankInfo(rank=0, world_size=1, withdrawn_steps=withdrawn)))
+        for step in range(1, steps + 1):
+            writer.write_record(record(step, forward=seconds).totals, (0.1,), closing=False)
+        reader.collect()  # The agent may look at the steps before it looks at the description.
+        reader.changed_info()
+        reader.collect()
+    assert list(reader.backlog) == [record(step, forward=0.2) for step in (1, 2, 3)]

@@ -96,8 +96,11 @@ class RankView:
 
     def report(self, *, oom_killed: bool = False) -> RankReport:
         state = self.state
-        newest = self.slot.newest()
+        newest, withdrawn_steps = self.slot.newest(), self.slot.withdrawn_steps
         self.refresh_info()  # Read after the records, so that it names every learning rate in them.
+        if self.slot.withdrawn_steps != withdrawn_steps:
+            self.slot.collect()
+            newest = self.slot.newest()
         live, rank, now = self.slot.live, self.info.rank, time.monotonic()
         trainer, workers = self.processes.usage() if self.alive else (None, None)
         mark_age = max(now - max(live[Live.MARK_AT], live[Live.LEFT_AT]), 0.0)

@@ -26,6 +26,7 @@ class SlotReader:
         self.live = memoryview(self._memory)[: layout.INFO_OFFSET].cast("d")
         self.backlog: deque[StepRecord] = deque(maxlen=MAX_BACKLOG)
         self._delivered: deque[StepRecord] = deque(maxlen=MAX_BACKLOG)  # The hub may die before it saves them.
+        self.withdrawn_steps = 0
         self._info_version = 0.0
         self._step = 0
         self._world_size = 1
@@ -43,11 +44,17 @@ class SlotReader:
         self._info_version = version
         info = _decode_info(text)
         self._world_size = info.rank.world_size
+        if info.rank.withdrawn_steps != self.withdrawn_steps:  # The rank counts its steps from 0 again.
+            self.withdrawn_steps, self._step, self._last = info.rank.withdrawn_steps, 0, None
+            self.backlog.clear()
+            self._delivered.clear()
         return info
 
     def collect(self) -> None:
         """Move new steps from the ring to the backlog."""
         published = int(self.live[Live.PUBLISHED])
+        if self._last and published <= self._last.totals[Column.STEP]:  # Below it if the steps have been withdrawn.
+            return
         first = max(self._step + 1, published - layout.RING_RECORDS + _MARGIN)
         self._step = published
         if first > published:

@@ -26,6 +26,8 @@ Signs = NDArray[np.int_]
 def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undecided:
     before = first_of(Kind.THROUGHPUT_MISMATCH, open_findings)
     step_times = job.step_times
+    if job.peer_groups.infers:  # No gradients are averaged, so ranks may have batches of any size.
+        return []
     least = step_times.rows_covering(MIN_SECONDS, MIN_ROWS)
     if len(step_times) < least:
         return UNDECIDED

@@ -16,6 +16,7 @@ from rankwatch.detectors.liveness import outside_stop, rank_lost
 from rankwatch.detectors.liveness.hang_timeout import MIN_HANG_TIMEOUT_SECONDS, hang_timeout, usual_seconds
 from rankwatch.detectors.liveness.hang_words import Culprit, hang_finding, in_call, stuck_device
 from rankwatch.detectors.liveness.positions import who_waits
+from rankwatch.detectors.liveness.stuck_alone import stuck_alone
 from rankwatch.detectors.liveness.waits import Cause, WaitAnalysis
 from rankwatch.detectors.words import locate, verb
 from rankwatch.schema.finding import Finding, Kind, Severity
@@ -73,20 +74,21 @@ def suspicion(job: Job) -> HangSuspicion | None:
     found = _judge(job, None) if _all_reporting(job) and not failed else None
     if found is None or found.kind is not Kind.HANG:
         return None
+    alone = stuck_alone(job)
     reached = tuple(
         (record.report.pid, record.report.state, record.report.steps, record.report.sequences)
-        for record in job.rank_records
+        for record in alone or job.rank_records
     )
     # A rank that hasn't called `init()` has no slot, and only a stack request shows its progress. So repeat the request
     # periodically.
     period = job.now // MIN_HANG_TIMEOUT_SECONDS if len(job.rank_records) < job.world_size else None
-    return HangSuspicion(hash((reached, period)), ask_devices=found.cause != Cause.STOPPED)
+    return HangSuspicion(hash((reached, period)), ask_devices=found.cause != Cause.STOPPED and not alone)
 
 
 def _has_just_stepped(job: Job) -> bool:
-    """Whether any rank stepped recently. Checks nodes, not ranks, for speed."""
+    """Whether any rank stepped recently, and none is stuck alone. Checks nodes, not ranks, for speed."""
     age = job.now - max([node.stepped_at for node in job.nodes.values()], default=-math.inf)
-    return age < _min_hang_seconds(job, stopped=_has_stopped_rank(job))
+    return age < _min_hang_seconds(job, stopped=_has_stopped_rank(job)) and not stuck_alone(job)
 
 
 def _is_shutting_down(job: Job, hang: Finding) -> bool:
@@ -118,6 +120,8 @@ def _judge(job: Job, asked: Mapping[int, RankSnapshot] | None) -> Finding | None
     alive = [record for record in records if record.report.alive]
     if not alive:
         return None
+    if alone := stuck_alone(job):
+        return _hang_alone(job, alone, snapshots)
     age = min(record.step_age(job.now) for record in alive)
     stopped = tuple(record.rank for record in alive if record.report.state is RankState.STOPPED)
     limit = hang_timeout(job)
@@ -217,6 +221,18 @@ def _hang(job: Job, waits: WaitAnalysis, snapshots: Mapping[int, RankSnapshot], 
         waiting_in={record.rank: record.report.waiting_in for record in job.rank_records},
         step=step,
         seconds=age,
+    )
+
+
+def _hang_alone(job: Job, stuck: list[RankRecord], snapshots: Mapping[int, RankSnapshot]) -> Finding:
+    """The hang of ranks that no other rank waits for."""
+    is_stopped = all(record.report.state is RankState.STOPPED for record in stuck)
+    waits = WaitAnalysis(Cause.STOPPED if is_stopped else Cause.BLOCKED, tuple(record.rank for record in stuck), ())
+    age, step = min(record.step_age(job.now) for record in stuck), min(record.report.steps for record in stuck)
+    summary = f"no step on {name_ranks(waits.late)} for {duration(age)}, after step {step}"
+    finding = replace(_hang(job, waits, snapshots, age), summary=summary, step=step)
+    return (
+        finding if is_stopped else replace(finding, advice="See what it is waiting for. The job can't end without it.")
     )
 
 

@@ -45,6 +45,9 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undeci
     base_seconds = seconds * (STILL_OPEN_SCALE if before else 1.0)
     if (own.max(axis=0) - own.mean(axis=0)).mean() < EXPLAINED_SHARE * base_seconds:
         return []
+    # Ranks that don't wait for each other lose nothing when a different one is last in each step.
+    if job.peer_groups.infers and step_times.phase(Phase.WAIT)[:, -rows:].mean() < EXPLAINED_SHARE * base_seconds:
+        return []
     levels = {role: own[members].mean(axis=0) for role, members in step_times.roles.items()}
     stages = [role for role in levels if role.startswith("stage")]
     heavy = max(stages or levels, key=lambda role: levels[role].mean())

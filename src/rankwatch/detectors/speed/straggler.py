@@ -16,6 +16,7 @@ from rankwatch.detectors.speed.shift import find_shift, still_slow
 from rankwatch.detectors.words import cost, locate, verb
 from rankwatch.schema.finding import Finding, Kind, Severity, first_of
 from rankwatch.schema.phases import Phase
+from rankwatch.schema.slot import Column
 from rankwatch.state.job import Job
 from rankwatch.state.step_times import WARNING_RATIO, Indices, StepTimes, severity_of
 from rankwatch.state.window import Floats
@@ -68,8 +69,15 @@ def _against_peers(job: Job, lateness: Lateness, before: Finding | None) -> list
     without_excess = own.copy()
     without_excess[late] -= excess
     waited = float(np.delete(step_times.waiting[:, -rows:], late, axis=0).mean())
-    ratio = step_times.ratio(min(float((own.max(axis=0) - without_excess.max(axis=0)).mean()), waited), rows)
-    if before is None and min(excess.mean(), waited) < MIN_EXCESS_SHARE * seconds:
+    is_independent = job.peer_groups.infers and waited < excess.mean() / 2
+    if is_independent:  # No rank waits, but the job lasts as long as its slowest rank does.
+        seconds = float(step_times.column(Column.SECONDS)[late, -rows:].mean(axis=1).max())
+        lost = float(own.mean(axis=1).max() - without_excess.mean(axis=1).max())
+        ratio = round(seconds / max(seconds - lost, 0.01 * seconds), 3)
+    else:
+        lost = min(float(excess.mean()), waited)
+        ratio = step_times.ratio(min(float((own.max(axis=0) - without_excess.max(axis=0)).mean()), waited), rows)
+    if before is None and lost < MIN_EXCESS_SHARE * seconds:
         return []
     if before is not None and before.ranks == ranks:
         borderline = before.severity is Severity.WARNING and STILL_WARNING_RATIO <= ratio < WARNING_RATIO
@@ -78,7 +86,7 @@ def _against_peers(job: Job, lateness: Lateness, before: Finding | None) -> list
     healthy = next(np.setdiff1d(members, late) for members in step_times.roles.values() if late[0] in members)
     peer = int(step_times.ranks[healthy[-1]])
     why = explain(job, ranks, peer, lambda v: float(_excess(step_times, v[:, -rows:], late).mean()), shared)
-    if why.phase is Phase.DATA and _peer_is_input_bound(job, int(healthy[-1]), rows):
+    if why.phase is Phase.DATA and not is_independent and _peer_is_input_bound(job, int(healthy[-1]), rows):
         return []
     # Subtract half of the mean excess, so that steps before the onset score below zero.
     if before:

@@ -53,7 +53,7 @@ class Built:
 
     def search(self) -> None:
         """Find those that were built before `init()`. It costs about as much as one full garbage collection."""
-        for item in _instances({id(kind) for root in (nn.Module, dist.DeviceMesh) for kind in _with_subclasses(root)}):
+        for item in instances_of(nn.Module, dist.DeviceMesh):
             self.add(item)
 
     def items(self) -> list[Any]:
@@ -80,12 +80,13 @@ def index_parameters(built: Built) -> ParameterIndex:
     return parameter_index
 
 
-def _instances(kinds: set[int]) -> list[Any]:
-    """Every live object whose type's `id` is in `kinds`.
+def instances_of(*classes: type) -> list[Any]:
+    """Every live object of these classes or their subclasses.
 
     The search is a single call into C, so that no other thread runs during it. The list of all objects refers to any
     tuple that another thread is still building, and that thread would fail to resize it.
     """
+    kinds = {id(kind) for root in classes for kind in _with_subclasses(root)}
     items, twins = tee(chain.from_iterable(starmap(gc.get_objects, [()])))
     return list(compress(items, map(kinds.__contains__, map(id, map(type, twins)))))
 

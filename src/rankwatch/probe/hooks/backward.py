@@ -71,6 +71,8 @@ class _Backward:
         if not accumulates and (creates_graph or torch.compiler.is_compiling()):
             return None  # A gradient that the loss is built from, or that is being traced, is part of forward.
         timeline = context.timeline
+        if timeline.on_training is not None:
+            timeline.on_training()
         # On a GPU a nested pass, as for recomputed activations, starts on autograd's thread and not the script's.
         outermost = _graph_task() == -1 and timeline.begin_backward()
         if not outermost and timeline.clock.bucket != BACKWARD:
@@ -109,7 +111,7 @@ class _Backward:
     def _count_pass(self) -> None:
         """Report a script that runs many backward passes with no torch optimizer, since its steps can't be seen."""
         self._passes += 1
-        if self._passes == _PASSES_WITH_NO_STEP and not _was_built(torch.optim.Optimizer):
+        if self._passes == _PASSES_WITH_NO_STEP and not was_built(torch.optim.Optimizer):
             self._context.report_blind_spot(BlindSpot.NO_STEPS)
             self._context.join()
 
@@ -121,6 +123,6 @@ class _Backward:
         self._resume = self._context.timeline.begin_wait(_REDUCTION) or self._resume
 
 
-def _was_built(kind: Any) -> bool:
+def was_built(kind: Any) -> bool:
     """Whether an optimizer of this class or a subclass has been built. Torch then marks the class's `step`."""
-    return getattr(kind.step, "hooked", False) or any(map(_was_built, kind.__subclasses__()))
+    return getattr(kind.step, "hooked", False) or any(map(was_built, kind.__subclasses__()))

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from rankwatch.probe import cuda
+from rankwatch.probe.checks.weights import parameters_of
 from rankwatch.probe.context import HookContext
 from rankwatch.probe.dynamo import run_uncompiled
 from rankwatch.probe.guard import Hook
@@ -107,6 +108,8 @@ class _Optimizers:
             if self._depth > 1:
                 return None
             timeline.return_to_script()  # The previous call of `step` raised, so its `after` never ran.
+        if timeline.on_training is not None:
+            timeline.on_training()
         if not context.joined:
             context.join()
         if (main is None or main.optimizer() is not optimizer) and context.info.world_size > 1:
@@ -162,4 +165,4 @@ class _Optimizers:
             for parameter in group["params"][:1]:
                 context.note_device(parameter)
         if not context.timeline.steps:
-            context.topology.see_parameters(optimizer)
+            context.topology.see_parameters(parameters_of(optimizer))

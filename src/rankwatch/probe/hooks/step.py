@@ -15,6 +15,8 @@ def install(context: HookContext, hook: Hook) -> None:
     def step(samples: Any, tokens: Any) -> None:
         if not cuda.is_capturing():
             context.join()
+            if context.timeline.on_training is not None:
+                context.timeline.on_training()
             count(samples, tokens)
             context.timeline.end_step_by_hand()
 

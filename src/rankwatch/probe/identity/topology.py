@@ -1,6 +1,7 @@
 """Learns which ranks do the same work, and which share their batches."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -20,8 +21,7 @@ class Topology:
     sent_before_backward: bool | None = None  # None until the first backward pass.
     has_loss: bool = False  # Whether a backward pass has begun at a single number.
 
-    def see_parameters(self, optimizer: torch.optim.Optimizer) -> None:
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    def see_parameters(self, parameters: Sequence[torch.Tensor]) -> None:
         # A DTensor's shape is the whole tensor's, so its shards agree. Flat shards of FSDP1 and ZeRO don't, and
         # they are all one-dimensional.
         self.shapes = [tuple(parameter.shape) for parameter in parameters if parameter.dim() > 1]

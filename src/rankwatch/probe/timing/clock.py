@@ -25,6 +25,12 @@ class Clock:
 
     def __init__(self, slot: SlotWriter) -> None:
         self.slot = slot
+        self.reset()
+
+    def reset(self) -> None:
+        """Start in `startup`, with no time and no steps."""
+        slot = self.slot
+        slot.live[Live.STEPS] = slot.live[Live.PUBLISHED] = 0
         self.device: DeviceClock | None = None
         self.bucket = self.shown = STARTUP
         self.at = monotonic()  # The time of the last switch.

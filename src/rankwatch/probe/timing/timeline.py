@@ -70,6 +70,7 @@ class Timeline:
         self.due_step: Callable[[], object] | None = None
         self.due_after_backward = False  # Whether to call it as soon as the running backward pass returns.
         self.captured_backward = False  # Whether a CUDA graph holds a backward pass, whose replays can't be seen.
+        self.on_training: Callable[[], object] | None = None  # Set for as long as the job may be one of inference.
         self._chores = chores
         self._chores_at = 0.0
         self._stated: list[float | None] | None = None
@@ -227,6 +228,12 @@ class Timeline:
         self.clock.end_gap(bucket, SHOWN_AS[bucket], OTHER)
         self.end_step()
 
+    def forget_steps(self) -> None:
+        """Go back to before the first step."""
+        self.clock.reset()
+        self.batches = Batches(self.clock)
+        self.steps, self.exhausted_after, self._chores_at, self._stated = 0, None, 0.0, None
+
     def leave_world(self) -> None:
         """Show `exit` once the script has destroyed its process group, since no rank can be waiting for it."""
         if self.steps and _IN_SCRIPT[self.clock.bucket]:
@@ -234,8 +241,8 @@ class Timeline:
 
     def close(self) -> None:
         """Publish what followed the last step, such as a final evaluation."""
-        self.end_due_step()
         self.clock.switch(EXIT, EXIT)
+        self.end_due_step()
         self.batches.settle(stepped=False)
         self.clock.publish(self.steps, self.rates, closing=True)
 
