@@ -6,8 +6,9 @@ COMPILE := $(BIN)/python -W ignore -m compileall -qq -j0 .venv/lib || true
 
 .PHONY: demo test test-all test-gpu test-torch test-stacks lint benchmarks generated
 
+# `make demo DEMO=advice` runs another scenario of `rankwatch demo`.
 demo: .venv/installed
-	$(BIN)/rankwatch demo
+	$(BIN)/rankwatch demo $(DEMO)
 
 test: .venv/installed-dev
 	$(BIN)/pytest --core-jobs $(PYTEST_FLAGS)

@@ -54,6 +54,7 @@ def metrics_rows():
     yield row(catalog.STEP_DURATION[0], (), catalog.STEP_DURATION[1] + " A histogram.")
     for metrics, labels, combined in (
         (catalog.JOB_METRICS, (), False),
+        (catalog.ADVICE_METRICS, (), False),
         (catalog.RANK_METRICS, ("node", "rank"), True),
         (catalog.NODE_METRICS, ("node",), False),
         (catalog.LINK_METRICS, ("node", "link"), True),

@@ -8,11 +8,13 @@ from grafana.generator.panels import Column, lines, link_column, rows, stacked, 
 from grafana.generator.promql import every_run, rate
 
 LOST = every_run("job_rank_seconds_total", 'use!="useful"')
+SPEEDUP = every_run("possible_speedup_ratio")
 
 
 def build() -> Dashboard:
     samples, tokens = (f"max by (run) ({rate(every_run(f'job_{what}_total'))})" for what in ("samples", "tokens"))
     lost, spent = (f"sum by (run) (increase({s}[$__range]))" for s in (LOST, every_run("job_rank_seconds_total")))
+    speedup = f"max by (run) ({SPEEDUP})"
     runs = rows(
         "Runs",
         "Every run in the time range. A lost GPU-hour is an hour of one rank spent on anything but useful work. "
@@ -25,6 +27,7 @@ def build() -> Dashboard:
             Column("tokens/s", tokens, "short"),
             Column("time lost", f"{lost} / ({spent} > 0)", "percentunit"),
             Column("GPU-hours lost", f"{lost} / 3600", "short"),
+            Column("possible speedup", f"max by (run) (last_over_time({SPEEDUP}[$__range]))", "none"),
         ],
         sort="-health",
     )
@@ -37,6 +40,22 @@ def build() -> Dashboard:
                 "Samples a second", "Each is counted once, however many ranks share it.", "short", {"{{run}}": samples}
             ),
             lines("Tokens a second", "For the runs whose tokens are counted.", "short", {"{{run}}": tokens}),
+        ],
+        [
+            lines(
+                "Possible speedup",
+                "How many times as fast each run would be with all its advice applied. "
+                "`rankwatch advise` gives the lines and the changes.",
+                "none",
+                {"{{run}}": speedup},
+                floor=1,
+            ),
+            lines(
+                "GPUs that advice would free",
+                "GPU-hours that each run's advice would save in an hour, at one GPU to a rank.",
+                "short",
+                {"{{run}}": f"max by (run) ({every_run('ranks_expected')}) * (1 - 1 / {speedup})"},
+            ),
         ],
         [
             lines(

@@ -58,6 +58,7 @@ def build() -> Dashboard:
                 counted_once("avg by (phase)", lambda *more: per_step('phase!=""', *more, by="node, rank, phase")),
             ),
         ],
+        [_possible_speedup()],
         [_own_work_map(own, own_overall)],
         [
             lines(
@@ -77,6 +78,18 @@ def build() -> Dashboard:
         ],
     ]
     return board("run", "Run", __doc__, series, [run_variable()], layout)
+
+
+def _possible_speedup() -> Panel:
+    together = f'label_replace({series("possible_speedup_ratio")}, "kind", "all together", "", "")'
+    return lines(
+        "Possible speedup",
+        "How many times as fast the run would be with each piece of advice, and with all of it. "
+        "It is judged from the whole run so far. `rankwatch advise` gives the lines and the changes.",
+        "none",
+        {"{{kind}}": f"max by (kind) ({series('advice_speedup_ratio')} or {together})"},
+        floor=1,
+    ).height(6)
 
 
 def _own_work_map(own: str, own_overall: str) -> Panel:

@@ -9,6 +9,7 @@ from support.dashboards import BOARDS, View, targets
 from support.jobs import need
 from support.reports import node, rank, record
 
+from rankwatch.schema.advice import Advice, AdviceReport, Verdict
 from rankwatch.schema.finding import Finding, Kind, Severity
 from rankwatch.schema.report import GpuReading, NodeMemory, Usage
 from rankwatch.schema.settings import Settings
@@ -19,6 +20,12 @@ CULPRITS = {8: 5, 4096: 2501}  # By world size. The run is named after its size.
 SCRAPES, SCRAPE_SECONDS = 3, 10
 END = int(time.time()) // 7200 * 7200 - 7200 + 60  # All in one of Prometheus's blocks.
 GIB = 2**30
+GAINS = {"input": 1.4, "gc": 1.1}
+ADVICE = AdviceReport(
+    advice=tuple(Advice(kind=kind, speedup_ratio=ratio, summary="", change="") for kind, ratio in GAINS.items()),
+    verdict=Verdict.ADVICE,
+    combined_speedup_ratio=1.6,
+)
 
 
 def scrapes(world_size):
@@ -45,7 +52,7 @@ def scrapes(world_size):
             summary="",
             advice="",
         )
-        for line in render(job, [finding], run=str(world_size), wall_time=now).decode().splitlines():
+        for line in render(job, [finding], run=str(world_size), wall_time=now, advice=ADVICE).decode().splitlines():
             if not line.startswith("#"):
                 labelled = line.replace("{", '{job="rankwatch",instance="hub",', 1)
                 yield f"{labelled} {END - (SCRAPES - scrape) * SCRAPE_SECONDS}\n"
@@ -98,6 +105,14 @@ def test_the_run_shows_its_straggler(view, size):
     assert 0.8 <= run.panel("Step time")["p50"] <= 1.25
     assert run.panel("Learning rate") == {"SGD group 0": 0.1}
     assert run.panel("Learning rate: spread across ranks") == {"SGD group 0": 0}
+
+
+def test_the_possible_speedup_is_on_the_run_and_the_fleet(view, size):
+    assert view("run").panel("Possible speedup") == GAINS | {"all together": 1.6}
+    fleet = view("fleet")
+    assert fleet.panel("Possible speedup")[str(size)] == 1.6
+    assert fleet.panel("GPUs that advice would free")[str(size)] == pytest.approx(0.375 * size)
+    assert {labels["run"]: value for labels, [value] in fleet.table("Runs")[-1]}[str(size)] == 1.6
 
 
 def test_a_rank_against_its_peers(view, size):

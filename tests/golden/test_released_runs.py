@@ -77,6 +77,11 @@ def test_analyze(rankwatch, run):
 
 
 @pytest.mark.parametrize("run", RUNS)
+def test_advise(rankwatch, run):
+    golden.check(f"runs/{run}/advise.txt", rankwatch("advise", run))
+
+
+@pytest.mark.parametrize("run", RUNS)
 def test_compare(rankwatch, run):
     golden.check(f"runs/{run}/compare.txt", rankwatch("compare", RUNS[0], run))
 

@@ -21,7 +21,8 @@ VOCABULARY, LENGTH, WIDTH, BATCH = 64, 32, 64, 16
 FAULTY_RANK = 1
 HEALTHY_SECONDS = 4.0
 KEPT_CRASH_SECONDS = 30.0  # Under --keep, the crash comes late enough to leave time to open the page.
-LEAST_SECONDS = {"straggler": 14.0, "healthy": 8.0}  # The least time to run on after the fault begins.
+# The least time to run on after the fault begins.
+LEAST_SECONDS = {"straggler": 14.0, "healthy": 8.0, "advice": 12.0, "advice-taken": 8.0}
 MOST_SECONDS = 90.0  # The job ends this long after the fault begins, even with no verdict.
 AFTERMATH_SECONDS = 2.0  # How long the job runs on after its verdict.
 LEAK_BYTES = 2 << 30  # Leaked over `MOST_SECONDS`, but never more than a quarter of the free memory.
@@ -33,6 +34,9 @@ STORIES = {
     "leak": "starts to keep all that it reads",
 }
 FOLDER = Path(__file__).parent
+# The two wastes of `advice`. Reading takes too little of a step to be the finding `input_bound`.
+READ_SECONDS, POST_SECONDS = 0.0007, 0.025
+POST_EVERY_STEPS = {"advice": 1, "advice-taken": 50}
 
 
 class Sequences(Dataset[torch.Tensor]):
@@ -87,7 +91,7 @@ class Schedule:
         if (FOLDER / "stop").exists() or not psutil.pid_exists(self._parent):
             return True
         faulty = self.seconds - self.onset_seconds
-        if self.fault == "healthy" or (FOLDER / "verdict").exists():
+        if self.fault not in STORIES or (FOLDER / "verdict").exists():
             self._verdict_seconds = min(self._verdict_seconds, faulty)
         enough = max(LEAST_SECONDS.get(self.fault, 0.0), self._verdict_seconds + AFTERMATH_SECONDS)
         return not self._keep and faulty > min(enough, MOST_SECONDS)
@@ -124,7 +128,11 @@ def main() -> None:
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     data = Sequences()
     sampler: DistributedSampler[int] = DistributedSampler(data)
+    post_every = POST_EVERY_STEPS.get(schedule.fault)
+    data.read_seconds = READ_SECONDS if post_every else 0.0
     loader = DataLoader(data, BATCH, sampler=sampler)
+    if schedule.fault == "advice-taken":  # Workers are forked, since the data set's lock can't be pickled.
+        loader = DataLoader(data, BATCH, sampler=sampler, num_workers=2, multiprocessing_context="fork")
     leak_bytes, kept, kept_bytes = min(LEAK_BYTES, psutil.virtual_memory().available // 4), [], 0
     step, told, planted = 0, 0, False
     for epoch in itertools.count():
@@ -137,6 +145,8 @@ def main() -> None:
             optimizer.step()
             if (step := step + 1) == 1:
                 schedule.started_at = time.monotonic()
+            if post_every and step % post_every == 0:
+                time.sleep(POST_SECONDS)  # Post the loss to a dashboard.
             over = torch.tensor(int(schedule.is_over()), device=device)
             dist.all_reduce(over)  # Both ranks must stop at the same step.
             if over.item():

@@ -14,6 +14,7 @@ from rankwatch.runs.profile_files import NEWEST, open_saved
 from rankwatch.runs.run_folder import Run
 from rankwatch.runs.saved import entries_of, gauges_of
 from rankwatch.runs.step_log import Entry
+from rankwatch.schema.advice import AdviceReport
 from rankwatch.schema.slot import Column
 from rankwatch.state.trend import Trend
 from rankwatch.state.window import COLUMNS, Row
@@ -26,20 +27,20 @@ CHARTED_RANKS = 64  # Only the worst ranks get charts. Each adds kilobytes to a 
 PROFILE_ROWS = 4000  # About 2 MB. Past them, whole ranks are left out of the profile.
 
 
-def write_html(path: Path, run: Run) -> None:
-    page = page_of(run)
+def write_html(path: Path, run: Run, advice: AdviceReport | None) -> None:
+    page = page_of(run, advice)
     try:
         path.write_bytes(page)
     except OSError as error:
         raise InputError(f"can't write {path}: {error.strerror}") from None
 
 
-def page_of(run: Run) -> bytes:
+def page_of(run: Run, advice: AdviceReport | None) -> bytes:
     run = dataclasses.replace(run, status=with_saved_pause(run.status, run.findings))
     trend = Trend()
     for wall_time, entries in groupby(entries_of(run), lambda entry: entry.time):
         trend.add([_row(entry) for entry in entries], wall_time)
-    overview = overview_of(run.status, run.findings, trend, gauges_of(run), ended=True)
+    overview = overview_of(run.status, run.findings, trend, gauges_of(run), ended=True, advice=advice)
     peers = {rank: ranks for ranks in peers_of(run.status).values() for rank in ranks}
     charts = {row.rank: trend.of_rank(row.rank, peers[row.rank]) for row in overview.ranks[:CHARTED_RANKS]}
     return saved_page(overview, charts, _profile(run))

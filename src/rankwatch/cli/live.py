@@ -67,7 +67,7 @@ def add_url_argument(parser: argparse.ArgumentParser) -> None:
 
 def find_hub(url: str | None) -> LiveHub:
     """The hub at `url`, or with no `url` that of the user's only job on this node."""
-    local = _local_hubs()
+    local = local_hubs()
     if url is not None:
         url = _base_of(url)
         known = next((hub for hub in local if hub.url == url.replace("//localhost:", "//127.0.0.1:")), None)
@@ -89,7 +89,7 @@ def _base_of(url: str) -> str:
     raise InputError(f"--url must be an address such as http://node-0:29590, not {url!r}")
 
 
-def _local_hubs() -> list[LiveHub]:
+def local_hubs() -> list[LiveHub]:
     """The running hubs of this user's jobs on this node, found through their node folders."""
     hubs = []
     for base in set(bases()):

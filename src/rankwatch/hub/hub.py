@@ -19,6 +19,7 @@ from rankwatch.detectors.liveness.hang_timeout import hang_timeout
 from rankwatch.detectors.runner import DetectorRunner
 from rankwatch.detectors.store import FindingStore
 from rankwatch.hub import conclusion
+from rankwatch.hub.advice_cache import AdviceCache
 from rankwatch.hub.announcer import Announcer
 from rankwatch.hub.requests.abort import HANG_IGNORED, Abort
 from rankwatch.hub.requests.console_queue import ConsoleQueue
@@ -84,6 +85,7 @@ class Hub:
         self._profiles_guard = Guard("the gathering of profiles", self.say)
         self._facts: HubFacts | None = None
         self.profiles = Profiles(self.job, self.say)
+        self.advice = AdviceCache(self.job, clock, self.say)
 
     def say(self, message: str) -> None:
         """Print a line on the job's console. Any thread may call this."""
@@ -121,7 +123,8 @@ class Hub:
     def scrape(self) -> bytes:
         """The body of `/metrics`."""
         self.scraped, self.end_scraped = True, self._summed_up
-        return metrics.render(self.job, self.findings.all, run=self.run, wall_time=time.time(), nodes=self._node_series)
+        findings, nodes, advice = self.findings.all, self._node_series, self.advice.current()
+        return metrics.render(self.job, findings, run=self.run, wall_time=time.time(), nodes=nodes, advice=advice)
 
     async def receive(self, report: NodeReport) -> Reply:
         """Apply an agent's report, and return the reply."""
@@ -185,6 +188,7 @@ class Hub:
         yield
         if final or (self._summed_up and job.phase is not self._final_phase):  # A node may end after the summary.
             self._final_phase, final = job.phase, True
+            self.advice.expire()
         if self._saver is not None and (final or not self._summed_up):
             self._saver.tick(now, job.world_size, final=final)
         self._announcer.save_notes()
@@ -208,7 +212,8 @@ class Hub:
             try:
                 self.tick(final=True)
                 processes = sorted(record.process for record in self.job.rank_records)
-                text = console.summary(self.status(recent=False), self.findings.all, self._shown_folder)
+                status, advice = self.status(recent=False), self.advice.current()
+                text = console.summary(status, self.findings.all, self._shown_folder, advice)
                 await self.flush()
                 self._print(text, (self.started_at, processes))
             finally:

@@ -18,6 +18,7 @@ from types import ModuleType
 
 from rankwatch.base.errors import InputError
 from rankwatch.base.plugins import modules_with
+from rankwatch.schema.advice import AdviceReport
 from rankwatch.schema.finding import Finding
 
 
@@ -25,6 +26,7 @@ from rankwatch.schema.finding import Finding
 class Analysis:
     findings: list[Finding]
     notes: tuple[str, ...] = ()  # Sentences to show below the findings, such as which run of a folder was read.
+    advice: AdviceReport | None = None  # None if this kind of input can't show what would make the job faster.
 
 
 def analyze(path: Path) -> Analysis:

@@ -17,6 +17,7 @@ from rankwatch.base.text import plural
 from rankwatch.detectors.speed.sampling import keep_line
 from rankwatch.readers.analysis import Analysis
 from rankwatch.readers.replay import TOO_SHORT, RecordedJob, replay, too_short
+from rankwatch.readers.saved_advice import advice_of
 from rankwatch.runs.run_folder import MANIFEST, Run, open_run
 from rankwatch.runs.saved import entries_of
 from rankwatch.runs.step_log import Entry
@@ -47,7 +48,7 @@ def read(path: Path) -> Analysis:
     if overruled:
         names = ", ".join(finding.id for finding in overruled)
         notes.append(f"Left out, since the saved steps don't confirm it: {names}. `rankwatch report` shows it.")
-    return Analysis(findings, tuple(notes))
+    return Analysis(findings, tuple(notes), advice=advice_of(run))
 
 
 def _values(entry: Entry) -> Floats:

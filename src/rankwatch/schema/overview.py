@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from enum import Enum
 
+from rankwatch.schema.advice import AdviceReport
 from rankwatch.schema.finding import Finding, Severity
 from rankwatch.schema.measurements import FORMAT_1_PHASES
 from rankwatch.schema.phases import Phase
@@ -113,6 +114,14 @@ class End:
     is_known: bool  # False if the job was last seen running.
 
 
+@dataclass(frozen=True)
+class AdviceText:
+    """The sentences above the advice, so that the page words them as the terminal does."""
+
+    headline: str
+    basis: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class Overview:
     verdict: Verdict
@@ -128,3 +137,5 @@ class Overview:
     heat: dict[Span, HeatMap]
     gauges: Gauges
     profile: ProfileProgress = field(default_factory=ProfileProgress)
+    advice: AdviceReport | None = None  # None if advice has failed, or the hub's release gives none.
+    advice_text: AdviceText | None = None

@@ -7,6 +7,8 @@ from rankwatch.schema.phases import Phase
 from rankwatch.schema.rank import RankState
 from rankwatch.schema.throughput import Throughput
 
+ADVICE_ROUTE = "/api/v1/advice"
+
 
 class JobPhase(str, Enum):
     STARTING = "starting"

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Generic, Literal, TypeVar
 
+from rankwatch.schema.advice import AdviceReport
 from rankwatch.schema.hardware import CLOCK_EVENTS
 from rankwatch.schema.measurements import MEASUREMENTS, Measurement
 from rankwatch.schema.phases import STEP_PHASES
@@ -101,6 +102,21 @@ JOB_METRICS: tuple[Metric[Job], ...] = (
         "All ranks' time, split into useful work and what it was lost to.",
         lambda job: [((use,), seconds) for use, seconds in job.totals.rank_seconds.items()],
         ("use",),
+    ),
+)
+
+ADVICE_METRICS: tuple[Metric[AdviceReport], ...] = (
+    Metric(
+        "possible_speedup_ratio",
+        "Predicted throughput with all advice applied, over the throughput now. 1 if there is nothing to gain.",
+        lambda report: report.combined_speedup_ratio,
+    ),
+    Metric(
+        "advice_speedup_ratio",
+        "The same for one piece of advice, while it is given.",
+        lambda report: [((entry.kind,), entry.speedup_ratio) for entry in report.advice],
+        ("kind",),
+        "max",
     ),
 )
 

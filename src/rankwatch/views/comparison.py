@@ -35,6 +35,7 @@ class Measured:
     gauges: Gauges
     steps: int
     figures: dict[str, Estimate]
+    work_per_step: dict[str, float]  # The mean over all steps, in each unit that the run counts.
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,13 @@ def measure(
         used = (warm if name in PAUSES else training) & np.isfinite(above)
         if (below * weights)[used].sum() > 0:
             figures[name] = _estimate((above * weights)[used], (below * weights)[used])
-    return Measured(status, gauges, int(weights[training].sum()), figures) if "steps/s" in figures else None
+    if "steps/s" not in figures:
+        return None
+    work_per_step = {}
+    for unit in ("samples", "tokens", "steps"):
+        if f"{unit}/s" in figures and np.nansum(work := fractions[f"{unit}/s"][0] * weights):
+            work_per_step[unit] = float(np.nansum(work) / weights[np.isfinite(work)].sum())
+    return Measured(status, gauges, int(weights[training].sum()), figures, work_per_step)
 
 
 def _estimate(above: Floats, below: Floats) -> Estimate:

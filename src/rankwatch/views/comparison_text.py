@@ -8,11 +8,18 @@ from rich.text import Text
 
 from rankwatch.base.text import amount, plural, printable
 from rankwatch.schema.phases import Phase
+from rankwatch.views.advice_outcome import AdviceOutcome, render_outcome
 from rankwatch.views.comparison import PAUSES, Comparison, Difference, Measured
 from rankwatch.views.terminal import milliseconds, size
 
 
-def render(before: Measured, after: Measured, comparison: Comparison, limit_ratio: float | None) -> RenderableType:
+def render(
+    before: Measured,
+    after: Measured,
+    comparison: Comparison,
+    limit_ratio: float | None,
+    outcome: AdviceOutcome | None = None,
+) -> RenderableType:
     parts: list[RenderableType] = [Text(_conclusion(comparison), style="bold")]
     for label, run in (("before", before), ("after", after)):
         about = f"{plural(run.steps, 'step')} of {run.status.steps:,} on {plural(run.status.world_size, 'rank')}"
@@ -38,6 +45,8 @@ def render(before: Measured, after: Measured, comparison: Comparison, limit_rati
                 style="bold" if row.is_real else None,
             )
     parts += ["", table]
+    if outcome is not None:
+        parts += ["", render_outcome(outcome)]
     if limit_ratio is not None:
         limit = f"the limit of {100 * limit_ratio:g}%"
         if comparison.fails(limit_ratio):

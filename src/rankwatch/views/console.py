@@ -6,10 +6,12 @@ from collections.abc import Sequence
 
 from rankwatch.base.text import PREFIX, amount, block, duration, line, name_ranks, plural, printable
 from rankwatch.detectors.store import Change
+from rankwatch.schema.advice import AdviceReport
 from rankwatch.schema.finding import Finding, Severity, State
 from rankwatch.schema.status import JobPhase, Outcome, Status, Use
 from rankwatch.state.job import Job
 from rankwatch.views import throughput
+from rankwatch.views.advice import brief_rows
 from rankwatch.views.phase_styles import phases_of
 
 LISTED_DEVICES = 16  # With more ranks than this, the first line doesn't name each GPU.
@@ -116,10 +118,12 @@ def _percentages(parts: dict[str, float], total: float) -> str:
     return ", ".join(f"{name} {part / total:.0%}" for name, part in parts.items() if part > 0.005 * total)
 
 
-def summary(status: Status, findings: Sequence[Finding], folder: str | None) -> str:
+def summary(status: Status, findings: Sequence[Finding], folder: str | None, advice: AdviceReport | None = None) -> str:
     """The summary that is printed when the job ends. The most severe finding comes last, where it is seen first."""
     lines = [line(headline(status))]
     lines += [f"  {label:<8} {text}" for label, text in shares(status)]
+    command = None if folder is None else f"rankwatch advise {shlex.quote(folder)}"
+    lines += [f"  {label:<8} {printable(text)}" for label, text in brief_rows(advice, command)]
     if folder is not None:
         lines.append(f"  report   rankwatch report {printable(shlex.quote(folder))}")
     recalled = [finding for finding in findings if finding.severity is not Severity.INFO]

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import TypeVar
 
+from rankwatch.schema.advice import AdviceReport
 from rankwatch.schema.finding import Finding, State
 from rankwatch.schema.report import GpuReading, Link, NodeMemory
 from rankwatch.state.job import Job
@@ -21,7 +22,13 @@ MIN_BLAMED_RANKS = 64  # This many ranks in findings keep their own series, howe
 
 
 def render(
-    job: Job, findings: Sequence[Finding], *, run: str, wall_time: float, nodes: NodeSeries | None = None
+    job: Job,
+    findings: Sequence[Finding],
+    *,
+    run: str,
+    wall_time: float,
+    nodes: NodeSeries | None = None,
+    advice: AdviceReport | None = None,
 ) -> bytes:
     """The body of `/metrics`. Pass the same `nodes` to every call, since it caches the series' text."""
     opened = [finding for finding in findings if finding.state is State.OPEN]
@@ -37,6 +44,7 @@ def render(
     memories, links = _hosts(job, run)
     parts = [
         *families(catalog.JOB_METRICS, {labels(run=run): [job]}),
+        *families(catalog.ADVICE_METRICS, {labels(run=run): [advice]} if advice else {}),
         _histogram(job, run),
         *families(catalog.RANK_METRICS, {labels(run=run, node=t.node, rank=t.rank): [t] for t in records}, by_node),
         *families(catalog.NODE_METRICS, memories, by_node),

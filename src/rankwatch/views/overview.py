@@ -5,12 +5,14 @@ from dataclasses import replace
 from statistics import fmean, median_low
 
 from rankwatch.base.text import name_ranks, plural
+from rankwatch.schema.advice import AdviceReport
 from rankwatch.schema.finding import Finding, Kind, Severity, State
-from rankwatch.schema.overview import End, Gauges, Overview, RankRow, Verdict
+from rankwatch.schema.overview import AdviceText, End, Gauges, Overview, RankRow, Verdict
 from rankwatch.schema.phases import OWN_PHASES, Phase
 from rankwatch.schema.rank import RankState
 from rankwatch.schema.status import JobPhase, Outcome, RankStatus, Status
 from rankwatch.state.trend import Trend
+from rankwatch.views.advice import basis, headline
 from rankwatch.views.console import ending_text
 from rankwatch.views.pause import open_pause_finding, show_waiting, victims_of
 from rankwatch.views.phase_styles import phases_of
@@ -25,7 +27,14 @@ _OWN_PHASES = [phase.value for phase in OWN_PHASES]
 
 
 def overview_of(
-    status: Status, findings: Sequence[Finding], trend: Trend, gauges: Gauges, *, ended: bool, quiet_seconds: float = 0
+    status: Status,
+    findings: Sequence[Finding],
+    trend: Trend,
+    gauges: Gauges,
+    *,
+    ended: bool,
+    quiet_seconds: float = 0,
+    advice: AdviceReport | None = None,
 ) -> Overview:
     """Build the overview. `ended` means that no more reports will come from this job."""
     findings = sorted(findings, key=lambda f: (f.state is State.RESOLVED, _SEVERITY_ORDER[f.severity], -f.opened_at))
@@ -58,6 +67,8 @@ def overview_of(
         pace=trend.pace(counted_ratio(status)),
         heat=trend.heat(peers_of(status).values()),
         gauges=replace(gauges, rank_bytes={}, gpus=tuple(gpus)),
+        advice=advice,
+        advice_text=AdviceText(headline(advice), basis(advice)) if advice else None,
     )
 
 

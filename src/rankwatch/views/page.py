@@ -17,6 +17,7 @@ _SCRIPTS = (
     "dom.js",
     "charts.js",
     "findings.js",
+    "advice.js",
     "ranks.js",
     "panels.js",
     "requests.js",

@@ -7,9 +7,11 @@ from rich.table import Table
 from rich.text import Text
 
 from rankwatch.base.text import PREFIX, amount, plural, printable
+from rankwatch.schema.advice import AdviceReport
 from rankwatch.schema.finding import Finding, Severity, State
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.status import RankStatus, Status
+from rankwatch.views.advice import TOP_ENTRIES, render_advice
 from rankwatch.views.console import finding_block, headline, shares
 from rankwatch.views.phase_styles import phases_of, style_of
 from rankwatch.views.terminal import milliseconds
@@ -18,10 +20,12 @@ LISTED_RANKS = 32  # About a screen. Culprits and the ranks that waited least ar
 _STYLES = {Severity.INFO: "cyan", Severity.WARNING: "yellow", Severity.CRITICAL: "red"}
 
 
-def render(status: Status, findings: Sequence[Finding]) -> RenderableType:
+def render(status: Status, findings: Sequence[Finding], advice: AdviceReport | None = None) -> RenderableType:
     parts: list[RenderableType] = [Text(printable(headline(status)), style="bold")]
     parts += [Text(f"  {label:<8} {printable(text)}") for label, text in shares(status)] + [""]
     parts += [render_findings(findings), ""]
+    if advice is not None:
+        parts += [render_advice(advice, limit=TOP_ENTRIES), ""]
     blamed = {rank for finding in findings for rank in finding.ranks}
     ranks = sorted(
         status.ranks, key=lambda rank: (rank.rank not in blamed, rank.phase_seconds.get(Phase.WAIT.value) or 0)

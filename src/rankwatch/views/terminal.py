@@ -19,7 +19,7 @@ def show(content: RenderableType) -> None:
     console = open_console()
     if not console.is_terminal:
         console.width = 200  # Whatever reads the pipe can wrap lines itself.
-    console.print(content)
+    console.print(content, crop=False)  # Code to paste may be wider than the terminal.
 
 
 def milliseconds(seconds: float | None) -> str:

@@ -12,6 +12,7 @@ from rankwatch.schema.overview import GpuRow, Overview, RankRow, Span
 from rankwatch.schema.phases import OWN_PHASES, Phase
 from rankwatch.schema.rank import RankState
 from rankwatch.schema.status import Use
+from rankwatch.views.advice import brief_rows
 from rankwatch.views.phase_styles import style_of
 from rankwatch.views.terminal import milliseconds, size
 
@@ -31,7 +32,10 @@ def screen(overview: Overview, console: Console, *, first: int = 0, lost: bool =
     findings = [line for finding in _open(overview) for text in _block(finding) for line in _wrap(text, console)]
     if len(findings) > (room := max(int(FINDINGS_SHARE * height), 1)):
         findings[room - 1 :] = [Text("  … `rankwatch report` has the rest", "dim")]
-    lines += [Text(), *findings] * bool(findings) + [Text()]
+    lines += [Text(), *findings] * bool(findings)
+    if len(advice := _advice_lines(overview)) + len(findings) < room:  # Findings and the worst ranks matter more.
+        lines += [Text(), *advice] * bool(advice)
+    lines.append(Text())
     for line in lines:
         line.no_wrap, line.overflow = True, "ellipsis"
     rows = overview.ranks[first : first + max(height - len(lines) - 2, 1)]
@@ -53,6 +57,10 @@ def plain(overview: Overview, console: Console) -> str:
     lines = [_title(overview, lost=False), _figures(overview), *_gauge_lines(overview), Text()]
     for finding in _open(overview):
         lines += [*(line for text in _block(finding) for line in _wrap(text, console)), Text()]
+    if advice := _advice_lines(overview):
+        for line in advice:
+            line.truncate(console.width, overflow="crop")
+        lines += [*advice, Text()]
     lines.append(_table(overview, overview.ranks, console.width, None))
     return "\n".join(line.plain.rstrip() for line in lines)
 
@@ -120,6 +128,11 @@ def _gauge_lines(overview: Overview) -> list[Text]:
         if used and limit:
             parts.append(f"fullest {name} {used[-1] / limit:.0%} of {size(limit)}")
     return [Text(printable(", ".join(parts)))] * bool(parts)
+
+
+def _advice_lines(overview: Overview) -> list[Text]:
+    rows = brief_rows(overview.advice, "rankwatch advise")
+    return [Text.assemble((f"{label:<8}", "bold green"), printable(text)) for label, text in rows]
 
 
 def _open(overview: Overview) -> list[Finding]:

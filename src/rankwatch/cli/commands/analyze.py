@@ -13,19 +13,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         help="a run folder or the folder above it, a CSV with the columns step, rank and seconds, or a folder of dumps",
     )
-    parser.add_argument("--json", action="store_true", help="print the findings as JSON")
+    parser.add_argument("--json", action="store_true", help="print the findings, and a run's advice, as JSON")
 
 
 def execute(options: argparse.Namespace) -> int:
     from rankwatch.readers.analysis import analyze
     from rankwatch.runs.run_folder import as_json
+    from rankwatch.views.advice import json_fields
     from rankwatch.views.report import render_findings
     from rankwatch.views.terminal import show
 
     analysis = analyze(options.path)
     if options.json:
         notes = {"notes": analysis.notes} if analysis.notes else {}
-        print(as_json({"findings": analysis.findings, **notes}).decode(), end="")
+        advice = json_fields(analysis.advice) if analysis.advice else {}
+        print(as_json({"findings": analysis.findings, **notes, **advice}).decode(), end="")
     else:
         show(render_findings(analysis.findings))
         for note in analysis.notes:

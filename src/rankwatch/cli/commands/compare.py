@@ -1,4 +1,4 @@
-"""Say what changed between two runs: throughput, each phase, and memory."""
+"""Say what changed between two runs: throughput, each phase, memory, and the gain from advice."""
 
 import argparse
 import re
@@ -22,19 +22,21 @@ def execute(options: argparse.Namespace) -> int:
     from rankwatch.runs.run_folder import open_run
     from rankwatch.runs.saved import entries_of, gauges_of
     from rankwatch.state.window import COLUMNS
+    from rankwatch.views.advice_outcome import outcome_of
     from rankwatch.views.comparison import compare, measure
     from rankwatch.views.comparison_text import render
     from rankwatch.views.terminal import show
 
-    measured = []
-    for run in (open_run(options.before), open_run(options.after)):
+    measured, runs = [], (open_run(options.before), open_run(options.after))
+    for run in runs:
         entries = ((entry.steps, entry.table()) for entry in entries_of(run))
         if (figures := measure(run.status, gauges_of(run), list(COLUMNS), entries)) is None:
             raise InputError(f"{run.path} has no step past its first to compare. Give a run that trained for longer")
         measured.append(figures)
     before, after = measured
     comparison = compare(before, after)
-    show(render(before, after, comparison, options.fail_slower))
+    outcome = outcome_of(runs, before, after)
+    show(render(before, after, comparison, options.fail_slower, outcome))
     return int(options.fail_slower is not None and comparison.fails(options.fail_slower))
 
 

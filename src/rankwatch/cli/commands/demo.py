@@ -1,15 +1,17 @@
-"""Train a small model under torchrun, plant a fault, and show the verdict."""
+"""Train a small model under torchrun, plant a fault or a waste of time, and show the verdict."""
 
 import argparse
 import os
 import re
+import shlex
 import signal
 import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from rankwatch.base.text import PREFIX
+from rankwatch.base.text import PREFIX, printable
+from rankwatch.cli.commands import advise
 
 
 @dataclass(frozen=True)
@@ -25,8 +27,11 @@ FAULTS = {
     "lr-mismatch": Fault("One of them will change its learning rate alone.", "lr_mismatch"),
     "leak": Fault("One of them will leak memory, 2 GiB at most.", "memory_leak"),
     "healthy": Fault("Nothing will go wrong, so rankwatch will have little to say.", None),
+    "advice": Fault("Neither is at fault, but both waste time in two ways.", None),
+    "advice-taken": Fault("It is the job of `rankwatch demo advice`, with both changes made.", None),
 }
 _OTHER_NAMES = {"lr": "lr-mismatch", "memory-leak": "leak", "rank-lost": "crash"}
+_REPORT_ROW = "  report   rankwatch report "  # The summary's line that ends with the run folder.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,13 +60,24 @@ def execute(options: argparse.Namespace) -> int:
                 (folder / "stop").touch()
 
             before = signal.signal(signal.SIGINT, stop)
+            report_command = ""
             try:
-                for text in job.stdout or ():
-                    _relay(text.decode(errors="replace"), fault, folder, keep=options.keep)
+                for raw in job.stdout or ():
+                    _relay(text := raw.decode(errors="replace"), fault, folder, keep=options.keep)
+                    report_command = text if text.startswith(_REPORT_ROW) else report_command
             finally:
                 signal.signal(signal.SIGINT, before)
                 (folder / "stop").touch()
+        if options.fault == "advice" and report_command:
+            _show_advice(Path(shlex.split(report_command)[-1]))
         return 0 if (folder / "crashed").exists() else job.returncode
+
+
+def _show_advice(run: Path) -> None:
+    before, newest = (printable(shlex.quote(str(path))) for path in (run, run.parent))
+    print(f"\n$ rankwatch advise {before}", flush=True)
+    advise.execute(argparse.Namespace(run=run, url=None, json=False))
+    print(f"\nTo measure the gain: rankwatch demo advice-taken && rankwatch compare {before} {newest}")
 
 
 def _name(text: str) -> str:

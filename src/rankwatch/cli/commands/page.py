@@ -45,9 +45,11 @@ def execute(options: argparse.Namespace) -> int:
 def _open_saved(path: Path, port: int | None) -> None:
     from rankwatch.cli import saved_page
     from rankwatch.cli.html_report import page_of
+    from rankwatch.readers.saved_advice import advice_of
     from rankwatch.runs.run_folder import open_run
 
-    page = page_of(open_run(path))
+    run = open_run(path)
+    page = page_of(run, advice_of(run))
     if port is not None or sys.stdout.isatty():
         saved_page.serve(page, port or 0)
     else:  # A script that reads the link waits for this command to end.

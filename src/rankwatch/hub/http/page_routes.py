@@ -50,6 +50,7 @@ class _Overviews:
             hub.gauges.gauges(job),
             ended=ended,
             quiet_seconds=min(ages, default=0),
+            advice=hub.advice.current(),
         )
         self.updated_at, self.plain = status.updated_at, msgspec.json.encode(replace(overview, profile=profile))
         self.packed = gzip.compress(self.plain, compresslevel=1)

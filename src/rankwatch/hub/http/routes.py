@@ -11,10 +11,12 @@ from rankwatch.hub.http import access
 from rankwatch.hub.http.page_routes import add_page
 from rankwatch.hub.http.profile_routes import get_profile, get_trace, start_profile
 from rankwatch.hub.hub import Hub
+from rankwatch.schema.advice import AdviceReport
 from rankwatch.schema.overview import TOKEN_ROUTE
 from rankwatch.schema.profile import PROFILE_ROUTE, TRACE_ROUTE
 from rankwatch.schema.rank import MAX_RANKS
 from rankwatch.schema.report import MAX_REPORT_BYTES, REPORT_ROUTE, NodeReport
+from rankwatch.schema.status import ADVICE_ROUTE
 from rankwatch.views.exposition import CONTENT_TYPE
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
@@ -37,6 +39,11 @@ def public_app(hub: Hub, token: str) -> web.Application:
             return web.Response(body=msgspec.json.encode(content()), content_type="application/json")
 
         return handler
+
+    def advice() -> AdviceReport:
+        if (report := hub.advice.current()) is None:
+            raise web.HTTPServiceUnavailable(text=f"{hub.advice.problem}\n")
+        return report
 
     async def get_stacks(request: web.Request) -> web.Response:
         access.admit_reader(request, token)
@@ -66,6 +73,7 @@ def public_app(hub: Hub, token: str) -> web.Application:
     add_page(app, hub, lambda request: access.admit_reader(request, token))
     app.router.add_get("/api/v1/status", private(hub.status))
     app.router.add_get("/api/v1/findings", private(lambda: {"findings": hub.findings.all}))
+    app.router.add_get(ADVICE_ROUTE, private(advice))
     app.router.add_get("/api/v1/stacks", get_stacks)
     return app
 

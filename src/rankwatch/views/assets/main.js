@@ -45,6 +45,7 @@ function draw() {
   byId("verdict").className = verdict.tone;
   drawEnd(overview);
   drawFindings(overview);
+  drawAdvice(overview);
   byId("starting").hidden = status.steps > 0;
   fill(byId("starting"), `${whole(ranks.length)} of ${status.world_size ? whole(status.world_size) : "the"} ranks have reported, and none has ended a step.`);
   byId("measured").hidden = !status.steps;
@@ -132,6 +133,7 @@ document.addEventListener("click", ({ target }) => {
   if (list) firstShown[list] = +first;
   if (list) draw();
   if (order) sortProfile(order);
+  if (target.matches("[data-copy]")) copyChange(target);
   if (target.id === "get-trace") downloadTrace();
 });
 byId("token").onsubmit = async (event) => {
