@@ -61,7 +61,8 @@ def test_steps_are_judged_as_their_table_is(run, analyze, tmp_path):
     save(copy, [])
     assert main(["report", str(copy), "--csv", str(tmp_path / "steps.csv")]) == 0
     names = "id", "ranks", "phase", "cause", "step", "summary", "slowdown_ratio"
-    assert fields(analyze(copy), *names) == fields(analyze(tmp_path / "steps.csv"), *names) != []
+    judged = fields(analyze(copy), *names)
+    assert judged == fields(analyze(tmp_path / "steps.csv"), *names) and bool(judged) == bool(saved(run))
 
 
 def test_a_fault_that_the_job_missed_is_found_and_placed(run, analyze):

@@ -9,6 +9,7 @@ from rankwatch.cli.main import main
 from rankwatch.runs import run_folder, step_log
 
 RELEASED = sorted((TESTS / "released_runs").glob("format-?"))  # tests/golden opens the others too.
+HAS_STRAGGLER = {"format-1": True, "format-2": False}
 
 
 @pytest.fixture
@@ -20,7 +21,8 @@ def run(tmp_path):
 def test_every_released_format_opens_whole(path, capsys):
     assert main(["report", str(path), "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert [(finding["kind"], finding["ranks"]) for finding in report["findings"]] == [("straggler", [1])]
+    found = [(finding["kind"], finding["ranks"]) for finding in report["findings"]]
+    assert found == [("straggler", [1])] * HAS_STRAGGLER[path.name]
     assert [rank["steps"] for rank in report["ranks"]] == [report["steps"]] * 2
     assert sum(entry.steps for entry in step_log.read(path / run_folder.STEPS)) == report["steps"] > 0
 
@@ -30,8 +32,9 @@ def test_every_released_format_makes_a_page(path, tmp_path):
     assert main(["report", str(path), "--html", str(tmp_path / "run.html")]) == 0
     saved = re.search(r'id="saved">(.*)</script>', (tmp_path / "run.html").read_text())[1]
     overview = json.loads(saved)["overview"]
-    assert overview["verdict"]["text"] == "STRAGGLER on rank 1"
-    assert [row[-1] > 30 for row in overview["heat"]["run"]["percent"]] == [False, True]
+    is_slow = HAS_STRAGGLER[path.name]
+    assert overview["verdict"]["text"] == ("STRAGGLER on rank 1" if is_slow else "Finished with nothing wrong")
+    assert [row[-1] > 30 for row in overview["heat"]["run"]["percent"]] == [False, is_slow]
 
 
 def test_html_says_what_it_wrote_and_json_stays_json(run, capsys):
