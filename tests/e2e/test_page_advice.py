@@ -25,6 +25,15 @@ def test_from_too_short_to_nothing_to_gain_to_a_change_to_copy(tab):
         assert tab.errors == []
 
 
+def test_while_a_rank_is_at_fault_the_advice_is_folded(tab):
+    with served(Fleet(4).train(15).train(30, who=[2], data=0.4)) as (url, _):
+        tab.page.goto(url)
+        tab.shows("#verdict", "STRAGGLER on rank 2")
+        assert tab.page.locator("#advice li:visible").count() == 0
+        tab.page.click("#advice summary")
+        tab.shows("#advice li", "rank 2")
+
+
 def test_in_a_saved_page_users_text_stays_text_and_fits_a_phone(tab, tmp_path, monkeypatch):
     monkeypatch.setattr(Advisor, "for_run", lambda *_: ODD_REPORT)
     fleet = wasteful(tmp_path, rounds=2).finish()

@@ -8,11 +8,10 @@ function adviceRow(entry) {
     el("div", { class: "gain" }, el("b", {}, gain(entry.speedup_ratio)), entry.kind, entry.ranks.length > 0 && el("div", {}, nameRanks(entry.ranks))),
     el("div", {},
       el("p", {}, entry.summary),
-      entry.where && el("p", { class: "muted" }, frameText(entry.where)),
-      entry.source && el("p", {}, el("code", {}, entry.source))),
-    el("div", { class: "change" },
-      el("pre", {}, entry.change),
-      el("button", { type: "button", "data-copy": "", "aria-label": `Copy the change for ${entry.kind}` }, copied === entry.change ? "Copied" : "Copy")));
+      entry.where && note(frameText(entry.where), entry.source !== "" && el("code", {}, entry.source)),
+      el("div", { class: "change" },
+        el("pre", {}, entry.change),
+        el("button", { type: "button", "data-copy": "", "aria-label": `Copy the change for ${entry.kind}` }, copied === entry.change ? "Copied" : "Copy"))));
 }
 
 // The clipboard is denied to a page that came over plain HTTP from another machine. The text is then left selected.
@@ -29,15 +28,17 @@ async function copyChange(button) {
   draw();
 }
 
-function drawAdvice({ advice: report, advice_text: text, status }) {
+function drawAdvice({ advice: report, advice_text: text, status, findings }) {
   const panel = byId("advice");
   panel.hidden = !report || !status.steps;
   if (panel.hidden) return;
-  const entries = report.advice, rest = entries.slice(SHOWN_ADVICE);
-  panel.className = entries.length ? "" : "brief";
+  // While there is a fault to look into, all advice is folded, so that the blamed ranks stay in view.
+  const hasFault = findings.some(({ state, severity, ranks }) => state === "open" && (severity === "critical" || (severity === "warning" && ranks.length)));
+  const shown = report.advice.slice(0, hasFault ? 0 : SHOWN_ADVICE), rest = report.advice.slice(shown.length);
+  panel.className = shown.length ? "" : "brief";
   fill(panel,
     el("div", { class: "bar" }, el("h2", {}, text.headline), el("span", { class: "muted" }, text.basis)),
-    entries.length > 0 && el("ol", {}, entries.slice(0, SHOWN_ADVICE).map(adviceRow)),
-    rest.length > 0 && el("details", { "data-key": "rest" }, el("summary", {}, plural(rest.length, "smaller gain")), el("ol", {}, rest.map(adviceRow))),
+    shown.length > 0 && el("ol", {}, shown.map(adviceRow)),
+    rest.length > 0 && el("details", { "data-key": "rest" }, el("summary", {}, plural(rest.length, hasFault ? "change" : "smaller gain")), el("ol", {}, rest.map(adviceRow))),
     report.missing.length > 0 && el("div", { "data-key": "missing" }, report.missing.map((sentence) => note(sentence))));
 }
