@@ -74,6 +74,7 @@ def test_the_hosts_time_is_counted_once(judge, late_seconds):
     finding = judge(host_bound_layers, late_seconds)[Kind.STRAGGLER]
     assert finding.slowdown_ratio == pytest.approx((0.045 + late_seconds) / 0.045, rel=0.02)
     assert (finding.ranks, finding.phase) == ((1,), Phase.DATA)
+    assert "note" not in dict(finding.details)
     assert sum(finding.evidence["excess_seconds"].values()) == pytest.approx(late_seconds, rel=0.02)
 
 
@@ -100,6 +101,7 @@ def test_a_peer_whose_launch_queue_is_full_does_not_hide_a_slow_host(judge):
 
     finding = judge(forward)[Kind.STRAGGLER]
     assert (finding.ranks, finding.severity) == ((1,), Severity.WARNING)
+    assert finding.slowdown_ratio <= 2 and "the cost may be higher" in dict(finding.details)["note"]
 
 
 def test_a_slow_gpu_is_named_with_a_single_queue(judge):

@@ -30,6 +30,7 @@ _BY_PHASE = {
     Phase.OTHER: "Look at what runs between steps, such as logging, and do it less often or on another thread.",
 }
 _ON_DEVICE = "Compare that GPU's clock and power with another's, and look for other processes on it."
+_LOWER_BOUND = "note", "the cost may be higher: Python limits this job, and the peers' hosts may be held to this pace"
 _OTHERWISE = "Look for a slow path that this code has started to take, and at the load on that node."
 
 Excess = Callable[[Floats], float]  # How much more of a quantity the slow ranks have in a step than the reference.
@@ -71,13 +72,15 @@ def explain(
     # Look for a source line, unless the rank lacks CPU or its GPU is slow: then every line is slow.
     if not on_device and cause not in ("cpu_starved", "gpu_throttled"):
         evidence |= line_search_evidence(slow[0], peer, by_phase[phase])
+    # The peers' host time in the slow phase may include being blocked on a full launch queue, which is no shared work.
+    notes = (_LOWER_BOUND,) if shared and shared.get(phase, 0.0) > by_phase[phase] else ()
     return Explanation(
         phase,
         by_phase[phase],
         total,
         cause,
         _BY_CAUSE.get(cause or "") or (_ON_DEVICE if on_device else _BY_PHASE.get(phase, _OTHERWISE)),
-        ((("cause", reason),) if reason else ()) + ((ON_DEVICE,) if on_device else ()),
+        ((("cause", reason),) if reason else ()) + ((ON_DEVICE,) if on_device else ()) + notes,
         evidence | {"on_device": on_device},
     )
 
