@@ -47,6 +47,11 @@ def counted_once(aggregate: str, query: Callable[..., str]) -> str:
     return f"({aggregate} ({of_nodes}) or {aggregate} ({query()}))"
 
 
+def in_use(query: str) -> str:
+    """Drop series while they are 0, so that a legend lists only the phases that the job has."""
+    return f"{query} > 0"
+
+
 def named(query: str) -> str:
     """Add the label `who`, such as "node-3 rank 25", or "node-3" for a series with no rank."""
     joined = f'label_join({query}, "who", " rank ", "node", "rank")'

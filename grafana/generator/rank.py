@@ -5,7 +5,7 @@ from grafana_foundation_sdk.models.dashboard import Dashboard
 from grafana.generator import verdicts
 from grafana.generator.board import any_of, board, run_variable, variable
 from grafana.generator.panels import Panel, lines, stacked
-from grafana.generator.promql import OWN_WORK, counted_once, named, per_step, rate, series
+from grafana.generator.promql import OWN_WORK, counted_once, in_use, named, per_step, rate, series
 from rankwatch.schema.phases import OWN_PHASES, Phase
 
 NODE, RANK = 'node="$node"', 'rank=~"$rank"'
@@ -32,8 +32,12 @@ def build() -> Dashboard:
     layout = [
         [verdicts.open_findings(lambda name: series(name, NODE))],
         [
-            stacked("A step of this rank", "With all ranks chosen, the mean of the node's.", "s", "phase", chosen),
-            stacked("A step of the median rank", "Each phase's median over the whole run.", "s", "phase", typical),
+            stacked(
+                "A step of this rank", "With all ranks chosen, the mean of the node's.", "s", "phase", in_use(chosen)
+            ),
+            stacked(
+                "A step of the median rank", "Each phase's median over the whole run.", "s", "phase", in_use(typical)
+            ),
         ],
         compared[:FIRST_LINE_PANELS],
         *(compared[at : at + LINE_PANELS] for at in range(FIRST_LINE_PANELS, len(compared), LINE_PANELS)),

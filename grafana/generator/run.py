@@ -10,6 +10,7 @@ from grafana.generator.promql import (
     OWN_WORK,
     counted_once,
     extremes,
+    in_use,
     increase_in_range,
     per_step,
     rate,
@@ -24,6 +25,7 @@ def build() -> Dashboard:
     buckets = f"sum by (le) ({rate(series('step_duration_seconds_bucket'))})"
     quantiles = {f"p{percent}": f"histogram_quantile({percent / 100}, {buckets})" for percent in (50, 90, 99)}
     uses = f"sum by (use) ({rate(series('job_rank_seconds_total'))})"
+    phases = counted_once("avg by (phase)", lambda *more: per_step('phase!=""', *more, by="node, rank, phase"))
     own, own_overall = per_step(OWN_WORK), per_step(OWN_WORK, change=increase_in_range)
     highest, lowest = (f"{end} by (optimizer, group) ({series('learning_rate')})" for end in ("max", "min"))
     group = "{{optimizer}} group {{group}}"
@@ -55,7 +57,7 @@ def build() -> Dashboard:
                 "The mean over ranks. `wait` is time blocked on other ranks.",
                 "s",
                 "phase",
-                counted_once("avg by (phase)", lambda *more: per_step('phase!=""', *more, by="node, rank, phase")),
+                in_use(phases),
             ),
         ],
         [_possible_speedup()],
