@@ -11,6 +11,7 @@ from support.sim_device import Device, VirtualTime
 
 from rankwatch import api
 from rankwatch.probe.guard import Hook
+from rankwatch.probe.hooks import batch_sources
 from rankwatch.probe.probe import Probe
 from rankwatch.probe.timing import clock, device_clock
 from rankwatch.schema import slot
@@ -81,6 +82,8 @@ def watch(monkeypatch):
     for module in (clock, device_clock):
         monkeypatch.setattr(module, "monotonic", time.now)
     monkeypatch.setattr(torch.nn.Module, "_compiled_call_impl", None)
+    followed, line_events = [], batch_sources.line_events
+    monkeypatch.setattr(batch_sources, "line_events", lambda *on: followed.append(line_events(*on)) or followed[-1])
     callbacks = list(gc.callbacks)
     started = []
 
@@ -95,6 +98,8 @@ def watch(monkeypatch):
         return watched
 
     yield start
+    for lines in followed:
+        lines.stop()
     gc.callbacks[:] = callbacks
     for watched, _ in started:
         watched.context.imports.stop()

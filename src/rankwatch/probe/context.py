@@ -28,6 +28,7 @@ from rankwatch.probe.identity.setup import Survey
 from rankwatch.probe.identity.topology import Topology
 from rankwatch.probe.imports import ImportWatcher
 from rankwatch.probe.slot import SlotWriter
+from rankwatch.probe.timing.inputs import Inputs
 from rankwatch.probe.timing.timeline import Timeline
 from rankwatch.profiling.ranges import Ranges
 from rankwatch.schema.rank import BlindSpot, RankInfo
@@ -93,6 +94,7 @@ class HookContext:
         interactive = hasattr(sys, "ps1") or "ipykernel" in sys.modules
         self.info = RankInfo(rank=0, world_size=1, interactive=interactive, setup=self.survey.setup)
         self.timeline = Timeline(self.slot, self._chores)
+        self.inputs = Inputs(self.timeline)
         self.checks = Checks(self.timeline, lambda: self.info, self.new_hook("checks"))
         self.topology = Topology()
         self.groups = Groups(self.slot, lambda groups: self.update_info(groups=groups))

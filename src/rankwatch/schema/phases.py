@@ -43,7 +43,7 @@ class Phase(str, Enum):
         member._value_, member.spec = spec.name, spec
         return member
 
-    DATA = PhaseSpec("data", "Getting the next batch.", own_work=True)
+    DATA = PhaseSpec("data", "Getting the next batch.", own_work=True, set_by_section=True)
     FORWARD = PhaseSpec("forward", "The forward pass.", own_work=True)
     BACKWARD = PhaseSpec("backward", "The backward pass, less its waiting.", own_work=True)
     OPTIMIZER = PhaseSpec("optimizer", "The optimizer's step.", own_work=True)

@@ -74,7 +74,7 @@ def _marks(overview: Overview, console: Console) -> _Marks:
 
 def _plain_phases(overview: Overview) -> list[Phase]:
     """The phases that get a column of figures: the usual ones, and any own work that the script marks as a section."""
-    marked = [phase for phase in OWN_PHASES if phase.spec.set_by_section]
+    marked = [phase for phase in OWN_PHASES if phase.spec.set_by_section and phase not in _PLAIN_PHASES]
     used = [phase for phase in marked if any(_seconds(overview, row, phase) for row in overview.ranks)]
     return [*_PLAIN_PHASES, *used, Phase.WAIT]
 

@@ -37,6 +37,7 @@ from rankwatch.probe.timing.buckets import (
     GENERATE,
     OTHER,
     PARKED,
+    ROLLOUT,
     STARTUP,
     WORK,
 )
@@ -134,7 +135,7 @@ class _Inference:
         if get_ident() != timeline.thread:
             return False
         clock = timeline.clock
-        if not (clock.bucket in _IN_SCRIPT or clock.bucket == GENERATE) or not _is_model(module):
+        if not (clock.bucket in _IN_SCRIPT or clock.bucket in (GENERATE, ROLLOUT)) or not _is_model(module):
             return False
         if cuda.is_capturing() or torch.compiler.is_compiling():
             return False

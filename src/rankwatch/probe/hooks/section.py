@@ -47,7 +47,7 @@ class _Sections:
         # A section inside itself, as in recursion, is counted once.
         index = None if any(section.name == text for section in self._open) else self._index(text)
         opened_at = timeline.clock.open_section() if index is not None else 0.0
-        resume = timeline.interrupt(_PHASE_BUCKETS[text]) if text in _PHASE_BUCKETS else None
+        resume = self._context.inputs.enter_section(_PHASE_BUCKETS[text]) if text in _PHASE_BUCKETS else None
         self._open.append(_OpenSection(text, index, opened_at, resume))
         if (ranges := self._context.profile_ranges) is not None:
             ranges.enter(RowKind.SECTION, text)
@@ -61,7 +61,7 @@ class _Sections:
             if (ranges := self._context.profile_ranges) is not None:
                 ranges.leave(RowKind.SECTION, section.name)
             if section.resume is not None:
-                timeline.resume(section.resume)
+                timeline.resume_script(section.resume)
             if section.index is not None:
                 timeline.clock.close_section(section.index, section.opened_at)
             if section.name == str(name):

@@ -11,7 +11,6 @@ from torch.nn.parallel import DistributedDataParallel
 from rankwatch.probe.checks.parameter_index import group_of, group_of_process_group
 from rankwatch.probe.context import HookContext
 from rankwatch.probe.guard import Hook
-from rankwatch.probe.timing.batch_size import batch_size
 
 
 def install(context: HookContext, hook: Hook) -> None:
@@ -22,8 +21,7 @@ def install(context: HookContext, hook: Hook) -> None:
             context.topology.replicas = replicas
             context.update_info(replicas=replicas)
             checks.group = _digest_of(group, replicas, context.info.world_size)
-        if timeline.lacks_batch():
-            timeline.begin_forward(batch_size(inputs))
+        context.inputs.see_wrapper(inputs)
         if replicas > 1 and torch.is_grad_enabled():
             timeline.batches.will_sync = syncs
             if checks.data.wanted:

@@ -10,7 +10,18 @@ from dataclasses import dataclass
 import torch
 
 from rankwatch.probe.timing.batch_size import Size
-from rankwatch.probe.timing.buckets import DATA, EVAL, FETCH, FORWARD, MAX_PARKED, PARKED, WORK
+from rankwatch.probe.timing.buckets import (
+    DATA,
+    EVAL,
+    FETCH,
+    FORWARD,
+    GENERATE,
+    MAX_PARKED,
+    PARKED,
+    PARKED_ROLLOUT,
+    ROLLOUT,
+    WORK,
+)
 from rankwatch.probe.timing.clock import Clock
 from rankwatch.schema.slot import Live
 
@@ -18,7 +29,7 @@ MODEL_INPUT = 0  # The source of a batch that was first seen as a model's input.
 _MAX_TRAINING_SOURCES = 64  # Some loops build a new loader for each epoch.
 _NOTHING: Size = (0, 0, 0)
 
-_graph_nodes = torch._C._autograd._get_sequence_nr
+graph_nodes = torch._C._autograd._get_sequence_nr
 
 
 @dataclass(slots=True)
@@ -33,6 +44,11 @@ class _Parked:
     graph_nodes: int = 0
     exhausted: bool = False
     restarted: bool = False
+    generated: bool = False
+
+    @property
+    def rollout_bucket(self) -> int:
+        return PARKED_ROLLOUT + (self.bucket - PARKED) // 2
 
 
 class Batches:
@@ -52,18 +68,33 @@ class Batches:
         self.will_sync = False  # Whether the next backward pass reduces gradients, which it doesn't under `no_sync`.
         self.synced_passes = 0  # Backward passes in this step that reduced gradients.
         self.first_synced_step = 0
-        self._steps = self._last_passes = 0
+        self._steps = self.last_passes = 0
         self._usual_passes = self._usual_unused = 0  # The last step's synced passes and unused batches.
         self._changes = self._changed_at = self._last_change = 0
         self._passes_before = self._unused_before = 0  # The totals of those two, up to their last change.
+        self._trains_without_grad = False  # Whether the last loader's batch that trained was fetched under `no_grad`.
+        self.has_rollout = False  # Whether the `ROLLOUT` bucket may hold time.
+        self.has_generated = False  # Whether this step has trained on generated text.
+        self.always_generates = False
+        # Prompts and raw text don't show what the model trains on, so there the size is read from its input.
+        self.wants_inputs = False  # Whether to set `input_size`.
+        self.needs_inputs = False  # Whether such batches have trained the model.
+        self.input_size: Size | None = None  # Of the last forward pass with gradients on.
+        self._inputs_size = _NOTHING  # The sum of those that a backward pass followed in this step.
+        self.tokens_per_sample: float | None = None  # Without padding, where a trainer shows that.
 
     def take(self, source: int, size: Size | None) -> bool:
         """Make a new batch the current one. Returns whether it looks like evaluation so far."""
         self.source = source
         self._size = size
         self._grad_enabled = torch.is_grad_enabled()
-        self._nodes_at_fetch = _graph_nodes() if self._parked else None  # Only needed to judge parked batches.
-        if not self._grad_enabled:
+        self._nodes_at_fetch = graph_nodes() if self._parked else None  # Only needed to judge parked batches.
+        if source != MODEL_INPUT:
+            if size is None or not size[2]:
+                self.wants_inputs = True
+            if self.has_rollout:  # It had no batch, and training goes on with another.
+                self._settle_rollout(trained=self.always_generates)
+        if not (self._grad_enabled or (self._trains_without_grad and source == self.last_claimed)):
             return True
         if not self._parked or source in self._training_sources:
             return False
@@ -76,15 +107,25 @@ class Batches:
         parked = self._park_time(self.source, self._grad_enabled)
         parked.batches += 1
         if self._nodes_at_fetch is not None:
-            parked.graph_nodes += _graph_nodes() - self._nodes_at_fetch
+            parked.graph_nodes += graph_nodes() - self._nodes_at_fetch
         if self._size is not None and self.source != MODEL_INPUT:
             parked.samples += self._size[0]
             parked.tokens += self._size[1]
             parked.elements += self._size[2]
+        if self.has_rollout and self.source != MODEL_INPUT:
+            self._clock.move(ROLLOUT, parked.rollout_bucket)
+            self.has_rollout, parked.generated = False, True
         self.source = None
 
-    def park_overhead(self, source: int, *, exhausted: bool) -> None:
+    def count_input(self) -> None:
+        """Count the model's current input now, because another batch's forward pass comes before the backward pass."""
+        if self.source == MODEL_INPUT and self._grad_enabled and self._size and not self._training_sources:
+            self._add(self._size)
+
+    def park_overhead(self, source: int, *, exhausted: bool, is_new: bool) -> None:
         """Set aside the time that a loader took to start or to run out, which gave no batch."""
+        if self.has_rollout and is_new:  # The script may have built this loader over its rollouts.
+            self._settle_rollout(trained=True)
         if source in self._training_sources:
             self._clock.slot.live[Live.PAST_FIRST_EPOCH] = 1
         parked = self._park_time(source, torch.is_grad_enabled())
@@ -97,13 +138,17 @@ class Batches:
         source = self.source
         if not source:  # None, or a model's input.
             self._empty_passes += 1
+        if self.wants_inputs:
+            self._claim_input()
         if source is None:
             return
         if self._nodes_at_fetch is not None:
-            self._nodes_of_claimed = _graph_nodes() - self._nodes_at_fetch
+            self._nodes_of_claimed = graph_nodes() - self._nodes_at_fetch
         self._clock.move(FETCH, DATA)
         self._clock.move(WORK, FORWARD)
         self.source = None
+        if source != MODEL_INPUT:
+            self._trains_without_grad = not self._grad_enabled
         if source != self.last_claimed and source != MODEL_INPUT:
             self.last_claimed = source
             if len(self._training_sources) == _MAX_TRAINING_SOURCES:
@@ -124,11 +169,14 @@ class Batches:
             unused = self._count_unused()
             for (source, grad_enabled), parked in self._parked.items():
                 if stepped:
-                    trained = grad_enabled and self._trained(source, parked)
+                    trained = (grad_enabled or self._may_train(source, parked)) and self._trained(source, parked)
                 else:  # A training loader that has run out was no evaluation.
                     trained = source in self._training_sources and not parked.batches
                 self._clock.move(parked.bucket, DATA if trained else EVAL)
                 self._clock.move(parked.bucket + 1, FORWARD if trained else EVAL)
+                if parked.generated:
+                    self._clock.move(parked.rollout_bucket, GENERATE if trained else EVAL)
+                    self.has_generated |= trained
                 if trained:
                     self._add((parked.samples, parked.tokens, parked.elements))
                     if source == self.last_claimed != MODEL_INPUT:
@@ -138,13 +186,48 @@ class Batches:
         if self.synced_passes != self._usual_passes or unused != self._usual_unused:
             self._note_change(unused)
         size, self._step_size = self._step_size, _NOTHING
-        self._last_passes = self._backward_passes
+        if self.wants_inputs:
+            size = self._settle_inputs(size, stepped=stepped)
+        self.last_passes = self._backward_passes
         self._backward_passes = self._empty_passes = self.synced_passes = 0
         return size
 
     def counts(self) -> tuple[int, int, int, int, int]:
         """The counts that ranks compare to find a step mismatch, as of the last step and in the order of `Count`."""
-        return *self._totals(self._steps), self._changes, self._changed_at, self._last_passes
+        return *self._totals(self._steps), self._changes, self._changed_at, self.last_passes
+
+    def _claim_input(self) -> None:
+        if self.has_rollout:
+            self._settle_rollout(trained=True)
+        if self.source and (self._size is None or not self._size[2]):
+            self.needs_inputs = True
+        if (size := self.input_size) is not None:
+            total = self._inputs_size
+            self._inputs_size, self.input_size = (total[0] + size[0], total[1] + size[1], total[2] + size[2]), None
+
+    def _settle_rollout(self, *, trained: bool) -> None:
+        self._clock.move(ROLLOUT, GENERATE if trained else EVAL)
+        self.has_rollout = False
+        self.has_generated |= trained
+
+    def _settle_inputs(self, fetched: Size, *, stepped: bool) -> Size:
+        """The step's size: that of the model's inputs where the batches that were fetched don't show it."""
+        if self.has_rollout:
+            self._settle_rollout(trained=stepped)
+        generated, self.has_generated = self.has_generated, False
+        self.needs_inputs |= generated
+        (samples, tokens, elements), self._inputs_size = self._inputs_size, _NOTHING
+        if not samples or not self._training_sources:
+            return fetched
+        if self.tokens_per_sample is not None:
+            return samples, round(samples * self.tokens_per_sample), elements
+        return (samples, tokens, elements) if generated or not fetched[0] or (tokens and not fetched[2]) else fetched
+
+    def _may_train(self, source: int, parked: _Parked) -> bool:
+        """Whether a loader's batches that were fetched under `no_grad` may have trained the model."""
+        if source == MODEL_INPUT:
+            return False
+        return self._trains_without_grad or (source in self._training_sources and parked.batches <= self._empty_passes)
 
     def _add(self, size: Size) -> None:
         samples, tokens, elements = self._step_size
@@ -200,7 +283,7 @@ class Batches:
             # Batches whose losses were summed each built a graph like the claimed one's. Without gradients, only
             # custom functions make nodes.
             built_graphs = 2 * parked.graph_nodes > (parked.batches - 1) * self._nodes_of_claimed
-            return parked.batches <= self._backward_passes or built_graphs
+            return parked.batches <= self._backward_passes or built_graphs or parked.generated
         return parked.batches <= self._backward_passes and not parked.exhausted
 
     def _park_time(self, source: int, grad_enabled: bool) -> _Parked:

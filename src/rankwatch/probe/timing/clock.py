@@ -52,6 +52,9 @@ class Clock:
         self.bucket = bucket
         self.shown = shown
 
+    def since_switch(self) -> float:
+        return monotonic() - self.at
+
     def end_gap(self, bucket: int, shown: int, gap_was: int) -> None:
         """Switch, and give the time that passed with no current batch to the phase `gap_was`."""
         if self.bucket == STARTUP:  # The first step begins here, and these times must be a part of it.

@@ -24,6 +24,8 @@ from rankwatch.probe.timing.buckets import (
     FETCH,
     FORWARD,
     GAP,
+    GENERATE,
+    MAKING,
     OPTIMIZER,
     OTHER,
     SHOWN_AS,
@@ -36,7 +38,9 @@ from rankwatch.schema.slot import Live
 
 # For each bucket, whether the script's own code is running. Only then does a fetch or a backward pass begin a phase.
 # Inside another phase, such as a checkpoint, it is part of that phase.
-_IN_SCRIPT = tuple(bucket in (WORK, GAP, STARTUP) for bucket in range(COUNT))
+_IN_SCRIPT = tuple(bucket in (WORK, GAP, STARTUP, MAKING) for bucket in range(COUNT))
+# For each bucket, whether a fetch inside it is timed, and then goes back to it.
+_AROUND_FETCH = tuple(bucket in (MAKING, DATA, GENERATE) for bucket in range(COUNT))
 
 CHORES_EVERY_SECONDS = 0.02  # Chores follow every step, but no more often than this, or they would slow tiny steps.
 NEVER = 2**30 - 1  # A step that never comes. It is the largest integer that Python compares by its quickest path.
@@ -71,6 +75,10 @@ class Timeline:
         self.due_after_backward = False  # Whether to call it as soon as the running backward pass returns.
         self.captured_backward = False  # Whether a CUDA graph holds a backward pass, whose replays can't be seen.
         self.on_training: Callable[[], object] | None = None  # Set for as long as the job may be one of inference.
+        self.review: Callable[[], object] = lambda: None  # Decides whether to follow the script's lines.
+        self.review_at = NEVER
+        self._around_fetch: Resume | None = None
+        self._work_shown = FORWARD  # The phase that work on the current batch shows.
         self._chores = chores
         self._chores_at = 0.0
         self._stated: list[float | None] | None = None
@@ -80,12 +88,18 @@ class Timeline:
         """Whether this is the training thread, or autograd's thread at work for it."""
         return get_ident() == self.thread or torch._C._current_graph_task_id() != -1
 
+    def is_in_script(self) -> bool:
+        """Whether this is the training thread, and the script's own code is running."""
+        return _IN_SCRIPT[self.clock.bucket] and get_ident() == self.thread
+
     def begin_fetch(self) -> bool:
         """Begin `data`. Returns False if the fetch is on another thread, or is part of another phase."""
         clock = self.clock
-        if get_ident() != self.thread or not (_IN_SCRIPT[clock.bucket] or self._optimizer_raised()):
+        around = self.here() if _AROUND_FETCH[clock.bucket] else None
+        if get_ident() != self.thread or not (_IN_SCRIPT[clock.bucket] or around or self._optimizer_raised()):
             return False
-        self._begin_pass()
+        self.begin_pass()
+        self._around_fetch = around
         clock.end_gap(FETCH, DATA, OTHER)
         if self.batches.source is not None:
             self.batches.park()
@@ -94,23 +108,26 @@ class Timeline:
         return True
 
     def end_fetch(self, source: int, size: Size | None) -> None:
-        self.clock.switch(WORK, EVAL if self.batches.take(source, size) else FORWARD)
+        self._work_shown = shown = EVAL if self.batches.take(source, size) else FORWARD
+        if self._around_fetch is None:
+            self.clock.switch(WORK, shown)
+        else:
+            self.clock.switch(*self._around_fetch)
 
-    def end_empty_fetch(self, source: int, *, exhausted: bool) -> None:
+    def end_empty_fetch(self, source: int, *, exhausted: bool, is_new: bool = False) -> None:
         """End a call to a loader that gave no batch: it started an epoch, or ran out."""
-        self.clock.switch(GAP, OTHER)
-        self.batches.park_overhead(source, exhausted=exhausted)
+        self.clock.switch(*self._around_fetch or (GAP, OTHER))
+        self.batches.park_overhead(source, exhausted=exhausted, is_new=is_new)
         self.exhausted_after = self.steps if exhausted else None
 
     def lacks_batch(self) -> bool:
         """Whether a model that is called at this point has an input that came from no `DataLoader`."""
-        return (
-            self.batches.source in (None, MODEL_INPUT) and _IN_SCRIPT[self.clock.bucket] and get_ident() == self.thread
-        )
+        return not self.batches.source and self.is_in_script()
 
     def begin_forward(self, size: Size | None) -> None:
-        self._begin_pass()
-        self.clock.end_gap(WORK, FORWARD if torch.is_grad_enabled() else EVAL, OTHER)
+        self.begin_pass()
+        self._work_shown = FORWARD if torch.is_grad_enabled() else EVAL
+        self.clock.end_gap(WORK, self._work_shown, OTHER)
         self.batches.park()
         self.batches.take(MODEL_INPUT, size)
 
@@ -120,7 +137,7 @@ class Timeline:
         if not (_IN_SCRIPT[clock.bucket] or self._optimizer_raised()):
             return False
         self.thread = get_ident()
-        self._begin_pass()
+        self.begin_pass()
         self.passed_backward = True
         if clock.device is not None:
             clock.device.follow_stream()
@@ -159,6 +176,14 @@ class Timeline:
     def resume(self, resume: Resume) -> None:
         self.clock.switch(*resume)
 
+    def resume_script(self, resume: Resume) -> None:
+        """Resume after a phase in which a batch may have been fetched, or a step may have ended."""
+        bucket = resume[0]
+        if bucket in (WORK, GAP, STARTUP) and self.batches.source is not None:
+            self.clock.switch(WORK, self._work_shown)
+        else:
+            self.clock.switch(*((GAP, OTHER) if bucket == WORK else resume))
+
     def begin_wait(self, operation: int) -> Resume | None:
         """Begin to wait in an operation. Returns None if the rank already waits, or this isn't its training flow.
 
@@ -194,6 +219,7 @@ class Timeline:
         if clock.bucket == WORK:
             clock.switch(GAP, OTHER)
             clock.move(WORK, OTHER)
+        clock.move(MAKING, DATA)
         self._add_size(size)
         self.passed_backward = False
         self.steps += 1
@@ -203,6 +229,8 @@ class Timeline:
             self._chores()
         if self.steps >= self.check_at:
             self.check()
+        if self.steps >= self.review_at:
+            self.review()
         if self.steps >= self.wake_at:
             self.on_wake()
 
@@ -232,6 +260,7 @@ class Timeline:
         """Go back to before the first step."""
         self.clock.reset()
         self.batches = Batches(self.clock)
+        self.review_at = 1
         self.steps, self.exhausted_after, self._chores_at, self._stated = 0, None, 0.0, None
 
     def leave_world(self) -> None:
@@ -246,7 +275,7 @@ class Timeline:
         self.batches.settle(stepped=False)
         self.clock.publish(self.steps, self.rates, closing=True)
 
-    def _begin_pass(self) -> None:
+    def begin_pass(self) -> None:
         """Note that work on a batch begins, which no optimizer call of the previous step can follow."""
         self.passes += 1
         if self.due_step is not None:
