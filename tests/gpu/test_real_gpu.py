@@ -32,6 +32,25 @@ def test_graph_capture(jobs):
     assert rank["step_seconds"] == pytest.approx(0.060, rel=0.25)
 
 
+def test_a_direct_call_of_the_engine_with_recomputation(jobs):
+    (rank,) = run(jobs, "engine")["ranks"]
+    assert (rank["steps"], rank["samples"]) == (50, 400)  # A fetch counts only on the training thread.
+    assert rank["phase_seconds"]["data"] == pytest.approx(0.080, abs=0.010)
+    assert rank["phase_seconds"]["backward"] == pytest.approx(0.060, abs=0.005)
+
+
+def test_optimizers_that_step_on_autograds_thread(jobs):
+    (rank,) = run(jobs, "in-backward")["ranks"]
+    assert rank["steps"] == 50
+    assert rank["phase_seconds"]["backward"] == pytest.approx(0.040, abs=0.003)
+
+
+def test_inference(jobs):
+    (rank,) = run(jobs, "inference")["ranks"]
+    assert (rank["device"], rank["steps"], rank["samples"]) == ("cuda:0", 50, 400)
+    assert rank["phase_seconds"]["forward"] == pytest.approx(0.020, abs=0.003)
+
+
 def test_no_synchronisation_even_for_a_rate_on_the_device(jobs):
     (rank,) = run(jobs, "no-sync")["ranks"]
     assert (rank["steps"], [rate["value"] for rate in rank["learning_rates"]]) == (50, [0.5])

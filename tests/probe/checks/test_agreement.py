@@ -240,6 +240,18 @@ def test_experts_and_hand_made_shards_may_differ(run, script):
     assert "1.weight" in run.job.check_results.compared
 
 
+def test_flat_shards_of_a_sharded_optimizer_may_differ_beside_a_ddp_model(run):
+    def script(rank):
+        model, shard = ddp(), torch.zeros(WIDTH, requires_grad=True)  # Biases, which begin equal on every rank.
+        optimizer = torch.optim.SGD([shard], lr=0.1)
+        for batch in rank.batches():
+            (model(batch).sum() + (shard * batch).sum()).backward()
+            optimizer.step()
+            rank.tick()
+
+    assert run(script) == []
+
+
 def test_a_model_that_was_built_before_init_is_found(run):
     def script(rank):
         rank.watched.probe._turn_off()
