@@ -105,7 +105,7 @@ def _phase(frames: Frames) -> Phase:
     for frame in frames:
         if stacks.waits_for_loader((frame,)):
             return Phase.DATA
-        if frame.function == "_engine_run_backward":
+        if frame.function in ("_engine_run_backward", "custom_backward"):  # Megatron calls the engine from the second.
             return Phase.BACKWARD
         if frame.file.endswith("rankwatch/probe/hooks/optimizer.py"):  # In a closure.
             break
