@@ -149,6 +149,15 @@ def test_steps_that_waited_for_a_silent_node_are_saved_at_a_restart(cluster):
     assert saved_steps(cluster) == list(range(1, cluster.total_steps + 1))
 
 
+def test_a_hang_that_a_restart_ends_stays_in_the_total_throughput(cluster):
+    cluster.launch("a", "b").run(60).stuck = 1
+    during = cluster.run(200).hub.status(recent=False).throughput
+    assert cluster.open() == [("hang", (1,))] and during.seconds > 250
+    after = cluster.crash().run(1).launch("a", "b").run(30).hub.status(recent=False).throughput
+    assert after.seconds == pytest.approx(during.seconds + after.steps - during.steps, abs=3)
+    assert after.samples_per_second.training == pytest.approx(during.samples_per_second.training, rel=0.01)
+
+
 def test_samples_go_on_counting_after_a_shrink(cluster):
     cluster.launch("a", "b").run(50).crash().run(1).launch("a").run(10)
     assert cluster.hub.job.totals.samples == cluster.total_samples

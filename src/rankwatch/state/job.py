@@ -18,7 +18,7 @@ from rankwatch.state.job_totals import JobTotals
 from rankwatch.state.node import Node, validate
 from rankwatch.state.peer_groups import PeerGroups, trains
 from rankwatch.state.rank_exit import RankExit
-from rankwatch.state.rank_record import RankRecord, without_steps
+from rankwatch.state.rank_record import RankRecord, seconds_without_a_step, without_steps
 from rankwatch.state.step_aligner import StepAligner
 from rankwatch.state.step_times import StepTimes
 from rankwatch.state.window import Row, Window
@@ -304,6 +304,9 @@ class Job:
             self._count_row(row)
             self._last_rows.append(row)
         self._count_work()
+        if self.is_hung:
+            ended = [record for rank, record in self.ranks.items() if rank not in attempt.ranks]
+            self.totals.meter.add_pause(seconds_without_a_step(ended) - self.totals.usual_step_seconds)
         attempt.earlier_samples, attempt.earlier_tokens = self.totals.samples, self.totals.tokens
         for rank, record in self.ranks.items():
             if rank not in attempt.ranks:

@@ -143,3 +143,16 @@ class RankRecord:
             self._anchors = (self.latest, self.latest)
         elif self.latest.item(Column.SECONDS) - self._anchors[1].item(Column.SECONDS) >= RECENT_SECONDS:
             self._anchors = (self._anchors[1], self.latest)
+
+
+def seconds_without_a_step(records: list[RankRecord]) -> float:
+    """The time from the last step until the ranks were last seen alive.
+
+    It stops growing when they or their agents end.
+    """
+    # A hub that has just restarted has heard from no rank yet, and uses the saved reports.
+    heard = [record for record in records if math.isfinite(record.seen_at)]
+    reports = [(record.seen_at, record.report) for record in heard] or [(0.0, record.report) for record in records]
+    stepped_at = max((at - report.step_age_seconds for at, report in reports), default=0.0)
+    alive_at = max((at - (report.ending.age_seconds if report.ending else 0) for at, report in reports), default=0.0)
+    return max(alive_at - stepped_at, 0.0)

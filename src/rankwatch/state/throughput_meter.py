@@ -62,6 +62,11 @@ class ThroughputMeter:
         """
         return self.unpaused if 2 * self.unpaused.steps >= self.every.steps else self.every
 
+    def add_pause(self, seconds: float) -> None:
+        """Count a pause that no step will end, such as a hang that led to a restart."""
+        if self.seconds:  # Before the first counted step, it is part of starting up.
+            self.seconds += max(seconds, 0.0)
+
     def add(self, row: Row, peer_groups: PeerGroups) -> None:
         values = row.values
         seconds = float(values[:, Column.SECONDS].sum(dtype=np.float64)) / len(values)  # NaN if a rank is missing.

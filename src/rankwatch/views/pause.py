@@ -4,7 +4,6 @@ The job's totals only hold completed steps, and the step that ends a hang brings
 pause is added to each status and never to the totals. Nothing is counted twice, and no counter in /metrics falls.
 """
 
-import math
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 from statistics import fmean
@@ -16,6 +15,7 @@ from rankwatch.schema.status import JobPhase, Status, Use
 from rankwatch.schema.throughput import Rate
 from rankwatch.state.job import Job
 from rankwatch.state.job_totals import holds_pause
+from rankwatch.state.rank_record import seconds_without_a_step
 
 MIN_PAUSE_SECONDS = 5.0  # A shorter pause is counted soon enough by the step that ends it.
 
@@ -25,7 +25,7 @@ def with_open_pause(status: Status, job: Job, *, recent: bool) -> Status:
 
     `recent` means that its rates cover only the last seconds, so a pause makes them zero.
     """
-    seconds, usual = seconds_without_a_step(job), job.totals.usual_step_seconds
+    seconds, usual = seconds_without_a_step(job.rank_records), job.totals.usual_step_seconds
     if status.state is JobPhase.FINISHED:  # Ranks that handle SIGTERM exit with status 0, also from a hang.
         is_pause = any(end.in_hang and end.ending.asked_to_stop for end in job.rank_exits.values())
     else:
@@ -51,21 +51,6 @@ def with_saved_pause(status: Status, findings: Iterable[Finding]) -> Status:
     if not isinstance(seconds, int | float) or seconds <= usual:
         return status
     return show_waiting(_counted(status, seconds, usual), victims_of(finding))
-
-
-def seconds_without_a_step(job: Job) -> float:
-    """The time from the last step until the ranks were last seen alive.
-
-    It stops growing when they or their agents end.
-    """
-    # A hub that has just restarted has heard from no rank yet, and uses the saved reports.
-    heard = [record for record in job.rank_records if math.isfinite(record.seen_at)]
-    reports = [(record.seen_at, record.report) for record in heard] or [
-        (0.0, record.report) for record in job.rank_records
-    ]
-    stepped_at = max((at - report.step_age_seconds for at, report in reports), default=0.0)
-    alive_at = max((at - (report.ending.age_seconds if report.ending else 0) for at, report in reports), default=0.0)
-    return max(alive_at - stepped_at, 0.0)
 
 
 def open_pause_finding(findings: Iterable[Finding]) -> Finding | None:
