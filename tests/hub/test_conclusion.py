@@ -117,6 +117,41 @@ def test_a_hang_stays_open_when_the_job_is_stopped(tmp_path, ending, words, clea
     assert node.said(f"run hung and was then {words} after")
 
 
+@pytest.mark.parametrize(
+    ("number", "trains_on_seconds", "saves_seconds", "outcome"),
+    [
+        (SIGTERM, 0, 0, "cancelled"),
+        (SIGTERM, 2, 10, "cancelled"),
+        (SIGINT, 2, 0, "cancelled"),
+        (SIGTERM, 40, 0, "finished"),
+        (SIGUSR1, 2, 0, "finished"),
+    ],
+)
+def test_a_script_that_returns_soon_after_the_job_was_signalled_is_cancelled(
+    tmp_path, number, trains_on_seconds, saves_seconds, outcome
+):
+    cluster = Cluster(tmp_path).run(3 + trains_on_seconds).run(saves_seconds, training=False)
+    cluster.nodes[0].end(DONE, DONE, stop_signal=ReceivedSignal(number, trains_on_seconds + saves_seconds))
+    ending = cluster.run(2).saved().status.ending
+    assert (ending.outcome, ending.signal) == (outcome, number.name if outcome == "cancelled" else None)
+    assert cluster.findings() == []
+
+
+@pytest.mark.parametrize(("seconds_later", "launcher"), [(5, None), (1, Ending(status=0, age_seconds=0.5))])
+def test_a_signal_that_cleans_up_after_a_finished_job_does_not_cancel_it(tmp_path, seconds_later, launcher):
+    cluster = Cluster(tmp_path).run(3).run(5, training=False)
+    done = Ending(status=0, age_seconds=seconds_later)
+    cluster.nodes[0].end(done, done, launcher_ending=launcher, stop_signal=ReceivedSignal(SIGTERM, 0))
+    assert cluster.run(2).saved().status.ending.outcome == "finished"
+
+
+def test_a_signal_to_one_node_does_not_cancel_a_job_that_finished(tmp_path):
+    cluster = Cluster(tmp_path, nodes=2).run(3)
+    cluster.nodes[0].end(DONE, DONE)
+    cluster.nodes[1].end(DONE, DONE, stop_signal=ReceivedSignal(SIGTERM, 0))
+    assert cluster.run(2).saved().status.ending.outcome == "finished"
+
+
 def test_a_hang_resolves_if_the_job_then_finishes(tmp_path):
     cluster = hung(tmp_path).run(16, training=False)
     cluster.nodes[0].end(DONE, DONE)

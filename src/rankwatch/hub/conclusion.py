@@ -79,7 +79,8 @@ def ending_of(job: Job, open_findings: list[Finding], wall_time: float, received
         if Kind.HANG in kinds:
             return ending(Outcome.HUNG, received)
         if job.phase is JobPhase.FINISHED:
-            return ending(Outcome.FINISHED)
+            obeyed = outside_stop.obeyed_signal(job)
+            return ending(Outcome.CANCELLED if obeyed else Outcome.FINISHED, obeyed)
         if Kind.NODE_LOST in kinds:
             return ending(Outcome.FAILED)
         return ending(Outcome.CANCELLED, received) if received else None

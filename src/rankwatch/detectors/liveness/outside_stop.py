@@ -14,6 +14,9 @@ from rankwatch.state.rank_exit import ExitKind, RankExit
 # needs seconds to free its GPU memory.
 BEFORE_SECONDS, AFTER_SECONDS = 2.0, 10.0
 TOGETHER_SECONDS = 1.0  # If the launcher's exit is unknown, SIGKILLs this close together count as one.
+# A job that makes steps for longer than this after a signal has ignored it. It is the grace period of Slurm and
+# Kubernetes, so a script that means to stop does so sooner.
+OBEY_SECONDS = 30.0
 
 
 def present_ends(job: Job) -> list[RankExit]:
@@ -41,6 +44,26 @@ def job_signal(job: Job, ends: list[RankExit]) -> int | None:
     if killed or len(sent) != 1 or first.stop_signal not in (None, *sent):
         return None
     return sent.pop()
+
+
+def obeyed_signal(job: Job) -> int | None:
+    """For a job whose ranks all exited cleanly: the SIGTERM or SIGINT that every node had, if training then stopped.
+
+    A script's handler may only set a flag that ends its loop, so the ranks' exits look like a normal end.
+    """
+    records, numbers = job.rank_records, set()
+    stepped_at = max(record.seen_at - record.report.step_age_seconds for record in records)
+    left_at = max((end.at for end in job.rank_exits.values()), default=job.now)
+    for agent in {record.agent for record in records}:
+        if (node := job.nodes.get(agent)) is None or (received := node.report.stop_signal) is None:
+            return None
+        launcher = node.report.launcher_ending
+        is_cleanup = launcher is not None and launcher.status == 0 and launcher.age_seconds > received.age_seconds
+        signalled_at = node.seen_at - received.age_seconds
+        if is_cleanup or not stepped_at - OBEY_SECONDS <= signalled_at <= left_at + BEFORE_SECONDS:
+            return None
+        numbers.add(received.number)
+    return numbers.pop() if numbers in ({signal.SIGTERM}, {signal.SIGINT}) else None
 
 
 def killed_with(job: Job, culprit: RankExit, ends: list[RankExit]) -> list[RankExit]:
