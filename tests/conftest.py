@@ -15,7 +15,7 @@ def jobs(tmp_path):
     with Jobs(tmp_path) as launcher:
         yield launcher
     for log in tmp_path.glob("job-*/runs/*/*.log"):
-        assert "is turned off" not in log.read_text(), log.read_text()
+        assert "ERROR base.guard:" not in log.read_text(), log.read_text()
 
 
 @pytest.fixture(autouse=True)

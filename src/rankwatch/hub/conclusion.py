@@ -6,7 +6,7 @@ from msgspec import structs
 
 from rankwatch.detectors.liveness import outside_stop, rank_lost
 from rankwatch.schema.ending import signal_name
-from rankwatch.schema.finding import Finding, Kind
+from rankwatch.schema.finding import Finding, Kind, first_of
 from rankwatch.schema.rank import RankState
 from rankwatch.schema.report import LAST_REPORT_SECONDS, NodeReport
 from rankwatch.schema.status import JobEnding, JobPhase, Outcome
@@ -66,17 +66,26 @@ def mark_ranks_gone(job: Job) -> None:
             record.report = structs.replace(record.report, alive=False, state=state)
 
 
+def current_hang(job: Job, open_findings: list[Finding]) -> Finding | None:
+    """The open hang, unless the job has trained on and the finding is open only because its detector is off."""
+    hang = first_of(Kind.HANG, open_findings)
+    if hang is None or hang.kind.value not in job.attempt.broken_detectors:
+        return hang
+    return None if all(record.report.steps > (hang.step or 0) for record in job.rank_records) else hang
+
+
 def ending_of(job: Job, open_findings: list[Finding], wall_time: float, received: int | None) -> JobEnding | None:
     """How and when the job ended, or None if unknown. `received` is a recent stop signal to the hub's own process."""
     ends = outside_stop.present_ends(job)
     kinds = {finding.kind for finding in open_findings}
+    is_hung = current_hang(job, open_findings) is not None
     at = wall_time - (job.now - ends[0].at) if ends else wall_time
 
     def ending(outcome: Outcome, number: int | None = None) -> JobEnding:
         return JobEnding(outcome=outcome, signal=signal_name(number) if number else None, at=at)
 
     if not ends:
-        if Kind.HANG in kinds:
+        if is_hung:
             return ending(Outcome.HUNG, received)
         if job.phase is JobPhase.FINISHED:
             obeyed = outside_stop.obeyed_signal(job)
@@ -86,7 +95,7 @@ def ending_of(job: Job, open_findings: list[Finding], wall_time: float, received
         return ending(Outcome.CANCELLED, received) if received else None
     first, sent = ends[0], outside_stop.job_signal(job, ends)
     stopped_by = sent or (first.stop_signal or received if first.kind is ExitKind.STOPPED else None)
-    if Kind.HANG in kinds:
+    if is_hung:
         killed = first.ending.signal == signal.SIGKILL and not first.ending.failure
         return ending(Outcome.HUNG, stopped_by or (signal.SIGKILL if killed else None))
     # Ask the detector and not the open findings: `rank_lost` may be ignored, or be open from an earlier attempt.

@@ -5,15 +5,15 @@ import logging
 import socket
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
 from rankwatch.advice.evidence import Evidence
 from rankwatch.base.errors import InputError
-from rankwatch.base.guard import Guard
+from rankwatch.base.guard import Guard, StageGuard
 from rankwatch.base.text import line
 from rankwatch.detectors.liveness.hang_timeout import hang_timeout
 from rankwatch.detectors.runner import DetectorRunner
@@ -45,6 +45,7 @@ from rankwatch.views import console, metrics
 from rankwatch.views.node_series import NodeSeries
 from rankwatch.views.status import status_of
 
+T = TypeVar("T")
 GREET_SECONDS = 15.0  # The first line waits this long for each rank's device, which its first step shows.
 FLUSH_SECONDS = 2.0  # The summary's wait for the disk. It must be less than an agent waits for a reply.
 
@@ -80,6 +81,7 @@ class Hub:
         self._final_phase: JobPhase | None = None  # The phase that was last saved after the summary.
         self._abort = Abort(settings.abort_after)
         self.stack_dumps = StackDumps(self.job)
+        self._stage = StageGuard(self.say)
         self._stacks_guard = Guard("the request for a hang's stacks", self.say)
         self._abort_guard = Guard("RANKWATCH_ABORT_AFTER", self.say)
         self._profiles_guard = Guard("the gathering of profiles", self.say)
@@ -102,17 +104,19 @@ class Hub:
             run_folder.LOSSES: lambda: msgspec.json.encode(Evidence.of(self.job)),
             run_folder.RESUME: lambda: msgspec.json.encode(Resume.of(self.job, greeted=self._greet_at is None)),
         }
-        self._saver = StateSaver(self.recorder, files)
-        with suppress(InputError):
-            saved = run_folder.open_run(path)
-            self.findings.put(saved.findings)
-            self.started_at = saved.status.started_at
-            if resume := run_folder.read_json(path / run_folder.RESUME, Resume):
-                resume.restore(self.job, self._clock())
-                self._greet_at = None if resume.greeted else self._greet_at
-            self.gauges.resume(run_folder.read_json(path / run_folder.GAUGES, Gauges) or Gauges())
+        self._saver = StateSaver(self.recorder, files, self._stage)
+        if findings := self._read_saved(path / run_folder.FINDINGS, run_folder.SavedFindings):
+            self.findings.put(findings.findings)
+        status = self._read_saved(path / run_folder.STATUS, Status)
+        if began := status or self._read_saved(path / run_folder.MANIFEST, run_folder.Manifest):
+            self.started_at = began.started_at
+        if resume := self._read_saved(path / run_folder.RESUME, Resume):
+            resume.restore(self.job, self._clock())
+            self._greet_at = None if resume.greeted else self._greet_at
+        self.gauges.resume(self._read_saved(path / run_folder.GAUGES, Gauges) or Gauges())
         self.job.is_hung = first_of(Kind.HANG, self.findings.open) is not None
-        self._announcer.record_in(self.recorder, self.detectors, self.started_at)
+        with self._stage("announcing the saved findings"):
+            self._announcer.record_in(self.recorder, self.detectors, self.started_at)
 
     def status(self, *, recent: bool | None = None) -> Status:
         """The job's status, with recent rates or the whole run's. By default they are recent while the job runs."""
@@ -130,7 +134,7 @@ class Hub:
         """Apply an agent's report, and return the reply."""
         now = self.heard_at = self._clock()
         needs_info = self.job.apply(report, now)
-        self.profiles.take(report.captures)
+        self._profiles_guard.run(self.profiles.take, report.captures)
         concluded = False
         if self._end_watch.is_console(report, now):
             ending = report.ended or not all(rank.alive for rank in report.ranks)
@@ -166,32 +170,40 @@ class Hub:
             if self.recorder is not None:
                 self.recorder.discard_after(job.attempt.earlier_steps)
         rows = job.advance(now, final=final, judge=self._judge)
-        self.trend.add(rows, wall_time)
-        if self.recorder is not None and rows:
-            self.recorder.extend([Entry.of(row, row.earlier_steps, wall_time) for row in rows])
-        self.gauges.read(job, wall_time)
-        self._greet(final=final)
+        with self._stage("charting the steps"):
+            self.trend.add(rows, wall_time)
+        with self._stage("saving the steps"):
+            if self.recorder is not None and rows:
+                self.recorder.extend([Entry.of(row, row.earlier_steps, wall_time) for row in rows])
+        with self._stage("charting memory and GPUs"):
+            self.gauges.read(job, wall_time)
+        with self._stage("printing the first line"):
+            self._greet(final=final)
         yield
         self._judge()
         if final:
-            self.ending = conclusion.ending_of(job, self.findings.open, wall_time, self.received_signal)
+            with self._stage("working out how the job ended"):
+                self.ending = conclusion.ending_of(job, self.findings.open, wall_time, self.received_signal)
         node = job.settings.node or socket.gethostname()
         self._facts = HubFacts(
             node=node, run=self.run, run_folder=self._shown_folder, hang_timeout_seconds=hang_timeout(job)
         )
-        self._announcer.forget(self.findings)
+        with self._stage("removing old findings"):
+            self._announcer.forget(self.findings)
         yield
-        self._node_series.refresh(job)
+        with self._stage("updating the nodes' metrics"):
+            self._node_series.refresh(job)
         self._profiles_guard.run(self.profiles.tick, final=final)
         self.is_calm = self._is_calm()
-        self.sinks.tick(job, self.findings.all, lambda: self.status(recent=True), final=final)
+        with self._stage("updating the outputs"):
+            self.sinks.tick(job, self.findings.all, lambda: self.status(recent=True), final=final)
         yield
         if final or (self._summed_up and job.phase is not self._final_phase):  # A node may end after the summary.
             self._final_phase, final = job.phase, True
             self.advice.expire()
         if self._saver is not None and (final or not self._summed_up):
             self._saver.tick(now, job.world_size, final=final)
-        self._announcer.save_notes()
+        self._save_notes()
         yield
 
     async def consider_ending(self, *, abandoned: bool = False) -> None:
@@ -212,8 +224,7 @@ class Hub:
             try:
                 self.tick(final=True)
                 processes = sorted(record.process for record in self.job.rank_records)
-                status, advice = self.status(recent=False), self.advice.current()
-                text = console.summary(status, self.findings.all, self._shown_folder, advice)
+                text = self._summary()
                 await self.flush()
                 self._print(text, (self.started_at, processes))
             finally:
@@ -231,13 +242,34 @@ class Hub:
         if self._saver is not None and not self._summed_up:
             self._saver.tick(self._clock(), self.job.world_size, final=True)
         await asyncio.to_thread(self.sinks.close)
-        self._announcer.save_notes()
+        self._save_notes()
         if self.recorder is not None:
             await asyncio.to_thread(self.recorder.flush, FLUSH_SECONDS)
 
     @property
     def _shown_folder(self) -> str | None:
         return str(self.recorder.path) if self.recorder else None
+
+    def _read_saved(self, path: Path, kind: type[T]) -> T | None:
+        """Read a file that an earlier hub saved. Returns None if it is missing or can't be read."""
+        try:
+            return run_folder.read_json(path, kind)
+        except InputError as error:
+            _log.warning("%s", error)
+            self.say(f"can't read the {path.name} that an earlier hub saved, so this hub goes on without it.")
+            return None
+
+    def _save_notes(self) -> None:
+        with self._stage("saving what was announced"):
+            self._announcer.save_notes()
+
+    def _summary(self) -> str:
+        """The job's summary. If that can't be built, its open findings alone, since they may not have been printed."""
+        with self._stage("summing up the job"):
+            status, advice = self.status(recent=False), self.advice.current()
+            return console.summary(status, self.findings.all, self._shown_folder, advice)
+        blocks = (console.finding_block(finding, self._shown_folder) for finding in self.findings.open)
+        return "\n".join([line(f"{self.run} has ended."), *blocks])
 
     def _print(self, text: str, identity: object = None) -> None:
         _log.info("%s", text)
@@ -254,8 +286,10 @@ class Hub:
         if self.ended_at is None:
             self.job.attempt.awaits_snapshots = bool(self._stacks_guard.run(self.stack_dumps.follow_hang))
             for change in self.detectors.judge(self.job, time.time()):
-                told = self._announcer.announce(self.detectors, change.after, time.time(), summed_up=self._summed_up)
-                if self._saver is not None and (told or change.before is None or change.after.state is State.RESOLVED):
+                finding, told = change.after, False
+                with self._stage(f"announcing a {finding.kind.value} finding"):
+                    told = self._announcer.announce(self.detectors, finding, time.time(), summed_up=self._summed_up)
+                if self._saver is not None and (told or change.before is None or finding.state is State.RESOLVED):
                     self._saver.hurry()
             self._tend_hang()
 
@@ -274,7 +308,7 @@ class Hub:
     def _tend_hang(self) -> None:
         """Put an open hang's stacks in its evidence file, and abort the job if RANKWATCH_ABORT_AFTER has passed."""
         job = self.job
-        finding = first_of(Kind.HANG, self.findings.open)
+        finding = conclusion.current_hang(job, self.findings.open)
         job.is_hung = finding is not None
         if finding is not None and self.stack_dumps.of_hang is not None:
             self._announcer.add_stacks(finding, self.stack_dumps.of_hang)

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Mapping
 
+from rankwatch.base.guard import StageGuard
 from rankwatch.runs.recorder import Recorder
 
 SAVE_SECONDS = 2.0  # A kill loses this much, plus the wait for a report. A finding is saved at once.
@@ -12,9 +13,9 @@ TURN_SECONDS = 0.1  # CPU time for saving in one tick. Files left over wait for 
 
 
 class StateSaver:
-    def __init__(self, recorder: Recorder, files: Mapping[str, Callable[[], bytes]]) -> None:
+    def __init__(self, recorder: Recorder, files: Mapping[str, Callable[[], bytes]], guard: StageGuard) -> None:
         """`files` maps each file's name to a function that makes its content. The most urgent comes first."""
-        self._recorder, self._files = recorder, files
+        self._recorder, self._files, self._guard = recorder, files, guard
         self._left: list[str] = []
         self._due_at = -math.inf
 
@@ -30,4 +31,5 @@ class StateSaver:
         until = math.inf if final else time.thread_time() + TURN_SECONDS
         while self._left and time.thread_time() < until:
             name = self._left.pop(0)
-            self._recorder.save(name, self._files[name]())
+            with self._guard(f"saving {name}"):
+                self._recorder.save(name, self._files[name]())
