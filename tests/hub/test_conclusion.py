@@ -1,12 +1,16 @@
 """When a job is over, how it is said to have ended, and who is blamed."""
 
 import asyncio
+import json
 import random
 from signal import SIGABRT, SIGINT, SIGKILL, SIGSEGV, SIGTERM, SIGUSR1
 
 import pytest
+from support.jobs import LOCAL
 from support.nodes import Cluster
+from support.serving import serving
 
+from rankwatch.hub.http import routes
 from rankwatch.schema.ending import STOP_SIGNALS, Ending, Failure, ReceivedSignal
 from rankwatch.schema.finding import Kind
 from rankwatch.schema.phases import Phase
@@ -157,6 +161,17 @@ def test_a_hang_resolves_if_the_job_then_finishes(tmp_path):
     cluster.nodes[0].end(DONE, DONE)
     assert cluster.run(2).findings() == [("hang", (1,), "resolved")]
     assert cluster.nodes[0].said("run finished")
+
+
+def test_ranks_that_exit_on_ctrl_c_are_not_shown_as_failed(tmp_path):
+    cluster = Cluster(tmp_path).run(3)
+    cluster.nodes[0].rank_fields = {rank: {"phase": Phase.EXIT, "leaving": True} for rank in (0, 1)}
+    cluster.nodes[0].end(INTERRUPTED, INTERRUPTED)
+    with (
+        serving(routes.public_app(cluster.run(2).hub, "token")) as (url, _),
+        LOCAL.open(f"{url}/page/overview") as reply,
+    ):
+        assert [row["doing"] for row in json.load(reply)["ranks"]] == ["exit", "exit"]
 
 
 def test_a_job_that_died_with_its_agent_is_not_running(tmp_path):

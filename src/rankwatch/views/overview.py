@@ -125,10 +125,11 @@ def _rows(
         for role, ranks in peers_of(status).items()
     }
     lost = {rank for f in findings if f.kind is Kind.RANK_LOST and f.state is State.OPEN for rank in f.ranks}
+    is_cancelled = status.ending is not None and status.ending.outcome is Outcome.CANCELLED
     rows = [
         _row(
             rank,
-            _doing(rank, failed_itself=not is_over or rank.rank in lost),
+            _doing(rank, failed_itself=not is_over or rank.rank in lost, is_cancelled=is_cancelled),
             own[rank.rank] - usual[rank.role] if rank.rank in own else None,
             blamed.get(rank.rank),
             gauges,
@@ -144,12 +145,13 @@ def _rows(
     return tuple(rows)
 
 
-def _doing(rank: RankStatus, *, failed_itself: bool) -> str:
+def _doing(rank: RankStatus, *, failed_itself: bool, is_cancelled: bool) -> str:
     """The word for what a rank is doing: its phase while it runs, and otherwise its state.
 
-    A rank that was killed along with the job didn't fail by itself, so it shows its last phase.
+    A rank that was killed along with the job didn't fail by itself, so it shows its last phase. One that
+    exited with an error did fail, unless the job was cancelled: Ctrl-C ends every rank with an exception.
     """
-    was_ended = rank.state is RankState.FAILED and not failed_itself and rank.phase is not Phase.EXIT
+    was_ended = rank.state is RankState.FAILED and not failed_itself and (is_cancelled or rank.phase is not Phase.EXIT)
     return rank.phase.value if was_ended or rank.state is RankState.RUNNING else rank.state.value
 
 
