@@ -6,7 +6,7 @@ from dataclasses import replace
 from unittest import mock
 
 import pytest
-from support.cluster import STARTUP_SECONDS, Cluster
+from support.elastic_job import STARTUP_SECONDS, ElasticJob
 
 from rankwatch.runs import run_folder, step_log
 from rankwatch.schema.checks import Topic
@@ -23,7 +23,7 @@ LEAK = RankMemory(
 
 @pytest.fixture
 def cluster(tmp_path):
-    return Cluster(tmp_path)
+    return ElasticJob(tmp_path)
 
 
 def saved_steps(cluster):
@@ -175,7 +175,7 @@ def test_ranks_that_outlive_the_restart_of_one_stay_watched(cluster):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_after_any_history_a_planted_fault_is_named_and_nothing_else_is(tmp_path, seed):
-    cluster, chance = Cluster(tmp_path, seed), random.Random(seed)
+    cluster, chance = ElasticJob(tmp_path, seed), random.Random(seed)
     same_pids = chance.random() < 0.3
 
     def launch():
@@ -219,5 +219,5 @@ def test_a_request_for_stacks_that_nobody_answers_leaves_a_hangs_snapshots(clust
     cluster.launch("a").run(10).stuck = 1
     snapshots = cluster.run(30).hub.job.attempt.snapshots
     cluster.hub.stack_dumps._ask()
-    with mock.patch("support.cluster.NodeStacks", lambda **fields: Failed(id=fields["id"])):
+    with mock.patch("support.elastic_job.NodeStacks", lambda **fields: Failed(id=fields["id"])):
         assert cluster.run(12).hub.job.attempt.snapshots == snapshots != {}

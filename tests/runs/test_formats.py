@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.cluster import Cluster
+from support.elastic_job import ElasticJob
 from support.fleet import Fleet
 from support.jobs import TESTS
 
@@ -148,7 +148,7 @@ def test_a_bad_list_of_columns_is_reported_and_nothing_is_appended(run, columns,
 
 
 def test_a_hub_that_takes_over_a_format_1_folder_appends_in_its_columns(tmp_path):
-    cluster = Cluster(tmp_path)
+    cluster = ElasticJob(tmp_path)
     shutil.copy(TESTS / "released_runs/format-1/run.json", cluster.path)
     cluster.launch("a").run(10).replace_hub().run(10).hub.recorder.flush(10)
     assert json.loads((cluster.path / run_folder.MANIFEST).read_text())["format"] == 1
@@ -161,7 +161,7 @@ def test_a_hub_that_takes_over_a_format_1_folder_appends_in_its_columns(tmp_path
 
 
 def test_a_hub_goes_on_from_totals_that_were_saved_in_other_columns(tmp_path):
-    cluster = Cluster(tmp_path).launch("a").run(10)
+    cluster = ElasticJob(tmp_path).launch("a").run(10)
     cluster.hub.recorder.flush(10)
     before = cluster.replace_hub().hub.job
     path = cluster.path / run_folder.RESUME

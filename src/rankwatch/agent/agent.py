@@ -70,8 +70,8 @@ class Agent:
                 source = choose_hub(self._folder, self._ranks, self._console, waited=waited)
                 link = HubLink(source, self._console) if source else None
             if link is not None and link.source.is_vacant():
-                link.move(LocalHub(self._folder, self._ranks, self._console, many_nodes=True, heir_to=link.facts))
-                self._outage_reporter.inherit(link.facts)
+                link.move(LocalHub(self._folder, self._ranks, self._console, many_nodes=True, replaces=link.facts))
+                self._outage_reporter.note_takeover(link.facts)
             if link is not None and (urgent or ended_at is not None or now >= report_at):
                 reply = self._report(link, ended=ended_at is not None)
                 retry_seconds = REPORT_SECONDS if link.ever_reached else POLL_SECONDS
@@ -138,7 +138,7 @@ class Agent:
             self._log.answered(reply)
             self._hardware_at = min(self._hardware_at if is_brief else math.inf, now + reply.hardware_seconds)
             self._ranks.delivered(reply)
-            self._outage_reporter.reunite()
+            self._outage_reporter.note_hub_is_back()
             self._captures.delivered()
             self._requests.serve(reply.requests, [view for view in self._ranks.views.values() if view.alive])
         else:

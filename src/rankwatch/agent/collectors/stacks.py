@@ -73,7 +73,7 @@ def main_frames(stacks: list[Stack]) -> tuple[Frame, ...]:
     return next((stack.frames for stack in stacks if stack.is_main), ())
 
 
-def telling(stacks: list[Stack], loop: TrainingLoop | None = None) -> Stack | None:
+def training_stack(stacks: list[Stack], loop: TrainingLoop | None = None) -> Stack | None:
     """The stack that best shows what the process is doing.
 
     That is the training thread's. If that is the main thread and it only joins another that is in the user's code,

@@ -79,7 +79,7 @@ def at_work(pids: list[int]) -> set[int]:
 def _look_at(processes: ProcessWatch, loop: TrainingLoop | None = None) -> _Look:
     own, workers = processes.latest
     with _one_at_a_time:
-        stack = stacks.telling(stacks.dump(processes.pid), loop)
+        stack = stacks.training_stack(stacks.dump(processes.pid), loop)
         return _Look(
             time.monotonic(),
             stack.frames if stack else (),

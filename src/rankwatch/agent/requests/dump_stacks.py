@@ -59,7 +59,7 @@ def handle(request: DumpStacks, context: RequestContext) -> NodeStacks:
         if not threads and stack_request.hung and view.state is not RankState.STOPPED:
             threads = _ask_signal_handler(folder, view.info.launch.process)
         loop = view.info.rank.loop
-        training = stacks.telling(threads, loop)
+        training = stacks.training_stack(threads, loop)
         fetching = training is not None and stacks.waits_for_loader(training.frames)
         workers = {pid: stacks.dump(pid) for pid in view.processes.worker_pids()[:MAX_WORKERS] if fetching}
         groups += _groups(rank, "trainer", threads, loop)
@@ -129,7 +129,7 @@ def _snapshot(threads: list[Stack], workers: dict[int, list[Stack]], loop: Train
     for pid, own in workers.items():
         if where := where_of(stacks.in_worker(stacks.main_frames(own))):
             return RankSnapshot(where=where, within=f"a loader worker (pid {pid})")
-    stack = stacks.telling(threads, loop)
+    stack = stacks.training_stack(threads, loop)
     if stack is None:
         return RankSnapshot()
     return RankSnapshot(where=where_of(stack.frames, loop), within=None if stack.is_main else f"thread {stack.thread}")

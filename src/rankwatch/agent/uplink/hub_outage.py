@@ -18,13 +18,13 @@ class HubOutageReporter:
         self._console = console
         self._said: set[Kind] = set()
 
-    def reunite(self) -> None:
+    def note_hub_is_back(self) -> None:
         """Note that the hub answers again."""
         if Kind.NODE_LOST in self._said:
             self._console.say("the hub is back, and has this node's backlog.")
         self._said.clear()
 
-    def inherit(self, hub: HubFacts | None) -> None:
+    def note_takeover(self, hub: HubFacts | None) -> None:
         """Note that this node has started a hub in place of the lost one."""
         if hub is not None:
             self._console.say(f"the hub on {hub.node} is gone, so this node runs one in its place.")

@@ -38,7 +38,7 @@ class LocalHub(HubSource):
     is_local = True
 
     def __init__(
-        self, folder: NodeFolder, ranks: Ranks, console: Console, *, many_nodes: bool, heir_to: HubFacts | None = None
+        self, folder: NodeFolder, ranks: Ranks, console: Console, *, many_nodes: bool, replaces: HubFacts | None = None
     ) -> None:
         super().__init__()
         self._folder, self._ranks, self._console = folder, ranks, console
@@ -47,7 +47,7 @@ class LocalHub(HubSource):
             settings = launch.settings
             token = settings.token or secrets.token_urlsafe(24)
             run, run_folder = (
-                (heir_to.run, heir_to.run_folder) if heir_to else (settings.run or _run_name(launch), None)
+                (replaces.run, replaces.run_folder) if replaces else (settings.run or _run_name(launch), None)
             )
             plan = HubPlan(settings=settings, run=run, token=token, many_nodes=many_nodes, run_folder=run_folder)
             folder.write(HUB_PLAN, msgspec.json.encode(plan))

@@ -81,7 +81,7 @@ class Node:
     fields: dict = field(default_factory=dict)  # More of its reports.
 
 
-class Cluster:
+class ElasticJob:
     def __init__(self, folder, seed=0, **settings):
         self.random = random.Random(seed)
         self.now, self.total_steps, self.total_samples = 0.0, 0, 0
