@@ -60,6 +60,16 @@ def test_warnings_that_the_job_handles_change_nothing_and_its_handler_may_end_it
     assert len(job.said("")) == 2 and job.said("was stopped by SIGHUP"), job.console
 
 
+def test_a_script_that_stops_on_a_flag_is_cancelled_also_with_a_debug_log_and_no_run_folder(jobs, tmp_path):
+    (tmp_path / "file").touch()
+    job = jobs.python("stops_on_a_flag", RANKWATCH_DIR=tmp_path / "file" / "runs", RANKWATCH_LOG_LEVEL="debug")
+    job.until_steps(3)
+    job.kill(how=signal.SIGTERM)
+    job.finish()
+    assert job.said("can't keep a run folder") and job.said("was stopped by SIGTERM after"), job.console
+    assert len(job.said("")) == 3 and "DEBUG" not in job.console, job.console
+
+
 def test_nobody_is_blamed_for_one_kill_of_the_launcher_and_its_ranks(jobs):
     job = jobs.torchrun("steered")
     job.until_steps(3)
