@@ -36,3 +36,25 @@ def test_it_resolves():
     simulation = Simulation(3, 8, 300, seconds=0.5)
     factor = np.where(np.arange(300) < 100, simulation.random.lognormal(0, 0.3, (8, 300)), 1)
     assert simulation.scale_work(factor).judge().only().state is State.RESOLVED
+
+
+def with_rollouts(seed, ranks):
+    simulation = Simulation(seed, ranks, 300, seconds=0.3)
+    lengths = simulation.random.lognormal(0, 0.4, (ranks, 300))
+    simulation.phases[Phase.GENERATE] += lengths
+    return simulation.scale_work(lengths)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("ranks", [2, 8])
+def test_rollouts_that_vary_are_no_warning(ranks, seed):
+    verdicts = with_rollouts(seed, ranks).judge()
+    assert (verdicts.warnings, verdicts.ever_named) == ([], set())
+    assert ranks == 2 or {finding.cause for finding in verdicts.findings} == {"uneven_rollouts"}
+
+
+def test_a_rank_that_generates_slowly_is_named_among_rollouts_that_vary():
+    simulation = with_rollouts(0, 8)
+    simulation.phases[Phase.GENERATE][3] *= 2.5
+    finding = simulation.judge().only()
+    assert (finding.kind, finding.ranks, finding.phase) == (Kind.STRAGGLER, (3,), Phase.GENERATE)

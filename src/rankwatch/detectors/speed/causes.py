@@ -27,6 +27,7 @@ _BY_CAUSE = {
 }
 _BY_PHASE = {
     Phase.DATA: "Look at the storage and the loader's workers, and at whether these samples are costlier to decode.",
+    Phase.GENERATE: "Compare its rollouts' lengths with a peer's, and look at any generation server that it calls.",
     Phase.OTHER: "Look at what runs between steps, such as logging, and do it less often or on another thread.",
 }
 _ON_DEVICE = "Compare that GPU's clock and power with another's, and look for other processes on it."

@@ -27,6 +27,7 @@ MIN_PASS_CORRELATION = 0.9
 
 _ADVICE = {
     "uneven_batches": "Give the ranks equal work in each step: bucket samples by length, or balance packed batches.",
+    "uneven_rollouts": "Rollouts vary by nature. To lose less, cap their length, or generate several steps' at once.",
     "gc": "Turn the collector off, and call gc.collect() on all ranks in the same step.",
     "pipeline_stage": "Move layers off the heavy stage. The last one also computes the output layer and the loss.",
     None: "Look for what makes a rank late at random, such as busy CPUs or shared storage.",
@@ -65,12 +66,14 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undeci
     heavy_ranks = tuple(step_times.ranks[step_times.roles[heavy]].tolist())
     phase = _uneven_phase(step_times, rows) if uneven >= staged else _heavy_phase(step_times, rows, heavy)
     cause = cause if uneven >= staged else "pipeline_stage"
+    if phase is Phase.GENERATE and cause in (None, "uneven_batches"):
+        cause = "uneven_rollouts"
     parts = [f"a different rank is last in each step, by {duration(uneven)}"] * is_uneven
     parts += [f"the stage on {name_ranks(heavy_ranks)} takes {duration(staged)} more than the mean"] * is_staged
     return [
         Finding(
             kind=Kind.IMBALANCE,
-            severity=severity_of(ratio),
+            severity=Severity.INFO if cause == "uneven_rollouts" else severity_of(ratio),
             ranks=heavy_ranks if cause == "pipeline_stage" else (),
             phase=phase,
             cause=cause,

@@ -38,7 +38,8 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undeci
         step=before.step if before else int(step_times.step[-rows]),
         slowdown_ratio=ratio,
         summary=f"every rank waits {duration(lost)} for data, which is {1 - 1 / ratio:.0%} of every step",
-        advice="Give the DataLoader more workers, and move the data to faster storage or preprocess it once.",
+        advice="Make the batches ahead of time, in more DataLoader workers or a prefetch thread, and move the data to "
+        "faster storage or preprocess it once.",
         details=(cost(float(seconds.mean()), ratio),),
         evidence=line_search_evidence(int(step_times.ranks[0]), None, lost, against_past=False),
     )
