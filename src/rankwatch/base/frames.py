@@ -12,6 +12,8 @@ _LOCAL_LIBRARIES = (sysconfig.get_path("stdlib") + "/", f"{_SOURCE}/rankwatch/",
 _LIBRARY_PATH = re.compile(r"/(site|dist)-packages/|/lib(64)?/python3\.\d+t?/")
 _INSTALLED_PATH = re.compile(r"/(site|dist)-packages/(?!(torch|functorch|rankwatch)/|_rankwatch_auto\.py)")
 
+Lines = tuple[str, int, int]
+
 
 @dataclass(frozen=True)
 class Frame:
@@ -31,6 +33,11 @@ class TrainingLoop:
     # The user's line that hands the whole loop to an installed package, such as `trainer.train()`. Every step is
     # inside it, so it doesn't explain why one is slow or stuck.
     trainer_call: Frame | None = None
+    # The statements that make the batches, apart from a `DataLoader`: the file, first line and last line of each.
+    data_lines: tuple[Lines, ...] = ()
+
+    def makes_batches(self, frame: Frame) -> bool:
+        return any(file == frame.file and first <= frame.line <= last for file, first, last in self.data_lines)
 
 
 def is_installed(file: str) -> bool:

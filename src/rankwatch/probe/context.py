@@ -11,13 +11,14 @@ the folder, and names the hook after the file:
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from rankwatch.base.frames import Lines
 from rankwatch.base.node_folder import NodeFolder
 from rankwatch.base.text import say
 from rankwatch.probe import cuda
@@ -34,6 +35,8 @@ from rankwatch.profiling.ranges import Ranges
 from rankwatch.schema.rank import BlindSpot, RankInfo
 from rankwatch.schema.settings import Settings
 from rankwatch.schema.slot import ExitNotice, Launch, Live, SlotInfo
+
+MAX_DATA_LINES = 24  # Each holds a path, and the rank's description must fit in its slot.
 
 
 def _ignore(*_arguments: object) -> None:
@@ -126,6 +129,13 @@ class HookContext:
         """Tell the hub that the script does something that the probe can't measure."""
         if blind_spot not in self.info.blind_spots:
             self.update_info(blind_spots=(*self.info.blind_spots, blind_spot))
+
+    def report_data_lines(self, added: Iterable[Lines], removed: Iterable[Lines] = ()) -> None:
+        """Tell the agent which statements make the batches, so that it can tell the phase of a sampled stack."""
+        loop = self.info.loop
+        lines = tuple(sorted(set(loop.data_lines).difference(removed).union(added)))[:MAX_DATA_LINES]
+        if lines != loop.data_lines:
+            self.update_info(loop=replace(loop, data_lines=lines))
 
     def say_once(self, event: str, message: str) -> None:
         """Print a line once on this node, however many ranks report the same `event`."""

@@ -57,3 +57,21 @@ def test_a_loop_on_another_thread_is_sampled_in_place_of_the_main_one():
     text = "thread (7): MainThread;main_loop (/env/site-packages/ray/worker.py:1) 50\n"
     text += "thread (8): Training(f);_bootstrap (/usr/lib/python3.11/threading.py:1);f (/src/train.py:9) 50\n"
     assert lines_of(text, TrainingLoop("Training(f)")) == {"f, train.py:9": 1.0}
+
+
+def test_the_statements_that_make_batches_are_data_and_so_is_the_thread_that_they_wait_for(tmp_path):
+    feeder = tmp_path / "feeder.py"
+    feeder.write_text("while True:\n    batch = decode()\n    ready.put(batch)\n")
+    thread = "thread ({}): Thread;_bootstrap (/lib/python3.11/threading.py:1)"
+    text = f"""\
+{MAIN.format(10)};get (/lib/python3.11/queue.py:1);wait (/lib/python3.11/threading.py:2) 60
+{MAIN.format(12)};log (/src/train.py:2) 40
+{thread.format(8)};feed ({feeder}:2);decode (/src/data.py:5) 90
+{thread.format(9)};heartbeat (/src/train.py:4) 100
+"""
+    profile = summarise(text, loop=TrainingLoop(data_lines=(("/src/train.py", 9, 10),)))
+    assert {(str(line.frame), line.phase.value, line.inner) for line, _ in profile.shares} == {
+        ("<module>, train.py:10", "data", False),
+        ("log, train.py:2", "other", False),
+        ("decode, data.py:5", "data", True),
+    }

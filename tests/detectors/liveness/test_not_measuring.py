@@ -49,3 +49,15 @@ def test_ranks_that_may_be_starting_are_not_called_unwatched():
     assert Kind.NOT_MEASURING not in summaries(3, info={"one_node": True})
     assert Kind.NOT_MEASURING not in summaries(30)  # Another node's agent may still be looking for the hub.
     assert Kind.NOT_MEASURING not in summaries(100, groups=())
+
+
+@pytest.mark.parametrize(
+    ("other", "sections", "said"),
+    [((0.7, 0.7), (), True), ((0.4, 0.4), (), False), ((0.7, 0.1), (), False), ((0.7, 0.7), ("reward",), False)],
+)
+def test_a_step_that_is_mostly_other_is_noted_without_a_warning(other, sections, said):
+    times = [{"other": seconds, "forward": 1 - seconds} for seconds in other]
+    records = [[record(step, **own) for step in range(1, 30)] for own in times]
+    job = job_of(*(rank(n, 2, records[n], info={"sections": sections}) for n in (0, 1)))
+    found = [change.after for change in DetectorRunner().judge(job, 0.0)]
+    assert [(each.severity, 'section("data")' in each.advice) for each in found] == [("info", True)] * said

@@ -56,5 +56,5 @@ def test_rollouts_that_vary_are_no_warning(ranks, seed):
 def test_a_rank_that_generates_slowly_is_named_among_rollouts_that_vary():
     simulation = with_rollouts(0, 8)
     simulation.phases[Phase.GENERATE][3] *= 2.5
-    finding = simulation.judge().only()
-    assert (finding.kind, finding.ranks, finding.phase) == (Kind.STRAGGLER, (3,), Phase.GENERATE)
+    named = {(finding.kind, finding.ranks, finding.phase) for finding in simulation.judge().warnings}
+    assert named == {(Kind.STRAGGLER, (3,), Phase.GENERATE)}

@@ -1,5 +1,6 @@
 """Loops with no DataLoader, at known costs: 1 ms data, 2 forward, 4 backward, 8 optimizer, 16 other."""
 
+import linecache
 import queue
 import sys
 import threading
@@ -435,3 +436,22 @@ def test_a_loaders_fetch_under_no_grad_is_data_if_it_trains(watched, ahead, earl
         job.optimizer.step()
     assert watched.milliseconds(4) == {"data": ahead, "forward": 2 * ahead, "backward": 4 * ahead, "optimizer": 8}
     assert watched.size(4) == (ahead * BATCH, 0)
+
+
+def test_the_agent_is_told_which_lines_make_the_batches(watched, job):
+    @rankwatch.section("data")
+    def decorated():
+        pass
+
+    for _ in range(3):
+        decorated()
+        with rankwatch.section("data"):
+            job.log()
+        x = job.get_batch()
+        train_step(job.model, job.optimizer, x)
+    lines = watched.context.info.loop.data_lines
+    assert [[line.strip() for line in linecache.getlines(file)[first - 1 : last]] for file, first, last in lines] == [
+        ['@rankwatch.section("data")', "def decorated():", "pass"],
+        ['with rankwatch.section("data"):', "job.log()"],
+        ["x = job.get_batch()"],
+    ]

@@ -11,13 +11,14 @@ from pathlib import Path
 
 from rankwatch.agent.collectors import stacks
 from rankwatch.agent.requests.handler import Handler, RequestContext
-from rankwatch.base.frames import Frame, TrainingLoop, where_of
+from rankwatch.base.frames import Frame, TrainingLoop, is_users, users_frame, where_of
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.requests import Line, SampleStacks, StackSamples
 
 POLL_SECONDS = 0.1
 MAX_HERTZ, MAX_SAMPLES = 100, 1000
 MAX_LINES, MAX_SOURCE_CHARACTERS = 200, 160
+PUT_WITHIN_LINES = 4  # A producer hands a batch over about this close to where it makes it.
 _FRAME = re.compile(r"(.*?) \((.*):(\d+)\)")
 _GUARD = str(Path(__file__).parents[2] / "probe" / "guard.py")
 
@@ -68,7 +69,11 @@ def summarise(rank: str = "", worker: str = "", *, loop: TrainingLoop | None = N
     if not (samples := main.total()):
         return StackSamples()
     shares: dict[Line, float] = {}
-    for line, share in (*_rank_lines(threads, main, loop), *_worker_lines(_parse(worker))):
+    for line, share in (
+        *_rank_lines(threads, main, loop),
+        *_producer_lines(threads, main, loop),
+        *_worker_lines(_parse(worker)),
+    ):
         shares[line] = shares.get(line, 0.0) + share
     return StackSamples(samples=samples, shares=tuple(sorted(shares.items(), key=lambda pair: -pair[1])[:MAX_LINES]))
 
@@ -83,9 +88,31 @@ def _rank_lines(
             is_autograd = own is not main and not frames[-1].file.endswith("/threading.py")
             if (own is main or is_autograd) and frames[0].file != _GUARD and (frame := where_of(frames, loop)):
                 yield (
-                    _line(frame, Phase.BACKWARD if is_autograd else _phase(frames), is_autograd),
+                    _line(frame, Phase.BACKWARD if is_autograd else _phase(frames, loop), is_autograd),
                     count / main.total(),
                 )
+
+
+def _producer_lines(
+    threads: dict[str, Counter[Frames]], main: Counter[Frames], loop: TrainingLoop
+) -> Iterator[tuple[Line, float]]:
+    """The lines of threads that make batches, if the training thread was seen to wait for a thread in `data`."""
+    if not any(frames[0].file.endswith("/threading.py") and _phase(frames, loop) is Phase.DATA for frames in main):
+        return
+    for own in threads.values():
+        if own is not main and any(map(_is_producing, own)):
+            for frames, count in own.items():
+                if not frames[0].file.endswith("/threading.py") and (frame := users_frame(frames)):
+                    yield _line(frame, Phase.DATA, inner=True), count / main.total()
+
+
+def _is_producing(frames: Frames) -> bool:
+    """Whether this is the stack of a thread in a pool, or of one whose code puts something into a queue."""
+    if any(frame.file.endswith("/concurrent/futures/thread.py") for frame in frames):
+        return True
+    offsets = range(-PUT_WITHIN_LINES, PUT_WITHIN_LINES + 1)
+    own = (frame for frame in frames if is_users(frame.file))
+    return any(".put(" in linecache.getline(frame.file, frame.line + offset) for frame in own for offset in offsets)
 
 
 def _worker_lines(threads: dict[str, Counter[Frames]]) -> Iterator[tuple[Line, float]]:
@@ -100,10 +127,10 @@ def _line(frame: Frame, phase: Phase, inner: bool) -> Line:
     return Line(frame, phase, inner, linecache.getline(frame.file, frame.line).strip()[:MAX_SOURCE_CHARACTERS])
 
 
-def _phase(frames: Frames) -> Phase:
+def _phase(frames: Frames, loop: TrainingLoop) -> Phase:
     """The training phase that a main thread's stack is in. Forward can't be recognised, and counts as `other`."""
     for frame in frames:
-        if stacks.waits_for_loader((frame,)):
+        if stacks.waits_for_loader((frame,)) or loop.makes_batches(frame):
             return Phase.DATA
         if frame.function in ("_engine_run_backward", "custom_backward"):  # Megatron calls the engine from the second.
             return Phase.BACKWARD

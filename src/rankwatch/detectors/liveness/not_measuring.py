@@ -7,15 +7,24 @@ from rankwatch.base.text import name_ranks
 from rankwatch.detectors.detector import Detector
 from rankwatch.detectors.hardware.cards import unanswered
 from rankwatch.detectors.words import verb
-from rankwatch.schema.finding import Finding, Kind, Severity
+from rankwatch.schema.finding import Finding, Kind, Severity, first_of
+from rankwatch.schema.phases import Phase
 from rankwatch.schema.rank import BlindSpot
 from rankwatch.schema.slot import Column
 from rankwatch.state.job import Job
+from rankwatch.state.step_times import blocks
 
 # How long ranks must have trained before those that haven't reported count as unwatched. On one node they share an
 # agent. Another node's agent must first find the hub, which takes two imports of torch in a row.
 ONE_NODE_SECONDS, MANY_NODES_SECONDS = 15.0, 90.0
+# The share of a step in `other` that opens a finding and that keeps it open, and the window that must show it.
+OTHER_SHARE, STILL_OPEN_OTHER_SHARE, MIN_ROWS, MIN_SECONDS = 0.5, 0.4, 16, 10.0
 
+_UNATTRIBUTED = (
+    "most of each step is `other` on every rank, so its phases don't say where the time goes",
+    'Wrap what makes the batches in rankwatch.section("data"), rollouts in section("generate"), evaluation in '
+    'section("eval"), and any other slow code between steps in a section with a name of your own.',
+)
 _BLIND_SPOTS = {
     BlindSpot.POLLING: (
         "the script polls for its collectives, so waiting can't be told from work and no rank is called slow",
@@ -46,7 +55,7 @@ _BLIND_SPOTS = {
 }
 
 
-def detect(job: Job, _open_findings: Sequence[Finding]) -> list[Finding]:
+def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
     peer_groups = job.peer_groups
     spots = peer_groups.blind_spots - ({BlindSpot.NO_PHASES} if len(peer_groups.rank_records) == 1 else set())
     problems = [_BLIND_SPOTS[spot] for spot in sorted(spots)]
@@ -63,12 +72,32 @@ def detect(job: Job, _open_findings: Sequence[Finding]) -> list[Finding]:
         remedy = "Call rankwatch.init() on every rank or set RANKWATCH_AUTO=1, and let every node reach the hub."
         problems.append((problem, remedy))
     problems += unanswered(job)
+    # These need no mending, so they are no warning by themselves. Every Megatron job has a single queue.
+    harmless = [_BLIND_SPOTS[BlindSpot.SINGLE_QUEUE], _UNATTRIBUTED]
+    if _is_mostly_other(job, first_of(Kind.NOT_MEASURING, open_findings)):
+        problems.append(_UNATTRIBUTED)
     if not problems:
         return []
     summary, advice = zip(*problems, strict=True)
-    # Every Megatron job has a single queue, and there is nothing to mend, so that alone is no warning.
-    severity = Severity.INFO if problems == [_BLIND_SPOTS[BlindSpot.SINGLE_QUEUE]] else Severity.WARNING
+    severity = Severity.INFO if all(problem in harmless for problem in problems) else Severity.WARNING
     return [Finding(kind=Kind.NOT_MEASURING, severity=severity, summary="; ".join(summary), advice=" ".join(advice))]
+
+
+def _is_mostly_other(job: Job, before: Finding | None) -> bool:
+    """Whether most of every rank's step has no phase, in a script that names no sections of its own."""
+    step_times = job.step_times
+    rows = step_times.rows_covering(MIN_SECONDS, MIN_ROWS)
+    if not job.nodes or len(step_times) < rows:
+        return False
+    share = STILL_OPEN_OTHER_SHARE if before and _UNATTRIBUTED[0] in before.summary else OTHER_SHARE
+    other, seconds = step_times.phase(Phase.OTHER)[:, -rows:], step_times.seconds[-rows:]
+    first = job.ranks.get(int(step_times.ranks[0]))
+    if other[0].sum() <= share * seconds.sum() or first is None:
+        return False
+    if set(first.info.sections) - {phase.value for phase in Phase}:
+        return False
+    pairs = zip(blocks(other), blocks(seconds), strict=True)
+    return all(own.sum(axis=1).min() > share * stepping.sum() for own, stepping in pairs)
 
 
 def _unwatched_ranks(job: Job) -> tuple[int, ...]:

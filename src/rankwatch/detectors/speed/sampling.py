@@ -205,7 +205,7 @@ def _pick_line(search: _LineSearch, excess_seconds: float, *, last: bool) -> Lin
     Lines in a loader worker or on autograd's thread are tried first, since the main thread only waits for them.
     """
     own, other = search.own, search.other
-    phase = Phase.OTHER if search.phase is Phase.FORWARD else search.phase
+    phase = Phase.OTHER if search.phase in (Phase.FORWARD, Phase.GENERATE) else search.phase
     lines = [line for line in own.hits if line.phase is phase]
     inner = [line for line in lines if line.inner]
     outer = [line for line in lines if not line.inner]

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from rankwatch.base.frames import Lines
 from rankwatch.probe.context import HookContext
 from rankwatch.probe.guard import Hook
 from rankwatch.probe.timing.batch_size import batch_size
@@ -65,6 +66,7 @@ class _Follower:
         self._inputs.on_first_rollout = self._hook.guarded(self._search_early)
         self._path: CallPath | None = None
         self._computing: set[Place] = set()
+        self._data_lines: list[Lines] = []
         self._model = 0  # The id of the module that was last called.
         self._statement = UNRELATED
         self._owner = 0  # The id of the frame that is running a `FETCH` statement.
@@ -121,6 +123,9 @@ class _Follower:
         if seconds and self._inputs.preparing_seconds > PREPARING_SHARE * seconds:
             self._prepares = True
         self._inputs.preparing_seconds = 0.0
+        if self._path is not None and self._path.has_changed:
+            before, self._data_lines = self._data_lines, self._path.data_lines()
+            self._context.report_data_lines(self._data_lines, before)
         has_called, self._has_called = self._has_called, False
         is_wanted = self._is_wanted(step_seconds)
         timeline.review_at = timeline.steps + (1 if is_wanted else REVIEW_STEPS)
@@ -243,6 +248,8 @@ class _Follower:
                 previous.fetches = False
                 previous.role = Role.COMPUTE if previous.role is Role.FETCH else previous.role
                 self._inputs.end_making(was_forward=True)
+                if self._path is not None:
+                    self._path.has_changed = True
             elif not statement.fetches:
                 self._inputs.end_making()
         if statement.fetches:

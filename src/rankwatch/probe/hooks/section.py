@@ -1,19 +1,23 @@
 """Implements `rankwatch.section`: times a named range, and sets the phase if the name is a phase's."""
 
+import sys
 from dataclasses import dataclass
 from threading import get_ident
+from traceback import walk_stack
 
 from rankwatch.base.text import encodable
 from rankwatch.probe.context import HookContext
 from rankwatch.probe.guard import Hook
+from rankwatch.probe.timing.call_path import section_lines
 from rankwatch.probe.timing.timeline import Resume
-from rankwatch.schema.phases import PHASES, SECTION_PHASES
+from rankwatch.schema.phases import PHASES, SECTION_PHASES, Phase
 from rankwatch.schema.profile import RowKind
 from rankwatch.schema.settings import MAX_NAME_LENGTH
 from rankwatch.schema.slot import MAX_SECTIONS
 
 # The bucket of each phase that a section can set, by name.
 _PHASE_BUCKETS = {phase.value: PHASES.index(phase) for phase in SECTION_PHASES}
+_DATA_LOOKS = 8  # How many of the first `data` sections have their lines looked up. A loop has only a few.
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,7 @@ class _Sections:
     def __init__(self, context: HookContext) -> None:
         self._context = context
         self._open: list[_OpenSection] = []
+        self._data_looks = 0
 
     def open_names(self) -> list[str]:
         return [section.name for section in self._open]
@@ -44,6 +49,8 @@ class _Sections:
         if get_ident() != timeline.thread:
             return
         text = str(name)
+        if self._data_looks < _DATA_LOOKS and text == Phase.DATA.value:
+            self._report_lines()
         # A section inside itself, as in recursion, is counted once.
         index = None if any(section.name == text for section in self._open) else self._index(text)
         opened_at = timeline.clock.open_section() if index is not None else 0.0
@@ -65,6 +72,14 @@ class _Sections:
             if section.index is not None:
                 timeline.clock.close_section(section.index, section.opened_at)
             if section.name == str(name):
+                return
+
+    def _report_lines(self) -> None:
+        self._data_looks += 1
+        for frame, _ in walk_stack(sys._getframe(1)):
+            if frame.f_code.co_name == "__enter__" and frame.f_back is not None:
+                if lines := section_lines(frame.f_back):
+                    self._context.report_data_lines([lines])
                 return
 
     def _index(self, name: str) -> int | None:

@@ -4,6 +4,7 @@ import sys
 import threading
 from dataclasses import replace
 from traceback import walk_stack
+from types import MethodType
 
 from rankwatch.base.frames import TrainingLoop, is_installed, is_users
 from rankwatch.probe.background.failures import frames_of
@@ -25,11 +26,12 @@ class LoopFinder:
 
     def __init__(self) -> None:
         self._looks = self._again_at = 0
+        self._tracers: list[object] = []  # A traced frame has a bound method of its own, which serves as its mark.
 
     def look(self, known: TrainingLoop, steps: int) -> TrainingLoop:
         """Call it on the training thread after a step. Returns `known`, brought up to date."""
         if steps >= self._again_at:
-            self._looks, self._again_at = 0, steps + LOOK_AGAIN_STEPS
+            self._looks, self._again_at, self._tracers = 0, steps + LOOK_AGAIN_STEPS, []
         if self._looks == LOOKS:
             return known
         self._looks += 1
@@ -39,8 +41,10 @@ class LoopFinder:
             if is_installed(frame.f_code.co_filename):
                 called = frame
             elif called is not None and is_users(frame.f_code.co_filename):
-                if called.f_trace is _mark:
+                if any(called.f_trace is mark for mark in (_mark, *self._tracers)):
                     return replace(known, trainer_call=frames_of([(frame, line)])[0])
                 called.f_trace = called.f_trace or _mark
+                if isinstance(called.f_trace, MethodType):
+                    self._tracers.append(called.f_trace)
                 called = None
         return known

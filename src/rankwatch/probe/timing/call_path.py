@@ -1,6 +1,7 @@
 """The functions on the stack when the model is called, and what each of their statements does for that call."""
 
 import ast
+import contextlib
 import linecache
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -8,7 +9,8 @@ from itertools import islice
 from traceback import walk_stack
 from types import CodeType, FrameType
 
-from rankwatch.probe.timing.dataflow import CallSite, Needs, find_flow
+from rankwatch.base.frames import Lines
+from rankwatch.probe.timing.dataflow import CallSite, Needs, find_flow, with_block
 
 Place = tuple[CodeType, int]  # A function and a line in it.
 
@@ -49,6 +51,8 @@ class CallPath:
         """`frame` is the one that calls the model. `computing` holds the lines that were seen to run other models."""
         self._computing = computing
         self.callers: dict[CodeType, Caller] = {}
+        self.has_changed = False  # Whether `data_lines` would give something new.
+        self._sources: list[tuple[Lines, Statement]] = []
         callee = None
         for outer, line in walk_stack(frame):
             code = outer.f_code
@@ -82,13 +86,31 @@ class CallPath:
         caller.statements = statements
         for lines in () if in_model else flow.sources:
             computes = self._computes(code, lines)
-            statements |= dict.fromkeys(lines, Statement(Role.COMPUTE) if computes else Statement(Role.FETCH, True))
+            statement = Statement(Role.COMPUTE) if computes else Statement(Role.FETCH, True)
+            statements |= dict.fromkeys(lines, statement)
+            self._sources.append(((code.co_filename, lines[0], lines[-1]), statement))
+        self.has_changed = True
         fetches = flow.fetches_inline and not in_model and not self._computes(code, flow.call)
         statements |= dict.fromkeys(flow.call, Statement(Role.CALL, fetches, callee is None, flow.is_recurrent))
         return statements
 
+    def data_lines(self) -> list[Lines]:
+        self.has_changed = False
+        return [lines for lines, statement in self._sources if statement.fetches]
+
     def _computes(self, code: CodeType, lines: range) -> bool:
         return any((code, line) in self._computing for line in lines)
+
+
+def section_lines(frame: FrameType) -> Lines | None:
+    """The lines in the section that this frame is entering: a `with` block, or a function that it decorates."""
+    file = frame.f_code.co_filename
+    if frame.f_globals is vars(contextlib):
+        code = getattr(frame.f_locals.get("func"), "__code__", None)
+        return code and (code.co_filename, code.co_firstlineno, max(line or 0 for *_, line in code.co_lines()))
+    tree = _parse(file)
+    lines = with_block(tree, frame.f_lineno) if tree else None
+    return (file, lines[0], lines[-1]) if lines else None
 
 
 def _parse(file: str) -> ast.Module | None:

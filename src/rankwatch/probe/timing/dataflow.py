@@ -60,6 +60,12 @@ def find_flow(tree: ast.Module, site: CallSite, callee: Needs | None) -> Flow | 
     return Flow(_lines(statement), inline, tracer.is_recurrent, sources, Needs(names, function))
 
 
+def with_block(tree: ast.Module, line: int) -> range | None:
+    """The lines of the `with` statement whose header is on this line, with its body."""
+    _, statement = _locate(tree, line, None) or (None, None)
+    return range(statement.lineno, (statement.end_lineno or line) + 1) if isinstance(statement, ast.With) else None
+
+
 class _Tracer:
     """Each method takes the names that are needed after a piece of code, and returns those needed before it."""
 
