@@ -258,10 +258,10 @@ def test_a_statement_that_later_builds_a_graph_is_forward(watched, job):
 
 def test_another_loop_is_found_after_the_first(watched, job):
     a_function(job)
-    for _ in range(12):
+    for _ in range(3):
         x = job.get_batch(0.005)
         train_step(job.model, job.optimizer, x)
-    assert watched.milliseconds(STEPS + 12) == PLAIN | {"data": 5}
+    assert watched.milliseconds(STEPS + 3) == PLAIN | {"data": 5}
 
 
 def test_slow_preparation_of_a_loaders_batch_is_data(world, watched):

@@ -32,7 +32,7 @@ UNWRAPPED_FACTOR, COSTLY_FACTOR, MAX_COSTLY_PASSES = 300, 5, 8
 FIRST_SEARCH_EVENTS, SEARCH_EVENTS = 100_000, 2_000_000
 STACK_WALK_EVENTS = 100  # What it costs to walk the stack.
 MAX_MISSES = 3  # Searches that find no model, or steps that don't call it. Each search waits 4 times longer.
-MIN_STEP_SECONDS = 0.002  # Following would slow a shorter step by over 1%.
+MIN_STEP_SECONDS = 0.005  # Following costs some tens of microseconds a step, which is over 1% of a shorter one.
 REVIEW_STEPS = 8  # How often to look whether a job that isn't followed needs to be.
 PREPARING_SHARE = 0.1  # Follow a job with a `DataLoader` if this much of a step lies between the fetch and the model.
 
@@ -130,13 +130,15 @@ class _Follower:
         is_wanted = self._is_wanted(step_seconds)
         timeline.review_at = timeline.steps + (1 if is_wanted else REVIEW_STEPS)
         self._misses = 0 if has_called else self._misses + is_wanted
+        is_intact = is_wanted and self.lines.is_intact()
+        has_moved = self._misses >= (1 if is_intact else MAX_MISSES)  # The script has gone on to another loop.
         if not is_wanted:
             self.lines.stop()
             self._inputs.on_forward = None
         elif self._costly_passes >= MAX_COSTLY_PASSES:
             self._give_up("following its lines would slow it")
-        elif self._path is not None and (self._misses < MAX_MISSES or timeline.steps < self._search_at):
-            if not (has_called and self.lines.is_intact()):
+        elif self._path is not None and (not has_moved or timeline.steps < self._search_at):
+            if not is_intact:
                 self._follow()
         elif self._path is None and self._searches == MAX_MISSES:
             self._give_up("no call of a module was seen, or Python can't be traced here")

@@ -8,6 +8,7 @@ frame's variables, which would keep tensors alive. This module doesn't import to
 import inspect
 import sys
 from collections.abc import Callable, Collection
+from functools import lru_cache
 from threading import get_ident
 from traceback import walk_stack
 from types import CodeType, FrameType
@@ -107,8 +108,7 @@ class _Monitoring(LineEvents):
 
     def _jump(self, code: CodeType, source: int, target: int) -> object:
         """Report a loop within one line, such as a comprehension, as `sys.settrace` does. Ignore any other jump."""
-        lines = {line for start, end, line in code.co_lines() if start <= source < end or start <= target < end}
-        if target > source or len(lines) > 1:
+        if target > source or not _is_one_line(code, source, target):
             return self._api.DISABLE
         if self._spend():
             self._on_line(sys._getframe(1))
@@ -117,6 +117,12 @@ class _Monitoring(LineEvents):
     def _entry(self, _code: CodeType, _offset: int) -> None:
         if self._spend():
             self._on_entry(sys._getframe(1))
+
+
+@lru_cache(maxsize=64)
+def _is_one_line(code: CodeType, first: int, second: int) -> bool:
+    """Whether the instructions at two offsets are on the same line."""
+    return len({line for start, end, line in code.co_lines() if start <= first < end or start <= second < end}) == 1
 
 
 class _Tracing(LineEvents):
