@@ -127,3 +127,6 @@ def test_trls_tokens_leave_out_padding(start):
         job.optimizer.step()
     assert watched.milliseconds(3)["generate"] == 32
     assert [watched.size(step) for step in (1, 2, 3)] == [(ROLLOUTS, 2 * ROLLOUTS + 21)] * 3
+    for batch in prompts(1):
+        train_step(job.model, job.optimizer, batch)
+    assert watched.size(4) == (2, 8)

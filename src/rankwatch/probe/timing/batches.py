@@ -151,6 +151,8 @@ class Batches:
             self._trains_without_grad = not self._grad_enabled
         if source != self.last_claimed and source != MODEL_INPUT:
             self.last_claimed = source
+            if not self.has_generated:  # Another trainer has taken over.
+                self.tokens_per_sample = None
             if len(self._training_sources) == _MAX_TRAINING_SOURCES:
                 self._training_sources.clear()
             self._training_sources.add(source)
