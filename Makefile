@@ -51,6 +51,7 @@ benchmarks: .venv/installed-dev
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/accuracy.py
+	$(BIN)/python benchmarks/advice.py
 	$(BIN)/python benchmarks/chaos.py
 	$(BIN)/python benchmarks/profiler_cost.py
 	$(BIN)/python benchmarks/page.py

@@ -15,6 +15,7 @@ from rankwatch.agent.collectors.node_memory import read_node_memory
 from rankwatch.agent.console import Console
 from rankwatch.agent.leftovers import sweep
 from rankwatch.agent.log import AgentLog
+from rankwatch.agent.loop_sampler import LoopSampler
 from rankwatch.agent.ranks.ranks import POLL_SECONDS, Ranks
 from rankwatch.agent.requests.captures import Captures
 from rankwatch.agent.requests.dispatcher import Dispatcher
@@ -42,6 +43,7 @@ class Agent:
         self._hardware_at = 0.0
         self._outage_reporter = HubOutageReporter(self._console)
         self._captures = Captures(folder)
+        self._sampler = LoopSampler(self._console.say)
         self._requests = Dispatcher(folder, self._console, self._ranks.wake)
         if (name := folder.read("agent-name")) is not None:
             self._console.say("the agent had died, and was restarted.")
@@ -82,6 +84,7 @@ class Agent:
         if link is not None:
             link.close()
         self._requests.close(CLOSE_SECONDS)
+        self._sampler.close()
         self._folder.remove()
         self._console.close()
 
@@ -127,6 +130,7 @@ class Agent:
             is_brief=is_brief,
             answers=self._requests.answers(),
             captures=self._captures.waiting(),
+            samples=self._sampler.undelivered(list(self._ranks.views.values()), ranks, cards),
             has_console=self._ranks.has_first(),
             ended=ended,
             ends_job=link.source.is_local or not self._ranks.launch.elastic,
@@ -140,6 +144,7 @@ class Agent:
             self._ranks.delivered(reply)
             self._outage_reporter.note_hub_is_back()
             self._captures.delivered()
+            self._sampler.delivered(hub_is_new=reply.needs_info)
             self._requests.serve(reply.requests, [view for view in self._ranks.views.values() if view.alive])
         else:
             self._log.unanswered(link.problem)

@@ -104,7 +104,6 @@ class NodeSamples:
     # The share of time in `ASIDE` lines that the probe has timed as `forward`, since they run before the backward pass.
     aside_in_forward_ratio: float = 0.0
     sources: tuple[tuple[Frame, str], ...] = ()  # The text of these lines, and of those in the ranks' `ScriptFacts`.
-    ranks: int = 0  # On the node.
-    cores: float | None = None  # That those ranks may use.
+    cores: float | None = None  # That the node's ranks may use.
     busy_cores: float | None = None  # That they and their loader workers do use, on average.
     gpu_utilization_ratio: float | None = None  # The mean over their GPUs.

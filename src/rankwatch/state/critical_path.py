@@ -171,7 +171,7 @@ def _parts_of(values: Floats) -> Floats:
     # The collector's and the compiler's time is in the phases too. Where the probe doesn't say in which, it is taken
     # from the passes first.
     runtime = gc + compiling
-    left: Floats = runtime
+    left = runtime.copy()
     net = []
     for gross, most in (
         (phase(Phase.DATA), values[:, :, _RUNTIME_IN_DATA]),
@@ -181,10 +181,10 @@ def _parts_of(values: Floats) -> Floats:
         (rest, runtime),
     ):
         taken = np.minimum(np.minimum(gross, most), left)
-        left = left - taken
+        left -= taken
         net.append(gross - taken)
-    data, script, evaluation, passes, rest = net
+    data, script, evaluation, net_passes, net_rest = net
     found = 1 - left / np.maximum(runtime, 1e-9)
     epoch_start = np.minimum(values[:, :, _EPOCH_START], data)
-    parts = data - epoch_start, epoch_start, script, gc * found, compiling * found, checkpoint, evaluation, passes, rest
-    return np.stack(parts)
+    avoidable = data - epoch_start, epoch_start, script, gc * found, compiling * found, checkpoint, evaluation
+    return np.stack([*avoidable, net_passes, net_rest])

@@ -8,7 +8,7 @@ from rankwatch.advice.proposal import Proposal
 from rankwatch.advice.words import loader_call, on_ranks, per_step
 from rankwatch.base.frames import Frame
 from rankwatch.base.text import plural
-from rankwatch.schema.script_facts import Activity
+from rankwatch.schema.script_facts import Activity, LoaderFacts
 from rankwatch.state.critical_path import Part
 
 HEADROOM = 1.25  # Batches vary in cost, so workers that only just keep up still make the job wait.
@@ -20,9 +20,9 @@ def advise(evidence: Evidence) -> Proposal | None:
     if not evidence.recurs(Part.INPUT):
         return None
     share = 1 - shuffling_share(evidence, Part.INPUT)
-    waited, loader = evidence.seconds(Part.INPUT) * share, evidence.script.loader
-    if not waited:
+    if not (waited := evidence.seconds(Part.INPUT) * share):
         return None
+    loader = _slow_loader(evidence, waited)
     workers = loader.num_workers if loader else 0
     # The time in which loading could be hidden. Pauses don't count, since workers prefetch only a few batches.
     stepping = max(compute_seconds(evidence) + evidence.seconds(Part.SCRIPT) + evidence.path.transfer_seconds, 1e-9)
@@ -50,10 +50,16 @@ def advise(evidence: Evidence) -> Proposal | None:
     return Proposal(
         removes={Part.INPUT: share * saved / waited},
         ranks=ranks,
-        where=_line(evidence, waited),
+        where=_line(evidence, loader, waited),
         summary=summary,
         change=change,
     )
+
+
+def _slow_loader(evidence: Evidence, waited: float) -> LoaderFacts | None:
+    """The training loader, unless most of the time goes to what the script does with a batch after fetching it."""
+    in_loader = evidence.sampled_seconds(Activity.LOADING, Activity.SAMPLER)
+    return None if in_loader < waited / 2 < evidence.sampled_seconds(Activity.SCRIPT) else evidence.script.loader
 
 
 def _cpu_limit(evidence: Evidence) -> tuple[float, str]:
@@ -68,8 +74,7 @@ def _cpu_limit(evidence: Evidence) -> tuple[float, str]:
     )
 
 
-def _line(evidence: Evidence, waited: float) -> Frame | None:
-    loader = evidence.script.loader
+def _line(evidence: Evidence, loader: LoaderFacts | None, waited: float) -> Frame | None:
     if loader is None:
         return evidence.line_for(waited, Activity.SCRIPT) or evidence.line_for(waited, *OWN_CODE)
     activities = (Activity.WORKER,) if loader.num_workers else (Activity.LOADING, Activity.SAMPLER)

@@ -4,12 +4,14 @@ import linecache
 import re
 import subprocess
 import tempfile
+import threading
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from rankwatch.agent.collectors import stacks
+from rankwatch.agent.ranks.rank_view import RankView
 from rankwatch.agent.requests.handler import Handler, RequestContext
 from rankwatch.base.frames import Frame, TrainingLoop, is_users, users_frame, where_of
 from rankwatch.schema.phases import Phase
@@ -26,9 +28,9 @@ Frames = tuple[Frame, ...]  # Innermost first.
 
 
 class _Recording:
-    def __init__(self, program: str, pid: int, seconds: int) -> None:
+    def __init__(self, program: str, pid: int, seconds: int, hertz: int) -> None:
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the child.
-        rate = max(min(MAX_HERTZ, MAX_SAMPLES // seconds), 1)
+        rate = max(min(hertz, MAX_SAMPLES // seconds), 1)
         options = ["--nonblocking", "--idle", "--threads", "--full-filenames", "--format", "raw", "--rate", str(rate)]
         target = ["--pid", str(pid), "--duration", str(seconds), "--output", f"/proc/self/fd/{self._output.fileno()}"]
         self.child = subprocess.Popen(
@@ -47,24 +49,37 @@ class _Recording:
 
 def handle(request: SampleStacks, context: RequestContext) -> StackSamples:
     view = next((view for view in context.ranks if view.info.rank.rank == request.rank), None)
-    if view is None or (program := stacks.py_spy()) is None:
+    if view is None:
         return StackSamples()
+    return summarise(*record(view, request.seconds, context.cancelled), loop=view.info.rank.loop)
+
+
+def record(
+    view: RankView, seconds: int, cancelled: threading.Event, hertz: int = MAX_HERTZ, *, with_worker: bool = True
+) -> list[str]:
+    """Return py-spy's collapsed stacks of a rank, and then of one of its workers. Any that can't start is missing."""
+    if (program := stacks.py_spy()) is None:
+        return []
     recordings = []
     try:
         with suppress(OSError):  # The node may have no room for one more process or file.
-            for pid in (view.processes.pid, *view.processes.worker_pids()[:1]):
-                recordings.append(_Recording(program, pid, request.seconds))
-        while any(each.child.poll() is None for each in recordings) and not context.cancelled.wait(POLL_SECONDS):
+            for pid in (view.processes.pid, *view.processes.worker_pids()[: int(with_worker)]):
+                recordings.append(_Recording(program, pid, seconds, hertz))
+        while any(each.child.poll() is None for each in recordings) and not cancelled.wait(POLL_SECONDS):
             pass
     finally:
         outputs = [recording.finish() for recording in recordings]
-    return summarise(*outputs, loop=view.info.rank.loop)
+    return outputs
+
+
+def training_thread(threads: dict[str, Counter[Frames]], loop: TrainingLoop) -> Counter[Frames]:
+    return next((own for name, own in threads.items() if name.endswith(f": {loop.thread}")), Counter())
 
 
 def summarise(rank: str = "", worker: str = "", *, loop: TrainingLoop | None = None) -> StackSamples:
     """Turn py-spy's collapsed stacks of a rank and one of its workers into each source line's share of the time."""
-    loop, threads = loop or TrainingLoop(), _parse(rank)
-    main = next((own for name, own in threads.items() if name.endswith(f": {loop.thread}")), Counter())
+    loop, threads = loop or TrainingLoop(), parse(rank)
+    main = training_thread(threads, loop)
     threads = {name: own for name, own in threads.items() if own is main or not name.endswith(": MainThread")}
     if not (samples := main.total()):
         return StackSamples()
@@ -72,7 +87,7 @@ def summarise(rank: str = "", worker: str = "", *, loop: TrainingLoop | None = N
     for line, share in (
         *_rank_lines(threads, main, loop),
         *_producer_lines(threads, main, loop),
-        *_worker_lines(_parse(worker)),
+        *_worker_lines(parse(worker)),
     ):
         shares[line] = shares.get(line, 0.0) + share
     return StackSamples(samples=samples, shares=tuple(sorted(shares.items(), key=lambda pair: -pair[1])[:MAX_LINES]))
@@ -141,7 +156,8 @@ def _phase(frames: Frames, loop: TrainingLoop) -> Phase:
     return Phase.OTHER
 
 
-def _parse(text: str) -> dict[str, Counter[Frames]]:
+def parse(text: str) -> dict[str, Counter[Frames]]:
+    """Count each stack of each thread in py-spy's collapsed stacks."""
     threads: dict[str, Counter[Frames]] = {}
     for row in text.splitlines():
         stack, _, count = row.rpartition(" ")

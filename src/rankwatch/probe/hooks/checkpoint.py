@@ -7,16 +7,23 @@ import torch
 
 from rankwatch.probe.context import HookContext
 from rankwatch.probe.guard import Hook
+from rankwatch.probe.script_notes import notes_of
 from rankwatch.probe.timing.buckets import CHECKPOINT
 from rankwatch.probe.timing.timeline import Resume
 
 
 def install(context: HookContext, hook: Hook) -> None:
+    notes = notes_of(context)
+
     def before(_args: object, _kwargs: object) -> Resume | None:
         return context.timeline.interrupt(CHECKPOINT)
 
     def after(resume: Resume, _result: object) -> None:
+        clock = context.timeline.clock
+        began_at = clock.at
         context.timeline.resume(resume)
+        if context.timeline.steps and resume[0] != CHECKPOINT:
+            notes.charge_caller("checkpoint_line", clock.at - began_at)
 
     def bracket(module: object, *names: str) -> None:
         for name in names:

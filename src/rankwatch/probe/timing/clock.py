@@ -6,7 +6,7 @@ from typing import Any
 
 from rankwatch.probe.slot import SlotWriter
 from rankwatch.probe.timing import buckets
-from rankwatch.probe.timing.buckets import GAP, STARTUP, STEP_PHASE_COUNT
+from rankwatch.probe.timing.buckets import DATA, GAP, OTHER, STARTUP, STEP_PHASE_COUNT
 from rankwatch.probe.timing.device_clock import DeviceClock
 from rankwatch.schema.measurements import MEASUREMENTS, measurement_index
 from rankwatch.schema.slot import SECTIONS_AT, Column, Live
@@ -17,6 +17,7 @@ TOKENS = measurement_index("tokens")
 ELEMENTS = measurement_index("elements")
 GC_SECONDS = measurement_index("gc_seconds")
 COMPILE_SECONDS = measurement_index("compile_seconds")
+_RUNTIME_IN = {DATA: measurement_index("runtime_in_data_seconds"), OTHER: measurement_index("runtime_in_other_seconds")}
 _NO_HOST_BOUND = (0.0,) * (Column.SIZE - Column.HOST_BOUND)  # Only the device's clock can fill these columns.
 
 
@@ -70,6 +71,12 @@ class Clock:
             seconds[source] = 0.0
             if self.device is not None:
                 self.device.move(source, target)
+
+    def count_runtime(self, measurement: int, seconds: float) -> None:
+        """Count time in the garbage collector or the compiler, and whether it was in `data` or `other`."""
+        self.counts[measurement] += seconds
+        if self.shown in _RUNTIME_IN:
+            self.counts[_RUNTIME_IN[self.shown]] += seconds
 
     def open_section(self) -> float:
         self.switch(self.bucket, self.shown)
