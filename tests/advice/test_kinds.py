@@ -38,8 +38,14 @@ def test_input_with_workers_gains_only_the_wait_and_names_the_workers_line():
 
 
 def test_work_on_a_batch_after_the_loader_is_moved_into_the_data_set():
-    advice = Steps(data=0.05).only(loader(num_workers=8), sampled((5, "x = augment(x)", Activity.SCRIPT, 0.33)))
+    advice = Steps(data=0.05).only(loader(num_workers=8), sampled((5, "x = augment(x)", Activity.MAKING, 0.33)))
     assert (advice.where, "into a Dataset" in advice.change) == (at(5), True)
+
+
+def test_a_prefetching_thread_counts_as_one_worker():
+    node = sampled((8, "batch = queue.get()", Activity.MAKING, 0.5), (3, "decode()", Activity.WORKER, 0.98))
+    advice = Steps(data=0.11).only(node=node)
+    assert (advice.where, "num_workers=3" in advice.change) == (at(3), True)
 
 
 def test_input_gains_no_more_than_the_free_cores_allow():

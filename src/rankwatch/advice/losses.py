@@ -33,7 +33,8 @@ def shuffling_share(evidence: Evidence, part: Part) -> float:
     shuffling = evidence.sampled_seconds(Activity.SHUFFLING)
     if not (in_script and shuffling) or 2 * evidence.path.part(part).occurrences > evidence.path.rows:
         return 0.0
-    return min(shuffling / evidence.sampled_seconds(*OWN_CODE), 1.0)
+    rivals = OWN_CODE if part is Part.SCRIPT else (Activity.SHUFFLING, Activity.MAKING)
+    return min(shuffling / evidence.sampled_seconds(*rivals), 1.0)
 
 
 def script_seconds(evidence: Evidence) -> float:

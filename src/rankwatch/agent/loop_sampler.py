@@ -112,12 +112,17 @@ class LoopSampler:
         with_worker = _seconds(before, Phase.DATA) > SUSPECT_SHARE * before[Column.SECONDS]
         outputs = [*sample_stacks.record(view, WINDOW_SECONDS, self._stop, HERTZ, with_worker=with_worker), "", ""]
         spent = [now - then for now, then in zip(_totals(view), before, strict=True)]
-        main = sample_stacks.training_thread(sample_stacks.parse(outputs[0]), loop)
+        threads = sample_stacks.parse(outputs[0])
+        main = sample_stacks.training_thread(threads, loop)
         if main and _trains(view):  # Otherwise the samples may be of what follows the loop.
             counts = activities.classify(main, loop)
             self._aside_in_forward_seconds += _aside_in_forward_seconds(counts, main.total(), spent)
             self._samples += main.total()
             self._seconds += WINDOW_SECONDS
+            if produced := list(sample_stacks.producer_lines(threads, main, loop)):
+                self._worker_samples += main.total()
+                for line, share in produced:
+                    counts[line.frame, Activity.WORKER] += round(share * main.total())
             for worker in sample_stacks.parse(outputs[1]).values():
                 if lines := activities.classify_worker(worker):
                     counts += lines
@@ -176,7 +181,8 @@ def _aside_in_forward_seconds(counts: Counts, samples: int, spent: Sequence[floa
     """
     seconds = spent[Column.SECONDS]
     share = {each: sum(n for (_, own), n in counts.items() if own is each) / samples for each in Activity}
-    data = max(_seconds(spent, Phase.DATA) - seconds * (share[Activity.LOADING] + share[Activity.SAMPLER]), 0.0)
+    loading = share[Activity.LOADING] + share[Activity.SAMPLER] + share[Activity.MAKING]
+    data = max(_seconds(spent, Phase.DATA) - seconds * loading, 0.0)
     named = _seconds(spent, Phase.OTHER, Phase.EVAL, Phase.CHECKPOINT, Phase.GENERATE) + data
     unfinished = max(WINDOW_SECONDS - seconds, 0.0)  # The phases of a step that is still running are unknown.
     aside = share[Activity.ASIDE] * WINDOW_SECONDS

@@ -80,7 +80,8 @@ class Activity(str, Enum):
     TRAINING = "training"  # In the model, autograd, the optimizer or the compiler.
     UPKEEP = "upkeep"  # Work between phases that training needs: clipping, `zero_grad`, the scheduler.
     LOADING = "loading"  # In a `DataLoader`, on the training thread.
-    WORKER = "worker"  # In a loader worker.
+    MAKING = "making"  # In a statement of the loop that makes the batch, outside any `DataLoader`.
+    WORKER = "worker"  # In a loader worker, or on a thread of the script that makes batches.
     SAMPLER = "sampler"  # In code that a `DataLoader` calls to choose its indices, or as an epoch starts.
     SHUFFLING = "shuffling"  # In the script's own code that shuffles data or builds a loader.
     WAITING = "waiting"  # In a collective that the script called.

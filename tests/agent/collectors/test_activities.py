@@ -38,7 +38,9 @@ INNER = {
 
 def activities(path):
     stacks = [(INNER.get(line), Frame(str(path), line, "<module>")) for line in range(2, 17)]
-    counts = classify(Counter(tuple(filter(None, frames)) for frames in stacks), TrainingLoop())
+    counts = classify(
+        Counter(tuple(filter(None, frames)) for frames in stacks), TrainingLoop(data_lines=((str(path), 4, 4),))
+    )
     return {where.line: activity for where, activity in counts}
 
 
@@ -47,7 +49,8 @@ def test_only_statements_whose_results_training_never_uses_are_aside(tmp_path):
     assert activities(tmp_path / "train.py") == {
         2: Activity.SHUFFLING,
         3: Activity.LOADING,
-        **dict.fromkeys((4, 5, 6, 10), Activity.SCRIPT),
+        4: Activity.MAKING,
+        **dict.fromkeys((5, 6, 10), Activity.SCRIPT),
         **dict.fromkeys((7, 11), Activity.TRAINING),
         **dict.fromkeys((8, 9, 14), Activity.ASIDE),
         12: Activity.UPKEEP,

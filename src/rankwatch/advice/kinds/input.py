@@ -3,7 +3,7 @@
 import math
 
 from rankwatch.advice.evidence import Evidence
-from rankwatch.advice.losses import OWN_CODE, compute_seconds, shuffling_share
+from rankwatch.advice.losses import compute_seconds, shuffling_share
 from rankwatch.advice.proposal import Proposal
 from rankwatch.advice.words import loader_call, on_ranks, per_step
 from rankwatch.base.frames import Frame
@@ -14,6 +14,8 @@ from rankwatch.state.critical_path import Part
 HEADROOM = 1.25  # Batches vary in cost, so workers that only just keep up still make the job wait.
 MAX_WORKERS = 32  # For each rank. More than this exhaust memory and file descriptors before they help.
 WORTH_WORKERS = 0.5  # If the free cores let workers remove less of the wait than this, the work itself has to go.
+IDLE_SHARE = 0.5  # With no loader, threads that are busy for more of the time than this count as workers.
+_IN_LOOP = (Activity.MAKING, Activity.SCRIPT)
 
 
 def advise(evidence: Evidence) -> Proposal | None:
@@ -23,7 +25,11 @@ def advise(evidence: Evidence) -> Proposal | None:
     if not (waited := evidence.seconds(Part.INPUT) * share):
         return None
     loader = _slow_loader(evidence, waited)
-    workers = loader.num_workers if loader else 0
+    workers = (
+        loader.num_workers
+        if loader
+        else math.ceil(evidence.sampled_seconds(Activity.WORKER) / evidence.path.seconds - IDLE_SHARE)
+    )
     # The time in which loading could be hidden. Pauses don't count, since workers prefetch only a few batches.
     stepping = max(compute_seconds(evidence) + evidence.seconds(Part.SCRIPT) + evidence.path.transfer_seconds, 1e-9)
     loading = workers * (waited + stepping) if workers else waited  # Workers that the job waits for are never idle.
@@ -59,7 +65,7 @@ def advise(evidence: Evidence) -> Proposal | None:
 def _slow_loader(evidence: Evidence, waited: float) -> LoaderFacts | None:
     """The training loader, unless most of the time goes to what the script does with a batch after fetching it."""
     in_loader = evidence.sampled_seconds(Activity.LOADING, Activity.SAMPLER)
-    return None if in_loader < waited / 2 < evidence.sampled_seconds(Activity.SCRIPT) else evidence.script.loader
+    return None if in_loader < waited / 2 < evidence.sampled_seconds(*_IN_LOOP) else evidence.script.loader
 
 
 def _cpu_limit(evidence: Evidence) -> tuple[float, str]:
@@ -76,6 +82,7 @@ def _cpu_limit(evidence: Evidence) -> tuple[float, str]:
 
 def _line(evidence: Evidence, loader: LoaderFacts | None, waited: float) -> Frame | None:
     if loader is None:
-        return evidence.line_for(waited, Activity.SCRIPT) or evidence.line_for(waited, *OWN_CODE)
+        likeliest_first = (Activity.WORKER, Activity.MAKING, Activity.SHUFFLING, Activity.SCRIPT)
+        return next(filter(None, (evidence.line_for(waited, activity) for activity in likeliest_first)), None)
     activities = (Activity.WORKER,) if loader.num_workers else (Activity.LOADING, Activity.SAMPLER)
     return evidence.line_for(waited, *activities) or loader.where

@@ -37,7 +37,7 @@ def classify(samples: Counter[Frames], loop: TrainingLoop) -> Counter[tuple[Fram
                 training.setdefault((frame.file, frame.function), set()).add(frame.line)
     counts: Counter[tuple[Frame, Activity]] = Counter()
     for frames, activity in known.items():
-        activity = activity or _script_activity(frames, training)
+        activity = activity or _script_activity(frames, training, loop)
         if activity is not None and (where := where_of(frames, loop)):
             counts[where, activity] += samples[frames]
     return counts
@@ -65,7 +65,7 @@ def _library_activity(frames: Frames) -> Activity | None:
         return None
     for frame in frames:
         is_step = frame.function == "wrapper" and frame.file.endswith("/torch/optim/optimizer.py")
-        if is_step or frame.function in ("_call_impl", "_engine_run_backward"):
+        if is_step or frame.function in ("_call_impl", "_engine_run_backward", "custom_backward"):
             return Activity.TRAINING
     if _passes(frames, _UPKEEP) or frames[0].function == "zero_grad" or _UPDATES_WEIGHTS.search(source_of(frames[0])):
         return Activity.UPKEEP
@@ -74,16 +74,19 @@ def _library_activity(frames: Frames) -> Activity | None:
     return Activity.TRAINING if _passes(frames, _TRAINING) else None
 
 
-def _script_activity(frames: Frames, training: dict[tuple[str, str], set[int]]) -> Activity | None:
+def _script_activity(frames: Frames, training: dict[tuple[str, str], set[int]], loop: TrainingLoop) -> Activity | None:
     """The activity of the script's own code, by the statement of the training loop that runs it. None outside it."""
     own = [frame for frame in frames if is_users(frame.file)]
     depth = next((index for index, frame in enumerate(own) if (frame.file, frame.function) in training), None)
+    makes_batches = any(map(loop.makes_batches, frames))
     if depth is None:
-        return Activity.SCRIPT
+        return Activity.MAKING if makes_batches else Activity.SCRIPT
     statement = own[depth]
     unneeded, outside = unneeded_lines(statement.file, frozenset(training[statement.file, statement.function]))
     if statement.line in outside:
         return None
     if any(_SHUFFLES.search(source_of(frame)) for frame in own[: depth + 1]):
         return Activity.SHUFFLING
+    if makes_batches:
+        return Activity.MAKING
     return Activity.ASIDE if statement.line in unneeded else Activity.SCRIPT

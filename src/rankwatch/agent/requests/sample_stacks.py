@@ -86,7 +86,7 @@ def summarise(rank: str = "", worker: str = "", *, loop: TrainingLoop | None = N
     shares: dict[Line, float] = {}
     for line, share in (
         *_rank_lines(threads, main, loop),
-        *_producer_lines(threads, main, loop),
+        *producer_lines(threads, main, loop),
         *_worker_lines(parse(worker)),
     ):
         shares[line] = shares.get(line, 0.0) + share
@@ -108,7 +108,7 @@ def _rank_lines(
                 )
 
 
-def _producer_lines(
+def producer_lines(
     threads: dict[str, Counter[Frames]], main: Counter[Frames], loop: TrainingLoop
 ) -> Iterator[tuple[Line, float]]:
     """The lines of threads that make batches, if the training thread was seen to wait for a thread in `data`."""
