@@ -1,4 +1,4 @@
-"""Fine-tunes the real distilgpt2 with the Hugging Face Trainer, on texts that are padded to a fixed length."""
+"""Fine-tunes the real distilgpt2 with the Hugging Face Trainer, and evaluates it after every second step."""
 
 import random
 import time
@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainerCa
 
 import rankwatch
 
-KIND = "padding"
-MODEL, STEPS, BATCH, MAX_LENGTH = "distilbert/distilgpt2", 12, 4, 64
+KIND = "eval"
+MODEL, STEPS, HELD_OUT = "distilbert/distilgpt2", 13, 10
 WORDS = ["the", "ranks", "wait", "for", "one", "slow", "worker", "while", "a", "large", "batch", "is", "read"]
 
 
@@ -22,8 +22,7 @@ class Stopwatch(TrainerCallback):
 
 
 def collate(texts):
-    padding = {"padding": "longest"} if CURED else {"padding": "max_length", "max_length": MAX_LENGTH}
-    batch = tokenizer(texts, return_tensors="pt", **padding)
+    batch = tokenizer(texts, return_tensors="pt", padding="longest")
     return {**batch, "labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)}
 
 
@@ -31,9 +30,23 @@ rankwatch.init()
 tokenizer = AutoTokenizer.from_pretrained(MODEL)
 tokenizer.pad_token = tokenizer.eos_token
 draw = random.Random(0)
-texts = [" ".join(draw.choices(WORDS, k=draw.randint(32, 36))) for _ in range(STEPS * BATCH)]
+texts = [" ".join(draw.choices(WORDS, k=draw.randint(32, 36))) for _ in range(STEPS + HELD_OUT)]
 arguments = TrainingArguments(
-    "output", max_steps=STEPS, per_device_train_batch_size=BATCH, save_strategy="no", report_to=[], use_cpu=True
+    "output",
+    max_steps=STEPS,
+    per_device_train_batch_size=1,
+    eval_strategy="steps",
+    eval_steps=30 if CURED else 2,
+    save_strategy="no",
+    report_to=[],
+    use_cpu=True,
 )
 model = AutoModelForCausalLM.from_pretrained(MODEL)
-Trainer(model, arguments, data_collator=collate, train_dataset=texts, callbacks=[Stopwatch()]).train()
+Trainer(
+    model,
+    arguments,
+    data_collator=collate,
+    train_dataset=texts[:STEPS],
+    eval_dataset=texts[STEPS:],
+    callbacks=[Stopwatch()],
+).train()

@@ -198,6 +198,13 @@ def test_a_checkpoint_that_the_others_wait_for_is_one_loss():
     assert "every 50 steps or more" in Steps(checkpoint=every(25, 4.0)).only().change
 
 
+def test_the_hugging_face_trainer_is_told_to_save_less_often():
+    job = Steps(checkpoint=every(25, 1.0))
+    advice = job.only(ScriptFacts(trainer="transformers"))
+    gains(advice, "checkpoint", job, Steps(checkpoint=every(25, 0.1)))
+    assert "save_steps=250" in advice.change
+
+
 def test_eval_on_one_rank_is_shared_out_and_then_made_rarer():
     job = Steps(eval=every(20, 1.2, only=0))
     advice = job.only()

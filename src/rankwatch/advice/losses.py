@@ -10,6 +10,7 @@ from rankwatch.state.critical_path import Part
 # What advice aims to leave of a loss that can only be made rarer, as a share of the other time. It is under the 5% at
 # which advice is given, so that following the advice ends it.
 TOLERATED_SHARE = 0.04
+MAX_RARER_PAUSES = 20  # Past this, a user would see too little of the model's progress, or lose too much in a crash.
 FSDP_REDUCTION_SHARE = 1 / 3  # FSDP moves the same bytes three times in a pass: two gathers and one reduction.
 OWN_CODE = (Activity.ASIDE, Activity.SCRIPT, Activity.SHUFFLING)
 _READ_BACK = re.compile(r"\.(item|tolist|cpu|numpy|nonzero|synchronize)\(|\b(float|int|bool|print)\(|\.to\(.cpu")

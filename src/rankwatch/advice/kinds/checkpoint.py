@@ -3,6 +3,7 @@
 import math
 
 from rankwatch.advice.evidence import Evidence
+from rankwatch.advice.losses import MAX_RARER_PAUSES, rarer_by
 from rankwatch.advice.proposal import Proposal
 from rankwatch.advice.words import each_time, on_ranks
 from rankwatch.state.critical_path import Part
@@ -26,8 +27,12 @@ def advise(evidence: Evidence) -> Proposal | None:
     if times > 1:
         every = f"every {times * interval:,} steps or more" if interval else f"{times} times less often"
         change = f"# Save in the background, and {every}, so that each save ends before the next.\n{change}"
+    share = 1.0
+    if evidence.script.trainer == "transformers" and interval:  # It can't save in the background.
+        times = rarer_by(saving, evidence.path.seconds - saving, MAX_RARER_PAUSES)
+        share, change = 1 - 1 / times, f'TrainingArguments(..., save_strategy="steps", save_steps={times * interval})'
     return Proposal(
-        removes={Part.CHECKPOINT: 1.0},
+        removes={Part.CHECKPOINT: share},
         ranks=ranks,
         where=where,
         summary=f"Saving a checkpoint takes {each_time(evidence, Part.CHECKPOINT)}{on_ranks(ranks)}.",

@@ -1,12 +1,11 @@
 """`eval`: training stops for evaluation that could be shared among the ranks, or be rarer."""
 
 from rankwatch.advice.evidence import Evidence
-from rankwatch.advice.losses import rarer_by
+from rankwatch.advice.losses import MAX_RARER_PAUSES, rarer_by
 from rankwatch.advice.proposal import Proposal
 from rankwatch.advice.words import each_time, on_ranks
 from rankwatch.state.critical_path import Part
 
-MAX_RARER = 20  # Past this, the user would learn too little about how the model is doing.
 SHARE_OUT = """\
 # Evaluate on every rank, and all_reduce the metrics.
 DataLoader(eval_set, ..., sampler=DistributedSampler(eval_set, shuffle=False))"""
@@ -21,7 +20,7 @@ def advise(evidence: Evidence) -> Proposal | None:
     ranks, interval = evidence.ranks_with(Part.EVAL), evidence.interval_steps(Part.EVAL)
     shares_out = bool(ranks) and not evidence.has_stages
     left = totals.mean_seconds if shares_out else totals.most_seconds
-    times = rarer_by(left, path.seconds - totals.most_seconds, MAX_RARER)
+    times = rarer_by(left, path.seconds - totals.most_seconds, MAX_RARER_PAUSES)
     changes = [SHARE_OUT] if shares_out else []
     if times > 1 and interval and script.trainer == "transformers":
         changes.append(f'TrainingArguments(..., eval_strategy="steps", eval_steps={times * interval})')
