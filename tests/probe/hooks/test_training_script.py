@@ -129,6 +129,8 @@ def test_most_ranks_of_a_large_job_note_nothing_and_the_others_seldom(watch, mon
         ((TOKENS.masked_fill(~MASK, 50256), LENGTHS), PADDED),
         ([torch.rand(4, 64, 3).add(1) * MASK[:, :, None]], PADDED),
         ({"attention_mask": torch.ones(4, 64)}, FULL),
+        ((torch.rand(4, 64, 3).add(1), MASK.float()), PADDED),
+        ((TOKENS, ~MASK, TOKENS.masked_fill(~MASK, -100)), FULL),  # A mask of the prompt, and labels.
         (TOKENS, FULL),
         (torch.zeros(4, 64, dtype=torch.long), FULL),
         (torch.randn(32, 64, generator=torch.Generator().manual_seed(0)).relu(), FULL),

@@ -134,8 +134,8 @@ class _Script:
             timeline.clock.counts[EPOCH_START_SECONDS] += max(seconds - self._fetch_seconds, 0.0)
         elif position == 1:
             self._fetch_seconds = seconds
-        if self._may_read() and (tensor := sequences_in(batch)) is not None and not tensor.is_nested:
-            self._batch = tuple(tensor.shape[:2]), padding_of(tensor)
+        if self._may_read() and (tensors := sequences_in(batch)):
+            self._batch = tuple(tensors[0].shape[:2]), padding_of(tensors)
 
     def before_ddp(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._context.timeline.steps < self._due or not torch.is_grad_enabled():
@@ -143,10 +143,10 @@ class _Script:
         self._model = id(args[0])
         self._notes.note(is_ddp=True, has_comm_hook=bool(getattr(args[0], "_comm_hooks", False)))
         # The script may have trimmed the loader's batch, so the model's input counts wherever it differs.
-        if self._may_read() and (tensor := sequences_in((args[1:], kwargs))) is not None and not tensor.is_nested:
-            shape = tuple(tensor.shape[:2])
+        if self._may_read() and (tensors := sequences_in((args[1:], kwargs))):
+            shape = tuple(tensors[0].shape[:2])
             if self._batch is None or self._batch[0] != shape:
-                self._batch = shape, padding_of(tensor)
+                self._batch = shape, padding_of(tensors)
 
     def before_backward(self, _args: object, kwargs: dict[str, Any]) -> None:
         context = self._context
