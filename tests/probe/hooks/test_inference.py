@@ -56,6 +56,47 @@ def test_with_no_loader_a_step_ends_when_a_model_is_called_again(watched):
     assert watched.totals(5)[Column.SAMPLES] == 15
 
 
+@pytest.mark.parametrize("has_loader", [True, False])
+def test_a_generation_is_one_step_however_many_tokens_it_has(watched, has_loader):
+    model, inputs = Model(0.002, 0.0, watched.spend), watched.context.inputs
+    for prompts in loader(4, 0.0, watched.spend) if has_loader else [torch.ones(BATCH, WIDTH)] * 4:
+        resume = inputs.begin_generating()
+        with torch.no_grad():
+            for _ in range(5):
+                model(prompts)
+        inputs.end_generating(resume)
+    watched.context.timeline.close()
+    assert (watched.steps, watched.totals(4)[Column.SAMPLES]) == (4, 4 * BATCH)
+    assert watched.milliseconds(2) == watched.milliseconds(4) == {"generate": 10}
+
+
+def test_a_section_shows_the_data_of_a_loop_with_no_loader(watched):
+    model = Model(0.002, 0.0, watched.spend)
+    for _ in range(4):
+        with rankwatch.section("data"):
+            watched.time.sleep(0.001)
+        model(torch.ones(BATCH, WIDTH))
+    assert (watched.steps, watched.milliseconds(3)) == (3, {"data": 1, "forward": 2})
+
+
+def test_training_with_no_loader_has_its_data_after_withdrawn_steps(watched):
+    def make_batch():
+        watched.time.sleep(0.001)
+        return torch.ones(BATCH, WIDTH)
+
+    model = Model(0.002, 0.004, watched.spend)
+    with torch.no_grad():
+        for _ in range(20):
+            model(make_batch())
+    optimizer = CostlySGD(model.parameters(), 0.008, watched.spend)
+    for _ in range(4):
+        batch = make_batch()
+        model(batch).sum().backward()
+        optimizer.step()
+    assert watched.milliseconds(4) == {"data": 1, "forward": 2, "backward": 4, "optimizer": 8}
+    assert (watched.steps, watched.totals(4)[Column.SAMPLES]) == (4, 4 * BATCH)
+
+
 def test_batches_are_timed_on_the_device(watch):
     watched = watch(gpu=True)
     model = Model(0.002, 0.0, watched.device.spend)

@@ -145,6 +145,8 @@ class _Inference:
         # With no loader, a step ends when a model is called again. So an encoder and a decoder make one step.
         if timeline.lacks_batch() and (id(module) in self._called or timeline.due_step is None):
             timeline.begin_forward(batch_size(inputs))
+        elif clock.bucket not in _IN_SCRIPT and timeline.batches.source is None:
+            timeline.batches.take(MODEL_INPUT, batch_size(inputs))  # A generation's first input is its prompts.
         if clock.bucket == WORK and clock.shown != FORWARD:
             clock.switch(WORK, FORWARD)
         return True

@@ -93,7 +93,7 @@ class Inputs:
         batches.wants_inputs = True
         batches.always_generates = self._generating_steps >= HABIT_STEPS
         has_batch = batches.source not in (None, MODEL_INPUT)
-        if resume[0] == STARTUP:
+        if resume[0] == STARTUP and timeline.on_training is None:  # With no optimizer, it may be the first step.
             return resume
         if has_batch or batches.always_generates or self.feeds_forward() is not False:
             batches.has_rollout = True
