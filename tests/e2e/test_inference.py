@@ -1,6 +1,5 @@
 """Real jobs with no optimizer, whose ranks end at different times."""
 
-from support.jobs import line_of
 from support.training import BATCH
 
 from rankwatch.runs import run_folder, step_log
@@ -25,7 +24,7 @@ def test_a_stuck_rank_is_a_hang_though_nobody_waits_for_it(jobs):
     job.tell("go")
     report = job.finish().report()
     assert found(report) == [("hang", [1], "forward")]
-    assert report["findings"][0]["where"]["line"] == line_of("inference", "# stuck")
+    assert report["findings"][0]["where"]["function"] == "hold"
 
 
 def test_an_evaluation_before_the_optimizer_is_built_leaves_no_steps(jobs):

@@ -14,7 +14,7 @@ with torch.inference_mode():
     for number, batch in enumerate(training.loader(150, 0.040 * (rank == 1 and fault == "slow"), seed=rank)):
         model(batch)
         if (fault, rank, number) == ("stuck", 1, 20):
-            training.hold("go")  # stuck
+            training.hold("go")
         if (fault, number) == ("trains", 40 + 10 * rank):
             break
 if fault == "trains":
