@@ -37,15 +37,17 @@ class Trial:
 
 
 def try_cure(jobs, script):
-    """Run a script twice. It may set `RANKS`, and `KIND` if that isn't its name."""
+    """Run a script twice. It may set `RANKS`, `KIND` if that isn't its name, and a kind that `REMAINS` when cured."""
     # The scripts import this module too, and a rank must not import the monitor's libraries.
     from rankwatch.advice.advisor import Advisor
     from rankwatch.runs.run_folder import open_run
 
     text = script.read_text()
     assigned = {ast.unparse(node.targets[0]): node.value for node in ast.parse(text).body if type(node) is ast.Assign}
-    ranks = ast.literal_eval(assigned["RANKS"]) if "RANKS" in assigned else 1
-    kind = ast.literal_eval(assigned["KIND"]) if "KIND" in assigned else script.stem.removesuffix("_job")
+    defaults = {"RANKS": 1, "KIND": script.stem.removesuffix("_job"), "REMAINS": None}
+    ranks, kind, remains = (
+        ast.literal_eval(assigned[name]) if name in assigned else defaults[name] for name in defaults
+    )
     seconds, reports = [], []
     for cured in ("", "1"):
         job = jobs.torchrun(script, ranks=ranks, CURED=cured) if ranks > 1 else jobs.python(script, CURED=cured)
@@ -53,7 +55,8 @@ def try_cure(jobs, script):
         seconds.append(job.saved("seconds"))
         reports.append(Advisor().for_run(open_run(job.runs)))
     measured, (before, after) = seconds[0] / seconds[1], reports
-    faults = [f"cured, and told {each.kind}" for each in after.advice if each.speedup_ratio >= 1 + TOLERANCE]
+    left = [each.kind for each in after.advice if each.speedup_ratio >= 1 + TOLERANCE and each.kind != remains]
+    faults = [f"cured, and told {each}" for each in left]
     faults += [] if after.combined_speedup_ratio else ["cured, and too short"]
     if not before.advice:
         return Trial(measured, (), ["no advice", *faults])

@@ -9,7 +9,9 @@ from support.wasteful import CURED, timed
 
 import rankwatch
 
-Device.item.__code__ = Device.item.__code__.replace(co_filename="<cuda>")  # It stands for torch, and not user code.
+for method in vars(Device).values():  # The device stands for torch, so its lines must not pass for the user's.
+    if hasattr(method, "__code__"):
+        method.__code__ = method.__code__.replace(co_filename="<cuda>")
 device = Device().install()
 rankwatch.init()
 model = training.Layer(0.010, 0.020, device.spend)

@@ -8,6 +8,7 @@ from support.wasteful import CURED, timed
 import rankwatch
 
 RANKS = 2
+REMAINS = "communication"  # Nothing overlaps the one reduction that the cure keeps.
 
 rankwatch.init()
 rank = training.join()
