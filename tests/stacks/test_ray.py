@@ -30,3 +30,8 @@ def test_a_failure_is_named_with_init_in_the_training_function(jobs):
     assert (report["state"], alarms(report)) == ("failed", [("rank_lost", [1])])
     assert place(report) == (str(JOB), line_of(JOB, "# failing line"))
     assert "rank 1 raised ValueError" in job.console
+
+
+def test_plain_actors_that_ray_kills_are_not_lost(jobs):
+    report = only_report(start(jobs, "python", script("ray_actors"), RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0))
+    assert ([rank["steps"] for rank in report["ranks"]], alarms(report)) == ([50, 50], [])

@@ -75,6 +75,7 @@ class HookContext:
         self.has_failed: Callable[[], bool] = lambda: False  # Asked at exit.
         self.script_name: Callable[[], str | None] = _ignore  # The user's script, if this process doesn't run it.
         self.launch_folder: Path | None = None  # Where the job was launched, if not in the working directory.
+        self.ends_by_kill = False  # Whether its framework kills this process once it is no longer needed.
         self.on_join: list[Callable[[NodeFolder], object]] = []
         self.on_fork: list[Callable[[], object]] = []  # Called in the forked child of a rank, after `reset`.
         self.on_close: list[Callable[[bool], object]] = []  # Called at exit, with whether the rank has failed.

@@ -100,7 +100,12 @@ class Probe:
                 self._turn_off()
                 return
             script = (None if membership.rank else context.script_name()) or membership.launch.script
-            context.launch = replace(membership.launch, script=script, init_wait_seconds=self.init_wait_seconds)
+            context.launch = replace(
+                membership.launch,
+                script=script,
+                ends_by_kill=context.ends_by_kill,
+                init_wait_seconds=self.init_wait_seconds,
+            )
             context.update_info(rank=membership.rank, world_size=membership.world_size, one_node=membership.one_node)
             folder = context.folder = launch.open_folder(membership.key)
             context.slot.share(folder.slot(os.getpid()))

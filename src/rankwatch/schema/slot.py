@@ -117,6 +117,7 @@ class Launch:
     store: Store | None
     script: str
     elastic: bool = False  # Nodes may come and go, and rank 0 may move.
+    ends_by_kill: bool = False  # Its framework kills it once it is no longer needed, as Ray does.
     # Under RANKWATCH_AUTO, how long the hub's start may wait for a call of `init()` that changes the settings.
     init_wait_seconds: float = 0.0
 

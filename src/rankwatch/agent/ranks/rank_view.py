@@ -90,9 +90,23 @@ class RankView:
             age_seconds=max(now - at, 0.0),
             failure=exit_notice.failure if exit_notice else None,
             oom_killed=self._oom_killed,
-            asked_to_stop=bool(exit_notice and exit_notice.asked_to_stop),
+            asked_to_stop=exit_notice.asked_to_stop if exit_notice else self._was_killed_as_usual(),
             handled_signal=exit_notice.handled_signal if exit_notice else None,
         )
+
+    def _was_killed_as_usual(self) -> bool:
+        """Whether a framework that ends its workers by killing them did so, as opposed to a crash or an outside kill.
+
+        Ray has an actor exit from native code, which no hook sees, or sends it a signal. A signal can come from
+        anyone, so it counts only between steps.
+        """
+        live, status = self.slot.live, self.exit.wait_status
+        if not self.info.launch.ends_by_kill or self.alive or self._oom_killed or live[Live.ENDING]:
+            return False
+        if status is not None and os.WIFEXITED(status):
+            return bool(os.WEXITSTATUS(status)) and not live[Live.OPERATION]
+        is_idle = not live[Live.OPERATION] and PHASES[int(live[Live.PHASE])] in (Phase.OTHER, Phase.EVAL, Phase.EXIT)
+        return is_idle and (status is None or os.WTERMSIG(status) in (signal.SIGKILL, signal.SIGTERM))
 
     def report(self, *, oom_killed: bool = False) -> RankReport:
         state = self.state

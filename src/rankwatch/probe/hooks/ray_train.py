@@ -22,6 +22,7 @@ def install(context: HookContext, hook: Hook) -> None:
     if workers is None or workers.global_worker.mode != workers.WORKER_MODE:
         return
     worker = workers.global_worker
+    context.ends_by_kill = True
 
     def follow(runner: Any) -> None:
         """Follow a training function that has just been started."""
