@@ -52,3 +52,26 @@ def test_ranks_that_are_not_watched_are_named(jobs, env, launch, watched):
     job = getattr(jobs, launch)("unedited", "--init", "{}", "--init-on", watched, "--steps", steps, **env)
     assert outline(job) == ("finished", {watched: steps}, [f"rank {1 - watched} of 2 is not watched"])
     assert job.said("finished after")
+
+
+COACH = """import time, torch
+def fit(model, rank):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for step in range(100):
+        time.sleep(600 if (rank, step) == (1, 20) else 0.02)
+        model(torch.randn(4, 8)).sum().backward()
+        optimizer.step()
+"""
+CALLS_COACH = """import coach, torch
+torch.distributed.init_process_group("gloo")
+coach.fit(torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1)), torch.distributed.get_rank())
+"""
+
+
+def test_a_hang_inside_an_installed_trainer_gets_its_line(jobs, tmp_path):
+    (installed := tmp_path / "site-packages").mkdir()
+    (installed / "coach.py").write_text(COACH)
+    (script := tmp_path / "train.py").write_text(CALLS_COACH)
+    job = jobs.torchrun(script, RANKWATCH_AUTO=1, RANKWATCH_HANG_AFTER=8, PYTHONPATH=f"{auto_path()}:{installed}")
+    hang = job.until_finding(kind="hang", step=20)
+    assert (hang["ranks"], hang["where"]["file"], hang["where"]["line"]) == ([1], str(installed / "coach.py"), 5)
