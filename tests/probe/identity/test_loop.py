@@ -14,6 +14,12 @@ def step(optimizer, spend):
 def fit(optimizer, spend):
     for _ in range(4):
         step(optimizer, spend)
+
+def fit_with_no_loader(model, optimizer, make_batch, spend):
+    for _ in range(12):
+        spend("step", 0.1)
+        model(make_batch(2, 2)).sum().backward()
+        optimizer.step()
 """
 
 
@@ -31,6 +37,12 @@ def test_a_call_that_lasts_for_many_steps_is_a_trainer(watched, coach):
     coach["fit"](optimizer(), watched.spend)
     call = watched.context.info.loop.trainer_call
     assert (call.file, call.function) == (__file__, "test_a_call_that_lasts_for_many_steps_is_a_trainer")
+
+
+def test_a_trainer_whose_lines_the_probe_follows_is_found_too(watched, coach):
+    model = torch.nn.Linear(2, 2)
+    coach["fit_with_no_loader"](model, torch.optim.SGD(model.parameters()), torch.randn, watched.spend)
+    assert watched.context.info.loop.trainer_call.file == __file__
 
 
 def test_a_call_for_each_step_is_not(watched, coach):
