@@ -6,7 +6,7 @@ import sys
 import threading
 import warnings
 import weakref
-from itertools import islice
+from itertools import cycle, islice
 from types import SimpleNamespace
 
 import pytest
@@ -128,6 +128,27 @@ def a_trainer_class(job):
     Trainer().fit()
 
 
+def a_call_in_each_branch(job):
+    for step in range(STEPS):
+        if step % 2:
+            x = job.get_batch()
+            loss = job.model(x).sum()
+        else:
+            x = job.get_batch()
+            loss = job.model(x).mean()
+        loss.backward()
+        job.optimizer.step()
+        job.log()
+
+
+def forward_called_directly(job):
+    for _ in range(STEPS):
+        x = job.get_batch()
+        job.model.forward(x).sum().backward()
+        job.optimizer.step()
+        job.log()
+
+
 def an_argument_that_the_model_does_not_take(job):
     def update(meter, x):
         train_step(job.model, job.optimizer, x)
@@ -149,6 +170,8 @@ def an_argument_that_the_model_does_not_take(job):
         an_argument,
         rows_gathered_in_the_loop,
         a_trainer_class,
+        a_call_in_each_branch,
+        forward_called_directly,
         an_argument_that_the_model_does_not_take,
     ],
 )
@@ -167,6 +190,71 @@ def test_every_step_is_timed_and_not_estimated(watched, job):
     for step in range(2, 41):
         assert watched.milliseconds(step) == PLAIN | {"data": step} | ({} if step % 7 else {"other": 16})
         assert watched.size(step) == (1 + step % 3, 0)
+
+
+def test_a_last_micro_batch_that_has_lines_of_its_own(watched, job):
+    for _ in range(STEPS):
+        x = job.get_batch()
+        job.model(x).sum().backward()
+        x = job.get_batch()
+        job.model(x).sum().backward()
+        job.optimizer.step()
+    assert watched.milliseconds(STEPS) == {"data": 2, "forward": 4, "backward": 8, "optimizer": 8}
+    assert watched.size(STEPS) == (2 * BATCH, 0)
+
+
+def test_a_second_pass_over_the_same_batch_adds_no_samples(watched, job):
+    for _ in range(STEPS):
+        x = job.get_batch()
+        job.model(x).sum().backward()
+        job.model(x).sum().backward()  # As in sharpness-aware minimization.
+        job.optimizer.step()
+    assert watched.milliseconds(STEPS) == {"data": 1, "forward": 4, "backward": 8, "optimizer": 8}
+    assert [watched.size(step) for step in range(1, STEPS + 1)] == [(BATCH, 0)] * STEPS
+
+
+def test_an_evaluation_written_out_in_the_loop_is_eval(watched, job):
+    for _ in range(STEPS):
+        x = job.get_batch()
+        job.model(x).sum().backward()
+        job.optimizer.step()
+        with torch.no_grad():
+            for _ in range(2):
+                x = job.get_batch()
+                job.model(x)
+    assert (watched.milliseconds(STEPS), watched.size(STEPS)) == (PLAIN | {"eval": 6}, (BATCH, 0))
+
+
+def test_batches_that_cycle_replays_after_the_loader_has_run_out_are_counted(watched, job):
+    for x in islice(cycle(loader(3, 0.001, watched.spend)), 9):
+        job.log(train_step(job.model, job.optimizer, x))
+    assert [watched.size(step) for step in range(5, 10)] == [(BATCH, 0)] * 5
+    assert watched.milliseconds(9) == {"forward": 2, "backward": 4, "optimizer": 8, "other": 16}
+
+
+def test_several_steps_on_each_batch_of_a_loader_count_it_once(watched, job):
+    for _ in range(2):
+        for x in loader(3, 0.001, watched.spend):
+            for half in x.chunk(2):
+                train_step(job.model, job.optimizer, half)
+    assert watched.totals(12)[Column.SAMPLES] == 6 * BATCH
+
+
+def test_reading_a_script_does_not_repeat_the_warnings_of_its_compilation(watched, job, tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text(
+        r"""
+for _ in range(STEPS):
+    x = job.get_batch(len(["\d\\", f"\{_}\N{EM DASH}\"", b"\N\777"]) / 3e3)
+    job.log(train_step(job.model, job.optimizer, x))
+"""
+    )
+    with pytest.warns((DeprecationWarning, SyntaxWarning), match="invalid"):
+        code = compile(script.read_text(), str(script), "exec")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        exec(code, globals() | {"job": job})
+    assert ([str(each.message) for each in caught], watched.milliseconds(STEPS)) == ([], LOGGED)
 
 
 def test_a_prefetch_thread_over_a_loader(watched, job):

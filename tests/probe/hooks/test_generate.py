@@ -120,13 +120,14 @@ def test_a_section_marks_rollouts_from_a_server(start):
 
 def test_trls_tokens_leave_out_padding(start):
     watched, job = start()
-    for batch in DataLoader([{"prompt": "a b"}] * 6, batch_size=2, collate_fn=list):
+    sampler = [[0, 1], [2, 3], [4, 5]]  # Shared, as if the second loader's had been given the address of the first's.
+    for batch in DataLoader([{"prompt": "a b"}] * 6, batch_sampler=sampler, collate_fn=list):
         job.trainer._generate(batch)
         for half in torch.ones(ROLLOUTS, LENGTH, dtype=torch.int64).chunk(2):
             job.model(input=half).sum().backward()
         job.optimizer.step()
     assert watched.milliseconds(3)["generate"] == 32
     assert [watched.size(step) for step in (1, 2, 3)] == [(ROLLOUTS, 2 * ROLLOUTS + 21)] * 3
-    for batch in prompts(1):
+    for batch in DataLoader(prompts(3).dataset, batch_sampler=sampler):
         train_step(job.model, job.optimizer, batch)
     assert watched.size(4) == (2, 8)

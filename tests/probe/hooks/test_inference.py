@@ -211,3 +211,18 @@ def test_a_compiled_model_has_steps_and_one_graph(watched, in_place):
         for batch in loader(4):
             model(batch)
     assert (watched.steps, len(graphs)) == (4, 1)
+
+
+@pytest.mark.parametrize("has_optimizer", [False, True])
+@pytest.mark.parametrize("trace", [torch.jit.trace, lambda model, _: torch.fx.symbolic_trace(model)], ids=["jit", "fx"])
+def test_tracing_a_model_is_no_batch_and_adds_no_warning(watched, trace, has_optimizer):
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Sequential(nn.Linear(WIDTH, WIDTH)))
+    optimizer = CostlySGD(model.parameters(), 0.0, watched.spend) if has_optimizer else None
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        warnings.simplefilter("error", torch.jit.TracerWarning)
+        trace(model, torch.ones(1, WIDTH))
+    for _ in range(4):
+        train_step(model, optimizer, torch.ones(BATCH, WIDTH)) if optimizer else model(torch.ones(BATCH, WIDTH))
+    assert watched.size(watched.steps) == (BATCH, 0)
+    assert {type(count) for count in watched.context.timeline.clock.counts} <= {int, float}

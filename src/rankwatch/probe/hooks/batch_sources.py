@@ -13,11 +13,12 @@ from types import CodeType, FrameType
 from typing import Any
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
 from rankwatch.base.frames import Lines
 from rankwatch.probe.context import HookContext
 from rankwatch.probe.guard import Hook
-from rankwatch.probe.timing.batch_size import batch_size
+from rankwatch.probe.timing.batch_size import batch_size, is_traced
 from rankwatch.probe.timing.batches import graph_nodes
 from rankwatch.probe.timing.call_path import UNRELATED, CallPath, Place, Role, Statement
 from rankwatch.probe.timing.line_events import line_events
@@ -69,6 +70,7 @@ class _Follower:
         self._data_lines: list[Lines] = []
         self._model = 0  # The id of the module that was last called.
         self._statement = UNRELATED
+        self._last_call = UNRELATED  # The statement that last called the model in this step.
         self._owner = 0  # The id of the frame that is running a `FETCH` statement.
         self._work_before = (0, 0)  # Graph nodes and generations when the statement began.
         self._has_fetched = self._has_called = self._has_loader = self._prepares = False
@@ -122,7 +124,7 @@ class _Follower:
         self._allowance = max(MIN_EVENTS, int((step_seconds or 0) * EVENTS_PER_SECOND))
         if seconds and self._inputs.preparing_seconds > PREPARING_SHARE * seconds:
             self._prepares = True
-        self._inputs.preparing_seconds = 0.0
+        self._inputs.preparing_seconds, self._inputs.repeats_batch, self._last_call = 0.0, False, UNRELATED
         if self._path is not None and self._path.has_changed:
             before, self._data_lines = self._data_lines, self._path.data_lines()
             self._context.report_data_lines(self._data_lines, before)
@@ -186,6 +188,8 @@ class _Follower:
 
     def _on_entry(self, frame: FrameType) -> None:
         """A module or a compiled function is being called."""
+        if is_traced():
+            return
         names = frame.f_locals
         inputs = names["args"] or names["kwargs"]
         if frame.f_code is _MODULE_CALL:
@@ -198,9 +202,13 @@ class _Follower:
         if self._path is None and not self._learn(frame):
             return
         self.lines.await_entry(False)
+        last, self._last_call = self._last_call, self._statement
+        self._inputs.repeats_batch = not self._has_fetched and last not in (UNRELATED, self._statement)
         is_new, self._has_fetched = self._has_fetched and not self._statement.is_recurrent, False
         self._statement, self._has_called = UNRELATED, True
-        self._inputs.see_model(inputs, is_new=is_new)
+        # If the script calls DDP's `forward` directly, the first module comes after DDP's hook has seen the batch.
+        if DistributedDataParallel._active_ddp_module is None:
+            self._inputs.see_model(inputs, is_new=is_new)
         is_costly = self._allowance_given - self.lines.allowance > COSTLY_FACTOR * self._allowance
         self._costly_passes = self._costly_passes + 1 if is_costly else 0
         self._renew_allowance()
@@ -226,6 +234,7 @@ class _Follower:
                 'Wrap it in rankwatch.section("data").',
             )
         self._follow()
+        self._statement = path.read(innermost).get(caller.f_lineno, UNRELATED)
         return True
 
     def _on_line(self, frame: FrameType) -> None:

@@ -26,7 +26,7 @@ from rankwatch.probe.checks.parameter_index import instances_of
 from rankwatch.probe.context import HookContext
 from rankwatch.probe.guard import Hook
 from rankwatch.probe.hooks.backward import was_built
-from rankwatch.probe.timing.batch_size import batch_size
+from rankwatch.probe.timing.batch_size import batch_size, is_traced
 from rankwatch.probe.timing.batches import MODEL_INPUT
 from rankwatch.probe.timing.buckets import (
     COUNT,
@@ -137,7 +137,7 @@ class _Inference:
         clock = timeline.clock
         if not (clock.bucket in _IN_SCRIPT or clock.bucket in (GENERATE, ROLLOUT)) or not _is_model(module):
             return False
-        if cuda.is_capturing() or torch.compiler.is_compiling():
+        if cuda.is_capturing() or torch.compiler.is_compiling() or is_traced():
             return False
         if self._check_at is None and not self._meet(module):
             return False

@@ -1,5 +1,6 @@
 """Reads the samples and tokens of a batch from its shapes. No value is read, so padding counts as tokens."""
 
+import sys
 from collections.abc import Mapping
 from functools import lru_cache
 from itertools import islice
@@ -34,7 +35,7 @@ def batch_size(batch: Any, expected: int | None = None, depth: int = 0) -> Size 
         items: Any = batch
     elif isinstance(batch, Mapping):
         items = next(([batch[key]] for key in _TOKEN_KEYS if key in batch), None) or batch.values()
-    elif hasattr(batch, "__dataclass_fields__"):
+    elif hasattr(type(batch), "__dataclass_fields__"):
         items = (getattr(batch, name, None) for name in batch.__dataclass_fields__)
     else:
         shape = getattr(batch, "shape", None)  # Such as a NumPy array.
@@ -43,6 +44,12 @@ def batch_size(batch: Any, expected: int | None = None, depth: int = 0) -> Size 
         if size := batch_size(item, expected, depth + 1):
             return size
     return None
+
+
+def is_traced() -> bool:
+    """Whether `torch.jit.trace` or FX is recording the model. Its inputs are then no batch, and have no real shape."""
+    fx = sys.modules.get("torch.fx._symbolic_trace")
+    return torch._C._is_tracing() or getattr(fx, "_is_fx_tracing_flag", False)
 
 
 def _tensor_size(tensor: torch.Tensor, expected: int | None) -> Size | None:

@@ -126,6 +126,8 @@ class Batches:
         """Set aside the time that a loader took to start or to run out, which gave no batch."""
         if self.has_rollout and is_new:  # The script may have built this loader over its rollouts.
             self._settle_rollout(trained=True)
+        if is_new and source == self.last_claimed and not self.has_generated:  # It has the id of one that was freed.
+            self.tokens_per_sample = None
         if source in self._training_sources:
             self._clock.slot.live[Live.PAST_FIRST_EPOCH] = 1
         parked = self._park_time(source, torch.is_grad_enabled())
@@ -183,6 +185,8 @@ class Batches:
                     self._add((parked.samples, parked.tokens, parked.elements))
                     if source == self.last_claimed != MODEL_INPUT:
                         self._allow_for_prefetch(parked)
+            if self._step_size == _NOTHING and self._empty_passes and not self.wants_inputs:
+                self._forget_spent_loader()
             self._parked.clear()
         self._steps += 1
         if self.synced_passes != self._usual_passes or unused != self._usual_unused:
@@ -197,6 +201,13 @@ class Batches:
     def counts(self) -> tuple[int, int, int, int, int]:
         """The counts that ranks compare to find a step mismatch, as of the last step and in the order of `Count`."""
         return *self._totals(self._steps), self._changes, self._changed_at, self.last_passes
+
+    def _forget_spent_loader(self) -> None:
+        """Count the model's inputs from here on if training goes on after its loader ran out, as under `cycle()`."""
+        parked = self._parked.get((self.last_claimed, True))
+        if parked is not None and parked.exhausted and not parked.batches:
+            self._training_sources.clear()
+            self.last_claimed = MODEL_INPUT
 
     def _claim_input(self) -> None:
         if self.has_rollout:

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import linecache
+import re
 from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import islice
@@ -12,6 +13,7 @@ from types import CodeType, FrameType
 from rankwatch.base.frames import Lines
 from rankwatch.probe.timing.dataflow import CallSite, Needs, find_flow, with_block
 
+_ESCAPE = re.compile(r"""\\(?:[\\'"]|N\{[\w -]+\}|(?!\n))""")
 Place = tuple[CodeType, int]  # A function and a line in it.
 
 
@@ -90,8 +92,9 @@ class CallPath:
             statements |= dict.fromkeys(lines, statement)
             self._sources.append(((code.co_filename, lines[0], lines[-1]), statement))
         self.has_changed = True
-        fetches = flow.fetches_inline and not in_model and not self._computes(code, flow.call)
-        statements |= dict.fromkeys(flow.call, Statement(Role.CALL, fetches, callee is None, flow.is_recurrent))
+        for lines in flow.calls:
+            fetches = flow.fetches_inline and not in_model and not self._computes(code, lines)
+            statements |= dict.fromkeys(lines, Statement(Role.CALL, fetches, callee is None, flow.is_recurrent))
         return statements
 
     def data_lines(self) -> list[Lines]:
@@ -115,7 +118,9 @@ def section_lines(frame: FrameType) -> Lines | None:
 
 def _parse(file: str) -> ast.Module | None:
     """The file's syntax tree, or None if it has no source. A notebook's cells are in `linecache`."""
+    # Parsing warns of each invalid escape in a string. So escapes are replaced, keeping every line and column.
+    source = _ESCAPE.sub(lambda found: "_" * len(found[0]), "".join(linecache.getlines(file)))
     try:
-        return ast.parse("".join(linecache.getlines(file)))
+        return ast.parse(source)
     except (SyntaxError, ValueError, RecursionError):
         return None

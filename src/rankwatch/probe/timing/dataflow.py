@@ -35,7 +35,7 @@ class Needs:
 
 @dataclass(frozen=True)
 class Flow:
-    call: range  # The lines of the statement that holds the call.
+    calls: list[range]  # The lines of the statement that holds the call, and of any that hold the very same call.
     fetches_inline: bool  # Whether the call's arguments are calls too, as in `model(next(batches))`.
     is_recurrent: bool  # Whether its result feeds its arguments in the next iteration.
     sources: list[range]  # The lines of each statement that makes its arguments.
@@ -50,14 +50,16 @@ def find_flow(tree: ast.Module, site: CallSite, callee: Needs | None) -> Flow | 
     function, statement = found
     parts = _own_parts(statement)
     calls = (node for node in _walk(parts) if isinstance(node, ast.Call))
+    targets = {statement}
     if call := next((node for node in calls if (node.end_lineno, node.end_col_offset) == site.end), None):
         parts = _arguments(call, callee)
+        targets.update(_statements_with(function or tree, ast.dump(call)))
     needed = _reads(parts) | (_shared_names(callee) if callee else _NONE)
-    tracer = _Tracer(statement, needed)
+    tracer = _Tracer(targets, needed)
     names = tracer.block((function or tree).body, _NONE)
     inline = call is not None and any(isinstance(node, ast.Call) for node in _walk(parts))
     sources = [_lines(source) for source in tracer.sources]
-    return Flow(_lines(statement), inline, tracer.is_recurrent, sources, Needs(names, function))
+    return Flow(list(map(_lines, targets)), inline, tracer.is_recurrent, sources, Needs(names, function))
 
 
 def with_block(tree: ast.Module, line: int) -> range | None:
@@ -69,8 +71,8 @@ def with_block(tree: ast.Module, line: int) -> range | None:
 class _Tracer:
     """Each method takes the names that are needed after a piece of code, and returns those needed before it."""
 
-    def __init__(self, target: ast.stmt, arguments: Names) -> None:
-        self._target, self._arguments = target, arguments
+    def __init__(self, targets: set[ast.stmt], arguments: Names) -> None:
+        self._targets, self._arguments = targets, arguments
         self.sources: set[ast.stmt] = set()
         self.is_recurrent = False
 
@@ -97,7 +99,7 @@ class _Tracer:
         """A simple statement, or the header of a compound one."""
         replaced, changed = _writes(statement)
         kept = frozenset(name for name in needed if not _is_in(name, replaced))
-        if statement is self._target:
+        if statement in self._targets:
             self.is_recurrent |= kept != needed
             return kept | self._arguments
         if not any(_is_in(name, replaced | changed) for name in needed):
@@ -113,6 +115,14 @@ def _locate(parent: ast.AST, line: int, function: Function | None) -> tuple[Func
             inner = statement if isinstance(statement, Function) else function
             return _locate(statement, line, inner) or (function, statement)
     return None
+
+
+def _statements_with(parent: ast.AST, call: str) -> Iterator[ast.stmt]:
+    """The statements that hold a call with this `ast.dump`, such as one under `no_sync` and one outside it."""
+    for statement in (each for block in _blocks(parent) for each in block if not isinstance(each, _DEFINITIONS)):
+        if any(isinstance(node, ast.Call) and ast.dump(node) == call for node in _walk(_own_parts(statement))):
+            yield statement
+        yield from _statements_with(statement, call)
 
 
 def _blocks(node: ast.AST) -> list[list[ast.stmt]]:

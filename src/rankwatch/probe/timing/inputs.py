@@ -25,12 +25,14 @@ class Inputs:
         self.feeds_forward: Callable[[], bool | None] = lambda: True
         self.on_first_rollout: Callable[[], object] = lambda: None
         self.on_forward: Callable[[], object] | None = None
+        self.repeats_batch = False  # Whether another line has given this step's model the same batch.
 
     def begin_making(self) -> None:
         """Begin a statement that makes an input of the forward pass."""
         timeline = self._timeline
         if timeline.clock.bucket in (WORK, GAP) and get_ident() == timeline.thread:
             self._begin_pass()
+            self.repeats_batch = False
             self._before_making = timeline.here()
             timeline.clock.switch(MAKING, DATA)
 
@@ -74,7 +76,7 @@ class Inputs:
         timeline, batches = self._timeline, self._timeline.batches
         self.end_making()
         size = batch_size(inputs)
-        if timeline.lacks_batch():
+        if timeline.lacks_batch() and not self.repeats_batch:
             timeline.begin_forward(size)
         if batches.wants_inputs and torch.is_grad_enabled():
             batches.input_size = size

@@ -119,6 +119,8 @@ class Timeline:
         self.clock.switch(*self._around_fetch or (GAP, OTHER))
         self.batches.park_overhead(source, exhausted=exhausted, is_new=is_new)
         self.exhausted_after = self.steps if exhausted else None
+        if exhausted and self.review_at != NEVER:  # The batches may come from elsewhere after this.
+            self.review_at = self.steps + 1
 
     def lacks_batch(self) -> bool:
         """Whether a model that is called at this point has an input that came from no `DataLoader`."""
