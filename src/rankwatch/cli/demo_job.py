@@ -131,8 +131,8 @@ def main() -> None:
     post_every = POST_EVERY_STEPS.get(schedule.fault)
     data.read_seconds = READ_SECONDS if post_every else 0.0
     loader = DataLoader(data, BATCH, sampler=sampler)
-    if schedule.fault == "advice-taken":  # Workers are forked, since the data set's lock can't be pickled.
-        loader = DataLoader(data, BATCH, sampler=sampler, num_workers=2, multiprocessing_context="fork")
+    if schedule.fault == "advice-taken":  # The worker is forked, since the data set's lock can't be pickled.
+        loader = DataLoader(data, BATCH, sampler=sampler, num_workers=1, multiprocessing_context="fork")
     leak_bytes, kept, kept_bytes = min(LEAK_BYTES, psutil.virtual_memory().available // 4), [], 0
     step, told, planted = 0, 0, False
     for epoch in itertools.count():
