@@ -213,6 +213,16 @@ def test_a_second_pass_over_the_same_batch_adds_no_samples(watched, job):
     assert [watched.size(step) for step in range(1, STEPS + 1)] == [(BATCH, 0)] * STEPS
 
 
+def test_a_batch_is_data_though_a_reference_pass_without_gradients_takes_it_first(watched, job):
+    for _ in range(STEPS):
+        x = job.get_batch()
+        with torch.no_grad():
+            reference = job.model(x)
+        (job.model(x) - reference).sum().backward()
+        job.optimizer.step()
+    assert (watched.milliseconds(STEPS), watched.size(STEPS)) == (PLAIN | {"forward": 4}, (BATCH, 0))
+
+
 def test_an_evaluation_written_out_in_the_loop_is_eval(watched, job):
     for _ in range(STEPS):
         x = job.get_batch()

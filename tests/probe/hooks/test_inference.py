@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import sys
 import warnings
 
 import pytest
@@ -226,3 +227,21 @@ def test_tracing_a_model_is_no_batch_and_adds_no_warning(watched, trace, has_opt
         train_step(model, optimizer, torch.ones(BATCH, WIDTH)) if optimizer else model(torch.ones(BATCH, WIDTH))
     assert watched.size(watched.steps) == (BATCH, 0)
     assert {type(count) for count in watched.context.timeline.clock.counts} <= {int, float}
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="lines are followed from Python 3.11 on")
+def test_an_evaluation_with_no_loader_does_not_use_up_the_search_for_the_training_loop(watched, capfd):
+    model = Model(0.002, 0.004, watched.spend)
+    with torch.no_grad():
+        for _ in range(30):
+            model(torch.ones(BATCH, WIDTH))
+    assert capfd.readouterr().err.count("in a job with no optimizer") == 1
+
+    def get_batch():
+        watched.time.sleep(0.001)
+        return torch.ones(BATCH, WIDTH)
+
+    optimizer = CostlySGD(model.parameters(), 0.008, watched.spend)
+    for _ in range(4):
+        train_step(model, optimizer, get_batch())
+    assert watched.milliseconds(4) == {"data": 1, "forward": 2, "backward": 4, "optimizer": 8}

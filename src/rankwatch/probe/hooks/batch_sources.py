@@ -118,6 +118,11 @@ class _Follower:
     def _review(self) -> None:
         """After a step: decide whether to follow the next one, and recover if this one was lost."""
         timeline = self._timeline
+        if timeline.on_training is not None:  # A search looks for a call with gradients on, which inference lacks.
+            timeline.review_at = REVIEW_STEPS
+            if timeline.steps >= REVIEW_STEPS:
+                self._give_up("in a job with no optimizer")
+            return
         (step, at), self._reviewed = self._reviewed, (timeline.steps, timeline.clock.at)
         seconds = timeline.clock.at - at if 0 < step < timeline.steps else None
         step_seconds = seconds and seconds / (timeline.steps - step)
@@ -165,7 +170,8 @@ class _Follower:
         self.lines.stop()
         timeline.review_at = NEVER
         if not timeline.batches.last_claimed and "data" not in self._context.info.sections:
-            count = "" if self._inputs.is_wrapped else ", and report its size with rankwatch.count()"
+            has_size = self._inputs.is_wrapped or timeline.on_training is not None
+            count = "" if has_size else ", and report its size with rankwatch.count()"
             self._context.say_once(
                 "unseen-batches",
                 f"can't time the code that makes the batches ({reason}), so it counts as forward or other. "

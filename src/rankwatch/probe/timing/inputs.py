@@ -7,7 +7,19 @@ import torch
 
 from rankwatch.probe.timing.batch_size import batch_size
 from rankwatch.probe.timing.batches import MODEL_INPUT
-from rankwatch.probe.timing.buckets import DATA, EVAL, FORWARD, GAP, GENERATE, MAKING, OTHER, ROLLOUT, STARTUP, WORK
+from rankwatch.probe.timing.buckets import (
+    DATA,
+    EVAL,
+    FETCH,
+    FORWARD,
+    GAP,
+    GENERATE,
+    MAKING,
+    OTHER,
+    ROLLOUT,
+    STARTUP,
+    WORK,
+)
 from rankwatch.probe.timing.timeline import Resume, Timeline
 
 HABIT_STEPS = 3  # Generation in this many steps in a row is part of training, whatever becomes of its result.
@@ -25,7 +37,7 @@ class Inputs:
         self.feeds_forward: Callable[[], bool | None] = lambda: True
         self.on_first_rollout: Callable[[], object] = lambda: None
         self.on_forward: Callable[[], object] | None = None
-        self.repeats_batch = False  # Whether another line has given this step's model the same batch.
+        self.repeats_batch = False  # Whether the model's next input is the batch that it was last given.
 
     def begin_making(self) -> None:
         """Begin a statement that makes an input of the forward pass."""
@@ -69,8 +81,9 @@ class Inputs:
             if is_new:
                 timeline.batches.count_input()
             self._take(inputs)
-            if not torch.is_grad_enabled():
-                timeline.clock.move(MAKING, EVAL)
+            if not torch.is_grad_enabled():  # It becomes `eval`, unless a backward pass follows on this batch.
+                timeline.clock.move(MAKING, FETCH)
+                self.repeats_batch = True  # So that a wrapper's hook doesn't set it aside at once.
 
     def _take(self, inputs: object) -> None:
         timeline, batches = self._timeline, self._timeline.batches
