@@ -58,7 +58,9 @@ def test_the_combined_gain_is_that_of_the_job_with_every_change(seed):
     report = job.report()
     assert {advice.kind for advice in report.advice} == {"input", "checkpoint", "python"}
     assert sorted(report.advice, key=lambda advice: -advice.speedup_ratio) == list(report.advice)
-    assert report.combined_speedup_ratio == pytest.approx(job.seconds / Steps(seed, other=0).seconds, rel=0.02)
+    assert report.combined_speedup_ratio == pytest.approx(
+        job.seconds / Steps(seed, other=0, data=0.003).seconds, rel=0.02
+    )
     assert report.combined_speedup_ratio > 1.05 * np.prod([advice.speedup_ratio for advice in report.advice])
 
 

@@ -22,7 +22,7 @@ def loader(**settings):
 def test_input_asks_for_the_workers_that_keep_up_and_names_the_line():
     job = Steps(data=0.21)
     advice = job.only(loader(), sampled((5, "decode()", Activity.LOADING, 0.6), cores=32, busy_cores=4))
-    gains(advice, "input", job, Steps())
+    gains(advice, "input", job, Steps(data=0.003))
     assert (advice.where, advice.source, advice.ranks) == (at(5), "decode()", ())
     assert "num_workers=3" in advice.change
     assert "28.0 of the node's 32 cores" in advice.summary
@@ -48,9 +48,14 @@ def test_a_prefetching_thread_counts_as_one_worker():
     assert (advice.where, "num_workers=3" in advice.change) == (at(3), True)
 
 
+def test_taking_batches_from_workers_that_keep_up_is_no_reason_for_more():
+    node = sampled((8, "for batch in loader:", Activity.RECEIVING, 0.1))
+    assert Steps(data=0.012).report(loader(num_workers=2), node).advice == ()
+
+
 def test_input_gains_no_more_than_the_free_cores_allow():
     job = Steps(data=0.2)
-    assert job.only(loader(), sampled(cores=8, busy_cores=4)).speedup_ratio == pytest.approx(2, rel=0.01)
+    assert job.only(loader(), sampled(cores=8, busy_cores=4)).speedup_ratio == pytest.approx(0.3 / 0.153, rel=0.01)
     assert "num_workers" not in job.only(loader(), sampled(cores=4, busy_cores=3.9)).change
 
 

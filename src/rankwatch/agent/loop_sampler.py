@@ -181,7 +181,7 @@ def _aside_in_forward_seconds(counts: Counts, samples: int, spent: Sequence[floa
     """
     seconds = spent[Column.SECONDS]
     share = {each: sum(n for (_, own), n in counts.items() if own is each) / samples for each in Activity}
-    loading = share[Activity.LOADING] + share[Activity.SAMPLER] + share[Activity.MAKING]
+    loading = sum(share[each] for each in (Activity.LOADING, Activity.RECEIVING, Activity.SAMPLER, Activity.MAKING))
     data = max(_seconds(spent, Phase.DATA) - seconds * loading, 0.0)
     named = _seconds(spent, Phase.OTHER, Phase.EVAL, Phase.CHECKPOINT, Phase.GENERATE) + data
     unfinished = max(WINDOW_SECONDS - seconds, 0.0)  # The phases of a step that is still running are unknown.

@@ -80,6 +80,7 @@ class Activity(str, Enum):
     TRAINING = "training"  # In the model, autograd, the optimizer or the compiler.
     UPKEEP = "upkeep"  # Work between phases that training needs: clipping, `zero_grad`, the scheduler.
     LOADING = "loading"  # In a `DataLoader`, on the training thread.
+    RECEIVING = "receiving"  # Taking over the tensors of a batch that a loader worker has finished.
     MAKING = "making"  # In a statement of the loop that makes the batch, outside any `DataLoader`.
     WORKER = "worker"  # In a loader worker, or on a thread of the script that makes batches.
     SAMPLER = "sampler"  # In code that a `DataLoader` calls to choose its indices, or as an epoch starts.

@@ -15,6 +15,9 @@ HEADROOM = 1.25  # Batches vary in cost, so workers that only just keep up still
 MAX_WORKERS = 32  # For each rank. More than this exhaust memory and file descriptors before they help.
 WORTH_WORKERS = 0.5  # If the free cores let workers remove less of the wait than this, the work itself has to go.
 IDLE_SHARE = 0.5  # With no loader, threads that are busy for more of the time than this count as workers.
+# What taking a batch from a worker costs a job that has none yet. Two small tensors took 1.6 ms at best, and 4.4 ms in
+# the median on a busy machine. On a GPU, the thread that pins memory does it.
+RECEIVE_SECONDS = 0.003
 _IN_LOOP = (Activity.MAKING, Activity.SCRIPT)
 
 
@@ -22,7 +25,8 @@ def advise(evidence: Evidence) -> Proposal | None:
     if not evidence.recurs(Part.INPUT):
         return None
     share = 1 - shuffling_share(evidence, Part.INPUT)
-    if not (waited := evidence.seconds(Part.INPUT) * share):
+    # Taking a finished batch from a worker costs the same however many workers there are.
+    if (waited := evidence.seconds(Part.INPUT) * share - evidence.sampled_seconds(Activity.RECEIVING)) <= 0:
         return None
     loader = _slow_loader(evidence, waited)
     workers = (
@@ -40,7 +44,8 @@ def advise(evidence: Evidence) -> Proposal | None:
     summary = f"Waiting for batches takes {per_step(evidence, waited)}{on_ranks(ranks)}."
     if loader is not None:
         summary += f" The loader has {plural(workers, 'worker') if workers else 'no workers'}{cores}."
-    if saved < WORTH_WORKERS * waited:
+    adds_workers = saved >= WORTH_WORKERS * waited
+    if not adds_workers:
         saved = waited
         change = "# More workers wouldn't help here. Do this work once, before training, and load its result."
     elif evidence.is_from_steps:
@@ -53,8 +58,11 @@ def advise(evidence: Evidence) -> Proposal | None:
         change = loader_call(evidence, num_workers=wanted, persistent_workers=True)
         if loader.is_iterable and workers < 2 <= wanted:
             change += "\n# Give each worker its own shard, with torch.utils.data.get_worker_info()."
+    if adds_workers and not (workers or evidence.on_gpus or evidence.is_from_steps):
+        accumulation = evidence.script.accumulation
+        saved -= RECEIVE_SECONDS * evidence.path.steps * (accumulation.passes if accumulation else 1)
     return Proposal(
-        removes={Part.INPUT: share * saved / waited},
+        removes={Part.INPUT: max(saved, 0.0) / evidence.seconds(Part.INPUT)},
         ranks=ranks,
         where=_line(evidence, loader, waited),
         summary=summary,

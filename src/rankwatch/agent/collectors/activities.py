@@ -59,6 +59,8 @@ def _library_activity(frames: Frames) -> Activity | None:
     """The activity, if the part of torch that the stack passes through shows it."""
     loader = next((index for index, frame in enumerate(frames) if stacks.waits_for_loader((frame,))), None)
     if loader is not None:
+        if _passes(frames[:loader], ("/torch/multiprocessing/reductions.py",)):
+            return Activity.RECEIVING
         is_sampler = frames[loader].function in _EPOCH_FUNCTIONS and where_of(frames[:loader]) is not None
         return Activity.SAMPLER if is_sampler else Activity.LOADING
     if _passes(frames, ("/torchmetrics/",)):  # Its metrics are modules too.

@@ -74,7 +74,7 @@ class _Script:
         self._loaders: dict[int, LoaderFacts] = {}  # By the id of the index sampler, which a loader's iterators share.
         self._training: LoaderFacts | None = None
         self._training_source = self._last_source = self._model = 0
-        self._fetch_seconds = 0.0  # Of the second batch of an epoch, which stands for an ordinary one.
+        self._fetch_seconds = 0.0  # Of an epoch's second batch, which with no workers is an ordinary one.
         self._passes: list[_Pass] = []  # Of the step being observed.
         self._passes_step = self._reads = 0
         self._steps: deque[Accumulation] = deque(maxlen=KEPT_STEPS)
@@ -132,7 +132,7 @@ class _Script:
             return
         if position == 0:
             timeline.clock.counts[EPOCH_START_SECONDS] += max(seconds - self._fetch_seconds, 0.0)
-        elif position == 1:
+        elif position == 1 and not (self._training and self._training.num_workers):
             self._fetch_seconds = seconds
         if self._may_read() and (tensors := sequences_in(batch)):
             self._batch = tuple(tensors[0].shape[:2]), padding_of(tensors)
