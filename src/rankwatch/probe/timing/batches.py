@@ -124,6 +124,8 @@ class Batches:
 
     def park_overhead(self, source: int, *, exhausted: bool, is_new: bool) -> None:
         """Set aside the time that a loader took to start or to run out, which gave no batch."""
+        if is_new and source == self.last_claimed:  # Another trainer's loader has got the id of a freed one.
+            self.tokens_per_sample = None
         if self.has_rollout and is_new:  # The script may have built this loader over its rollouts.
             self._settle_rollout(trained=True)
         if is_new and source == self.last_claimed and not self.has_generated:  # It has the id of one that was freed.
