@@ -128,8 +128,6 @@ class Batches:
             self.tokens_per_sample = None
         if self.has_rollout and is_new:  # The script may have built this loader over its rollouts.
             self._settle_rollout(trained=True)
-        if is_new and source == self.last_claimed and not self.has_generated:  # It has the id of one that was freed.
-            self.tokens_per_sample = None
         if source in self._training_sources:
             self._clock.slot.live[Live.PAST_FIRST_EPOCH] = 1
         parked = self._park_time(source, torch.is_grad_enabled())
