@@ -48,7 +48,7 @@ ROUND_RANKS_PER_SECOND, WEIGHTS_IN_A_ROUND = 256, 16  # As in the probe.
 STACK_REQUEST_SECONDS = 1.0  # Eight dumps by py-spy, and the ranks' own accounts.
 CULPRIT_LINE, VICTIM_LINE = Frame("/src/loader.py", 88, "read_shard"), Frame("/src/train.py", 140, "main")
 TORCH_FRAMES = tuple(Frame("/lib/site-packages/torch/nn/modules/module.py", line, "_call_impl") for line in range(30))
-BRIEF = {"gpus": (), "links": (), "is_brief": True}
+NO_HARDWARE = {"gpus": (), "links": (), "omits_hardware": True}
 
 _decode_reply = msgspec.msgpack.Decoder(Reply).decode
 
@@ -93,7 +93,7 @@ class Agent:
     def __init__(self, training, number):
         self.training, self.first = training, number * GPUS
         self.console = []
-        self._sent_step, self._hardware_at, self._is_brief = 0, 0.0, False
+        self._sent_step, self._hardware_at, self._omits_hardware = 0, 0.0, False
         self._requests = {}  # By id: a request, and when its answer is ready.
         numbers = range(self.first, self.first + GPUS)
         report = NodeReport(
@@ -123,14 +123,14 @@ class Agent:
             rank["newest"] = _record(totals[job.step][index], job.step) if job.step and not steps else None
             rank["checks"] = [check for step in rounds for check in _round(step, rank["rank"])]
         self._report["answers"] = [self._answer(request) for request, at in self._requests.values() if now >= at]
-        self._is_brief = now < self._hardware_at
-        return msgspec.msgpack.encode(self._report | (BRIEF if self._is_brief else {}))
+        self._omits_hardware = now < self._hardware_at
+        return msgspec.msgpack.encode(self._report | (NO_HARDWARE if self._omits_hardware else {}))
 
     def take(self, reply, now):
         new = [request for request in reply.requests if request.id not in self._requests]
         self.console += [request.text for request in new if isinstance(request, PrintLine)]
         self._requests = {each.id: self._requests.get(each.id, (each, now + _seconds(each))) for each in reply.requests}
-        self._hardware_at = min(self._hardware_at if self._is_brief else math.inf, now + reply.hardware_seconds)
+        self._hardware_at = min(self._hardware_at if self._omits_hardware else math.inf, now + reply.hardware_seconds)
         for rank, info in zip(self._report["ranks"], self._infos, strict=True):
             rank["info"] = info if reply.needs_info else None
 

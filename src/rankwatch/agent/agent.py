@@ -118,16 +118,16 @@ class Agent:
             ranks.append(replace(report, gpu=gpu, memory=memory))
         node = settings.node or socket.gethostname()
         now = time.monotonic()
-        is_brief = now < self._hardware_at and not ended and not any(rank.ending for rank in ranks)
+        omits_hardware = now < self._hardware_at and not ended and not any(rank.ending for rank in ranks)
         node_report = NodeReport(
             node=node,
             agent=self._name,
             ranks=tuple(ranks),
-            gpus=() if is_brief else cards.readings,
+            gpus=() if omits_hardware else cards.readings,
             no_gpus=cards.problem,
             memory=read_node_memory(),
-            links=() if is_brief else self._links.latest(now),
-            is_brief=is_brief,
+            links=() if omits_hardware else self._links.latest(now),
+            omits_hardware=omits_hardware,
             answers=self._requests.answers(),
             captures=self._captures.waiting(),
             samples=self._sampler.undelivered(list(self._ranks.views.values()), ranks, cards),
@@ -140,7 +140,7 @@ class Agent:
         reply = link.send(self._log.attach(node_report, settings))
         if reply is not None:
             self._log.answered(reply)
-            self._hardware_at = min(self._hardware_at if is_brief else math.inf, now + reply.hardware_seconds)
+            self._hardware_at = min(self._hardware_at if omits_hardware else math.inf, now + reply.hardware_seconds)
             self._ranks.delivered(reply)
             self._outage_reporter.note_hub_is_back()
             self._captures.delivered()

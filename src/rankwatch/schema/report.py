@@ -147,7 +147,7 @@ class NodeReport(Message, frozen=True, kw_only=True):
     no_gpus: str | None = None  # Why there are no GPU readings.
     memory: NodeMemory | None = None
     links: tuple[Link, ...] = ()
-    is_brief: bool = False  # The report omits GPUs and links, and the hub keeps their last readings.
+    omits_hardware: bool = False  # The report omits GPUs and links, and the hub keeps their last readings.
     answers: tuple[AnyAnswer, ...] = ()  # Each is sent until a reply no longer has its request.
     captures: tuple[Capture, ...] = ()
     samples: NodeSamples | None = None  # For advice. Only when they have changed, or the hub may lack them.

@@ -76,7 +76,7 @@ class Job:
         if self.attempt.trains:
             own = [without_steps(rank) if ranks[rank.rank].info.infers else rank for rank in own]
         self.nodes[report.agent] = Node.of(report, own, self.nodes.get(report.agent), now)
-        if all(known) and not report.is_brief:
+        if all(known) and not report.omits_hardware:
             self.awaited_agents.discard(report.agent)
         if report.samples is not None:
             self.totals.keep_samples(report.agent, report.samples)

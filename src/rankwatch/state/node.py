@@ -22,7 +22,7 @@ class Node:
     @classmethod
     def of(cls, report: NodeReport, ranks: list[RankReport], before: "Node | None", now: float) -> "Node":
         """The node after a report. `ranks` are those of its ranks that are in the current attempt."""
-        read = before.report if report.is_brief and before else report  # A brief report has no hardware readings.
+        read = before.report if report.omits_hardware and before else report
         return cls(
             structs.replace(report, ranks=(), answers=(), captures=(), gpus=read.gpus, links=read.links),
             now,

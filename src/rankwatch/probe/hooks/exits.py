@@ -27,7 +27,7 @@ def install(context: HookContext, hook: Hook) -> None:
     exits = _Exits(context)
     context.has_failed = exits.has_failed
     context.on_fork.append(exits.forget_status)
-    context.background_tasks.append(exits.notice_script_end)
+    context.background_tasks.append(hook.guarded(exits.notice_script_end))
     hook.bracket(sys, "exit", exits.before_exit)
     hook.bracket(os, "_exit", exits.before_abrupt_exit)
     hook.bracket(sys, "excepthook", exits.before_traceback)
