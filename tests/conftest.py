@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from support.jobs import Jobs
@@ -7,6 +8,9 @@ for name in [name for name in os.environ if name.startswith("RANKWATCH_")]:
     del os.environ[name]
 
 collect_ignore = ["stacks"]  # They need the frameworks of `make test-stacks`, which names the folder.
+# A shell starts a background command with SIGINT ignored, and the jobs that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
 _skipped = []
 
 

@@ -10,6 +10,7 @@ import pytest
 
 from rankwatch.runs import step_log
 from rankwatch.schema.measurements import FORMAT_1_COLUMNS, SAVED_COLUMNS
+from rankwatch.schema.phases import STEP_PHASES
 from rankwatch.schema.slot import Column
 from rankwatch.state.window import Row
 
@@ -149,9 +150,9 @@ def test_the_first_release_can_read_an_entry(tmp_path, format_1):
     step_log.StepLog(tmp_path / "steps").append([entry(1)])
     content = (tmp_path / "steps").read_bytes()
     assert struct.unpack("<I", content[:4]) == (len(content) - 4,)
-    assert msgspec.msgpack.decode(content[4:], type=ReleasedEntry) == ReleasedEntry(
-        1, 1, 1.0, 4, np.ones((4, 11), "<f4").tobytes()
-    )
+    values = np.ones((4, 11), "<f4")
+    values[:, -1] += sum(phase.value not in FORMAT_1_COLUMNS for phase in STEP_PHASES)  # Newer phases go to `other`.
+    assert msgspec.msgpack.decode(content[4:], type=ReleasedEntry) == ReleasedEntry(1, 1, 1.0, 4, values.tobytes())
 
 
 def test_merging_holds_only_a_small_part_of_the_log_in_memory(tmp_path, format_1):

@@ -46,7 +46,8 @@ class Rank:
 
     def tick(self, seconds=STEP_SECONDS):
         """Let time pass, and report as the agent does."""
-        self.watched.time.sleep(seconds)
+        with rankwatch.section("idle"):  # Unnamed, so much time between steps would be a finding.
+            self.watched.time.sleep(seconds)
         self._reader.collect()
         self.reports.append(
             RankReport(
