@@ -29,7 +29,7 @@ def test_phases_are_within_3_ms_of_the_truth(jobs, wrapper):
     for rank in (0, 1):
         truth = job.saved(f"rank-{rank}")
         measured = {s.labels["phase"]: s.value / STEPS for s in metrics.all("phase_seconds_total", rank=rank)}
-        true = {phase: truth[phase] / STEPS for phase in measured}
+        true = {phase: truth.get(phase, 0.0) / STEPS for phase in measured}  # It has no `generate` or `overlap`.
         print(wrapper, rank, {phase: round((measured[phase] - true[phase]) * 1e3, 2) for phase in measured})
         # FSDP waits inside the passes, so the script's stopwatch gives only the sum of those three phases.
         together = [PASSES] if wrapper == "fsdp" else [[phase] for phase in PASSES]
