@@ -130,6 +130,12 @@ class _Tracing(LineEvents):
 
     _turn = 0
 
+    def __init__(self, on_line: OnFrame, on_entry: OnFrame, on_overrun: Callable[[], object]) -> None:
+        super().__init__(on_line, on_entry, on_overrun)
+        # One bound method, kept for good. Python may collect garbage between reading the trace function and calling
+        # it. If a callback or finalizer then turns tracing off, a method that only Python held is used after its free.
+        self._trace = self._call
+
     def is_intact(self) -> bool:
         """Tracing stays off if a frame outlives its call, as when a traceback holds it."""
         frame: FrameType | None = sys._getframe(1)
@@ -137,15 +143,15 @@ class _Tracing(LineEvents):
             if isinstance(mark := frame.f_trace, _ResumeOnReturn) and mark.turn == self._turn:
                 return True
             frame = frame.f_back
-        return sys.gettrace() == self._call
+        return sys.gettrace() is self._trace
 
     def resume(self, turn: int) -> None:
         # A debugger may have taken over during the call.
         if turn == self._turn and get_ident() == self._thread and sys.gettrace() is None:
-            sys.settrace(self._call)
+            sys.settrace(self._trace)
 
     def _attach(self) -> bool:
-        if sys.gettrace() not in (None, self._call):
+        if sys.gettrace() not in (None, self._trace):
             return False
         self._turn += 1
         callee = None
@@ -158,12 +164,12 @@ class _Tracing(LineEvents):
         if self._codes and callee is not None and not callee.f_code.co_flags & _RESUMABLE:
             callee.f_trace = _ResumeOnReturn(self, self._turn)
         else:
-            sys.settrace(self._call)
+            sys.settrace(self._trace)
         return True
 
     def _detach(self) -> None:
         self._turn += 1
-        if sys.gettrace() == self._call:
+        if sys.gettrace() is self._trace:
             sys.settrace(None)
 
     def _call(self, frame: FrameType, _event: str, _argument: object) -> Any:
@@ -209,6 +215,8 @@ class _ResumeOnReturn:
 
 
 def line_events(on_line: OnFrame, on_entry: OnFrame, on_overrun: Callable[[], object]) -> LineEvents:
-    """The implementation for this Python. On 3.10, it never starts."""
-    kind = {(3, 10): LineEvents, (3, 11): _Tracing}.get(sys.version_info[:2], _Monitoring)
+    """The implementation for this Python. Before 3.11.1, it never starts."""
+    # 3.11.0 frees a frame while it is still the current one, so `_ResumeOnReturn` would run on top of a dead frame.
+    version = tuple(sys.version_info[:3])
+    kind = LineEvents if version < (3, 11, 1) else _Tracing if version < (3, 12) else _Monitoring
     return kind(on_line, on_entry, on_overrun)
