@@ -25,7 +25,7 @@ TOOLS = ("plain", "rankwatch", "traceml", "torch.profiler")
 MONITORS = ("rankwatch", "traceml")
 BURST_STEPS = 200
 STEADY_STEPS, SLOW_STEPS = 30_000, 80  # While the monitors' own processes are measured.
-WARM_UP_STEPS = 200  # Until rankwatch has sampled the job's past, which it does once in 10 minutes.
+WARM_UP_STEPS = 200  # Until rankwatch has taken the stack samples with which every job begins.
 MEASURES = {  # Each one's scale and unit, and its target as a share of TraceML's.
     "step": (1e6, "µs", 1 / 5),
     "start": (1, "s", 1 / 10),

@@ -16,4 +16,5 @@ while not received:
     model(torch.randn(2, 4)).square().mean().backward()
     optimizer.step()
     optimizer.zero_grad()
-    time.sleep(0.02)
+    with rankwatch.section("pause"):  # Unnamed, most of a step would be `other`, which is a finding.
+        time.sleep(0.02)
