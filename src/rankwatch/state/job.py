@@ -104,7 +104,6 @@ class Job:
         agents = self.peer_groups.agents
         self.nodes = {agent: node for agent, node in self.nodes.items() if agent in agents or node.is_fresh(now)}
         rows = self._complete_rows(final=final)
-        self.totals.critical_path.add_rows(rows)
         seconds = [float(np.fmax.reduce(row.values[:, Column.SECONDS], initial=0)) * row.steps for row in rows]
         part_seconds, unjudged = max(BACKLOG_PART_SECONDS, sum(seconds) / MAX_BACKLOG_PARTS), 0.0
         for row, taken in zip(rows, seconds, strict=True):
@@ -298,9 +297,7 @@ class Job:
 
     def _begin(self, attempt: Attempt) -> None:
         """Replace the current attempt. Its ranks are absent until their new processes report."""
-        rows = self._complete_rows(final=True)
-        self.totals.critical_path.add_rows(rows)
-        for row in rows:
+        for row in self._complete_rows(final=True):
             self._count_row(row)
             self._last_rows.append(row)
         self._count_work()
@@ -320,11 +317,14 @@ class Job:
         self._step_times = self._peer_groups = None
 
     def _complete_rows(self, *, final: bool) -> list[Row]:
+        """Take the newly complete rows from the aligner, and add them to the critical path."""
         is_profiled, earlier_steps = self.peer_groups.is_profiled, self.attempt.earlier_steps
-        return [
+        rows = [
             replace(row, earlier_steps=earlier_steps, profiled=is_profiled(row.step - row.steps + 1, row.step))
             for row in self.aligner.advance(self.now, final=final, drifting=self.peer_groups.infers)
         ]
+        self.totals.critical_path.add_rows(rows)
+        return rows
 
     def _count_row(self, row: Row) -> None:
         self.totals.add(row)
