@@ -10,6 +10,12 @@ A reader is a module in this folder. It is found by listing the folder, and defi
   what is wrong, such as a missing column.
 
 If several readers accept a path, the first in the order of their file names reads it.
+
+A reader of files that may lie among others in a folder defines these in place of `accepts` and `read`:
+
+- `recognizes(start) -> bool`: whether a file that starts with this text is its kind. The text is already unpacked.
+- `read_files(paths) -> Analysis`, which gets all the files of its kind at once.
+- `SOURCE`, a few words that name those files in a joint verdict.
 """
 
 from dataclasses import dataclass
@@ -18,6 +24,9 @@ from types import ModuleType
 
 from rankwatch.base.errors import InputError
 from rankwatch.base.plugins import modules_with
+from rankwatch.detectors.postmortem.verdict import one_verdict
+from rankwatch.readers.files import files_in
+from rankwatch.readers.folders import sort_files
 from rankwatch.schema.advice import AdviceReport
 from rankwatch.schema.finding import Finding
 
@@ -37,6 +46,10 @@ def analyze(path: Path) -> Analysis:
             if reader.accepts(path):
                 analysis: Analysis = reader.read(path)
                 return analysis
+        sorted_files, _ = sort_files(files_in(path) if path.is_dir() else [path])
+        if parts := {reader.SOURCE: reader.read_files(paths) for reader, paths in sorted_files.items()}:
+            findings = one_verdict({source: part.findings for source, part in parts.items()})
+            return Analysis(findings, tuple(note for part in parts.values() for note in part.notes))
         problem = _problem_with(path, readers)
     except OSError as error:
         raise InputError(f"can't read {error.filename or path}: {error.strerror}") from None
