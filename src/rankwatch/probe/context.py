@@ -31,6 +31,7 @@ from rankwatch.probe.imports import ImportWatcher
 from rankwatch.probe.slot import SlotWriter
 from rankwatch.probe.timing.inputs import Inputs
 from rankwatch.probe.timing.timeline import Timeline
+from rankwatch.probe.traffic import Traffic
 from rankwatch.profiling.ranges import Ranges
 from rankwatch.schema.rank import BlindSpot, RankInfo
 from rankwatch.schema.settings import Settings
@@ -100,6 +101,7 @@ class HookContext:
         self.timeline = Timeline(self.slot, self._chores)
         self.inputs = Inputs(self.timeline)
         self.checks = Checks(self.timeline, lambda: self.info, self.new_hook("checks"))
+        self.traffic = Traffic(self.timeline)
         self.topology = Topology()
         self.groups = Groups(self.slot, lambda groups: self.update_info(groups=groups))
         self._said: set[str] = set()

@@ -25,6 +25,10 @@ MEASUREMENTS = (
     Measurement("runtime_in_data_seconds"),  # How much of those two is in the phase `data`.
     Measurement("runtime_in_other_seconds"),  # And in the phase `other`.
     Measurement("epoch_start_seconds"),  # In starting and ending the training loader's epochs. It is also in `data`.
+    # The bytes of collectives times their `bus_factor`, by what their transfer may overlap with.
+    Measurement("blocking_bus_bytes"),  # Nothing.
+    Measurement("gradient_bus_bytes"),  # The backward pass, as DDP's buckets do.
+    Measurement("async_bus_bytes"),  # Any part of the step.
 )
 
 # What run folders of format 1 hold. They don't list their columns, so these two must never change.

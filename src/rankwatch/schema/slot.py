@@ -1,8 +1,8 @@
 """The layout of the slot: a memory-mapped file that one rank writes and its node's agent reads.
 
-It is an array of doubles followed by a JSON text. The doubles are the live fields, the sequence number of each process
-group, the seconds of each section, a ring buffer of step records, and a ring buffer of checks. Times are
-CLOCK_MONOTONIC.
+It is an array of doubles followed by a JSON text. The doubles are the live fields, the bytes of each kind of
+collective, the sequence number of each process group, the seconds of each section, a ring buffer of step records, and a
+ring buffer of checks. Times are CLOCK_MONOTONIC.
 """
 
 from collections.abc import Iterable, Sequence
@@ -11,6 +11,7 @@ from typing import Final
 
 from rankwatch.base.process import ProcessId
 from rankwatch.schema.checks import RING_DOUBLES
+from rankwatch.schema.collectives import COLLECTIVES
 from rankwatch.schema.ending import Failure
 from rankwatch.schema.measurements import MEASUREMENTS, measurement_index
 from rankwatch.schema.phases import OWN_PHASES, STEP_PHASES
@@ -80,7 +81,8 @@ RECORD_NAMES = (
     *(f"{phase.value}.host_ahead" for phase in OWN_PHASES),
 )
 
-SEQUENCES_AT = Live.SIZE
+COLLECTIVE_BYTES_AT = Live.SIZE
+SEQUENCES_AT = COLLECTIVE_BYTES_AT + len(COLLECTIVES)
 SECTIONS_AT = SEQUENCES_AT + MAX_GROUPS
 RING_AT = SECTIONS_AT + MAX_SECTIONS
 RECORD_DOUBLES = Column.SIZE + 1 + MAX_RATES  # The columns, the number of rates, and the rates.

@@ -106,6 +106,7 @@ class _Backward:
             resume, self._resume = self._resume, None
             timeline.end_wait(resume)
         if outermost:
+            self._context.traffic.count_gradients()
             timeline.end_backward()
 
     def _count_pass(self) -> None:

@@ -13,6 +13,7 @@ from rankwatch.probe.guard import Hook
 from rankwatch.probe.hooks.disguises import NativeOnly, SameOperator
 from rankwatch.probe.timing.in_flight import InFlight
 from rankwatch.probe.timing.timeline import Resume
+from rankwatch.probe.traffic import BY_NAME
 from rankwatch.schema.phases import OPERATIONS
 from rankwatch.schema.rank import BlindSpot
 
@@ -69,8 +70,8 @@ def install(context: HookContext, hook: Hook) -> None:
     hook.bracket(dist.Work, "is_completed", lambda *_: True, waits.after_poll, NativeOnly)
     hook.bracket(torch._C.Future, "done", lambda *_: True, waits.after_poll)
     # DDP broadcasts its buffers and verifies its parameters from C++, which bypasses the methods above.
-    for name in ("_broadcast_coalesced", "_verify_params_across_processes"):
-        hook.bracket(dist, name, waits.before_call("broadcast"), waits.after_call)
+    hook.bracket(dist, "_broadcast_coalesced", waits.before_call("broadcast"), waits.after_call)
+    hook.bracket(dist, "_verify_params_across_processes", waits.before_call("broadcast", sized=False), waits.after_call)
     # DTensor waits in this operator, whether it is eager or compiled.
     wait_tensor = torch.ops._c10d_functional.wait_tensor
     for operator in (wait_tensor, wait_tensor.default):
@@ -94,10 +95,13 @@ class _Waits:
         self._polled_step = self._misses = self._polling_steps = 0
         self._side_streams: set[Any] = set()  # Those that have run a collective. Torch has a fixed pool of streams.
 
-    def before_call(self, operation: str) -> Callable[[tuple[Any, ...], object], _Call | None]:
+    def before_call(self, operation: str, *, sized: bool = True) -> Callable[[tuple[Any, ...], object], _Call | None]:
         index, is_transfer = OPERATIONS.index(operation), operation in ("send", "recv")
+        collective = BY_NAME.get(operation) if sized else None
 
         def before(args: tuple[Any, ...], _kwargs: object) -> _Call | None:
+            if collective is not None:
+                self._context.traffic.count_call(collective, args)
             if not self._context.timeline.is_training_flow():
                 return None
             self._last_operation = index

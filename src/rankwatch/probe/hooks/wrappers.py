@@ -33,6 +33,8 @@ def install(context: HookContext, hook: Hook) -> None:
         if not context.timeline.steps:
             context.checks.model = ref(wrapper)
         begin_forward(group.size(), group, args[1:] or kwargs, wrapper.require_backward_grad_sync)
+        if wrapper.require_backward_grad_sync and torch.is_grad_enabled():
+            context.traffic.expect_gradients(wrapper)
 
     def before_fsdp2(args: tuple[Any, ...], _kwargs: object) -> None:
         state, _module, inputs, keywords = args
