@@ -1,5 +1,8 @@
+import weakref
+
 import pytest
 import torch
+import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from rankwatch import benchmark
@@ -72,3 +75,21 @@ def test_each_feed_has_its_own_peak():
 def test_bad_input_is_named(loader, options, words):
     with pytest.raises(InputError, match=words):
         benchmark(lambda batch: None, loader, **options)
+
+
+def test_the_process_group_is_never_the_last_owner_of_the_gathered_tensors(monkeypatch):
+    """Gloo's thread would need the GIL to free them, which aborts a process that is already exiting."""
+    sent, all_gather = [], dist.all_gather
+
+    def gather(received, tensor, **options):
+        sent.append(weakref.ref(work := all_gather(received, tensor, **options)))
+        return work
+
+    monkeypatch.setattr(dist, "all_gather", gather)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        result = benchmark(lambda _: None, [torch.zeros(3)], steps=2, warmup=0)
+    finally:
+        dist.destroy_process_group()
+    assert result.fixed_samples_per_second * result.fixed_step_seconds == pytest.approx(3)
+    assert [work() is not None for work in sent] == [True, True]

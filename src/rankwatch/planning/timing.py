@@ -1,5 +1,6 @@
 """Times a step on one fixed batch and fed by its loader. The gap is what the input pipeline costs."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import count
@@ -18,6 +19,10 @@ from rankwatch.probe.timing.batch_size import batch_size
 
 _NOISE = 0.05  # Two timings of the same thing differ by a few percent.
 _PREFETCH_SHARE = 0.25  # If more of the timed batches than this are prefetched, the loader can look a third too fast.
+
+# Keeps gloo's thread from being the last owner of a collective's tensors. It needs the GIL to free them, and if the
+# script exits right after the benchmark, taking it aborts the process: "terminate called without an active exception".
+_finished_gathers: deque[object] = deque(maxlen=2)
 
 
 @dataclass(frozen=True, repr=False)
@@ -107,10 +112,7 @@ def compare_feeds(
     same_batch = (replace_tensors(batch, lambda tensor: tensor) for _ in count())  # A step may pop its labels.
     own = [_time(step, batches, steps, warmup, count_samples) for batches in (same_batch, _epochs(loader))]
 
-    gathered: list[Any] = [own] * world_size
-    if _in_group():
-        dist.all_gather_object(gathered, own)
-    fixed, fed = (_combine(timings) for timings in zip(*gathered, strict=True))
+    fixed, fed = (_combine(_gather(timing)) for timing in own)
     share = replicas / world_size
     return Benchmark(
         loader_samples_per_second=share * fed.samples / fed.seconds,
@@ -150,7 +152,25 @@ def _time(
     return _Timing(samples, perf_counter() - started, fetch_seconds, peak.peak_bytes() if was_reset else None)
 
 
-def _combine(ranks: tuple[_Timing, ...]) -> _Timing:
+def _gather(own: _Timing) -> list[_Timing]:
+    """Every rank's timing."""
+    if not _in_group():
+        return [own]
+    device = dist.distributed_c10d._get_object_coll_device()
+    numbers = own.samples, own.seconds, own.fetch_seconds, -1 if own.peak_bytes is None else own.peak_bytes
+    sent = torch.tensor(numbers, dtype=torch.float64, device=device)
+    received = [torch.empty_like(sent) for _ in range(dist.get_world_size())]
+    work = dist.all_gather(received, sent, async_op=True)
+    assert work is not None
+    work.wait()
+    _finished_gathers.append(work)
+    return [
+        _Timing(int(samples), seconds, fetch_seconds, None if peak_bytes < 0 else int(peak_bytes))
+        for samples, seconds, fetch_seconds, peak_bytes in torch.stack(received).tolist()
+    ]
+
+
+def _combine(ranks: list[_Timing]) -> _Timing:
     peaks = [rank.peak_bytes for rank in ranks if rank.peak_bytes is not None]
     return _Timing(
         sum(rank.samples for rank in ranks),
