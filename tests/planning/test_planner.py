@@ -187,3 +187,26 @@ def test_planning_leaves_the_model_the_inputs_and_the_generator_untouched(budget
 def test_the_names_need_no_torch():
     script = "import sys; from rankwatch import PlanError, benchmark, plan_recompute; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], env={"PYTHONPATH": python_path()}).returncode == 0
+
+
+class Tagger(nn.Module):
+    def __init__(self, recurrent, *, uses_it=True):
+        super().__init__()
+        self.encoder, self.head, self.uses_it = recurrent(8, 8), nn.Linear(8, 3), uses_it
+
+    def forward(self, x):
+        return self.head(self.encoder(x)[0] if self.uses_it else x)
+
+
+@pytest.mark.parametrize("recurrent", [nn.LSTM, nn.GRU])
+def test_a_plan_for_a_recurrent_layer_says_that_it_cannot_be_trusted(recurrent):
+    named = f"layer encoder ({recurrent.__name__})"
+    with pytest.warns(UserWarning, match="can't be trusted") as warned:
+        plan = plan_recompute(Tagger(recurrent), torch.randn(3, 4, 8), budget=2**30)
+    assert plan.unmeasured_layers == (named,)
+    assert named in repr(plan).splitlines()[1]
+    assert [each.filename for each in warned if "trusted" in str(each.message)] == [__file__]
+
+
+def test_a_recurrent_layer_that_never_runs_is_no_reason_for_a_warning():
+    assert plan_recompute(Tagger(nn.LSTM, uses_it=False), torch.randn(3, 4, 8)).warning is None

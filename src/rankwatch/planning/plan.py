@@ -33,6 +33,19 @@ class Plan:
     model_name: str
     is_training: bool
     has_cache: bool
+    unmeasured_layers: tuple[str, ...] = ()  # Layers whose kernels take much memory that the peaks don't include.
+
+    @property
+    def warning(self) -> str | None:
+        """Why the peaks can't be trusted for this model, or None if they can."""
+        if not self.unmeasured_layers:
+            return None
+        first, *others = self.unmeasured_layers
+        return (
+            f"This plan can't be trusted: {first}{f' and {len(others)} more' if others else ''} may take ten times "
+            "the predicted memory, in a workspace that the planner can't see. Measure the real peak with "
+            "rankwatch.benchmark."
+        )
 
     def apply(self, model: _Model) -> _Model:
         """Make the model follow this plan and no earlier one. It is changed in place, and returned."""
@@ -46,6 +59,8 @@ class Plan:
 
     def __repr__(self) -> str:
         lines = [f"{self.model_name}: {self._verdict()}"]
+        if self.warning:
+            lines.append(f"  {self.warning}")
         if self.segments or self.budget is not None:
             lines += self._trade_off()
         if self.segments:

@@ -1,20 +1,22 @@
 """Chooses a plan by estimated memory, and then measures its peak in a run on fake tensors."""
 
+import warnings
 from collections.abc import Callable
 from functools import cache
 from numbers import Real
 from typing import Any
 
 import torch
+from torch import nn
 
-from rankwatch.base.text import size
+from rankwatch.base.text import printable, size
 from rankwatch.planning.blocks import Segment, unwrap
 from rankwatch.planning.chain import Usage, chains
-from rankwatch.planning.errors import PlanError
+from rankwatch.planning.errors import PlanError, layer
 from rankwatch.planning.fakes import make_fakes
 from rankwatch.planning.plan import Plan
 from rankwatch.planning.search import Choice, best_choices
-from rankwatch.planning.trace import peak_bytes, record
+from rankwatch.planning.trace import Trace, peak_bytes, record
 
 _WORTHWHILE = 0.98  # A plan must be 2% better to win. Less is within the estimate's error, and not worth more blocks.
 _AS_LOW = 0.998  # Peaks this close count as equal, so that no block is recomputed just to save a few index tensors.
@@ -46,7 +48,7 @@ def make_plan(given: object, args: tuple[Any, ...], kwargs: dict[str, Any], budg
 
     work = float(usage.work_before[-1]) or 1.0
     weights = list(model.parameters())
-    return Plan(
+    plan = Plan(
         baseline_bytes=usage.peak_bytes,
         planned_bytes=planned_bytes,
         recompute_ratio=chosen.work / work,
@@ -58,7 +60,17 @@ def make_plan(given: object, args: tuple[Any, ...], kwargs: dict[str, Any], budg
         model_name=type(model).__name__,
         is_training=model.training,
         has_cache=usage.trace.has_cache,
+        unmeasured_layers=_recurrent_layers(model, usage.trace),
     )
+    if plan.warning:  # A script may apply the plan and never print it.
+        warnings.warn(printable(plan.warning), stacklevel=3)
+    return plan
+
+
+def _recurrent_layers(model: nn.Module, trace: Trace) -> tuple[str, ...]:
+    """The RNNs, GRUs and LSTMs that ran. cuDNN and oneDNN keep a workspace for them, which is empty on fake tensors."""
+    ran = ((name, module) for name, module in model.named_modules() if name in trace.turns)
+    return tuple(layer(name, type(module).__name__) for name, module in ran if isinstance(module, nn.RNNBase))
 
 
 def _least_memory(nothing: Choice, by_chain: list[list[Choice]], measure: Measure) -> Choice:
