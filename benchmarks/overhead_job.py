@@ -1,23 +1,24 @@
-"""The job that overhead.py times: one linear layer, fed by a DataLoader, under the tool that TOOL names.
+"""The job that turns.py drives: the step that STEP names, fed by a DataLoader, under the tool that TOOL names.
 
-It takes orders from a pipe: a number of steps, and the seconds to sleep in each. It answers with the mean step.
+Each rank takes orders from a pipe: a number of steps, and the seconds to sleep in each. It answers with the mean step,
+in seconds of wall time and of the training thread's CPU time.
 """
 
 import os
 import time
-from contextlib import nullcontext
 from itertools import islice
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
+from overhead_steps import STEPS
 from torch.utils.data import DataLoader
 
-tool, folder = os.environ["TOOL"], Path(os.environ["TEST_JOB"])
-torch.set_num_threads(1)
-device = os.environ["DEVICE"]
-model = torch.nn.Linear(16, 1, device=device)
-optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
-loader = DataLoader([(torch.randn(8, 16, device=device), torch.randn(8, 1, device=device))] * 10**5, batch_size=None)
+DISTINCT_BATCHES, EPOCH_BATCHES = 251, 10**6
+
+tool, folder, rank = os.environ["TOOL"], Path(os.environ["TEST_JOB"]), int(os.environ["RANK"])
+on_gpu = os.environ["DEVICE"] == "cuda"
+device = torch.device("cuda", rank) if on_gpu else torch.device("cpu")
 if tool == "rankwatch":
     import rankwatch
 
@@ -26,12 +27,15 @@ elif tool == "traceml":
     import traceml_ai
 
     traceml_ai.init(mode="auto")
-
-
-def train(x, y):
-    optimizer.zero_grad()
-    torch.nn.functional.mse_loss(model(x), y).backward()
-    optimizer.step()
+torch.set_num_threads(1)
+if on_gpu:
+    torch.cuda.set_device(device)
+dist.init_process_group("nccl" if on_gpu else "gloo")
+torch.manual_seed(0)
+model, train, make_batch = STEPS[os.environ["STEP"]](device)
+torch.manual_seed(1 + rank)
+made = [make_batch() for _ in range(DISTINCT_BATCHES)]
+batches = iter(DataLoader(made * (EPOCH_BATCHES // DISTINCT_BATCHES), batch_size=None))
 
 
 def train_traced(x, y):
@@ -39,17 +43,16 @@ def train_traced(x, y):
         train(x, y)
 
 
-step, cores = train_traced if tool == "traceml" else train, os.sched_getaffinity(0)
-with (folder / "answers").open("w", buffering=1) as answers, (folder / "orders").open() as orders:
+step = train_traced if tool == "traceml" else train
+with (folder / f"answers-{rank}").open("w", buffering=1) as answers, (folder / f"orders-{rank}").open() as orders:
     for order in orders:
         steps, pause = map(float, order.split())
-        # The monitor's processes inherit the first step's affinity, so only bursts are held to one core.
-        os.sched_setaffinity(0, {max(cores)} if steps > 1 and not pause else cores)
-        with torch.profiler.profile() if tool == "torch.profiler" else nullcontext():
-            started = time.perf_counter()
-            for x, y in islice(loader, int(steps)):
-                step(x, y)
-                if pause:
-                    time.sleep(pause)
-            seconds = (time.perf_counter() - started) / steps
-        print(seconds, os.getpid(), file=answers)
+        wall, cpu = time.perf_counter(), time.thread_time()
+        for x, y in islice(batches, int(steps)):
+            step(x, y)
+            if pause:
+                time.sleep(pause)
+        if on_gpu:
+            torch.cuda.synchronize()
+        print((time.perf_counter() - wall) / steps, (time.thread_time() - cpu) / steps, os.getpid(), file=answers)
+dist.destroy_process_group()
