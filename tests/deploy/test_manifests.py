@@ -173,3 +173,10 @@ def test_what_the_sbatch_script_hands_to_srun(tmp_path):
     assert unknown_variables(environ) == []
     assert (settings.run, settings.listen.host) == ("train-1234567", "0.0.0.0")
     assert settings.discovery_dir == str(tmp_path / "rankwatch-targets")
+
+
+def test_a_failed_pod_does_not_delete_the_one_with_the_verdict():
+    documents = yaml.safe_load_all((ROOT / "deploy/kubernetes/job/job.yaml").read_text())
+    [spec] = [each["spec"] for each in documents if each["kind"] == "Job"]
+    assert spec["backoffLimitPerIndex"] == 0
+    assert not {"backoffLimit", "maxFailedIndexes"} & set(spec)  # Either would end the Job at the first failure.

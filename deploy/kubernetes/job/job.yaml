@@ -17,7 +17,7 @@ spec:
   completionMode: Indexed
   completions: 2
   parallelism: 2
-  backoffLimit: 0
+  backoffLimitPerIndex: 0 # With `backoffLimit`, one failed pod would delete the others, and the log with the verdict.
   template:
     metadata:
       labels:
@@ -30,6 +30,7 @@ spec:
         - name: trainer
           image: training-image
           command: [rankwatch, exec, --, torchrun, -m, rankwatch.run, train.py]
+          terminationMessagePolicy: FallbackToLogsOnError # Puts the verdict in `kubectl describe pod`.
           env:
             - name: RANKWATCH_LISTEN
               value: 0.0.0.0:29590

@@ -137,6 +137,7 @@ class NodeMemory(Message, frozen=True):
     limit_bytes: int
     shm_available_bytes: int | None = None
     shm_limit_bytes: int | None = None
+    kills_all: bool = False  # Running out kills every process of the cgroup, the agent too. Kubernetes sets that.
 
 
 class NodeReport(Message, frozen=True, kw_only=True):

@@ -40,3 +40,9 @@ def test_the_tightest_limit_counts_and_page_cache_does_not(tmp_path, membership,
 
 def test_with_no_limit_it_is_the_nodes_memory(tmp_path):
     assert lay_out(tmp_path, "0::/", {}).limit_bytes == psutil.virtual_memory().total
+
+
+@pytest.mark.parametrize(("own", "above", "kills_all"), [(1, 0, True), (0, 1, True), (0, 0, False)])
+def test_a_cgroup_that_is_killed_whole_is_noticed(tmp_path, own, above, kills_all):
+    folders = {"pod": V2 | {"memory.oom.group": above}, "pod/container": {"memory.oom.group": own}}
+    assert lay_out(tmp_path, "0::/pod/container", folders).kills_all is kills_all

@@ -1,8 +1,10 @@
+import pytest
 from support.reports import job_of, node, rank, record
 
 from rankwatch.detectors.runner import DetectorRunner
 from rankwatch.schema.ending import Ending
 from rankwatch.schema.rank import RankState
+from rankwatch.schema.report import NodeMemory
 
 
 def two_nodes():
@@ -47,3 +49,19 @@ def test_ranks_that_nccl_aborts_are_the_dead_nodes_victims():
     assert [(change.after.kind.value, change.after.nodes) for change in detectors.judge(job, 0.0)] == [
         ("node_lost", ("node-1",))
     ]
+
+
+@pytest.mark.parametrize(
+    ("left_gib", "kills_all", "cause", "asks"),
+    [(1, True, "oom", True), (40, True, None, True), (1, False, None, False)],
+)
+def test_a_container_that_the_oom_killer_ends_whole(left_gib, kills_all, cause, asks):
+    job, detectors = two_nodes()
+    memory = NodeMemory(left_gib * 2**30, 64 * 2**30, kills_all=kills_all)
+    job.apply(node(rank(1, 2, [record(1)]), name="node-1", memory=memory), job.now)
+    for _ in range(32):
+        job.apply(node(rank(0, 2, [record(1)], step_age_seconds=20)), job.now)
+        job.advance(job.now + 0.5)
+        detectors.judge(job, job.now)
+    [lost] = [finding for finding in detectors.findings.open if finding.kind.value == "node_lost"]
+    assert (lost.cause, "OOMKilled" in lost.advice) == (cause, asks)

@@ -19,7 +19,7 @@ _V2 = ("memory.max", "memory.current", ("inactive_file", "active_file", "slab_re
 
 def read_node_memory(root: Path = Path("/")) -> NodeMemory:
     memory = psutil.virtual_memory()
-    available, limit = memory.available, memory.total
+    available, limit, kills_all = memory.available, memory.total, False
     for folder, (limit_file, usage_file, reclaimable) in _cgroups(root):
         with suppress(OSError, ValueError):  # No such level, or a limit of "max".
             cap = int((folder / limit_file).read_text())
@@ -28,7 +28,9 @@ def read_node_memory(root: Path = Path("/")) -> NodeMemory:
                 stat = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
                 used = int((folder / usage_file).read_text()) - sum(int(stat.get(name, 0)) for name in reclaimable)
                 available = min(available, max(cap - used, 0))
-    return NodeMemory(min(available, limit), limit, *_shm(root))
+        with suppress(OSError):
+            kills_all |= (folder / "memory.oom.group").read_text().strip() == "1"
+    return NodeMemory(min(available, limit), limit, *_shm(root), kills_all=kills_all)
 
 
 def _shm(root: Path) -> tuple[int | None, int | None]:
