@@ -28,12 +28,14 @@ def read_case(path):
 @pytest.mark.parametrize("path", cases("healthy"))
 def test_a_healthy_job_is_silent_and_counted_right(jobs, path):
     case, _ = read_case(path)
-    job = jobs.torchrun(path, ranks=case["ranks"], RANKWATCH_LINGER=600)
+    settings = {"RANKWATCH_HANG_AFTER": case["hang_after"]} if "hang_after" in case else {}
+    job = jobs.torchrun(path, ranks=case["ranks"], RANKWATCH_LINGER=600, **settings)
     job.until(lambda: job.metrics().samples, "a scrape")
     job.until(lambda: job.process.poll() is not None and job.said("finished after"), "the end")
     report, metrics = job.report(), job.metrics()
     assert [finding for finding in report["findings"] if finding["severity"] != "info"] == [], job.console
     assert (report["steps"], metrics.get("job_samples_total")) == (case["steps"], case["samples"])
+    assert case.get("says", "") in job.console
 
 
 @pytest.mark.parametrize("path", cases("slow", "unseen", "hang"))

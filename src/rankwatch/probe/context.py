@@ -22,6 +22,7 @@ from rankwatch.base.frames import Lines
 from rankwatch.base.node_folder import NodeFolder
 from rankwatch.base.text import say
 from rankwatch.probe import cuda
+from rankwatch.probe.background.dead_threads import DeadThreads
 from rankwatch.probe.checks.checks import Checks
 from rankwatch.probe.guard import Hook
 from rankwatch.probe.identity.groups import Groups
@@ -70,6 +71,7 @@ class HookContext:
         self.slot = SlotWriter()
         self.hooks: list[Hook] = []
         self.imports = ImportWatcher()
+        self.dead_threads = DeadThreads()
         self.housekeeping = self.new_hook("housekeeping")  # Guards the probe's own work at a fault, a fork or exit.
         # A hook's `install` sets these, or adds to them.
         self.script_calls = ScriptCalls()

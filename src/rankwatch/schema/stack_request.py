@@ -25,6 +25,18 @@ class Stack:
     thread: str | None
     is_main: bool
     frames: tuple[Frame, ...]  # Innermost first.
+    native_id: int | None = None  # The kernel's number for the thread. Only py-spy gives this and the next.
+    holds_gil: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeadThread:
+    """A thread of a rank, or a task of a thread pool, that an exception has ended."""
+
+    name: str
+    failure: Failure
+    step: int  # The last that the rank had finished by then.
+    is_awaited: bool = False  # The training thread waits on a queue, or the like, that this thread held.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +50,7 @@ class SelfReport:
     device_waits: bool | None = None  # Whether its GPU is waiting for other ranks, or in work of its own.
     out_of_data: bool = False  # Its loader has ended since its last step.
     handling: Failure | None = None  # An exception that the rank is still handling.
+    dead_thread: DeadThread | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +71,7 @@ class RankSnapshot:
     where: Frame | None = None
     within: str | None = None  # Set if that line isn't the main thread's, as in "a loader worker (pid 41)".
     is_working: bool = False  # Measured only for a rank that hasn't called `init()`.
+    retry_loop: Frame | None = None  # The loop that it goes round without getting anywhere.
     self_report: SelfReport | None = None  # None if the rank didn't answer.
 
 

@@ -27,6 +27,7 @@ class _SpyThread:
     thread_name: str | None
     os_thread_id: int | None
     frames: list[_SpyFrame]
+    owns_gil: bool = False
 
 
 @functools.cache
@@ -59,6 +60,8 @@ def dump(pid: int) -> list[Stack]:
             thread.thread_name,
             thread.os_thread_id == pid or thread.thread_name == "MainThread",
             tuple(frame_of(frame.filename, frame.line, frame.name) for frame in thread.frames),
+            thread.os_thread_id,
+            thread.owns_gil,
         )
         for thread in threads
     ]

@@ -3,7 +3,7 @@
 import os
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
 
@@ -23,7 +23,13 @@ STOPPED_SECONDS = 2.0  # A rank counts as stopped after this long. A tracer or a
 
 
 class RankView:
-    def __init__(self, slot: SlotReader, info: SlotInfo, on_exit: Callable[[], object]) -> None:
+    def __init__(
+        self,
+        slot: SlotReader,
+        info: SlotInfo,
+        on_exit: Callable[[], object],
+        rank_pids: Callable[[], Collection[int]] = tuple,
+    ) -> None:
         self.slot = slot
         self.checks = CheckReader(slot.live)
         self.info = info
@@ -33,9 +39,9 @@ class RankView:
         self.end_delivered = False
         self.processes = ProcessWatch(info.launch.process.pid)
         self.memory = MemoryWatch(self.processes, slot.live)
-        self.quiet = QuietWatch(self.processes)
+        self.quiet = QuietWatch(self.processes, rank_pids)
         self.exit = ExitWatch(info.launch.process, on_exit)
-        self._signs = Signs()
+        self.signs = Signs()
         self._oom_killed: bool | None = None
 
     @property
@@ -119,7 +125,7 @@ class RankView:
         trainer, workers = self.processes.usage() if self.alive else (None, None)
         mark_age = max(now - max(live[Live.MARK_AT], live[Live.LEFT_AT]), 0.0)
         leaving = bool(live[Live.ENDING]) or live[Live.LEFT_AT] >= live[Live.MARK_AT]
-        signs = self._signs = self.quiet.observe(mark_age, rank.loop) if self.alive else Signs(self._signs.where)
+        signs = self.signs = self.quiet.observe(mark_age, rank.loop) if self.alive else Signs(self.signs.where)
         allocator = map(int, live[Live.ALLOCATED_BYTES : Live.ALLOCATOR_RETRIES + 1])
         return RankReport(
             rank=rank.rank,

@@ -145,7 +145,7 @@ class Ranks:
             if path.stat().st_ino not in known:
                 slot = SlotReader(path)
                 if info := slot.changed_info():
-                    self.views[info.launch.process] = RankView(slot, info, self.wake)
+                    self.views[info.launch.process] = RankView(slot, info, self.wake, self._pids)
                     self._ask_to_read(info.launch.process.pid)
         for view in self.views.values():
             view.process_state = view.info.launch.process.state()
@@ -159,6 +159,9 @@ class Ranks:
             if not self._launcher_alive:
                 self._launcher_exit.settle()
         self._forget_replaced()
+
+    def _pids(self) -> list[int]:
+        return [process.pid for process in self.views]
 
     def _ask_to_read(self, pid: int) -> None:
         """If this agent may not read a rank's stacks, leave a file that asks the rank to allow it."""

@@ -65,7 +65,9 @@ def handle(request: DumpStacks, context: RequestContext) -> NodeStacks:
         groups += _groups(rank, "trainer", threads, loop)
         groups += [group for own in workers.values() for group in _groups(rank, "worker", own)]
         snapshots[rank] = replace(
-            _snapshot(threads, workers, loop), self_report=self_report and replace(self_report, stacks=())
+            _snapshot(threads, workers, loop),
+            retry_loop=view.signs.retry_loop,
+            self_report=self_report and replace(self_report, stacks=()),
         )
     before_init = _ranks_before_init(views) if views else {}
     working = quiet.at_work(list(before_init.values())) if stack_request.hung else set()

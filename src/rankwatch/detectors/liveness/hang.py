@@ -14,7 +14,15 @@ from rankwatch.base.text import duration, name_ranks
 from rankwatch.detectors.detector import UNDECIDED, Detector, Undecided
 from rankwatch.detectors.liveness import outside_stop, rank_lost
 from rankwatch.detectors.liveness.hang_timeout import MIN_HANG_TIMEOUT_SECONDS, hang_timeout, usual_seconds
-from rankwatch.detectors.liveness.hang_words import Culprit, hang_finding, in_call, stuck_device
+from rankwatch.detectors.liveness.hang_words import (
+    RETRY_ADVICE,
+    Culprit,
+    dead_thread_row,
+    hang_finding,
+    in_call,
+    retry_row,
+    stuck_device,
+)
 from rankwatch.detectors.liveness.positions import who_waits
 from rankwatch.detectors.liveness.stuck_alone import stuck_alone
 from rankwatch.detectors.liveness.waits import Cause, WaitAnalysis
@@ -251,6 +259,12 @@ def _culprit(record: RankRecord | None, seen: RankSnapshot | None, waits: WaitAn
     elif self_report.out_of_data and waits.waiting:
         notes.append(("data", f"its loader ran out after step {report.steps}, and its peers' didn't"))
         advice = "Give every rank the same number of batches, or train inside DDP's join()."
+    dead = self_report.dead_thread
+    if dead is not None:
+        notes.append(dead_thread_row(dead))
+    if seen and seen.retry_loop:
+        notes.append(retry_row(seen.retry_loop))
+        advice = advice or RETRY_ADVICE
     place = str(where) if where else report.phase.value
     if waits.cause is Cause.DEVICE:
         return stuck_device(call)
@@ -265,6 +279,9 @@ def _culprit(record: RankRecord | None, seen: RankSnapshot | None, waits: WaitAn
         doing = f"{'unable to exit, and ' if report.leaving else ''}blocked in {place}"
         doing += f", in {seen.within}" if seen and seen.within else ""
         doing += ", holding the GIL" if seen and seen.self_report is None and not report.leaving else ""
+        if dead is not None and dead.is_awaited and self_report.handling is None:
+            doing, where = f"{doing}, waiting for a thread that has died", dead.failure.where or where
+            advice = "Mend that error, and have the thread pass its exceptions on to the loop that waits for it."
         if report.leaving and not waits.waiting:
             advice = advice or "End that thread or handler before the script does, or make the thread a daemon."
     return Culprit(doing=doing, where=where, phase=report.phase, notes=tuple(notes), advice=advice)

@@ -11,8 +11,10 @@ from rankwatch.detectors.words import verb
 from rankwatch.schema.finding import Finding, Kind, Severity
 from rankwatch.schema.flight import Call
 from rankwatch.schema.phases import Phase
+from rankwatch.schema.stack_request import DeadThread
 
 LISTED = 4  # The most rows of culprits, and of waiting ranks, that a finding shows.
+RETRY_ADVICE = "See why the attempts fail, and give the loop a deadline. The other ranks are only its victims."
 _ADVICE = {
     Cause.BLOCKED: "See what the culprit is waiting for. The other ranks are only its victims.",
     Cause.STOPPED: "Send the culprit SIGCONT, or detach the debugger that holds it.",
@@ -38,6 +40,15 @@ def in_call(call: Call) -> str:
 def stuck_device(call: Call | None) -> Culprit:
     """A culprit whose GPU is stuck. It has no source line, since the CPU has run ahead of the stuck kernel."""
     return Culprit(doing="on a GPU that has stopped completing work" + (f", with {call} unfinished" if call else ""))
+
+
+def dead_thread_row(dead: DeadThread) -> tuple[str, str]:
+    error, where = dead.failure.error.partition("\n")[0], dead.failure.where
+    return "thread", f"{dead.name} ended with {error}{f', at {where}' if where else ''}, after step {dead.step}"
+
+
+def retry_row(loop: Frame) -> tuple[str, str]:
+    return "loop", f"it is in a retry loop that moves no data: {loop}"
 
 
 def hang_finding(

@@ -46,6 +46,7 @@ class StackResponder:
         self._context, self._folder, self._hook = context, folder, hook
         self._asked = folder.read(STACK_REQUEST_FILE)
         self._thread: threading.Thread | None = None
+        self._find_dead_thread = context.new_hook("dead_threads").guarded(context.dead_threads.explain)
         hook.guarded(self._register_signal)()
 
     def listen(self) -> None:
@@ -62,6 +63,7 @@ class StackResponder:
             stacks=_stacks(),
             out_of_data=timeline.exhausted_after == timeline.steps,
             handling=failures.describe(error) if isinstance(error, Exception) else None,
+            dead_thread=self._find_dead_thread(timeline.thread, timeline.steps) if stack_request.hung else None,
         )
         self._write_answer(self_report)
         # A query to the device can block forever, so it runs on a separate thread.

@@ -1,0 +1,126 @@
+"""Tells from the source whether a stack is going round a loop that retries or polls.
+
+Such a loop moves the stack as real work does, and it can go on for ever.
+"""
+
+import ast
+import functools
+import linecache
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from rankwatch.base.frames import Frame, is_installed, is_users
+
+_PAUSES = re.compile(r"sleep|back_?off|^_?wait$|pause", re.I)
+_TRAINS = re.compile(r"^(backward|step|train_step|training_step|zero_grad)$")
+# Clients are full of loops of their own, over addresses, headers and pools. Those say nothing of their caller.
+_CLIENT = re.compile(r"-packages/(urllib3|requests|httpx|httpcore|h11|aiohttp|anyio|botocore|grpc|redis|zmq)/")
+_NO_FAILURES = {"StopIteration", "StopAsyncIteration", "KeyboardInterrupt"}
+_LOOPS = (ast.For, ast.AsyncFor, ast.While)
+_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
+
+
+@dataclass(frozen=True)
+class Retry:
+    loop: Frame  # The loop's first line.
+    # True if the loop only pauses between rounds. That is also the shape of paced work, which uses the CPU.
+    may_be_work: bool
+
+
+@dataclass(frozen=True)
+class _Loop:
+    first: int
+    last: int
+    retries: bool
+    polls: bool
+
+
+def retry_of(frames: Sequence[Frame]) -> Retry | None:
+    """The innermost loop of a stack, if it retries or polls. A loop of real work inside a retry loop is work."""
+    for frame in frames:
+        if "/torch/nn/" in frame.file or "/torch/autograd/" in frame.file:
+            return None
+        if not is_users(frame.file) and (not is_installed(frame.file) or _CLIENT.search(frame.file)):
+            continue
+        around = [loop for loop in _loops(frame.file).get(frame.function, ()) if loop.first <= frame.line <= loop.last]
+        if around:
+            loop = max(around, key=lambda loop: loop.first)
+            if not (loop.retries or loop.polls):
+                return None
+            return Retry(Frame(frame.file, loop.first, frame.function), may_be_work=not loop.retries)
+    return None
+
+
+@functools.lru_cache(maxsize=64)
+def _loops(file: str) -> dict[str, list[_Loop]]:
+    """A file's loops, by the name of the function that they run in."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(file)))
+    except (SyntaxError, ValueError, RecursionError):
+        return {}
+    found: dict[str, list[_Loop]] = {}
+    for scope in (node for node in ast.walk(tree) if isinstance(node, (ast.Module, *_SCOPES))):
+        name = "<module>" if isinstance(scope, ast.Module) else getattr(scope, "name", "<lambda>")
+        for node in _inside(scope):
+            if isinstance(node, _LOOPS):
+                found.setdefault(name, []).append(_describe(node))
+            elif isinstance(node, _COMPREHENSIONS):
+                found.setdefault(name, []).append(_Loop(node.lineno, node.end_lineno or node.lineno, False, False))
+    return found
+
+
+def _inside(node: ast.AST, stop_at: tuple[type, ...] = _SCOPES) -> Iterator[ast.AST]:
+    pending = list(ast.iter_child_nodes(node))
+    while pending:
+        yield (child := pending.pop())
+        if not isinstance(child, stop_at):
+            pending += ast.iter_child_nodes(child)
+
+
+def _describe(loop: ast.For | ast.AsyncFor | ast.While) -> _Loop:
+    own = list(_inside(loop, (*_SCOPES, *_LOOPS)))
+    calls = [_name(node.func) for node in own if isinstance(node, ast.Call)]
+    handlers = [node for node in own if isinstance(node, ast.ExceptHandler)]
+    in_handlers = {node for handler in handlers for node in _inside(handler)}
+    # A loop over items does each once. One that retries leaves as soon as it has succeeded.
+    repeats = isinstance(loop, ast.While) or any(_leaves(node) and node not in in_handlers for node in own)
+    if isinstance(loop, ast.While) and not handlers and all(map(_only_checks, loop.body)):
+        return _Loop(loop.lineno, loop.end_lineno or loop.lineno, retries=True, polls=True)
+    repeats &= not any(map(_TRAINS.match, calls))
+    catches = any(_goes_on(handler) for handler in handlers)
+    pauses = any(map(_PAUSES.search, calls))
+    # Without a pause, only a loop that visibly ends on success is taken to retry.
+    ends = any(_leaves(node) and node not in in_handlers for node in own) or _awaits_result(loop)
+    return _Loop(
+        loop.lineno, loop.end_lineno or loop.lineno, repeats and catches and (pauses or ends), repeats and pauses
+    )
+
+
+def _name(node: ast.AST | None) -> str:
+    return node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else ""
+
+
+def _leaves(node: ast.AST) -> bool:
+    return isinstance(node, ast.Return | ast.Break)
+
+
+def _goes_on(handler: ast.ExceptHandler) -> bool:
+    """Whether a handler catches a failure and lets the loop go round again."""
+    return _name(handler.type) not in _NO_FAILURES and not isinstance(
+        handler.body[-1], ast.Raise | ast.Return | ast.Break
+    )
+
+
+def _awaits_result(loop: ast.AST) -> bool:
+    """Whether the loop reads like `while not done` or `while result is None`."""
+    test = loop.test if isinstance(loop, ast.While) else None
+    return isinstance(test, ast.UnaryOp) or (isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.Is))
+
+
+def _only_checks(statement: ast.stmt) -> bool:
+    """Whether a statement does nothing, or only leaves the loop on a condition."""
+    if isinstance(statement, ast.If):
+        return not statement.orelse and len(statement.body) == 1 and _leaves(statement.body[0])
+    return isinstance(statement, ast.Pass | ast.Continue)
