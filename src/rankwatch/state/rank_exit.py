@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
 
-from rankwatch.schema.ending import STOP_SIGNALS, Ending
+from rankwatch.schema.ending import STOP_SIGNALS, Ending, Failure
 from rankwatch.schema.rank import RankState
 from rankwatch.schema.report import GpuReading, RankReport
 
@@ -31,6 +31,13 @@ class ExitKind(Enum):
     TIMED_OUT = auto()  # It timed out waiting for a peer.
     STOPPED = auto()  # By the launcher, a scheduler or Ctrl-C.
     FINISHED = auto()
+
+
+def kind_of_failure(failure: Failure) -> ExitKind:
+    """Whether an exception is the rank's own, or says that it was stopped, or waited for a peer, or lost one."""
+    text = f"{failure.error}\n{failure.origin or ''}"
+    patterns = (_INTERRUPTED, ExitKind.STOPPED), (_TIMED_OUT, ExitKind.TIMED_OUT), (_CUT_OFF, ExitKind.CUT_OFF)
+    return next((kind for pattern, kind in patterns if pattern.search(text)), ExitKind.FAILED)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,15 +77,7 @@ class RankExit:
         if ending.asked_to_stop:
             return ExitKind.STOPPED
         if ending.failure is not None and not finished:
-            text = f"{ending.failure.error}\n{ending.failure.origin or ''}"
-            for pattern, kind in (
-                (_INTERRUPTED, ExitKind.STOPPED),
-                (_TIMED_OUT, ExitKind.TIMED_OUT),
-                (_CUT_OFF, ExitKind.CUT_OFF),
-            ):
-                if pattern.search(text):
-                    return kind
-            return ExitKind.FAILED
+            return kind_of_failure(ending.failure)
         if ending.signal in STOP_SIGNALS or ending.status in _STOP_STATUSES:
             return ExitKind.FINISHED if finished else ExitKind.STOPPED
         if ending.signal or ending.status or (not finished and (self.report.leaving or ending.oom_killed)):

@@ -11,7 +11,7 @@ from rankwatch.base.text import name_ranks, plural
 from rankwatch.detectors.detector import UNDECIDED, Detector, Undecided
 from rankwatch.detectors.liveness import cuda_errors, outside_stop
 from rankwatch.detectors.words import verb
-from rankwatch.schema.ending import signal_name
+from rankwatch.schema.ending import Ending, signal_name
 from rankwatch.schema.finding import Finding, Kind, Severity
 from rankwatch.schema.phases import Phase
 from rankwatch.state.job import Job
@@ -154,8 +154,12 @@ def _finding(job: Job, culprits: list[RankExit]) -> Finding:
 
 
 def _explain(end: RankExit) -> tuple[str, str, str]:
+    left_early = end.kind is ExitKind.FINISHED or (end.kind is ExitKind.STOPPED and end.report.phase is Phase.EXIT)
+    return explain_ending(end.ending, left_early=left_early, vanished=end.kind is ExitKind.VANISHED)
+
+
+def explain_ending(ending: Ending, *, left_early: bool = False, vanished: bool = False) -> tuple[str, str, str]:
     """The cause, what happened, and the advice."""
-    ending = end.ending
     worker_killed = ending.failure and re.search(
         r"DataLoader worker .*(Killed|exited unexpectedly)", ending.failure.error
     )
@@ -163,7 +167,7 @@ def _explain(end: RankExit) -> tuple[str, str, str]:
         what = "lost a loader worker to" if worker_killed else "was killed by"
         advice = "The host ran out of memory. Use fewer loader workers or less prefetching, or ask for more memory."
         return "oom", f"{what} the kernel's out-of-memory killer", advice
-    if end.kind is ExitKind.FINISHED or (end.kind is ExitKind.STOPPED and end.report.phase is Phase.EXIT):
+    if left_early:
         advice = "Give every rank the same number of batches, and make them agree before any stops early."
         return "exit", "left while its peers were still training,", advice
     if ending.failure is not None:
@@ -172,7 +176,7 @@ def _explain(end: RankExit) -> tuple[str, str, str]:
     if ending.signal is not None:
         name = signal_name(ending.signal)
         return "signal", f"was killed by {name}", _SIGNAL_ADVICE.get(ending.signal, _NATIVE_ADVICE)
-    if end.kind is ExitKind.VANISHED:
+    if vanished:
         return "signal", "was killed", "The launcher's output above names the signal."
     status = f"status {ending.status}" if ending.status else "a failing status"
     return "exit", f"exited with {status}", "The script or a library ended the process. Read that rank's last output."
