@@ -9,9 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.autograd import DeviceType
 
-from rankwatch.profiling.events import NODE, Events, Operation, read_events
-from rankwatch.profiling.ranges import Range
-from rankwatch.profiling.spans import Key, Spans
+from rankwatch.profiling.events import NODE, Events, Operation, copy_columns, read_events
+from rankwatch.profiling.spans import Key, Range, Spans
 from rankwatch.profiling.table import add_up
 from rankwatch.profiling.trace import write_trace
 from rankwatch.schema.profile import RowKind
@@ -41,7 +40,7 @@ def marked(name, first_node=0, end_node=0, kind=RowKind.MODULE):
 
 
 def test_kernels_and_gpu_memory_go_to_the_layer_that_launched_them():
-    events = read_events(
+    columns = copy_columns(
         [
             event("model", 1, 10),
             event("layer", 2, 8),
@@ -64,8 +63,9 @@ def test_kernels_and_gpu_memory_go_to_the_layer_that_launched_them():
             event("ncclDevKernel_AllReduce", 115, 215, gpu=True, linked_correlation_id=14),
             event("replayed", 215, 217, gpu=True),
         ],
-        with_gpu=True,
+        DeviceType.CUDA,
     )
+    events = read_events(columns)
     ranges = marked("model", 5, 7) | marked("layer", 5, 6) | marked("both passes", 7, 7, RowKind.SECTION)
     layers = add_up(Spans(events.operations, ranges, START, 40 * MS), events, 1)
     seconds = {

@@ -1,11 +1,14 @@
-"""Reads the profiler's events into plain records. Torch's `events()` builds a tree, which takes far longer."""
+"""Reads the profiler's events into plain records. Torch's `events()` builds a tree, which takes far longer.
+
+The rank only copies their fields, with `copy_columns`. `read_events` needs no torch, so another process can run it.
+"""
 
 import re
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from operator import methodcaller
 from typing import Any, NamedTuple
-
-from torch.autograd import DeviceType
 
 NODE = "autograd::engine::evaluate_function: "
 _MEMORY, _OUT_OF_MEMORY = "[memory]", "[OutOfMemory]"
@@ -49,23 +52,66 @@ class Events:
     allocations: list[Allocation] = field(default_factory=list)
 
 
-def read_events(found: Iterable[Any], *, with_gpu: bool) -> Events:
-    """Convert Kineto's events. Each method call takes a microsecond while the job waits, so it makes few."""
-    events = Events()
-    for event in found:
-        name, start = event.name(), event.start_ns()
-        on_gpu = with_gpu and event.device_type() == DeviceType.CUDA
+@dataclass(frozen=True)
+class Columns:
+    """The fields of Kineto's events. A list has every event's, and a dict only some events', by their index."""
+
+    names: list[str]
+    starts: list[int]
+    durations: list[int]
+    threads: list[int]
+    allocated_bytes: dict[int, int]
+    nodes: dict[int, tuple[int, int]]
+    # These are empty in a profile without a GPU.
+    streams: dict[int, int]  # Of the events on the GPU.
+    annotations: set[int]  # The events on the GPU that only label others.
+    ids: list[int]
+    linked_ids: list[int]
+
+
+def copy_columns(found: Sequence[Any], gpu_type: object | None) -> Columns:
+    """Copy what is needed of Kineto's events. The job waits meanwhile, so this makes few calls, and in bulk.
+
+    `gpu_type` is the device type of the GPU's events, or None if no GPU was profiled.
+    """
+
+    def column(method: str, events: Iterable[Any] = found) -> list[Any]:
+        return list(map(methodcaller(method), events))
+
+    names = list(map(sys.intern, column("name")))
+    node_names = {name for name in set(names) if name.startswith(NODE)}
+    gpu_events = () if gpu_type is None else found
+    on_gpu = [index for index, kind in enumerate(column("device_type", gpu_events)) if kind == gpu_type]
+    return Columns(
+        names=names,
+        starts=column("start_ns"),
+        durations=column("duration_ns"),
+        threads=column("start_thread_id"),
+        allocated_bytes={index: found[index].nbytes() for index, name in enumerate(names) if name == _MEMORY},
+        nodes={
+            index: (found[index].fwd_thread_id(), found[index].sequence_nr())
+            for index, name in enumerate(names)
+            if name in node_names
+        },
+        streams={index: found[index].device_resource_id() for index in on_gpu},
+        annotations={index for index in on_gpu if found[index].is_user_annotation()},
+        ids=column("correlation_id", gpu_events),
+        linked_ids=column("linked_correlation_id", gpu_events),
+    )
+
+
+def read_events(columns: Columns) -> Events:
+    events, with_gpu = Events(), bool(columns.ids)
+    rows = zip(columns.names, columns.starts, columns.durations, columns.threads, strict=True)
+    for index, (name, start, duration, thread) in enumerate(rows):
+        on_gpu, end = index in columns.streams, start + max(duration, 0)
         if name == _MEMORY:
-            events.allocations.append(Allocation(start, event.start_thread_id(), event.nbytes(), on_gpu))
+            events.allocations.append(Allocation(start, thread, columns.allocated_bytes[index], on_gpu))
+        elif name == _OUT_OF_MEMORY or index in columns.annotations:
             continue
-        end = start + max(event.duration_ns(), 0)
-        if name == _OUT_OF_MEMORY or (on_gpu and event.is_user_annotation()):  # An annotation is no kernel.
-            continue
-        if on_gpu:
-            events.kernels.append(Kernel(name, start, end, event.device_resource_id(), event.linked_correlation_id()))
-        elif name.startswith("aten::") or not (with_gpu and (event.linked_correlation_id() or _RUNTIME.match(name))):
-            node = (event.fwd_thread_id(), event.sequence_nr()) if name.startswith(NODE) else None
-            number = event.correlation_id() if with_gpu else 0
-            overlaps = name.startswith(_COLLECTIVES)
-            events.operations.append(Operation(name, start, end, event.start_thread_id(), number, node, overlaps))
+        elif on_gpu:
+            events.kernels.append(Kernel(name, start, end, columns.streams[index], columns.linked_ids[index]))
+        elif name.startswith("aten::") or not (with_gpu and (columns.linked_ids[index] or _RUNTIME.match(name))):
+            number, overlaps = columns.ids[index] if with_gpu else 0, name.startswith(_COLLECTIVES)
+            events.operations.append(Operation(name, start, end, thread, number, columns.nodes.get(index), overlaps))
     return events

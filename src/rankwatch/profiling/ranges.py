@@ -4,27 +4,15 @@ The nodes' sequence numbers tell which module a part of the backward pass belong
 because they add nodes to the graph and fail on in-place changes.
 """
 
-from dataclasses import dataclass
 from threading import get_ident
 from typing import Any
 
 import torch
 
+from rankwatch.profiling.spans import LABEL, Range
 from rankwatch.schema.profile import RowKind
 
-LABEL = "rankwatch#"  # The range's index follows it, since a module's name is known only when the window is over.
-
 _next_node = torch._C._autograd._get_sequence_nr
-
-
-@dataclass(slots=True)
-class Range:
-    kind: RowKind
-    subject: Any  # A module, or a name.
-    first_node: int = 0
-    end_node: int = 0
-    calls: int = 1  # 0 for a section that began before the window.
-    in_backward: bool = False
 
 
 class Ranges:

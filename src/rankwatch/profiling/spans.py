@@ -3,14 +3,24 @@
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rankwatch.profiling.events import Operation
-from rankwatch.profiling.ranges import Range
 from rankwatch.schema.profile import RowKind
 
+LABEL = "rankwatch#"  # The range's index follows it, since a module's name is known only when the window is over.
 _LAYERS = (RowKind.MODULE, RowKind.COMPILED)
 _TORCH_RANGES = {"Optimizer.step#": "(optimizer)", "enumerate(DataLoader)#": "(data)"}
+
+
+@dataclass(slots=True)
+class Range:
+    kind: RowKind
+    subject: Any  # A module, or a name.
+    first_node: int = 0
+    end_node: int = 0
+    calls: int = 1  # 0 for a section that began before the window.
+    in_backward: bool = False
 
 
 class Key(NamedTuple):

@@ -1,27 +1,24 @@
-"""One run of `torch.profiler`, from its warm-up to the rank's capture. Only the training thread may drive it."""
+"""One run of `torch.profiler`, from its warm-up to its recording. Only the training thread may drive it."""
 
-import heapq
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity
 
 from rankwatch.base.text import encodable
-from rankwatch.profiling.events import read_events
+from rankwatch.profiling.events import copy_columns
 from rankwatch.profiling.modules import Guard, ModuleWatch
 from rankwatch.profiling.names import name_modules
-from rankwatch.profiling.ranges import LABEL, Range, Ranges
-from rankwatch.profiling.spans import Key, Spans
-from rankwatch.profiling.table import add_up
-from rankwatch.profiling.trace import write_trace
-from rankwatch.schema.profile import MAX_RANK_TRACE_EVENTS, TRACE_EVENTS, Capture, Layer, ProfileOrder, RowKind
+from rankwatch.profiling.ranges import Ranges
+from rankwatch.profiling.recording import KINETO_LOG_LEVEL, Recording
+from rankwatch.profiling.spans import LABEL, Key, Range
+from rankwatch.schema.profile import ProfileOrder, RowKind
 from rankwatch.schema.settings import MAX_NAME_LENGTH
-
-MAX_ROWS = 8000  # Both passes of a dense model of 200 blocks. A mixture of experts can have more.
-_LOG_LEVEL = "KINETO_LOG_LEVEL"
 
 
 class Window:
@@ -65,38 +62,19 @@ class Window:
         with nullcontext() if self._gpu is None else torch.cuda.device(self._gpu):
             self._profiler.stop_trace()
 
-    def capture(self, rank: int, notes: tuple[str, ...]) -> Capture:
-        """Build the table and the trace of the steps that were recorded whole. Call it after `stop`."""
+    def take_recording(self, rank: int, notes: tuple[str, ...]) -> Recording:
+        """Copy the events out of torch. Call it once, after `stop`."""
         recorder: Any = self._profiler.profiler
-        events = read_events(recorder.kineto_results.events(), with_gpu=self._gpu is not None)
+        columns = copy_columns(recorder.kineto_results.events(), None if self._gpu is None else DeviceType.CUDA)
         recorder.kineto_results = None  # Free them here, or the garbage collector would slow some later step.
-        labelled = {operation.name: operation for operation in events.operations if operation.name.startswith(LABEL)}
-        start, *ends = (labelled[f"{LABEL}{index}"] for index in self._marks.values())
-        steps = {step: end.start for step, end in zip(list(self._marks)[1:], ends, strict=True)}
-        marked = self._marked()
-        events.operations = [op for op in events.operations if op.name in marked or op.name not in labelled]
-        spans = Spans(events.operations, marked, start, ends[-1].start)
-        layers = add_up(spans, events, self.steps)
-        if self._gpu is not None and not events.kernels:
-            notes += (f"no kernel was seen. Set {_LOG_LEVEL}=2 to learn whether CUPTI is missing or denied",)
-        if len(layers) > MAX_ROWS:
-            notes += (f"only the {MAX_ROWS:,} longest rows are kept, so folded rows lack some of their layers",)
-            layers = _longest(layers)
-        limit = min(TRACE_EVENTS // len(self.order.ranks), MAX_RANK_TRACE_EVENTS)
-        trace, left_out = write_trace(
-            rank, events, spans, {label: key for label, (key, _) in marked.items()}, steps, limit
-        )
-        if left_out:
-            notes += (f"the trace has only the {limit:,} longest events",)
-        return Capture(
+        return Recording(
             order=self.order,
             rank=rank,
-            first_step=min(steps),
-            steps=self.steps,
-            on_gpu=bool(events.kernels),
-            layers=tuple(layers),
             notes=notes,
-            trace=trace,
+            with_gpu=self._gpu is not None,
+            columns=columns,
+            marks=self._marks,
+            marked=self._marked(),
         )
 
     def _marked(self) -> dict[str, tuple[Key, Range]]:
@@ -105,28 +83,21 @@ class Window:
         for index, found in enumerate(self.ranges.all):
             if found.kind is not RowKind.OTHER:
                 exact, folded = names[id(found.subject)] if found.kind is RowKind.MODULE else (found.subject,) * 2
-                marked[f"{LABEL}{index}"] = Key(found.kind, _tidy(exact), _tidy(folded)), found
+                marked[f"{LABEL}{index}"] = Key(found.kind, _tidy(exact), _tidy(folded)), replace(found, subject=None)
         return marked
 
 
 @contextmanager
 def _quiet_kineto() -> Iterator[None]:
     """Silence the two lines that Kineto prints for each window. It reads its log level once, as it first starts."""
-    unset = _LOG_LEVEL not in os.environ
-    os.environ.setdefault(_LOG_LEVEL, "6")
+    unset = KINETO_LOG_LEVEL not in os.environ
+    os.environ.setdefault(KINETO_LOG_LEVEL, "6")
     try:
         yield
     finally:
         if unset:
-            del os.environ[_LOG_LEVEL]
+            del os.environ[KINETO_LOG_LEVEL]
 
 
 def _tidy(name: str) -> str:
     return encodable(name[-MAX_NAME_LENGTH:])
-
-
-def _longest(layers: list[Layer]) -> list[Layer]:
-    def seconds(index: int) -> float:
-        return layers[index].total.cpu_seconds + layers[index].total.cuda_seconds
-
-    return [layers[index] for index in sorted(heapq.nlargest(MAX_ROWS, range(len(layers)), key=seconds))]

@@ -13,6 +13,7 @@ from dataclasses import replace
 import msgspec
 import pytest
 import torch
+from support.jobs import python_path, wait_for
 from support.versions import needs_fsdp2_on_the_cpu
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -23,7 +24,7 @@ import rankwatch
 from rankwatch.agent.requests.captures import Captures
 from rankwatch.base.node_folder import NodeFolder
 from rankwatch.probe.hooks import profiler
-from rankwatch.profiling import window
+from rankwatch.profiling import capture_files, recording, window
 from rankwatch.schema.profile import ORDER_FILE, ProfileOrder, SavedProfile
 from rankwatch.schema.slot import Live
 from rankwatch.views.profile import table_of
@@ -60,6 +61,7 @@ class Rig:
 
     @property
     def capture(self):
+        wait_for(self.agent.waiting, "the capture")
         (capture,) = self.agent.waiting()
         return capture
 
@@ -376,8 +378,8 @@ def test_captures_do_not_pile_up_for_an_absent_agent(rig):
 
 def test_limits_keep_the_whole_steps_and_say_so(rig, monkeypatch):
     monkeypatch.setattr(profiler, "MAX_RANGES", 22)
-    monkeypatch.setattr(window, "MAX_ROWS", 6)
-    monkeypatch.setattr(window, "MAX_RANK_TRACE_EVENTS", 20)
+    monkeypatch.setattr(recording, "MAX_ROWS", 6)
+    monkeypatch.setattr(recording, "MAX_RANK_TRACE_EVENTS", 20)
     rig.ask(10)
     repeat(trainer(Model([Block(), Block()])), 12)
     capture = rig.capture
@@ -474,3 +476,20 @@ def test_reading_the_events_is_progress_for_a_while(rig, monkeypatch, seconds, p
     rig.ask(1)
     repeat(trainer(nn.Linear(WIDTH, 1)), 7)
     assert seen == [progress]
+
+
+def test_a_large_recording_is_built_by_another_process_into_the_same_table(rig, monkeypatch):
+    step = trainer(Model([Block(), Block()]))
+    rig.ask(2)
+    repeat(step, 10)
+    in_the_rank = rig.calls(unfold=True)
+    rig.agent.delivered()
+
+    monkeypatch.setenv("PYTHONPATH", python_path())
+    monkeypatch.setattr(capture_files, "MAX_EVENTS_IN_THE_RANK", 0)
+    monkeypatch.delattr(recording.Recording, "capture")
+    rig.ask(2, number=2)
+    repeat(step, 5)
+    rig.close()
+    assert len(rig.agent.waiting()) == 1  # A rank that exits waits for it.
+    assert rig.calls(unfold=True) == in_the_rank != {}

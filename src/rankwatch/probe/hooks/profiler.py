@@ -18,6 +18,7 @@ from rankwatch.probe.context import HookContext
 from rankwatch.probe.guard import Hook
 from rankwatch.probe.timing.timeline import NEVER, Resume
 from rankwatch.profiling.capture_files import CaptureFiles
+from rankwatch.profiling.recording import Recording
 from rankwatch.profiling.window import Window
 from rankwatch.schema.phases import OPERATIONS
 from rankwatch.schema.profile import (
@@ -33,7 +34,7 @@ from rankwatch.schema.profile import (
 )
 from rankwatch.schema.slot import Live
 
-MAX_RANGES = 25_000  # With their operators, about a million events, which take half a minute to read.
+MAX_RANGES = 25_000  # With their operators, about a million events, which take ten seconds to copy.
 MAX_BUSY_SECONDS = 120.0  # Starting the profiler or reading its events may take this long before it counts as a hang.
 MAX_FORKS = 2  # How often a window is begun again when a fork stops it before its first whole step.
 PERIODIC_SHARE = 4  # `profile_every` records at most one step in this many.
@@ -73,6 +74,7 @@ class _Profiler:
 
         It sets `wake_at` on every call until the order is served, since the training thread may overwrite it.
         """
+        self._files.reap()
         if (since := self._busy_since) is not None and (now := monotonic()) - since < MAX_BUSY_SECONDS:
             self._context.slot.live[Live.STEP_AT] = self._context.slot.live[Live.MARK_AT] = now
         if self._folder is not None and (text := self._folder.read(ORDER_FILE)):
@@ -120,6 +122,8 @@ class _Profiler:
         """
         if self._can_stop():
             self._protected(lambda: self._stop(wait=False) if failed else self._finish("the job ended"))()
+        if not failed:
+            self._protected(self._files.wait)()
 
     def _at_step(self) -> None:
         timeline, window = self._context.timeline, self.window
@@ -257,11 +261,14 @@ class _Profiler:
         self._forks = 0
         notes = (f"stopped after {window.steps} of {window.order.steps} steps, as {cut_by}",) if cut_by else ()
         rank = self._context.info.rank
-        self._save(window.capture(rank, notes) if window.steps else Capture(order=window.order, rank=rank, notes=notes))
+        if window.steps:
+            self._save(window.take_recording(rank, notes))
+        else:
+            self._save(Capture(order=window.order, rank=rank, notes=notes))
 
-    def _save(self, capture: Capture) -> None:
+    def _save(self, profile: Capture | Recording) -> None:
         assert self._folder is not None
         try:
-            self._files.save(self._folder, capture, self._context.timeline.steps)
+            self._files.save(self._folder, profile, self._context.timeline.steps)
         except OSError as error:
             self._context.say_once("no-capture", f"can't keep a profile in {self._folder.path} ({error.strerror}).")
