@@ -175,6 +175,13 @@ groups:
           summary: *summary
           description: Memory is growing steadily towards its limit. The job's console says when it will get there.
 
+      - alert: RankwatchDescriptorLeak
+        expr: rankwatch:finding_held{kind="descriptor_leak"}
+        annotations:
+          runbook_url: *runbook
+          summary: *summary
+          description: Open files are growing towards their limit. The job's console says which, and when.
+
       - alert: RankwatchMemoryPressure
         expr: rankwatch:finding_held{kind="memory_pressure"}
         annotations:
@@ -209,7 +216,7 @@ groups:
           rankwatch:finding_held{
             kind!~"hang|rank_lost|node_lost|straggler|imbalance|slowdown|input_bound",
             kind!~"lr_mismatch|weight_divergence|nonfinite|throughput_mismatch|step_mismatch|duplicate_data",
-            kind!~"setup_mismatch|memory_leak|memory_pressure|gpu_fault|gpu_throttled|gpu_shared"
+            kind!~"setup_mismatch|memory_leak|descriptor_leak|memory_pressure|gpu_fault|gpu_throttled|gpu_shared"
           }
         annotations:
           runbook_url: *runbook

@@ -235,6 +235,19 @@ spec:
           }}){{ end }} {{- end }} {{- with print "1 - 1 / rankwatch_finding_slowdown_ratio" $finding | query }},
           costing {{ . | first | value | humanizePercentage }} of the time{{ end }}'
         description: Memory is growing steadily towards its limit. The job's console says when it will get there.
+    - alert: RankwatchDescriptorLeak
+      expr: rankwatch:finding_held{kind="descriptor_leak"}
+      annotations:
+        runbook_url: '{{ $externalURL }}/user/{{ with $labels.kind }}reference/findings.md#{{ . }} {{- else }}guides/alerts.md#a-hub-that-vanished{{
+          end }}'
+        summary: '{{ $labels.kind }} in run {{ $labels.run }} {{- if $labels.rank }}: rank {{ $labels.rank }}{{
+          end }} {{- if $labels.node }} on {{ $labels.node }}{{ end }} {{- if $labels.gpu }}, GPU {{ $labels.gpu
+          }}{{ end }} {{- $finding := printf "{instance=%q,run=%q,kind=%q,node=%q,rank=%q}" $labels.instance $labels.run
+          $labels.kind $labels.node $labels.rank }} {{- with print "rankwatch_finding_info" $finding | query }}
+          {{- with . | first | label "phase" }}, in {{ . }}{{ end }} {{- with . | first | label "cause" }} ({{ .
+          }}){{ end }} {{- end }} {{- with print "1 - 1 / rankwatch_finding_slowdown_ratio" $finding | query }},
+          costing {{ . | first | value | humanizePercentage }} of the time{{ end }}'
+        description: Open files are growing towards their limit. The job's console says which, and when.
     - alert: RankwatchMemoryPressure
       expr: rankwatch:finding_held{kind="memory_pressure"}
       annotations:
@@ -292,7 +305,7 @@ spec:
         rankwatch:finding_held{
           kind!~"hang|rank_lost|node_lost|straggler|imbalance|slowdown|input_bound",
           kind!~"lr_mismatch|weight_divergence|nonfinite|throughput_mismatch|step_mismatch|duplicate_data",
-          kind!~"setup_mismatch|memory_leak|memory_pressure|gpu_fault|gpu_throttled|gpu_shared"
+          kind!~"setup_mismatch|memory_leak|descriptor_leak|memory_pressure|gpu_fault|gpu_throttled|gpu_shared"
         }
       annotations:
         runbook_url: '{{ $externalURL }}/user/{{ with $labels.kind }}reference/findings.md#{{ . }} {{- else }}guides/alerts.md#a-hub-that-vanished{{

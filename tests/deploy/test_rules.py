@@ -25,6 +25,7 @@ AT_ONCE = {  # A kind's alert, and its severity.
     "duplicate_data": ("DuplicateData", "warning"),
     "setup_mismatch": ("SetupMismatch", "warning"),
     "memory_leak": ("MemoryLeak", "warning"),
+    "descriptor_leak": ("DescriptorLeak", "warning"),
     "memory_pressure": ("MemoryPressure", "critical"),
     "gpu_fault": ("GpuFault", "critical"),
     "gpu_throttled": ("GpuThrottled", "warning"),
@@ -32,7 +33,7 @@ AT_ONCE = {  # A kind's alert, and its severity.
     "not_measuring": ("Finding", "warning"),
     "a_future_kind": ("Finding", "critical"),
 }
-ONLY_INFO = ("stall", "repeated_epoch")
+ONLY_INFO = ("stall", "work_changed", "repeated_epoch")
 
 
 def series(name, labels, *spans):

@@ -262,4 +262,4 @@ def _seconds(request):
 
 def _samples(request_id, is_slow):
     shares = ((Line(CULPRIT_LINE, Phase.DATA), 0.25 if is_slow else 0.02), (Line(VICTIM_LINE, Phase.OTHER), 0.2))
-    return StackSamples(id=request_id, samples=200, shares=shares)
+    return StackSamples(id=request_id, samples=200, shares=shares, loader_busy_ratio=1.0 if is_slow else 0.1)

@@ -161,6 +161,8 @@ class Probe:
                 )
             elif context.info.device is None:
                 context.update_info(device="cpu")
+        for chore in context.chores:
+            chore()
         if context.survey.has_changed(context.gpu):
             context.update_info(setup=context.survey.setup)
 

@@ -40,6 +40,8 @@ class Kind(str, Enum):
     GPU_THROTTLED = "gpu_throttled"
     GPU_SHARED = "gpu_shared"
     GPU_FAULT = "gpu_fault"
+    DESCRIPTOR_LEAK = "descriptor_leak"
+    WORK_CHANGED = "work_changed"
 
 
 class State(str, Enum):

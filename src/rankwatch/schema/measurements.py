@@ -14,6 +14,7 @@ class Measurement:
     saved: bool = False  # Whether the step log and step tables have a column for it.
     metric: str | None = None  # The help text of the counter `rankwatch_<name>_total`. None exports no metric.
     zero_is_unknown: bool = False  # True where 0 means that the probe found nothing to count.
+    is_level: bool = False  # True if the probe sets it to what a step has now, and doesn't add it up.
 
 
 MEASUREMENTS = (
@@ -29,6 +30,11 @@ MEASUREMENTS = (
     Measurement("blocking_bus_bytes"),  # Nothing.
     Measurement("gradient_bus_bytes"),  # The backward pass, as DDP's buckets do.
     Measurement("async_bus_bytes"),  # Any part of the step.
+    # The work of a step, which `probe/hooks/work.py` notes.
+    Measurement("trainable_parameters", is_level=True),
+    Measurement("backward_passes", is_level=True),
+    Measurement("graph_operations", is_level=True),  # The nodes that it adds to autograd's graphs.
+    Measurement("input_elements", is_level=True),  # Of the model's input, which the script may have cropped or resized.
 )
 
 # What run folders of format 1 hold. They don't list their columns, so these two must never change.

@@ -4,6 +4,7 @@ from msgspec import field
 
 from rankwatch.base.frames import Frame
 from rankwatch.schema.checks import Topic
+from rankwatch.schema.descriptors import OpenFiles
 from rankwatch.schema.ending import Ending, ReceivedSignal
 from rankwatch.schema.hardware import RankMemory
 from rankwatch.schema.message import Message
@@ -44,12 +45,20 @@ class Nonfinite(Message, frozen=True):
     scaled: bool  # A loss scaler is at work.
 
 
+class Pinned(Message, frozen=True):
+    """Children of a rank that wait for a CPU, and whose affinity keeps them off the node's other cores."""
+
+    workers: int
+    cores: tuple[int, ...]
+
+
 class Usage(Message, frozen=True):
     """The CPU and memory of a rank's own process, or of all its children together."""
 
     cpu_seconds: float
     memory_bytes: int
     starved_ratio: float | None = None  # The share of recent time spent waiting for a CPU.
+    pinned: Pinned | None = None
 
 
 class RankReport(Message, frozen=True, kw_only=True):
@@ -77,6 +86,7 @@ class RankReport(Message, frozen=True, kw_only=True):
     trainer: Usage | None = None
     workers: Usage | None = None
     memory: RankMemory | None = None
+    open_files: OpenFiles | None = None  # Only while they grow.
     gpu: int | None = None  # NVML's index.
     where: Frame | None = None  # The user's line, once the rank has been quiet for a while.
     working: str | None = None  # The evidence that a quiet rank is still working, if any.

@@ -43,11 +43,13 @@ class Line:
     phase: Phase  # `other` stands for `forward` too, since a stack doesn't tell them apart.
     inner: bool = False  # It ran in a loader worker or on autograd's thread, while the main thread waited.
     source: str = ""
+    thread: str | None = None  # Set if this background thread held the GIL at the line, in whatever phase.
 
 
 class StackSamples(Answer, frozen=True, kw_only=True):
     samples: int = 0  # 0 if py-spy is missing or denied.
     shares: tuple[tuple[Line, float], ...] = ()  # Each line's share of the time. Waiting for other ranks is left out.
+    loader_busy_ratio: float | None = None  # Of a worker or of the threads that make batches. None if there are none.
 
 
 class DumpStacks(Request, frozen=True, kw_only=True):

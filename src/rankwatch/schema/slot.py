@@ -51,7 +51,8 @@ RUNNING, FINISHED, FAILED = 0, 1, 2
 class Column:
     """Indices into a step record.
 
-    Every column is a running total, so a record that is skipped or lost costs detail and never a count.
+    Every column is a running total, so a record that is skipped or lost costs detail and never a count. The
+    exceptions are `LEVEL_COLUMNS`.
     """
 
     STEP: Final = 0
@@ -63,12 +64,19 @@ class Column:
     ELEMENTS: Final = MEASURED + measurement_index("elements")
     GC_SECONDS: Final = MEASURED + measurement_index("gc_seconds")
     COMPILE_SECONDS: Final = MEASURED + measurement_index("compile_seconds")
+    TRAINABLE_PARAMETERS: Final = MEASURED + measurement_index("trainable_parameters")
+    BACKWARD_PASSES: Final = MEASURED + measurement_index("backward_passes")
+    GRAPH_OPERATIONS: Final = MEASURED + measurement_index("graph_operations")
+    INPUT_ELEMENTS: Final = MEASURED + measurement_index("input_elements")
     PHASES: Final = MEASURED + len(MEASUREMENTS)  # The first of `STEP_PHASES`. On a GPU, they are timed by its clock.
     # For each phase, the time in intervals that ended with the GPU waiting for the host. Zero without a GPU.
     HOST_BOUND: Final = PHASES + len(STEP_PHASES)
     # For each of `OWN_PHASES`, the host's time that the GPU's clock doesn't show, because the GPU was behind.
     HOST_AHEAD: Final = HOST_BOUND + len(STEP_PHASES)
     SIZE: Final = HOST_AHEAD + len(OWN_PHASES)
+
+
+LEVEL_COLUMNS = [Column.MEASURED + index for index, each in enumerate(MEASUREMENTS) if each.is_level]
 
 
 def record_names(measurements: Iterable[str], phases: Sequence[str]) -> tuple[str, ...]:

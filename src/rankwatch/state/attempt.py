@@ -14,6 +14,7 @@ from rankwatch.schema.report import GpuReading, RankReport, StepRecord
 from rankwatch.schema.slot import Column
 from rankwatch.schema.stack_request import RankSnapshot
 from rankwatch.state.check_results import CheckResults
+from rankwatch.state.loader_loads import LoaderLoads
 from rankwatch.state.rank_exit import ExitKind, RankExit
 from rankwatch.state.rank_record import Process, RankRecord
 from rankwatch.state.step_aligner import LATE_SECONDS, STEPLESS_SECONDS, StepAligner
@@ -42,6 +43,7 @@ class Attempt:
         self.check_results = CheckResults(world_size)
         self.snapshots: dict[int, RankSnapshot] = {}  # What each rank was doing, when asked in the present hang.
         self.awaits_snapshots = False
+        self.loader_loads = LoaderLoads()
         self.rank_exits: dict[int, RankExit] = {}  # By rank.
         self.broken_detectors: set[str] = set()  # The names of detectors that have raised.
         self.trains = False  # Whether any rank does. The steps of ranks that only run inference then don't count.

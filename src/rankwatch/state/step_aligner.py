@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from rankwatch.schema.report import StepRecord
 from rankwatch.schema.rows import MAX_STRIDE
-from rankwatch.schema.slot import Column
+from rankwatch.schema.slot import LEVEL_COLUMNS, Column
 from rankwatch.state.window import Floats, Row
 
 LATE_SECONDS = 10.0  # A row waits this long for a rank, and then goes without it.
@@ -89,6 +89,7 @@ class StepAligner:
     def _complete(self, step: int, pending: _Pending, present: NDArray[np.bool_]) -> Row:
         change = pending.totals - self._totals
         values = change / change[:, [Column.STEP]]
+        values[:, LEVEL_COLUMNS] = pending.totals[:, LEVEL_COLUMNS]
         untimed = change[:, Column.TIMED_STEPS] != change[:, Column.STEP]
         values[untimed, Column.PHASES :] = np.nan
         self._totals[present] = pending.totals[present]

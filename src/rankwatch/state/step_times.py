@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from rankwatch.schema.finding import Severity
 from rankwatch.schema.phases import WAITING_PHASES, Phase
 from rankwatch.schema.slot import Column
+from rankwatch.state.step_history import Scale
 from rankwatch.state.window import OWN, Floats, Window, column
 
 WARNING_RATIO = 1.05  # Healthy GPUs differ by a few percent, so a smaller loss is no warning.
@@ -30,6 +31,12 @@ def blocks(series: Floats) -> list[Floats]:
     return [series[..., rows * block // BLOCKS : rows * (block + 1) // BLOCKS] for block in range(BLOCKS)]
 
 
+def noise_of(series: Floats) -> float:
+    """The standard deviation of one value, from successive differences with the spikes clipped."""
+    jumps = np.abs(np.diff(series))
+    return float(np.sqrt(np.mean(np.minimum(jumps, np.quantile(jumps, 0.9)) ** 2) / 2))
+
+
 def severity_of(ratio: float) -> Severity:
     return Severity.WARNING if ratio >= WARNING_RATIO else Severity.INFO
 
@@ -49,7 +56,14 @@ LIVE = Tolerance()
 class StepTimes:
     """The window without gaps. It drops ranks that lack half the rows, and then rows that any other rank lacks."""
 
-    def __init__(self, window: Window, peers: dict[str, Indices], tolerance: Tolerance = LIVE) -> None:
+    def __init__(
+        self,
+        window: Window | Scale,
+        peers: dict[str, Indices],
+        tolerance: Tolerance = LIVE,
+        kept: Indices | None = None,
+    ) -> None:
+        """For a scale of the history, each of whose points is then a row, `kept` has the ranks that it holds."""
         self.tolerance = tolerance
         step, steps, values = window.view()
         self.ranks = np.arange(values.shape[1] if len(step) else 0)  # The rank of each index on the first axis.
@@ -58,7 +72,8 @@ class StepTimes:
             known = ~np.isnan(values[OWN])
             self.ranks = np.flatnonzero(2 * known.sum(axis=1) > len(step))
             usable = known[self.ranks].all(axis=0) & bool(len(self.ranks))
-        whole = len(self.ranks) == values.shape[1]
+        self._indices, self.ranks = self.ranks, self.ranks if kept is None else kept[self.ranks]
+        whole = kept is None and len(self.ranks) == values.shape[1]
         roles = peers if whole else {role: np.flatnonzero(np.isin(self.ranks, own)) for role, own in peers.items()}
         self.roles: dict[str, Indices] = {role: members for role, members in roles.items() if len(members)}
         self.step, self.steps = step[usable], steps[usable]  # Each row's last step, and how many it stands for.
@@ -71,7 +86,7 @@ class StepTimes:
     def column(self, index: int) -> Floats:
         if index not in self._columns:
             values = self._values[index]
-            values = values if len(self.ranks) == len(values) else values[self.ranks]
+            values = values if len(self.ranks) == len(values) else values[self._indices]
             self._columns[index] = values if len(self) == len(self._usable) else values.compress(self._usable, axis=1)
         return self._columns[index]
 

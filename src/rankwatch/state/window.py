@@ -11,6 +11,7 @@ from rankwatch.schema.measurements import SAVED_COLUMNS
 from rankwatch.schema.phases import OWN_PHASES, PAUSE_PHASES, STEP_PHASES, Phase
 from rankwatch.schema.rows import window_rows
 from rankwatch.schema.slot import RECORD_NAMES, Column
+from rankwatch.state.step_history import POINT_ROWS, Point, StepHistory
 
 Floats = NDArray[np.floating]
 
@@ -18,7 +19,8 @@ PAUSE_SHARE = 0.02  # A step with a larger share of evaluation or checkpointing 
 # If this many consecutive rows have a pause, it is part of the work, as with rollouts or a teacher model.
 ROUTINE_ROWS = 16
 COMPILING_STEPS = 16  # Shapes settle within a few steps. Compiling after this many is a fault.
-OWN = Column.SIZE  # One more column, for the sum of a rank's own phases.
+# Two more columns: the sum of a rank's own phases, and how many parameter groups the optimizers have stepped so far.
+OWN, GROUPS = Column.SIZE, Column.SIZE + 1
 
 
 def column(phase: Phase) -> int:
@@ -64,10 +66,11 @@ class Window:
     def __init__(self, world_size: int) -> None:
         self._rows = window_rows(world_size)
         room = self._rows + self._rows // 4
-        self._values = np.empty((OWN + 1, room, world_size), np.float32)
+        self._values = np.empty((GROUPS + 1, room, world_size), np.float32)
         self._steps = np.empty((2, room), np.intp)
         self._end = 0
-        self._paused_rows = 0
+        self._paused_rows = self._new_rows = 0
+        self.history = StepHistory(world_size)
         # From every row, also those that are left out.
         self.rates: deque[tuple[int, tuple[tuple[float, ...], ...]]] = deque(maxlen=self._rows)
 
@@ -86,8 +89,23 @@ class Window:
             self._end = self._rows
         self._values[:OWN, self._end] = values
         self._values[OWN, self._end] = values[_OWN_COLUMNS].sum(axis=0)
+        self._values[GROUPS, self._end] = max(len(row.rates[0]), len(row.rates[-1])) if row.rates else 0
         self._steps[:, self._end] = row.step, row.steps
         self._end += 1
+        self._new_rows = (self._new_rows + 1) % POINT_ROWS
+        if not self._new_rows:
+            self.history.add(self._last_point())
+
+    def _last_point(self) -> Point | None:
+        """The mean of the last rows, or None if no rank that the history keeps has timed them."""
+        rows = slice(self._end - POINT_ROWS, self._end)
+        values, steps = self._values[:, rows].take(self.history.ranks, axis=2), self._steps[1, rows]
+        weights = steps[:, None].astype(np.float32) * ~np.isnan(values[OWN])
+        if not (known := weights.any(axis=0)).any():
+            return None
+        means = np.nansum(values * weights, axis=1) / np.where(known, weights.sum(axis=0), np.float32("nan"))
+        seconds = float(means[Column.SECONDS, known].mean())
+        return Point(int(self._steps[0, self._end - 1]), int(steps.sum()), seconds, means)
 
     def view(self) -> tuple[NDArray[np.intp], NDArray[np.intp], Floats]:
         """Return each row's last step, its number of steps, and the values as `Column` by rank by row.

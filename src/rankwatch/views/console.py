@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from rankwatch.base.text import PREFIX, amount, block, duration, line, name_ranks, plural, printable
 from rankwatch.detectors.store import Change
 from rankwatch.schema.advice import AdviceReport
-from rankwatch.schema.finding import Finding, Severity, State
+from rankwatch.schema.finding import Finding, Kind, Severity, State
 from rankwatch.schema.status import JobPhase, Outcome, Status, Use
 from rankwatch.state.job import Job
 from rankwatch.views import throughput
@@ -57,7 +57,7 @@ def news(change: Change, folder: str | None) -> str | None:
     """
     before, after = change.before, change.after
     if after.state is State.RESOLVED:
-        if after.evidence.get("superseded"):
+        if after.evidence.get("superseded") or (before and after.kind is Kind.WORK_CHANGED):  # That one has no end.
             return None
         if before is None:
             return finding_block(after, folder)

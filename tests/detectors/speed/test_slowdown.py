@@ -45,11 +45,10 @@ def test_where_only_waiting_grew_it_is_the_network(odd, words):
 @pytest.mark.parametrize(
     ("factor", "tokens"),
     [
-        (np.repeat([1.0, 2.0], 200), True),
         (np.linspace(1, 1.6, 400), False),
         (np.repeat([1.0, 3, 1], [200, 5, 195]), False),
     ],
-    ids=["more work", "a drift", "a spike"],
+    ids=["a drift", "a spike"],
 )
 def test_innocent_rises(factor, tokens):
     assert Simulation(4, 4, 400, seconds=0.3).scale_work(factor, tokens).judge().findings == []

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 
+from rankwatch.agent.collectors.cores import pinned_among
 from rankwatch.agent.collectors.pages import own_anonymous_bytes
 from rankwatch.schema.report import Usage
 
@@ -126,8 +127,9 @@ class ProcessWatch:
                 worker.cpu_seconds = cpu_seconds
                 workers[pid] = worker
         self._workers = workers
-        starved = [ratio for worker in workers.values() if (ratio := worker.starvation.ratio()) is not None]
-        return Usage(self._workers_cpu_seconds, memory_bytes, max(starved, default=None))
+        starved = {pid: ratio for pid, worker in workers.items() if (ratio := worker.starvation.ratio()) is not None}
+        most = max(starved.values(), default=None)
+        return Usage(self._workers_cpu_seconds, memory_bytes, most, pinned_among(starved))
 
 
 def _sizes(path: str) -> dict[bytes, int]:

@@ -50,7 +50,8 @@ class _Rise:
 
 
 class _Scale:
-    def __init__(self, readings: int) -> None:
+    def __init__(self, readings: int, min_grown: int) -> None:
+        self._min_grown = min_grown
         self.rise: _Rise | None = None
         self._readings = readings  # How many readings one point stands for.
         self._points: deque[_Point] = deque(maxlen=MAX_POINTS)
@@ -63,7 +64,7 @@ class _Scale:
         points = list(self._points)
         windows = (points[-count:] for count in range(len(points), MIN_POINTS - 1, -1))
         for window in windows:
-            if rate := _steady_rate(window, newest):
+            if rate := _steady_rate(window, newest, self._min_grown):
                 first = window[0]
                 growth = Growth(
                     bytes_per_second=rate,
@@ -82,9 +83,10 @@ class _Scale:
 
 
 class Trend:
-    def __init__(self) -> None:
+    def __init__(self, min_grown: int = MIN_GROWN_BYTES) -> None:
+        """It follows bytes, or any other amount whose least growth is given."""
         self.growth: Growth | None = None
-        self._scales = [_Scale(1 << scale) for scale in range(SCALES)]
+        self._scales = [_Scale(1 << scale, min_grown) for scale in range(SCALES)]
         self._last: _Rise | None = None
         self._peak = 0  # The highest reading since `_last` was found.
         self._ceiling, self._fell_at = 0.0, 0.0
@@ -109,9 +111,9 @@ class Trend:
         self.growth = best.growth if best else None
 
 
-def _steady_rate(points: list[_Point], newest: _Point) -> float | None:
+def _steady_rate(points: list[_Point], newest: _Point, min_grown: int) -> float | None:
     """The bytes per second by which the points grow, or None if they don't grow steadily."""
-    if points[-1].low - points[0].low < MIN_GROWN_BYTES:
+    if points[-1].low - points[0].low < min_grown:
         return None
     rate, start = _line(points)
     seconds = points[-1].at - points[0].at

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
 
+from rankwatch.agent.collectors.descriptors import DescriptorWatch
 from rankwatch.agent.collectors.processes import ProcessWatch
 from rankwatch.agent.collectors.rank_memory import MemoryWatch
 from rankwatch.agent.ranks.checks import CheckReader
@@ -39,6 +40,7 @@ class RankView:
         self.end_delivered = False
         self.processes = ProcessWatch(info.launch.process.pid)
         self.memory = MemoryWatch(self.processes, slot.live)
+        self.descriptors = DescriptorWatch(self.processes.pid, self.processes.worker_pids)
         self.quiet = QuietWatch(self.processes, rank_pids)
         self.exit = ExitWatch(info.launch.process, on_exit)
         self.signs = Signs()
@@ -151,6 +153,7 @@ class RankView:
             allocator=AllocatorMemory(*allocator) if live[Live.RESERVED_BYTES] else None,
             trainer=trainer,
             workers=workers,
+            open_files=self.descriptors.observe(int(live[Live.STEPS]), now) if self.alive else None,
             where=signs.where,
             working=signs.working,
         )

@@ -8,9 +8,11 @@ import threading
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from rankwatch.agent.collectors import stacks
+from rankwatch.agent.collectors.threads import Frames, gil_holders, producer_busy_ratio, worker_busy_ratio
 from rankwatch.agent.ranks.rank_view import RankView
 from rankwatch.agent.requests.handler import Handler, RequestContext
 from rankwatch.base.frames import Frame, TrainingLoop, is_users, users_frame, where_of
@@ -24,17 +26,15 @@ PUT_WITHIN_LINES = 4  # A producer hands a batch over about this close to where 
 _FRAME = re.compile(r"(.*?) \((.*):(\d+)\)")
 _GUARD = str(Path(__file__).parents[2] / "probe" / "guard.py")
 
-Frames = tuple[Frame, ...]  # Innermost first.
-
 
 class _Recording:
-    def __init__(self, program: str, pid: int, seconds: int, hertz: int) -> None:
+    def __init__(self, program: str, pid: int, seconds: int, hertz: int, only_gil: bool) -> None:
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the child.
         rate = max(min(hertz, MAX_SAMPLES // seconds), 1)
         options = ["--nonblocking", "--idle", "--threads", "--full-filenames", "--format", "raw", "--rate", str(rate)]
         target = ["--pid", str(pid), "--duration", str(seconds), "--output", f"/proc/self/fd/{self._output.fileno()}"]
         self.child = subprocess.Popen(
-            [program, "record", *options, *target],
+            [program, "record", *options, *["--gil"] * only_gil, *target],
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             pass_fds=[self._output.fileno()],
@@ -51,20 +51,29 @@ def handle(request: SampleStacks, context: RequestContext) -> StackSamples:
     view = next((view for view in context.ranks if view.info.rank.rank == request.rank), None)
     if view is None:
         return StackSamples()
-    return summarise(*record(view, request.seconds, context.cancelled), loop=view.info.rank.loop)
+    pid = view.processes.pid
+    targets = [(pid, False), (pid, True), *((worker, False) for worker in view.processes.worker_pids()[:1])]
+    rank, held, worker, *_ = *_record(targets, request.seconds, context.cancelled, MAX_HERTZ), "", "", ""
+    return summarise(rank, worker, held, loop=view.info.rank.loop)
 
 
 def record(
     view: RankView, seconds: int, cancelled: threading.Event, hertz: int = MAX_HERTZ, *, with_worker: bool = True
 ) -> list[str]:
     """Return py-spy's collapsed stacks of a rank, and then of one of its workers. Any that can't start is missing."""
+    pids = view.processes.pid, *view.processes.worker_pids()[: int(with_worker)]
+    return _record([(pid, False) for pid in pids], seconds, cancelled, hertz)
+
+
+def _record(targets: list[tuple[int, bool]], seconds: int, cancelled: threading.Event, hertz: int) -> list[str]:
+    """Each target is a pid, and whether to sample only the thread that holds the GIL."""
     if (program := stacks.py_spy()) is None:
         return []
     recordings = []
     try:
         with suppress(OSError):  # The node may have no room for one more process or file.
-            for pid in (view.processes.pid, *view.processes.worker_pids()[: int(with_worker)]):
-                recordings.append(_Recording(program, pid, seconds, hertz))
+            for pid, only_gil in targets:
+                recordings.append(_Recording(program, pid, seconds, hertz, only_gil))
         while any(each.child.poll() is None for each in recordings) and not cancelled.wait(POLL_SECONDS):
             pass
     finally:
@@ -76,9 +85,12 @@ def training_thread(threads: dict[str, Counter[Frames]], loop: TrainingLoop) -> 
     return next((own for name, own in threads.items() if name.endswith(f": {loop.thread}")), Counter())
 
 
-def summarise(rank: str = "", worker: str = "", *, loop: TrainingLoop | None = None) -> StackSamples:
-    """Turn py-spy's collapsed stacks of a rank and one of its workers into each source line's share of the time."""
-    loop, threads = loop or TrainingLoop(), parse(rank)
+def summarise(rank: str = "", worker: str = "", held: str = "", *, loop: TrainingLoop | None = None) -> StackSamples:
+    """Turn py-spy's collapsed stacks of a rank and one of its workers into each source line's share of the time.
+
+    `held` has those samples of the rank in which a thread held the GIL.
+    """
+    loop, threads, workers = loop or TrainingLoop(), parse(rank), parse(worker)
     main = training_thread(threads, loop)
     threads = {name: own for name, own in threads.items() if own is main or not name.endswith(": MainThread")}
     if not (samples := main.total()):
@@ -87,10 +99,17 @@ def summarise(rank: str = "", worker: str = "", *, loop: TrainingLoop | None = N
     for line, share in (
         *_rank_lines(threads, main, loop),
         *producer_lines(threads, main, loop),
-        *_worker_lines(parse(worker)),
+        *_worker_lines(workers),
+        *(
+            (replace(_line(frame, Phase.OTHER, inner=False), thread=name), count / samples)
+            for name, frame, count in gil_holders(parse(held), loop)
+        ),
     ):
         shares[line] = shares.get(line, 0.0) + share
-    return StackSamples(samples=samples, shares=tuple(sorted(shares.items(), key=lambda pair: -pair[1])[:MAX_LINES]))
+    if (busy := worker_busy_ratio(workers)) is None:
+        busy = producer_busy_ratio(own for own in threads.values() if own is not main and any(map(_is_producing, own)))
+    busiest = sorted(shares.items(), key=lambda pair: -pair[1])[:MAX_LINES]
+    return StackSamples(samples=samples, shares=tuple(busiest), loader_busy_ratio=busy)
 
 
 def _rank_lines(

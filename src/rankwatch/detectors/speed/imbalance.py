@@ -6,6 +6,7 @@ import numpy as np
 
 from rankwatch.base.text import duration, name_ranks
 from rankwatch.detectors.detector import UNDECIDED, Detector, Undecided
+from rankwatch.detectors.speed.loaders import are_equally_slow
 from rankwatch.detectors.words import cost
 from rankwatch.schema.finding import Finding, Kind, Severity, first_of
 from rankwatch.schema.phases import OWN_PHASES, Phase
@@ -66,6 +67,9 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undeci
     heavy_ranks = tuple(step_times.ranks[step_times.roles[heavy]].tolist())
     phase = _uneven_phase(step_times, rows) if uneven >= staged else _heavy_phase(step_times, rows, heavy)
     cause = cause if uneven >= staged else "pipeline_stage"
+    # Equally slow loaders take turns at being behind.
+    if phase is Phase.DATA and cause is None and before is None and are_equally_slow(job) is not False:
+        return []
     if phase is Phase.GENERATE and cause in (None, "uneven_batches"):
         cause = "uneven_rollouts"
     parts = [f"a different rank is last in each step, by {duration(uneven)}"] * is_uneven

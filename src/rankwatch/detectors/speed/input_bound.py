@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from rankwatch.base.text import duration
 from rankwatch.detectors.detector import UNDECIDED, Detector, Undecided
+from rankwatch.detectors.speed.loaders import PINNED_ADVICE, shared_cores
 from rankwatch.detectors.speed.sampling import keep_line, line_search_evidence
 from rankwatch.detectors.words import cost
 from rankwatch.schema.finding import Finding, Kind, Severity, first_of
@@ -13,6 +14,10 @@ from rankwatch.state.step_times import blocks
 
 SHARE, STILL_OPEN_SHARE = 0.25, 0.20  # Of the step, to open a finding and to keep it open. The gap avoids flapping.
 MIN_ROWS, MIN_SECONDS = 16, 10.0  # Longer than `slowdown` needs, so that it reports first if loading used to be fast.
+_ADVICE = (
+    "Make the batches ahead of time, in more DataLoader workers or a prefetch thread, and move the data to faster "
+    "storage or preprocess it once."
+)
 
 
 def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undecided:
@@ -23,6 +28,11 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undeci
     if len(step_times) < rows or has_slowdown:
         return UNDECIDED
     data, seconds = step_times.phase(Phase.DATA)[:, -rows:], step_times.seconds[-rows:]
+    suspect = 0
+    has_straggler = any(each.kind is Kind.STRAGGLER and each.phase is Phase.DATA for each in open_findings)
+    if equal_loaders := job.attempt.loader_loads.were_equal and not has_straggler:
+        # The ranks whose loaders are ahead wait just as long, for the rank whose loader is behind.
+        suspect, data = int(data.sum(axis=1).argmax()), data.max(axis=0, keepdims=True)
     if data[0].sum() < STILL_OPEN_SHARE * seconds.sum():
         return []
     pairs = zip(blocks(data), blocks(seconds), strict=True)
@@ -31,17 +41,19 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undeci
         return UNDECIDED if max(shares) > STILL_OPEN_SHARE else []
     lost = float(data.mean(axis=1).min())
     ratio = step_times.ratio(lost, rows)
+    pinned = shared_cores(job, int(step_times.ranks[suspect]))
     verdict = Finding(
         kind=Kind.INPUT_BOUND,
         severity=Severity.WARNING,
         phase=Phase.DATA,
+        cause="cpu_starved" if pinned else None,
         step=before.step if before else int(step_times.step[-rows]),
         slowdown_ratio=ratio,
         summary=f"every rank waits {duration(lost)} for data, which is {1 - 1 / ratio:.0%} of every step",
-        advice="Make the batches ahead of time, in more DataLoader workers or a prefetch thread, and move the data to "
-        "faster storage or preprocess it once.",
-        details=(cost(float(seconds.mean()), ratio),),
-        evidence=line_search_evidence(int(step_times.ranks[0]), None, lost, against_past=False),
+        advice=PINNED_ADVICE if pinned else _ADVICE,
+        details=(cost(float(seconds.mean()), ratio), *([("cause", pinned)] if pinned else ())),
+        evidence=line_search_evidence(int(step_times.ranks[suspect]), None, lost, against_past=False)
+        | ({"equal_loaders": True} if equal_loaders else {}),
     )
     return [keep_line(before, verdict)]
 

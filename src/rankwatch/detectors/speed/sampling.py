@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rankwatch.base.frames import Frame
-from rankwatch.schema.finding import Finding, Severity
+from rankwatch.schema.finding import Finding, Kind, Severity, first_of
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.requests import Line, SampleStacks, StackSamples
 from rankwatch.state.job import Job
@@ -20,15 +20,20 @@ LATE_SECONDS = 30.0  # How long an answer may take after its round. py-spy is sl
 MAX_ROUNDS = 5  # Each round is twice as long as the last, and their samples add up.
 SIGMAS = 3.0  # A line's extra time must be this many standard errors, to rule out sampling noise.
 MIN_EXPLAINED = 0.25  # A line must account for this much of the excess.
+MIN_GIL_SHARE = 0.5  # A thread must hold the GIL for this much of the excess, since it delays the rank for no longer.
 ONLY_LINE_SHARE = 0.9  # A line with this share of its phase is reported, even if the peer spends as long in it.
 # When the baseline is first sampled, and how often it is renewed.
 BASELINE_AFTER_SECONDS, BASELINE_EVERY_SECONDS = 2.0, 600.0
+NEW_WORK_BASELINE_SECONDS = 30.0  # It is renewed when the work changes, but no more often than this.
 MAX_BASELINE_RANKS = 16  # One rank of each peer group is sampled for the baseline, up to this many.
 # Source lines that may synchronize with the GPU. Time spent in one is the GPU's, and not that line's.
 _SYNCS_DEVICE = re.compile(
     r"\.(item|cpu|tolist|numpy|nonzero|unique)\(|synchronize\(|\b(float|int|bool|print)\(|^(if|assert) "
 )
 ON_DEVICE = ("line", "none: the time is on the device, and the host only waits for it")
+GIL_ADVICE = (
+    "Training stops while that thread runs Python. Move its work to another process, or to calls that release the GIL."
+)
 _LINE_LABELS = ("line", "")  # The labels of the detail rows that hold the line's location and its source.
 
 
@@ -44,12 +49,28 @@ def keep_line(before: Finding | None, verdict: Finding) -> Finding:
 
     The line is kept in the finding, so it outlasts a change of cause or severity, and a restart of the hub.
     """
-    if before is None or not _has_line(before) or before.phase is not verdict.phase:
+    if before is None or not _has_line(before):
+        return verdict
+    thread = before.evidence.get("gil_thread")  # It slows every phase, so the slowest one may change.
+    if before.phase is not verdict.phase and not thread:
         return verdict
     sampled = before.evidence.get("line_rank", next(iter(before.ranks), None))
     if verdict.ranks and sampled not in verdict.ranks:
         return verdict
+    verdict = _with_gil(verdict, thread, before.evidence["gil_ratio"]) if thread else verdict
     return _with_line(verdict, sampled, before.where, [row for row in before.details if row[0] in _LINE_LABELS])
+
+
+def _with_gil(finding: Finding, thread: str, ratio: float) -> Finding:
+    """The finding, with a background thread that holds the GIL for this share of the time as its cause."""
+    reason = f"the thread {thread} holds the GIL for {ratio:.0%} of the time"
+    return replace(
+        finding,
+        cause="gil",
+        advice=GIL_ADVICE,
+        details=(*(row for row in finding.details if row[0] != "cause"), ("cause", reason)),
+        evidence=finding.evidence | {"gil_thread": thread, "gil_ratio": ratio},
+    )
 
 
 def _has_line(finding: Finding) -> bool:
@@ -108,7 +129,9 @@ class Sampling:
         self._asked: dict[int, _PendingRequest] = {}  # By rank.
         self._searches: dict[str, _LineSearch] = {}  # By finding.
         self._baselines: dict[int, _Samples] = {}  # By rank.
+        self._first_baselines: dict[int, _Samples] = {}  # By rank: the earliest since the work last changed.
         self._baseline_at = -math.inf
+        self._changed_step: int | None = None  # Of the last change in the work that the baselines follow.
 
     def is_awaited(self, finding: Finding) -> bool:
         """Whether the search for this finding's line is still going on."""
@@ -124,6 +147,8 @@ class Sampling:
             if isinstance(answer, StackSamples):
                 if (into := asked.into) is None:
                     into = self._baselines[rank] = _Samples()
+                    if answer.samples:
+                        self._first_baselines.setdefault(rank, into)
                 into.add(answer, _step_seconds(job))
             elif answer is None:
                 wanted = (samples for search in self._searches.values() for samples in (search.own, search.other))
@@ -138,6 +163,8 @@ class Sampling:
         search = self._searches.get(finding.id)
         if search is None and _has_line(finding):  # An earlier hub found it.
             return finding
+        if search is not None and (not search.closed or (search.line and search.line.thread)):
+            search.phase = finding.phase  # Its samples are of all phases.
         if (
             search is None
             or search.phase is not finding.phase
@@ -145,12 +172,18 @@ class Sampling:
         ):
             search = self._searches[finding.id] = _LineSearch(wanted["suspect"], wanted["peer"], finding.phase)
             if search.peer is None and wanted["against_past"]:
-                search.other = self._baselines.get(search.suspect, search.other)
-        self._advance(job, search, wanted["excess_seconds"])
+                baselines = self._first_baselines if wanted.get("far_past") else self._baselines
+                search.other = baselines.get(search.suspect, search.other)
+        total_seconds = max(sum(finding.evidence.get("excess_seconds", {}).values()), wanted["excess_seconds"])
+        self._advance(job, search, wanted["excess_seconds"], total_seconds)
         if search.line is None:
             return finding
         suspect = job.ranks.get(search.suspect) or job.absent.get(search.suspect)
-        if _SYNCS_DEVICE.search(search.line.source) and suspect and suspect.info.gpu_uuid:
+        if thread := search.line.thread:
+            frames = {line.frame for line in search.own.hits if line.thread == thread}
+            held = sum(hits for line, hits in search.own.hits.items() if line.thread and line.frame in frames)
+            finding = _with_gil(finding, thread, round(min(held / search.own.count, 1.0), 2))
+        elif _SYNCS_DEVICE.search(search.line.source) and suspect and suspect.info.gpu_uuid:
             return _with_line(finding, search.suspect, None, [ON_DEVICE])
         frame, source = search.line.frame, search.line.source
         rows = [("line", f"{frame.file}:{frame.line}, in {frame.function}")] + [("", source)] * bool(source)
@@ -161,14 +194,19 @@ class Sampling:
         self._searches = {
             finding.id: self._searches[finding.id] for finding in open_findings if finding.id in self._searches
         }
-        if open_findings or not job.nodes or job.now < self._baseline_at + BASELINE_EVERY_SECONDS:
+        change = first_of(Kind.WORK_CHANGED, open_findings)
+        is_outdated = change is not None and change.step != self._changed_step
+        every = (NEW_WORK_BASELINE_SECONDS if self._changed_step else 0.0) if is_outdated else BASELINE_EVERY_SECONDS
+        if len(open_findings) > bool(change) or not job.nodes or job.now < self._baseline_at + every:
             return
+        if change is not None and is_outdated:
+            self._changed_step, self._first_baselines = change.step, {}
         if job.step_times.rows_covering(BASELINE_AFTER_SECONDS, 2) <= len(job.step_times):
             self._baseline_at = job.now
             for members in list(job.peer_groups.peers.values())[:MAX_BASELINE_RANKS]:
                 self._ask(job, members[0], None, MIN_SECONDS)
 
-    def _advance(self, job: Job, search: _LineSearch, excess_seconds: float) -> None:
+    def _advance(self, job: Job, search: _LineSearch, excess_seconds: float, total_seconds: float) -> None:
         """Once a round of samples is in, pick a line or start the next round."""
         # A pending baseline request doesn't count as busy. It is replaced, since its samples would include the fault.
         busy = {rank for rank, asked in self._asked.items() if asked.into is not None}
@@ -176,7 +214,7 @@ class Sampling:
             return
         if search.rounds:
             last = search.rounds == MAX_ROUNDS or not search.own.count
-            search.line = _pick_line(search, excess_seconds, last=last)
+            search.line = _pick_gil_holder(search, total_seconds) or _pick_line(search, excess_seconds, last=last)
             search.closed = last or search.line is not None
         if not search.closed:
             self._ask(job, search.suspect, search.own, MIN_SECONDS << search.rounds)
@@ -199,6 +237,27 @@ def _step_seconds(job: Job) -> float:
     return float(step_times.seconds[-step_times.rows_covering(MIN_SECONDS, 1) :].mean()) if len(step_times) else 0.0
 
 
+def _pick_gil_holder(search: _LineSearch, total_seconds: float) -> Line | None:
+    """The busiest line of the background thread whose hold on the GIL explains the extra time, if there is one."""
+    own, other = search.own, search.other
+    # A thread that makes the batches slows the rank by being late, whether or not it holds the GIL.
+    producing = {line.frame for line in own.hits if line.inner and line.phase is Phase.DATA is search.phase}
+    lines = [line for line in own.hits if line.thread and line.frame not in producing]
+    if not lines or (search.phase is Phase.DATA and not other.count):
+        return None
+    # Threads are compared together, since a script may start a new one, with a new name, for each task.
+    theirs = [line for line in other.hits if line.thread]
+    excess = sum(map(own.seconds, lines)) - sum(map(other.seconds, theirs))
+    noise = math.sqrt(sum(map(own.variance, lines)) + sum(map(other.variance, theirs)))
+    if excess < max(SIGMAS * noise, MIN_GIL_SHARE * total_seconds):
+        return None
+    by_frame: dict[Frame, float] = {}
+    for samples, sign, held in ((own, 1, lines), (other, -1, theirs)):
+        for line in held:
+            by_frame[line.frame] = by_frame.get(line.frame, 0.0) + sign * samples.seconds(line)
+    return max(lines, key=lambda line: (by_frame[line.frame], own.seconds(line)))
+
+
 def _pick_line(search: _LineSearch, excess_seconds: float, *, last: bool) -> Line | None:
     """The line that explains the extra time, or None if none stands out yet.
 
@@ -206,7 +265,7 @@ def _pick_line(search: _LineSearch, excess_seconds: float, *, last: bool) -> Lin
     """
     own, other = search.own, search.other
     phase = Phase.OTHER if search.phase in (Phase.FORWARD, Phase.GENERATE) else search.phase
-    lines = [line for line in own.hits if line.phase is phase]
+    lines = [line for line in own.hits if line.phase is phase and not line.thread]
     inner = [line for line in lines if line.inner]
     outer = [line for line in lines if not line.inner]
 

@@ -1,13 +1,15 @@
 """Finds a sudden, lasting rise in the job's step time, and the ranks whose own work rose with it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from rankwatch.detectors.speed.work import Measure, WorkChange, changes_between, last_change, levels, reasons_for
 from rankwatch.detectors.words import cost
 from rankwatch.schema.finding import Finding
-from rankwatch.state.step_times import Indices, StepTimes, blocks, lower_median, severity_of
+from rankwatch.schema.phases import OWN_PHASES, Phase
+from rankwatch.state.step_times import Indices, StepTimes, blocks, lower_median, noise_of, severity_of
 from rankwatch.state.window import Floats
 
 MIN_ROWS, MIN_SECONDS = 8, 5.0  # The least data to compare, before the rise and after it.
@@ -16,20 +18,41 @@ SMALL_RATIO, LARGE_RATIO, SMALL_LASTS_SECONDS = 1.10, 1.25, 30.0
 # This share of the rise must show between the half windows just before and after it. A steady drift shows only half.
 ABRUPT_SHARE = 0.75
 SIGMAS = 7.0  # High, since the change point is the best of hundreds and is searched for in every tick.
-SAME_WORK = 1.03  # If batches grew by more than this, slower steps are expected.
+OTHER_WORK = 1.25  # The work has changed under an open finding if some measure of it has by this factor.
 RECOVERED_SHARE = 1 / 3  # The job has recovered once less than this share of the rise remains.
 
 
 @dataclass(frozen=True)
 class Shift:
-    """A rise in step time. `before` and `after` select the rows on each side of it."""
+    """A rise in step time. `before` and `after` select the rows of `step_times` on each side of it."""
 
+    step_times: StepTimes
     before: slice
     after: slice
     usual_seconds: float
     seconds: float
-    grown: Indices  # Indices into `step_times.ranks` of the ranks whose own work rose. Empty if only waiting rose.
-    everyone: bool
+    # Indices into `step_times.ranks` of the ranks whose own work rose. Empty if only waiting rose.
+    grown: Indices = field(default_factory=lambda: np.zeros(0, np.intp))
+    everyone: bool = True
+    creeps: bool = False  # It rose little by little, between those rows.
+    reasons: tuple[WorkChange, ...] = ()  # The changes in the work that explain it.
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        return tuple(self.step_times.ranks[self.grown].tolist())
+
+    @property
+    def step(self) -> int:
+        """The step with which the rise began."""
+        return int(self.step_times.step[self.before if self.creeps else self.after][0])
+
+    @property
+    def phase(self) -> Phase:
+        """The phase whose mean over all ranks rose most. It is `wait` only if no rank's own work explains the rise."""
+        growth = {phase: self.growth(self.step_times.phase(phase)) for phase in OWN_PHASES}
+        if np.sum(list(growth.values()), axis=0).max() < (self.seconds - self.usual_seconds) / 4:
+            return Phase.WAIT
+        return max(growth, key=lambda phase: float(growth[phase].mean()))
 
     def growth(self, values: Floats) -> Floats:
         """How much each rank's median rose."""
@@ -46,11 +69,20 @@ class Shift:
 
     @property
     def evidence(self) -> dict[str, Any]:
-        return {"usual_seconds": self.usual_seconds, "risen_seconds": self.seconds}
+        """What `still_slow` needs."""
+        phase = self.phase
+        spent = self.step_times.phase(phase)[self.grown if len(self.grown) else slice(None)]
+        return {
+            "usual_seconds": self.usual_seconds,
+            "risen_seconds": self.seconds,
+            "creeps": self.creeps,
+            "slow_phase": (phase.value, *(float(np.median(spent[:, rows])) for rows in (self.before, self.after))),
+            "work": levels(self.step_times, self.after),
+        }
 
 
 def find_shift(step_times: StepTimes) -> Shift | None:
-    """The rise in step time within the window, if it is large, abrupt and lasting, and batches haven't grown."""
+    """The rise in step time within the window, if it is large, abrupt and lasting, and the work doesn't explain it."""
     seconds = step_times.seconds
     least = step_times.rows_covering(MIN_SECONDS, MIN_ROWS)
     if (
@@ -58,27 +90,44 @@ def find_shift(step_times: StepTimes) -> Shift | None:
         or lower_median(seconds[-least:]) < SMALL_RATIO * np.sort(seconds)[MIN_ROWS // 2]
     ):
         return None
-    at = _change_point(seconds)
-    before, after = slice(max(at - max(len(step_times) - at, 2 * least), 0), at), slice(at, len(step_times))
-    earlier, later = seconds[before], seconds[after]
-    if len(later) < least or len(earlier) < MIN_ROWS or step_times.counted_seconds[:at].sum() < MIN_SECONDS / 2:
+    # The baseline begins where the work last changed. The rows before that are tried too, since work that changes
+    # back and forth must not hide a fault.
+    changed_at = last_change(step_times)
+    for start in dict.fromkeys((changed_at, 0)):
+        if shift := _rise_from(step_times, start, least):
+            changes = changes_between(step_times, shift.before, shift.after)
+            # A baseline that holds two kinds of work can't show how large a rise is to be expected.
+            is_mixed = start < changed_at and abs(changed_at - shift.after.start) > least
+            if not reasons_for(0.0 if is_mixed else shift.ratio - 1, shift.phase, changes):
+                return attribute(shift)
+    return None
+
+
+def _rise_from(step_times: StepTimes, start: int, least: int) -> Shift | None:
+    """The rise among the rows from `start` on. It must last for `least` rows."""
+    seconds, end = step_times.seconds, len(step_times)
+    if end - start < least + MIN_ROWS:
         return None
-    usual = float(max(np.median(earlier), np.median(seconds[:at])))
+    at = start + _change_point(seconds[start:])
+    before, after = slice(max(at - max(end - at, 2 * least), start), at), slice(at, end)
+    earlier, later = seconds[before], seconds[after]
+    if len(later) < least or len(earlier) < MIN_ROWS or step_times.counted_seconds[start:at].sum() < MIN_SECONDS / 2:
+        return None
+    usual = float(max(np.median(earlier), np.median(seconds[start:at])))
     rise = float(np.median(later)) - usual
     lasting_rows = step_times.rows_covering(SMALL_LASTS_SECONDS, 2 * MIN_ROWS)
-    lasting = len(later) >= min(lasting_rows, max(len(step_times) // 2, 128))
+    lasting = len(later) >= min(lasting_rows, max(end // 2, 128))
     if (
         usual <= 0
         or rise < usual * ((SMALL_RATIO if lasting else LARGE_RATIO) - 1)
         or rise < usual * step_times.tolerance.min_rise
-        or rise < SIGMAS * _noise(seconds) * np.sqrt(1 / len(earlier) + 1 / len(later))
+        or rise < SIGMAS * noise_of(seconds[start:]) * np.sqrt(1 / len(earlier) + 1 / len(later))
         or np.quantile(later, 0.25) <= np.quantile(earlier, 0.75)
         or min(np.median(block) for block in [*blocks(later), later[-MIN_ROWS:]]) < usual + rise / 2
         or np.median(later[: len(later) // 2]) - np.median(earlier[len(earlier) // 2 :]) < ABRUPT_SHARE * rise
-        or step_times.work[:, after].mean() > SAME_WORK * step_times.work[:, before].mean()
     ):
         return None
-    return _attribute(step_times, Shift(before, after, usual, usual + rise, np.zeros(0, np.intp), everyone=True))
+    return Shift(step_times, before, after, usual, usual + rise)
 
 
 def still_slow(step_times: StepTimes, finding: Finding) -> list[Finding]:
@@ -89,8 +138,11 @@ def still_slow(step_times: StepTimes, finding: Finding) -> list[Finding]:
     usual, risen = finding.evidence["usual_seconds"], finding.evidence["risen_seconds"]
     if len(step_times) < MIN_ROWS:
         return [finding]
-    recent = step_times.seconds[-step_times.rows_covering(MIN_SECONDS, MIN_ROWS) :]
-    seconds = float(np.median(recent))
+    rows = slice(-step_times.rows_covering(MIN_SECONDS, MIN_ROWS), None)
+    # A creep is measured by means, which also show what happens only every few steps.
+    seconds = float((np.mean if finding.evidence.get("creeps") else np.median)(step_times.seconds[rows]))
+    if (phase_ratio := _phase_ratio_under_new_work(step_times, rows, finding)) is not None:
+        return [finding] if phase_ratio >= RECOVERED_SHARE else []
     if seconds < usual + RECOVERED_SHARE * (risen - usual):
         return []
     if seconds <= risen:  # While recovering, it keeps its earlier figures.
@@ -100,10 +152,21 @@ def still_slow(step_times: StepTimes, finding: Finding) -> list[Finding]:
     return [replace(finding, slowdown_ratio=ratio, severity=severity_of(ratio), details=details)]
 
 
-def _noise(seconds: Floats) -> float:
-    """The standard deviation of a step's time, from successive differences with the spikes clipped."""
-    jumps = np.abs(np.diff(seconds))
-    return float(np.sqrt(np.mean(np.minimum(jumps, np.quantile(jumps, 0.9)) ** 2) / 2))
+def _phase_ratio_under_new_work(step_times: StepTimes, rows: slice, finding: Finding) -> float | None:
+    """If the work has changed since the finding opened, the share of the rise that is left in its phase.
+
+    Step time then says nothing about the fault. The phase's time is taken to follow the size of the batches.
+    """
+    now, then = levels(step_times, rows), finding.evidence.get("work", {})
+    ratios = {name: now[name] / level for name, level in then.items() if level and now.get(name)}
+    if all(1 / OTHER_WORK < ratio < OTHER_WORK for ratio in ratios.values()):
+        return None
+    name, usual, risen = finding.evidence["slow_phase"]
+    ranks = np.isin(step_times.ranks, finding.ranks or step_times.ranks)
+    if not ranks.any() or risen <= usual:
+        return None
+    seconds = float(step_times.phase(Phase.named(name))[ranks, rows].mean())
+    return float((seconds / max(ratios.get(Measure.BATCH_SIZE.value, 1.0), 1.0) - usual) / (risen - usual))
 
 
 def _change_point(seconds: Floats) -> int:
@@ -114,9 +177,9 @@ def _change_point(seconds: Floats) -> int:
     return int(np.argmax(shortfall / np.sqrt(rows * (len(seconds) - rows)))) + 1
 
 
-def _attribute(step_times: StepTimes, shift: Shift) -> Shift | None:
+def attribute(shift: Shift) -> Shift | None:
     """Fill in which ranks' own work rose. Returns None if neither work nor waiting explains the rise."""
-    rise = shift.seconds - shift.usual_seconds
+    step_times, rise = shift.step_times, shift.seconds - shift.usual_seconds
     growth = shift.growth(step_times.own)
     # In a pipeline a rank works for only part of the step, so its share of a common rise is smaller.
     share = np.maximum(np.median(step_times.own[:, shift.before], axis=1) / shift.usual_seconds, 0.5)

@@ -2,11 +2,14 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 from rankwatch.base.text import plural
 from rankwatch.detectors.detector import Detector
-from rankwatch.detectors.speed.causes import Explanation, explain
-from rankwatch.detectors.speed.shift import Shift, find_shift, still_slow
+from rankwatch.detectors.speed.causes import CREEP_ADVICE, Explanation, explain_rise
+from rankwatch.detectors.speed.creep import find_rise
+from rankwatch.detectors.speed.loaders import are_equally_slow
+from rankwatch.detectors.speed.shift import Shift, still_slow
 from rankwatch.detectors.words import LISTED_NODES, cost
 from rankwatch.schema.finding import Finding, Kind, first_of
 from rankwatch.schema.phases import Phase
@@ -18,18 +21,21 @@ LINK_ERROR_FACTOR = 10  # A link is suspect with this many times the median link
 
 
 def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
-    step_times = job.step_times
     if before := first_of(Kind.SLOWDOWN, open_findings):
-        return still_slow(step_times, before)
-    shift = find_shift(step_times)
-    if shift is None or not (shift.everyone or not job.peer_groups.sees_waiting):
+        return [_with_current_rise(finding) for finding in still_slow(job.step_times, before)]
+    shift = find_rise(job)
+    if shift is None:
         return []
-    step = int(step_times.step[shift.after][0])
-    summary = f"steps have taken {shift.ratio - 1:.0%} longer since step {step}"
+    # If all loaders have slowed, only the ranks whose loaders are behind wait for data, and the rest wait for those.
+    if not (
+        shift.everyone or not job.peer_groups.sees_waiting or (shift.phase is Phase.DATA and are_equally_slow(job))
+    ):
+        return []
+    summary = _rise(shift.ratio, shift.step, creeps=shift.creeps)
     suspect_links = _suspect_links(job) if not len(shift.grown) else {}
     why = _why(job, shift, suspect_links) if job.peer_groups.sees_waiting else None
     if why is not None:
-        summary += f": every rank spends {why.amount()}"
+        summary += f": every rank spends {why.amount()}" if not shift.creeps else f", mostly in {why.phase.value}"
     return [
         Finding(
             kind=Kind.SLOWDOWN,
@@ -37,20 +43,40 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
             nodes=tuple(sorted(suspect_links)),
             phase=why.phase if why else None,
             cause=why.cause if why else None,
-            step=step,
+            step=shift.step,
             slowdown_ratio=shift.ratio,
             summary=summary,
-            advice=why.advice if why else "Look for what changed at that step.",
+            advice=_advice(shift, why),
             details=(cost(shift.seconds, shift.ratio), *(why.details if why else ())),
             evidence=shift.evidence | (why.evidence if why else {}),
         )
     ]
 
 
+def _rise(ratio: float, step: int, *, creeps: bool) -> str:
+    if creeps:
+        return f"steps have grown {ratio - 1:.0%} longer, little by little since step {step}"
+    return f"steps have taken {ratio - 1:.0%} longer since step {step}"
+
+
+def _with_current_rise(finding: Finding) -> Finding:
+    """A creep goes on after it is reported, so its summary follows its ratio."""
+    if not finding.evidence.get("creeps") or finding.slowdown_ratio is None or finding.step is None:
+        return finding
+    phase = f", mostly in {finding.phase.value}" if finding.phase else ""
+    return replace(finding, summary=_rise(finding.slowdown_ratio, finding.step, creeps=True) + phase)
+
+
+def _advice(shift: Shift, why: Explanation | None) -> str:
+    if shift.creeps and (why is None or not (why.cause or why.evidence["on_device"])):
+        return CREEP_ADVICE
+    return why.advice if why else "Look for what changed at that step."
+
+
 def _why(job: Job, shift: Shift, suspect_links: dict[str, str]) -> Explanation:
     """Explain the rise by the ranks' own work or, if none of that grew, by the network."""
     if len(shift.grown):
-        return explain(job, tuple(job.step_times.ranks[shift.grown].tolist()), None, shift.excess)
+        return explain_rise(job, shift, None)
     suspects = [("link", f"{node}: {text}") for node, text in list(suspect_links.items())[:LISTED_NODES]]
     links = {node.report.node: node.report.links for node in job.nodes.values()}
     shown = {

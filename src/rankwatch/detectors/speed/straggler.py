@@ -8,11 +8,13 @@ import numpy as np
 from rankwatch.base.text import name_ranks
 from rankwatch.detectors.detector import UNDECIDED, Detector, Undecided
 from rankwatch.detectors.speed import input_bound
-from rankwatch.detectors.speed.causes import Explanation, explain
+from rankwatch.detectors.speed.causes import Explanation, explain, explain_rise
+from rankwatch.detectors.speed.creep import find_rise
 from rankwatch.detectors.speed.host_time import shared_host_seconds
 from rankwatch.detectors.speed.lateness import MIN_SECONDS, SHORT_HISTORY_ROWS, Lateness, find_late, is_still_late
+from rankwatch.detectors.speed.loaders import are_equally_slow, look_ahead
 from rankwatch.detectors.speed.sampling import keep_line
-from rankwatch.detectors.speed.shift import find_shift, still_slow
+from rankwatch.detectors.speed.shift import still_slow
 from rankwatch.detectors.words import cost, locate, verb
 from rankwatch.schema.finding import Finding, Kind, Severity, first_of
 from rankwatch.schema.phases import Phase
@@ -33,6 +35,8 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undeci
     before = first_of(Kind.STRAGGLER, open_findings)
     if before is not None and "usual_seconds" in before.evidence:
         return still_slow(step_times, before)
+    if before is None:
+        look_ahead(job)
     named = np.isin(step_times.ranks, before.ranks if before else ())
     lateness = find_late(step_times, named)
     if before is not None and lateness is None:
@@ -88,6 +92,8 @@ def _against_peers(job: Job, lateness: Lateness, before: Finding | None) -> list
     why = explain(job, ranks, peer, lambda v: float(_excess(step_times, v[:, -rows:], late).mean()), shared)
     if why.phase is Phase.DATA and not is_independent and _peer_is_input_bound(job, int(healthy[-1]), rows):
         return []
+    if why.phase is Phase.DATA and not is_independent and before is None and are_equally_slow(job) is not False:
+        return []
     # Subtract half of the mean excess, so that steps before the onset score below zero.
     if before:
         step = before.step
@@ -113,16 +119,14 @@ def _against_past(job: Job) -> list[Finding]:
 
     This covers what comparing peers can't: a pipeline stage with no peer, and a slow majority.
     """
-    step_times = job.step_times
-    shift = find_shift(step_times)
-    if shift is None or shift.everyone:
+    shift = find_rise(job)
+    if shift is None or shift.everyone or (shift.phase is Phase.DATA and are_equally_slow(job) is not False):
         return []
-    ranks = tuple(step_times.ranks[shift.grown].tolist())
+    step_times = shift.step_times
     members = next(members for members in step_times.roles.values() if shift.grown[0] in members)
     peer = next((int(step_times.ranks[index]) for index in np.setdiff1d(members, shift.grown)), None)
-    why = explain(job, ranks, peer, shift.excess)
-    step = int(step_times.step[shift.after][0])
-    return [_finding(job, ranks, why, "before", shift.seconds, shift.ratio, step, shift.evidence)]
+    why = explain_rise(job, shift, peer)
+    return [_finding(job, shift.ranks, why, "before", shift.seconds, shift.ratio, shift.step, shift.evidence)]
 
 
 def _finding(

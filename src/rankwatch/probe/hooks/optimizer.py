@@ -155,6 +155,8 @@ class _Optimizers:
         if self._main is not None and self._main.name not in taken:
             self._main = None
         self._known[optimizer] = _KnownOptimizer(name, ref(optimizer), LearningRates(self._context, name))
+        for on_optimizer in self._context.on_optimizer:
+            on_optimizer(optimizer)
         return self._known[optimizer]
 
     def _make_main(self, optimizer: Optimizer, known: _KnownOptimizer) -> None:

@@ -31,6 +31,7 @@ class Inputs:
         self._before_making: Resume = (GAP, OTHER)
         self.is_wrapped = False  # Whether DDP or FSDP shows where forward passes begin.
         self.preparing_seconds = 0.0  # The host's time between a loader's batch and the wrapper's forward pass.
+        self.wants_size, self.elements = True, 0  # Whether to note the size of the wrapper's next input, and that size.
         self.generations = 0
         self._generated_at = self._generating_steps = 0  # The last step that generated, and how many did in a row.
         # The hook that follows the script's lines sets these.
@@ -66,6 +67,8 @@ class Inputs:
         """Begin the forward pass of DDP or FSDP."""
         timeline = self._timeline
         self.is_wrapped = True
+        if self.wants_size and torch.is_grad_enabled():
+            self.wants_size, self.elements = False, (batch_size(inputs) or (0, 0, 0))[2]
         clock = timeline.clock
         if clock.bucket == WORK and timeline.batches.source and not timeline.batches.wants_inputs:
             self.preparing_seconds += clock.since_switch() if clock.shown == FORWARD else 0.0
