@@ -10,11 +10,11 @@ COMPILE := $(BIN)/python -W ignore -m compileall -qq -j0 .venv/lib || true
 demo: .venv/installed
 	$(BIN)/rankwatch demo $(DEMO)
 
-test: .venv/installed-dev
-	$(BIN)/pytest --core-jobs $(PYTEST_FLAGS)
-
-test-all: .venv/installed-dev
-	$(BIN)/pytest $(PYTEST_FLAGS)
+# Real jobs run afterwards and alone, since a rank that shares its core with other tests really is slow.
+test: JOBS := --core-jobs
+test test-all: .venv/installed-dev
+	$(BIN)/pytest -m "not real_job" --numprocesses=auto --maxprocesses=8 --dist=loadfile $(PYTEST_FLAGS)
+	$(BIN)/pytest -m real_job --durations=10 $(JOBS) $(PYTEST_FLAGS)
 
 test-gpu: .venv/installed-dev
 	$(BIN)/pytest tests/gpu -s

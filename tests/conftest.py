@@ -42,8 +42,13 @@ def pytest_addoption(parser):
     parser.addoption("--core-jobs", action="store_true", help="of the real jobs in tests/e2e, run those marked core")
 
 
+def pytest_itemcollected(item):
+    if "jobs" in item.fixturenames:
+        item.add_marker("real_job")
+
+
 def pytest_collection_modifyitems(config, items):
-    """A real job takes 10 to 60 seconds on two cores, and all of them together take half an hour."""
+    """A real job takes 10 to 60 seconds on two cores, and all of them together take over half an hour."""
     if config.getoption("--core-jobs"):
         jobs = [item for item in items if item.nodeid.startswith("tests/e2e/") and "jobs" in item.fixturenames]
         left_out = [item for item in jobs if not item.get_closest_marker("core")]

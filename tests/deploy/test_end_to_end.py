@@ -9,6 +9,8 @@ from support import monitoring, nvml
 from support.dashboards import BOARDS, View, legend, targets
 from support.jobs import Jobs
 
+pytestmark = pytest.mark.real_job
+
 APPLICATION_XID = 13  # It gives the Xid panel a series, and is no fault of the GPU.
 
 
