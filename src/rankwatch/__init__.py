@@ -1,6 +1,6 @@
 """Watches a multi-GPU PyTorch job, and says which rank is slow or stuck."""
 
-from rankwatch.api import count, init, section, step
+from rankwatch.api import count, init, log, section, step
 from rankwatch.base.errors import SettingError
 from rankwatch.planning.api import benchmark, plan_recompute
 from rankwatch.planning.errors import PlanError
@@ -13,6 +13,7 @@ __all__ = [
     "benchmark",
     "count",
     "init",
+    "log",
     "plan_recompute",
     "section",
     "step",

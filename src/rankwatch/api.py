@@ -84,6 +84,15 @@ def count(samples: int | None = None, tokens: int | None = None) -> None:
         _probe.context.script_calls.count(samples, tokens)
 
 
+def log(**numbers: object) -> None:
+    """Record figures of your own for this step, such as `reward=0.7`. Each is a number or a tensor of one element.
+
+    It never waits for a GPU. A value of None is skipped, and a bad one gets a warning and no exception.
+    """
+    if _probe is not None:
+        _probe.context.script_calls.log(numbers)
+
+
 class section(ContextDecorator):
     """Time a named part of the script, as a context manager or a decorator.
 

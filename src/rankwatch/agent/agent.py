@@ -16,6 +16,7 @@ from rankwatch.agent.console import Console
 from rankwatch.agent.leftovers import sweep
 from rankwatch.agent.log import AgentLog
 from rankwatch.agent.loop_sampler import LoopSampler
+from rankwatch.agent.ranks.figures import node_points
 from rankwatch.agent.ranks.ranks import POLL_SECONDS, Ranks
 from rankwatch.agent.requests.captures import Captures
 from rankwatch.agent.requests.dispatcher import Dispatcher
@@ -131,6 +132,7 @@ class Agent:
             answers=self._requests.answers(),
             captures=self._captures.waiting(),
             samples=self._sampler.undelivered(list(self._ranks.views.values()), ranks, cards),
+            points=node_points(view.figures for view in self._ranks.views.values()),
             has_console=self._ranks.has_first(),
             ended=ended,
             ends_job=link.source.is_local or not self._ranks.launch.elastic,

@@ -33,6 +33,7 @@ from rankwatch.runs import run_folder
 from rankwatch.runs.profile_files import ProfileFiles
 from rankwatch.runs.recorder import Recorder
 from rankwatch.runs.step_log import Entry
+from rankwatch.schema.curves import SavedFigures
 from rankwatch.schema.finding import Kind, State, first_of
 from rankwatch.schema.overview import Gauges
 from rankwatch.schema.report import REPORT_SECONDS, HubFacts, NodeReport, Reply, report_seconds
@@ -101,6 +102,7 @@ class Hub:
             run_folder.FINDINGS: lambda: run_folder.as_json(run_folder.SavedFindings(tuple(self.findings.all))),
             run_folder.STATUS: lambda: msgspec.json.encode(self.status(recent=False)),
             run_folder.GAUGES: lambda: msgspec.json.encode(self.gauges.gauges(self.job)),
+            run_folder.FIGURES: lambda: msgspec.json.encode(self.job.curves.saved(self.job.rank_records)),
             run_folder.LOSSES: lambda: msgspec.json.encode(Evidence.of(self.job)),
             run_folder.RESUME: lambda: msgspec.json.encode(Resume.of(self.job, greeted=self._greet_at is None)),
         }
@@ -113,6 +115,7 @@ class Hub:
         if resume := self._read_saved(path / run_folder.RESUME, Resume):
             resume.restore(self.job, self._clock())
             self._greet_at = None if resume.greeted else self._greet_at
+        self.job.curves.resume(self._read_saved(path / run_folder.FIGURES, SavedFigures) or SavedFigures())
         self.gauges.resume(self._read_saved(path / run_folder.GAUGES, Gauges) or Gauges())
         self.job.is_hung = first_of(Kind.HANG, self.findings.open) is not None
         with self._stage("announcing the saved findings"):
@@ -134,6 +137,9 @@ class Hub:
         """Apply an agent's report, and return the reply."""
         now = self.heard_at = self._clock()
         needs_info = self.job.apply(report, now)
+        if report.points and not needs_info:  # Otherwise they come again.
+            attempt = self.job.attempt
+            self.job.curves.add(report.points, attempt.earlier_steps, time.time(), now - attempt.started_at)
         self._profiles_guard.run(self.profiles.take, report.captures)
         concluded = False
         if self._end_watch.is_console(report, now):

@@ -47,10 +47,11 @@ def _ignore(*_arguments: object) -> None:
 
 @dataclass
 class ScriptCalls:
-    """What `rankwatch.step`, `count` and `section` call. Each does nothing until its hook is installed."""
+    """What `rankwatch.step`, `count`, `log` and `section` call. Each does nothing until its hook is installed."""
 
     step: Callable[[object, object], object] = _ignore
     count: Callable[[object, object], object] = _ignore
+    log: Callable[[dict[str, object]], object] = _ignore
     enter_section: Callable[[object], object] = _ignore
     leave_section: Callable[[object], object] = _ignore
 

@@ -20,6 +20,7 @@ T = TypeVar("T")
 FORMAT = 2  # Format 2 lists the step log's columns in run.json. Format 1 always has `FORMAT_1_COLUMNS`.
 MANIFEST, STATUS, FINDINGS, STEPS, RESUME = "run.json", "status.json", "findings.json", "steps.msgpack", "resume.json"
 GAUGES, LOSSES = "gauges.json", "losses.json"
+FIGURES = "figures.json"
 MAX_NAME_BYTES = 200  # File systems allow 255, which leaves room for a number.
 
 

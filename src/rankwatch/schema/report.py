@@ -4,6 +4,7 @@ from msgspec import field
 
 from rankwatch.base.frames import Frame
 from rankwatch.schema.checks import Topic
+from rankwatch.schema.curves import NodePoint
 from rankwatch.schema.descriptors import OpenFiles
 from rankwatch.schema.ending import Ending, ReceivedSignal
 from rankwatch.schema.hardware import RankMemory
@@ -82,6 +83,8 @@ class RankReport(Message, frozen=True, kw_only=True):
     newest: StepRecord | None = None  # The latest totals, unless they are the last of `records`.
     checks: tuple[Check, ...] = ()  # Undelivered results of checks.
     nonfinite: Nonfinite | None = None
+    # The latest of each, named as in `SavedFigures`. JSON has no NaN, so a restarted hub reads one as None.
+    figures: dict[str, float | None] | None = None
     allocator: AllocatorMemory | None = None
     trainer: Usage | None = None
     workers: Usage | None = None
@@ -162,6 +165,7 @@ class NodeReport(Message, frozen=True, kw_only=True):
     answers: tuple[AnyAnswer, ...] = ()  # Each is sent until a reply no longer has its request.
     captures: tuple[Capture, ...] = ()
     samples: NodeSamples | None = None  # For advice. Only when they have changed, or the hub may lack them.
+    points: tuple[NodePoint, ...] = ()  # Undelivered values of the ranks' figures.
     has_console: bool = False  # This agent prints the hub's lines.
     ended: bool = False  # No rank is left, and none will be restarted.
     ends_job: bool = False  # With rank 0 here, this node's end is the job's: it isn't elastic, or the hub is here.

@@ -1,8 +1,8 @@
 """The layout of the slot: a memory-mapped file that one rank writes and its node's agent reads.
 
 It is an array of doubles followed by a JSON text. The doubles are the live fields, the bytes of each kind of
-collective, the sequence number of each process group, the seconds of each section, a ring buffer of step records, and a
-ring buffer of checks. Times are CLOCK_MONOTONIC.
+collective, the sequence number of each process group, the seconds of each section, a ring buffer of step records, a
+ring buffer of checks, and the rank's figures. Times are CLOCK_MONOTONIC.
 """
 
 from collections.abc import Iterable, Sequence
@@ -13,6 +13,7 @@ from rankwatch.base.process import ProcessId
 from rankwatch.schema.checks import RING_DOUBLES
 from rankwatch.schema.collectives import COLLECTIVES
 from rankwatch.schema.ending import Failure
+from rankwatch.schema.figures import FigureArea
 from rankwatch.schema.measurements import MEASUREMENTS, measurement_index
 from rankwatch.schema.phases import OWN_PHASES, STEP_PHASES
 from rankwatch.schema.rank import RankInfo
@@ -96,7 +97,8 @@ RING_AT = SECTIONS_AT + MAX_SECTIONS
 RECORD_DOUBLES = Column.SIZE + 1 + MAX_RATES  # The columns, the number of rates, and the rates.
 CLOSING_AT = RING_AT + RING_RECORDS * RECORD_DOUBLES  # One more record, which includes the time after the last step.
 CHECKS_AT = CLOSING_AT + RECORD_DOUBLES
-INFO_OFFSET = 8 * (CHECKS_AT + RING_DOUBLES)
+FIGURES_AT = CHECKS_AT + RING_DOUBLES
+INFO_OFFSET = 8 * (FIGURES_AT + FigureArea.SIZE)
 MAX_INFO_BYTES = 64 * 1024
 SLOT_BYTES = INFO_OFFSET + MAX_INFO_BYTES
 

@@ -14,6 +14,7 @@ from rankwatch.schema.status import JobPhase, Use
 from rankwatch.state.attempt import Attempt, Belongs
 from rankwatch.state.broker import Broker
 from rankwatch.state.check_results import CheckResults
+from rankwatch.state.curves import Curves
 from rankwatch.state.job_totals import JobTotals
 from rankwatch.state.node import Node, validate
 from rankwatch.state.peer_groups import PeerGroups, trains
@@ -52,6 +53,7 @@ class Job:
         self.absent: dict[int, RankRecord] = {}  # Ranks of earlier attempts that are not in this one, or not yet.
         self.nodes: dict[str, Node] = {}  # By agent.
         self.totals = JobTotals()
+        self.curves = Curves()  # The loss, the gradient norm and logged values. The hub adds to them.
         self.broker = Broker()
         self.change_count = 0  # Goes up whenever a rank advances or changes state. Caches compare it.
         self.awaited_agents: set[str] = set()  # After a hub restart, the agents that haven't reported yet.

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any, Generic, Literal, TypeVar
 
 from rankwatch.schema.advice import AdviceReport
+from rankwatch.schema.figures import GRADIENT_NORM, LOSS, VALUE_PREFIX
 from rankwatch.schema.hardware import CLOCK_EVENTS
 from rankwatch.schema.measurements import MEASUREMENTS, Measurement
 from rankwatch.schema.phases import STEP_PHASES
@@ -52,6 +53,15 @@ def _counter(measurement: Measurement, meaning: str) -> Metric[RankRecord]:
 
 def _rates(record: RankRecord) -> Samples:
     return [((optimizer, str(group)), rate) for (optimizer, group), rate in record.labelled_rates()]
+
+
+def _figure(name: str) -> Callable[[RankRecord], float | None]:
+    return lambda record: figures.get(name) if (figures := record.report.figures) else None
+
+
+def _values(record: RankRecord) -> Samples:
+    figures = (record.report.figures or {}).items()
+    return [((name.removeprefix(VALUE_PREFIX),), value) for name, value in figures if name.startswith(VALUE_PREFIX)]
 
 
 def _allocator(record: RankRecord) -> Samples:
@@ -142,6 +152,9 @@ RANK_METRICS: tuple[Metric[RankRecord], ...] = (
         _rates,
         ("optimizer", "group"),
     ),
+    Metric("loss", "The rank's loss in a recent step, without a loss scale.", _figure(LOSS)),
+    Metric("gradient_norm", "The gradient norm that the script computed, before clipping.", _figure(GRADIENT_NORM)),
+    Metric("value", "The last value that the script passed to `rankwatch.log()`.", _values, ("name",)),
     Metric(
         "process_memory_bytes",
         "Resident memory of the rank's process, and what its child processes add to that.",

@@ -12,6 +12,7 @@ from rankwatch.agent.collectors.processes import ProcessWatch
 from rankwatch.agent.collectors.rank_memory import MemoryWatch
 from rankwatch.agent.ranks.checks import CheckReader
 from rankwatch.agent.ranks.exit_watch import ExitWatch
+from rankwatch.agent.ranks.figures import FigureReader
 from rankwatch.agent.ranks.quiet import QuietWatch, Signs
 from rankwatch.agent.ranks.slot import SlotReader
 from rankwatch.schema.ending import Ending
@@ -33,6 +34,7 @@ class RankView:
     ) -> None:
         self.slot = slot
         self.checks = CheckReader(slot.live)
+        self.figures = FigureReader(slot.live)
         self.info = info
         self.process_state = info.launch.process.state()
         self.stopped_at: float | None = None
@@ -150,6 +152,7 @@ class RankView:
             newest=None if self.slot.backlog and newest == self.slot.backlog[-1] else newest,
             checks=self.checks.undelivered(),
             nonfinite=self.checks.nonfinite(),
+            figures=self.figures.latest(),
             allocator=AllocatorMemory(*allocator) if live[Live.RESERVED_BYTES] else None,
             trainer=trainer,
             workers=workers,

@@ -137,6 +137,7 @@ class Ranks:
             else:
                 view.slot.mark_delivered()
                 view.checks.delivered()
+                view.figures.delivered()
                 view.end_delivered = not view.alive
 
     def _look(self) -> None:

@@ -84,7 +84,10 @@ class _Backward:
                 batches.will_sync = False
                 batches.synced_passes += 1
             # Megatron calls the engine directly because it has replaced the root's data with `torch.empty(1)`.
-            context.checks.see_backward(loss if is_from_torch or not getattr(loss, "ndim", 0) else None)
+            readable = loss if is_from_torch or not getattr(loss, "ndim", 0) else None
+            context.checks.see_backward(readable)
+            if timeline.steps + 1 >= timeline.figures_at:
+                timeline.on_loss(readable)
         if cuda.is_capturing():
             timeline.captured_backward = True
         if not timeline.steps:

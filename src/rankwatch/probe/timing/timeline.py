@@ -68,6 +68,9 @@ class Timeline:
         self.on_wake: Callable[[], object] = lambda: None
         self.check: Callable[[], object] = lambda: None
         self.check_at: float = 1  # The step after which `check` is next called.
+        self.figures_at = 1  # The next step whose loss goes to `on_loss`, and after which `on_figures` is called.
+        self.on_loss: Callable[[Any], object] = lambda _loss: None
+        self.on_figures: Callable[[], object] = lambda: None
         self.passes = 0  # Goes up with each fetch, forward pass and backward pass that is seen.
         self.passed_backward = False  # Whether this step has had a backward pass.
         # Set while a step is over unless more of it follows. It ends that step, and is called as the next one begins.
@@ -229,6 +232,8 @@ class Timeline:
         if clock.at >= self._chores_at:
             self._chores_at = clock.at + CHORES_EVERY_SECONDS
             self._chores()
+        if self.steps >= self.figures_at:
+            self.on_figures()
         if self.steps >= self.check_at:
             self.check()
         if self.steps >= self.review_at:
