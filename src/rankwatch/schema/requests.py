@@ -7,6 +7,7 @@ from rankwatch.base.process import ProcessId
 from rankwatch.schema.message import Message
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.profile import ProfileOrder
+from rankwatch.schema.ras import RasReport
 from rankwatch.schema.stack_request import RankSnapshot, StackGroup
 
 MAX_CONSOLE_LINES = 200  # Lines that may wait to be printed. Past this, the oldest are dropped.
@@ -56,11 +57,13 @@ class DumpStacks(Request, frozen=True, kw_only=True):
     """Read the stacks of every rank on the node once. The answer is `NodeStacks`."""
 
     hung: bool = False  # Also ask the ranks what their devices wait for.
+    ras_ranks: tuple[int, ...] = ()  # The agents of these ranks also ask NCCL's RAS.
 
 
 class NodeStacks(Answer, frozen=True, kw_only=True):
     stacks: tuple[StackGroup, ...] = ()
     snapshots: dict[int, RankSnapshot] = {}  # noqa: RUF012 - msgspec copies it. By rank.
+    ras: RasReport | None = None
 
 
 class OfferProfile(Request, frozen=True, kw_only=True):

@@ -10,6 +10,7 @@ from enum import Enum, auto
 
 from rankwatch.schema.ending import Ending
 from rankwatch.schema.rank import RankInfo
+from rankwatch.schema.ras import RasReport
 from rankwatch.schema.report import GpuReading, RankReport, StepRecord
 from rankwatch.schema.slot import Column
 from rankwatch.schema.stack_request import RankSnapshot
@@ -42,6 +43,7 @@ class Attempt:
         self.window = Window(world_size)
         self.check_results = CheckResults(world_size)
         self.snapshots: dict[int, RankSnapshot] = {}  # What each rank was doing, when asked in the present hang.
+        self.ras: RasReport | None = None  # What NCCL's RAS said in the present hang.
         self.awaits_snapshots = False
         self.loader_loads = LoaderLoads()
         self.rank_exits: dict[int, RankExit] = {}  # By rank.

@@ -1,5 +1,6 @@
 import msgspec
 import pytest
+from support.ras import as_json
 from support.reports import job_of, node, rank, record
 
 from rankwatch.detectors.detector import UNDECIDED
@@ -10,6 +11,7 @@ from rankwatch.schema.ending import Ending
 from rankwatch.schema.finding import Kind
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.rank import RankState
+from rankwatch.schema.ras_json import parse_json
 from rankwatch.schema.stack_request import RankSnapshot
 from rankwatch.state.job import Job
 
@@ -57,6 +59,14 @@ def test_where_all_wait_the_odd_one_is_named():
 
 def test_all_in_one_collective_blames_no_rank():
     assert verdict(stuck(VICTIM, VICTIM)) == [(Kind.HANG, (), "transport")]
+
+
+def test_ras_names_a_culprit_only_where_the_ranks_show_none():
+    everyone_waits, one_is_late = stuck(VICTIM, VICTIM), stuck(CULPRIT, VICTIM)
+    (everyone_waits.attempt.ras,) = (one_is_late.attempt.ras,) = parse_json(as_json({0: 11, 1: "silent"}))
+    assert verdict(everyone_waits) == [(Kind.HANG, (1,), "unresponsive")]
+    (finding,) = hang.detect(one_is_late, [])
+    assert (finding.ranks, dict(finding.details)["ras"]) == ((0,), "rank 1 has stopped answering")
 
 
 @pytest.mark.parametrize(

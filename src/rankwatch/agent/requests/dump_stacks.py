@@ -7,8 +7,9 @@ import ctypes
 import os
 import platform
 import re
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -16,6 +17,7 @@ import msgspec
 import psutil
 
 from rankwatch.agent.collectors import stacks
+from rankwatch.agent.collectors.ras import ASK_SECONDS, ask_ras
 from rankwatch.agent.ranks import quiet
 from rankwatch.agent.ranks.rank_view import RankView
 from rankwatch.agent.requests.handler import Handler, RequestContext
@@ -23,6 +25,7 @@ from rankwatch.base.frames import Frame, TrainingLoop, users_frame, where_of
 from rankwatch.base.node_folder import NodeFolder
 from rankwatch.base.process import ProcessId
 from rankwatch.schema.rank import RankState
+from rankwatch.schema.ras import RasReport
 from rankwatch.schema.requests import DumpStacks, NodeStacks
 from rankwatch.schema.stack_request import (
     MAX_FRAMES,
@@ -49,6 +52,7 @@ def handle(request: DumpStacks, context: RequestContext) -> NodeStacks:
     folder, views, stack_request = context.folder, context.ranks, StackRequest(request.id, request.hung)
     with suppress(OSError):
         folder.write(STACK_REQUEST_FILE, msgspec.json.encode(stack_request))
+    ras = _start_ras(views, request.ras_ranks)
     deadline = time.monotonic() + SELF_REPORT_SECONDS
     groups: list[StackGroup] = []
     snapshots = {}
@@ -65,7 +69,7 @@ def handle(request: DumpStacks, context: RequestContext) -> NodeStacks:
         groups += _groups(rank, "trainer", threads, loop)
         groups += [group for own in workers.values() for group in _groups(rank, "worker", own)]
         snapshots[rank] = replace(
-            _snapshot(threads, workers, loop),
+            snapshot_of(threads, workers, loop),
             retry_loop=view.signs.retry_loop,
             self_report=self_report and replace(self_report, stacks=()),
         )
@@ -74,8 +78,25 @@ def handle(request: DumpStacks, context: RequestContext) -> NodeStacks:
     for rank, pid in before_init.items():
         threads = stacks.dump(pid)
         groups += _groups(rank, "trainer", threads)
-        snapshots[rank] = replace(_snapshot(threads, {}), is_working=pid in working)
-    return NodeStacks(stacks=merged(groups), snapshots=snapshots)
+        snapshots[rank] = replace(snapshot_of(threads, {}), is_working=pid in working)
+    return NodeStacks(stacks=merged(groups), snapshots=snapshots, ras=ras())
+
+
+def _start_ras(views: Sequence[RankView], ras_ranks: tuple[int, ...]) -> Callable[[], RasReport | None]:
+    """Ask NCCL's RAS on a thread, if this node is to. The returned function waits a limited time for it."""
+    answers: list[RasReport | None] = []
+    if not any(view.info.rank.rank in ras_ranks for view in views):
+        return lambda: None
+    pids = [view.processes.pid for view in views]
+    thread = threading.Thread(target=lambda: answers.append(ask_ras(pids)), daemon=True)
+    thread.start()
+    deadline = time.monotonic() + ASK_SECONDS + POLL_SECONDS
+
+    def answer() -> RasReport | None:
+        thread.join(max(deadline - time.monotonic(), 0))
+        return answers[0] if answers else None
+
+    return answer
 
 
 def _wait_for_self_report(
@@ -126,7 +147,9 @@ def _groups(rank: int, process: str, threads: list[Stack], loop: TrainingLoop | 
     return groups
 
 
-def _snapshot(threads: list[Stack], workers: dict[int, list[Stack]], loop: TrainingLoop | None = None) -> RankSnapshot:
+def snapshot_of(
+    threads: list[Stack], workers: dict[int, list[Stack]], loop: TrainingLoop | None = None
+) -> RankSnapshot:
     """Find the line that a rank is at: in a loader worker that it waits for, or else in its own threads."""
     for pid, own in workers.items():
         if where := where_of(stacks.in_worker(stacks.main_frames(own))):

@@ -24,6 +24,7 @@ from rankwatch.detectors.liveness.hang_words import (
     stuck_device,
 )
 from rankwatch.detectors.liveness.positions import who_waits
+from rankwatch.detectors.liveness.ras import with_ras
 from rankwatch.detectors.liveness.stuck_alone import stuck_alone
 from rankwatch.detectors.liveness.waits import Cause, WaitAnalysis
 from rankwatch.detectors.words import locate, verb
@@ -221,7 +222,7 @@ def _no_step(job: Job, age: float) -> tuple[str, int]:
 
 def _hang(job: Job, waits: WaitAnalysis, snapshots: Mapping[int, RankSnapshot], age: float) -> Finding:
     summary, step = _no_step(job, age)
-    return hang_finding(
+    finding = hang_finding(
         waits,
         {rank: _culprit(job.ranks.get(rank), snapshots.get(rank), waits, rank) for rank in waits.late},
         summary=summary,
@@ -230,6 +231,7 @@ def _hang(job: Job, waits: WaitAnalysis, snapshots: Mapping[int, RankSnapshot], 
         step=step,
         seconds=age,
     )
+    return with_ras(finding, job.attempt.ras)
 
 
 def _hang_alone(job: Job, stuck: list[RankRecord], snapshots: Mapping[int, RankSnapshot]) -> Finding:

@@ -21,6 +21,7 @@ _ADVICE = {
     Cause.DEVICE: "Look for an Xid in that node's dmesg, and exclude the node. If it has none, a kernel may loop.",
     Cause.MISMATCH: "Make every rank call the same collectives, in the same order and with the same shapes.",
     Cause.TRANSPORT: "All have entered the collective, so suspect the network or a GPU. Rerun with NCCL_DEBUG=INFO.",
+    Cause.UNRESPONSIVE: "Its process is stopped or dead, or its node is cut off. Check `ps`, and read its log.",
 }
 
 
@@ -31,6 +32,10 @@ class Culprit:
     phase: Phase | None = None
     notes: tuple[tuple[str, str], ...] = ()
     advice: str | None = None
+
+
+def advice_for(cause: Cause) -> str:
+    return _ADVICE[cause]
 
 
 def in_call(call: Call) -> str:

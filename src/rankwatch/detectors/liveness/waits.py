@@ -24,6 +24,7 @@ class Cause(str, Enum):
     DEVICE = "device"
     MISMATCH = "collective_mismatch"
     TRANSPORT = "transport"
+    UNRESPONSIVE = "unresponsive"  # It doesn't answer NCCL's RAS.
 
 
 class Position(NamedTuple):

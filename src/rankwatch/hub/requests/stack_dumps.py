@@ -8,8 +8,9 @@ from rankwatch.schema.requests import DumpStacks, NodeStacks
 from rankwatch.schema.stack_request import Stacks, merged
 from rankwatch.state.job import Job
 
-ANSWER_SECONDS = 8.0  # An agent needs 3 at most, unless its node is overloaded.
+ANSWER_SECONDS = 8.0  # An agent needs 5 at most, unless its node is overloaded.
 POLL_SECONDS = 0.1
+RAS_NODES = 3  # A query to NCCL's RAS reaches every rank, so only a few nodes ask. The first may be the stuck one.
 
 
 class StackDumps:
@@ -28,7 +29,7 @@ class StackDumps:
         job = self._job
         suspicion = None if Kind.HANG in job.settings.ignore else hang.suspicion(job)
         if suspicion != self._suspicion:
-            self._suspicion, self.of_hang, job.attempt.snapshots = suspicion, None, {}
+            self._suspicion, self.of_hang, job.attempt.snapshots, job.attempt.ras = suspicion, None, {}, None
             if suspicion is not None:
                 job.broker.cancel(self._request_id)
                 self._ask()
@@ -41,6 +42,7 @@ class StackDumps:
             snapshots = {rank: seen for answer in answers for rank, seen in answer.snapshots.items()}
             if snapshots and len(snapshots) >= len(job.attempt.snapshots):  # Some agents may have missed this request.
                 job.attempt.snapshots, self.of_hang = snapshots, self._merged(answers)
+                job.attempt.ras = next((answer.ras for answer in answers if answer.ras), job.attempt.ras)
         return False
 
     async def read(self) -> Stacks:
@@ -52,7 +54,9 @@ class StackDumps:
         return self._merged(self._answers())
 
     def _ask(self) -> None:
-        request = DumpStacks(hung=self._suspicion is not None and self._suspicion.ask_devices)
+        suspicion, last = self._suspicion, self._job.world_size - 1
+        ras_ranks = {last * part // (RAS_NODES - 1) for part in range(RAS_NODES)} if suspicion else ()
+        request = DumpStacks(hung=suspicion is not None and suspicion.ask_devices, ras_ranks=tuple(ras_ranks))
         self._request_id = self._job.broker.ask(self._job.heard_agents(), request, expires_seconds=ANSWER_SECONDS)
 
     def _answers(self) -> list[NodeStacks]:
