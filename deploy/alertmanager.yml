@@ -35,7 +35,7 @@ inhibit_rules:
     equal: [namespace, run]
 
   - source_matchers: ['alertname=~"Rankwatch(NodeLost|Hang|RankLost|HubVanished)"']
-    target_matchers: ['alertname=~"Rankwatch(Straggler|SlowJob|SlightlySlow)"']
+    target_matchers: ['alertname=~"Rankwatch(Straggler|SlowLink|SlowJob|SlightlySlow)"']
     equal: [namespace, run]
 
   - source_matchers: [alertname="RankwatchGpuFault"]

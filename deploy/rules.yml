@@ -28,7 +28,7 @@ groups:
       # so that alert mutes these until they end.
       - record: rankwatch:slowness_held
         expr: |
-          rankwatch:finding_held{kind=~"straggler|imbalance|slowdown|input_bound"}
+          rankwatch:finding_held{kind=~"straggler|slow_link|imbalance|slowdown|input_bound"}
           and on (namespace, run) last_over_time(run:rankwatch_running:max[8m]) == 1
 
       # Findings about speed that cost 10% of the job's time or more. One that has paged is kept even if its cost
@@ -37,7 +37,7 @@ groups:
         expr: |
           rankwatch:slowness_held and (1 - 1 / avg_over_time(rankwatch_finding_slowdown_ratio[1m]) >= 0.1)
           or rankwatch:slowness_held and on (namespace, run, kind, node, rank)
-            ALERTS{alertname=~"RankwatchStraggler|RankwatchSlowJob", alertstate="firing"}
+            ALERTS{alertname=~"RankwatchStraggler|RankwatchSlowLink|RankwatchSlowJob", alertstate="firing"}
 
       - alert: RankwatchHang
         expr: rankwatch:finding_held{kind="hang"}
@@ -99,8 +99,17 @@ groups:
           summary: *summary
           description: This rank is slower than its peers, and all of them wait for it.
 
+      - alert: RankwatchSlowLink
+        expr: rankwatch:slowness_costly{kind="slow_link"}
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          runbook_url: *runbook
+          summary: *summary
+          description: This node's network is slower than the others', and all ranks wait for it.
+
       - alert: RankwatchSlowJob
-        expr: rankwatch:slowness_costly{kind!="straggler"}
+        expr: rankwatch:slowness_costly{kind!~"straggler|slow_link"}
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -112,7 +121,7 @@ groups:
         expr: |
           rankwatch:slowness_held
           unless on (namespace, run, kind, node, rank)
-            ALERTS{alertname=~"RankwatchStraggler|RankwatchSlowJob", alertstate="firing"}
+            ALERTS{alertname=~"RankwatchStraggler|RankwatchSlowLink|RankwatchSlowJob", alertstate="firing"}
         for: 10m
         annotations:
           runbook_url: *runbook
@@ -214,7 +223,7 @@ groups:
       - alert: RankwatchFinding
         expr: |
           rankwatch:finding_held{
-            kind!~"hang|rank_lost|node_lost|straggler|imbalance|slowdown|input_bound",
+            kind!~"hang|rank_lost|node_lost|straggler|slow_link|imbalance|slowdown|input_bound",
             kind!~"lr_mismatch|weight_divergence|nonfinite|throughput_mismatch|step_mismatch|duplicate_data",
             kind!~"setup_mismatch|memory_leak|descriptor_leak|memory_pressure|gpu_fault|gpu_throttled|gpu_shared"
           }

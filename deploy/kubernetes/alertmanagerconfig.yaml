@@ -70,7 +70,7 @@ spec:
     targetMatch:
     - name: alertname
       matchType: =~
-      value: Rankwatch(Straggler|SlowJob|SlightlySlow)
+      value: Rankwatch(Straggler|SlowLink|SlowJob|SlightlySlow)
     equal:
     - namespace
     - run

@@ -23,13 +23,13 @@ spec:
       expr: max by (namespace, run) (rankwatch_job_state{state=~"starting|running"})
     - record: rankwatch:slowness_held
       expr: |
-        rankwatch:finding_held{kind=~"straggler|imbalance|slowdown|input_bound"}
+        rankwatch:finding_held{kind=~"straggler|slow_link|imbalance|slowdown|input_bound"}
         and on (namespace, run) last_over_time(run:rankwatch_running:max[8m]) == 1
     - record: rankwatch:slowness_costly
       expr: |
         rankwatch:slowness_held and (1 - 1 / avg_over_time(rankwatch_finding_slowdown_ratio[1m]) >= 0.1)
         or rankwatch:slowness_held and on (namespace, run, kind, node, rank)
-          ALERTS{alertname=~"RankwatchStraggler|RankwatchSlowJob", alertstate="firing"}
+          ALERTS{alertname=~"RankwatchStraggler|RankwatchSlowLink|RankwatchSlowJob", alertstate="firing"}
     - alert: RankwatchHang
       expr: rankwatch:finding_held{kind="hang"}
       annotations:
@@ -98,8 +98,24 @@ spec:
           }}){{ end }} {{- end }} {{- with print "1 - 1 / rankwatch_finding_slowdown_ratio" $finding | query }},
           costing {{ . | first | value | humanizePercentage }} of the time{{ end }}'
         description: This rank is slower than its peers, and all of them wait for it.
+    - alert: RankwatchSlowLink
+      expr: rankwatch:slowness_costly{kind="slow_link"}
+      for: 2m
+      labels:
+        severity: critical
+      annotations:
+        runbook_url: '{{ $externalURL }}/user/{{ with $labels.kind }}reference/findings.md#{{ . }} {{- else }}guides/alerts.md#a-hub-that-vanished{{
+          end }}'
+        summary: '{{ $labels.kind }} in run {{ $labels.run }} {{- if $labels.rank }}: rank {{ $labels.rank }}{{
+          end }} {{- if $labels.node }} on {{ $labels.node }}{{ end }} {{- if $labels.gpu }}, GPU {{ $labels.gpu
+          }}{{ end }} {{- $finding := printf "{instance=%q,run=%q,kind=%q,node=%q,rank=%q}" $labels.instance $labels.run
+          $labels.kind $labels.node $labels.rank }} {{- with print "rankwatch_finding_info" $finding | query }}
+          {{- with . | first | label "phase" }}, in {{ . }}{{ end }} {{- with . | first | label "cause" }} ({{ .
+          }}){{ end }} {{- end }} {{- with print "1 - 1 / rankwatch_finding_slowdown_ratio" $finding | query }},
+          costing {{ . | first | value | humanizePercentage }} of the time{{ end }}'
+        description: This node's network is slower than the others', and all ranks wait for it.
     - alert: RankwatchSlowJob
-      expr: rankwatch:slowness_costly{kind!="straggler"}
+      expr: rankwatch:slowness_costly{kind!~"straggler|slow_link"}
       for: 2m
       labels:
         severity: critical
@@ -118,7 +134,7 @@ spec:
       expr: |
         rankwatch:slowness_held
         unless on (namespace, run, kind, node, rank)
-          ALERTS{alertname=~"RankwatchStraggler|RankwatchSlowJob", alertstate="firing"}
+          ALERTS{alertname=~"RankwatchStraggler|RankwatchSlowLink|RankwatchSlowJob", alertstate="firing"}
       for: 10m
       annotations:
         runbook_url: '{{ $externalURL }}/user/{{ with $labels.kind }}reference/findings.md#{{ . }} {{- else }}guides/alerts.md#a-hub-that-vanished{{
@@ -303,7 +319,7 @@ spec:
     - alert: RankwatchFinding
       expr: |
         rankwatch:finding_held{
-          kind!~"hang|rank_lost|node_lost|straggler|imbalance|slowdown|input_bound",
+          kind!~"hang|rank_lost|node_lost|straggler|slow_link|imbalance|slowdown|input_bound",
           kind!~"lr_mismatch|weight_divergence|nonfinite|throughput_mismatch|step_mismatch|duplicate_data",
           kind!~"setup_mismatch|memory_leak|descriptor_leak|memory_pressure|gpu_fault|gpu_throttled|gpu_shared"
         }

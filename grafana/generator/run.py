@@ -60,6 +60,7 @@ def build() -> Dashboard:
                 in_use(phases),
             ),
         ],
+        _network(),
         [_possible_speedup()],
         [_own_work_map(own, own_overall)],
         [
@@ -80,6 +81,25 @@ def build() -> Dashboard:
         ],
     ]
     return board("run", "Run", __doc__, series, [run_variable()], layout)
+
+
+def _network() -> list[Panel]:
+    moved = counted_once("sum by (collective)", lambda *more: rate(series("collective_bytes_total", *more)))
+    return [
+        lines(
+            "Bus bandwidth",
+            "As in nccl-tests, from the collectives' bytes and the least that any rank waited. Where transfers overlap "
+            "with compute it is a lower bound. A slow link lowers it, and a straggler doesn't.",
+            "Bps",
+            {"{{basis}}": f"max by (basis) ({series('bus_bandwidth_bytes_per_second')})"},
+        ),
+        lines(
+            "Collectives",
+            "The size of the mean rank's collectives in a second, each by its whole buffer.",
+            "Bps",
+            {"{{collective}}": f"{moved} / on () group_left () max({series('ranks_expected')})"},
+        ),
+    ]
 
 
 def _possible_speedup() -> Panel:

@@ -12,7 +12,7 @@ STEP_SECONDS = 15
 RULES = [rule for group in load("rules.yml")["groups"] for rule in group["rules"]]
 ALERTS = {rule["alert"]: rule for rule in RULES if "alert" in rule}
 HUB = {"job": "rankwatch", "instance": "node-0:29590", "run": 'a "run"'}
-SPEED = ("straggler", "imbalance", "slowdown", "input_bound")
+SPEED = ("straggler", "slow_link", "imbalance", "slowdown", "input_bound")
 AT_ONCE = {  # A kind's alert, and its severity.
     "hang": ("Hang", "critical"),
     "rank_lost": ("RankLost", "critical"),
@@ -87,7 +87,7 @@ def vanished():
 
 
 def costly(kind, share):
-    name = "Straggler" if kind == "straggler" else "SlowJob"
+    name = {"straggler": "Straggler", "slow_link": "SlowLink"}.get(kind, "SlowJob")
     return alert(name, culprit(kind, "critical"), more=f", costing {share}% of the time")
 
 

@@ -35,7 +35,10 @@ class Host:
             *options,
             script_path("steered"),
         ]
-        job = jobs.start(command, GLOO_SOCKET_IFNAME="fabric", RANKWATCH_NODE=f"node-{self.number}", **env)
+        return self.reach(jobs.start(command, GLOO_SOCKET_IFNAME="fabric", RANKWATCH_NODE=f"node-{self.number}", **env))
+
+    def reach(self, job):
+        """Makes the job's `get` ask from inside this host."""
 
         def get(route):
             command = [*self.prefix, sys.executable, "-S", "-c", _FETCH, str(job.port), route]

@@ -10,6 +10,7 @@ import time
 from msgspec.structs import replace
 
 from rankwatch.agent.collectors import gpus
+from rankwatch.agent.collectors.flows import FlowWatch
 from rankwatch.agent.collectors.links import LinkWatch
 from rankwatch.agent.collectors.node_memory import read_node_memory
 from rankwatch.agent.console import Console
@@ -40,7 +41,7 @@ class Agent:
         self._console = Console()
         self._ranks = Ranks(folder)
         self._gpus = gpus.GpuWatch()
-        self._links = LinkWatch()
+        self._links, self._flows = LinkWatch(), FlowWatch()
         self._hardware_at = 0.0
         self._outage_reporter = HubOutageReporter(self._console)
         self._captures = Captures(folder)
@@ -120,6 +121,8 @@ class Agent:
         node = settings.node or socket.gethostname()
         now = time.monotonic()
         omits_hardware = now < self._hardware_at and not ended and not any(rank.ending for rank in ranks)
+        is_alone = all(view.info.rank.one_node for view in self._ranks.views.values())
+        network = None if is_alone else self._flows.latest(now, ranks)
         node_report = NodeReport(
             node=node,
             agent=self._name,
@@ -128,6 +131,7 @@ class Agent:
             no_gpus=cards.problem,
             memory=read_node_memory(),
             links=() if omits_hardware else self._links.latest(now),
+            network=None if omits_hardware else network,
             omits_hardware=omits_hardware,
             answers=self._requests.answers(),
             captures=self._captures.waiting(),

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 PREFIX = "[rankwatch] "
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
+_RATE_UNITS = ("B/s", "kB/s", "MB/s", "GB/s", "TB/s")
 LISTED_RANGES = 8  # More ranges of ranks than this don't fit on a line.
 
 
@@ -53,6 +54,12 @@ def size(count: float) -> str:
     """Format a number of bytes, such as `6 GiB` or `121.8 MiB`."""
     power = min(max(int(abs(count)).bit_length() - 1, 0) // 10, len(_UNITS) - 1)
     return f"{count / 1024**power:.{1 if power else 0}f}".removesuffix(".0") + f" {_UNITS[power]}"
+
+
+def bandwidth(bytes_per_second: float) -> str:
+    """Format a rate in powers of 1,000, as nccl-tests does, such as `12.5 MB/s`."""
+    power = min((len(f"{bytes_per_second:.0f}") - 1) // 3, len(_RATE_UNITS) - 1)
+    return f"{amount(bytes_per_second / 1000**power)} {_RATE_UNITS[power]}"
 
 
 def plural(count: int, noun: str) -> str:

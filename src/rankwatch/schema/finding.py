@@ -31,6 +31,7 @@ class Kind(str, Enum):
     REPEATED_EPOCH = "repeated_epoch"
     NOT_MEASURING = "not_measuring"
     STRAGGLER = "straggler"
+    SLOW_LINK = "slow_link"
     SLOWDOWN = "slowdown"
     IMBALANCE = "imbalance"
     INPUT_BOUND = "input_bound"

@@ -78,6 +78,9 @@ class Gauges:
     gpus: tuple[GpuRow, ...] = ()
     no_gpus: str | None = None
     rates: tuple[RateRow, ...] = ()
+    bus_bytes_per_second: float | None = None
+    bus_is_lower_bound: bool = False
+    collective_bytes: dict[str, float] = field(default_factory=dict)  # By collective, for the mean rank.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,6 +9,7 @@ from rankwatch.schema.descriptors import OpenFiles
 from rankwatch.schema.ending import Ending, ReceivedSignal
 from rankwatch.schema.hardware import RankMemory
 from rankwatch.schema.message import Message
+from rankwatch.schema.network import NetworkReading
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.profile import Capture
 from rankwatch.schema.rank import AllocatorMemory, RankInfo, RankState
@@ -79,6 +80,7 @@ class RankReport(Message, frozen=True, kw_only=True):
     process_age_seconds: float = 0.0
     sequences: tuple[int, ...] = ()  # Collectives enqueued in each of `info.groups`.
     section_seconds: tuple[float, ...] = ()
+    collective_bytes: tuple[int, ...] = ()  # In the order of `COLLECTIVES`. Empty until there are any.
     records: tuple[StepRecord, ...] = ()  # Undelivered records. All ranks pick the same steps to send.
     newest: StepRecord | None = None  # The latest totals, unless they are the last of `records`.
     checks: tuple[Check, ...] = ()  # Undelivered results of checks.
@@ -161,7 +163,8 @@ class NodeReport(Message, frozen=True, kw_only=True):
     no_gpus: str | None = None  # Why there are no GPU readings.
     memory: NodeMemory | None = None
     links: tuple[Link, ...] = ()
-    omits_hardware: bool = False  # The report omits GPUs and links, and the hub keeps their last readings.
+    network: NetworkReading | None = None  # Only if its ranks have TCP connections to other nodes.
+    omits_hardware: bool = False  # The report omits GPUs, links and `network`, and the hub keeps their last readings.
     answers: tuple[AnyAnswer, ...] = ()  # Each is sent until a reply no longer has its request.
     captures: tuple[Capture, ...] = ()
     samples: NodeSamples | None = None  # For advice. Only when they have changed, or the hub may lack them.

@@ -2,21 +2,33 @@
 
 import math
 from collections.abc import Iterator
+from itertools import zip_longest
 
 import numpy as np
 
 from rankwatch.base.text import name_ranks
+from rankwatch.schema.collectives import COLLECTIVES
 from rankwatch.schema.overview import Gauges, GpuRow, RateRow, Span
 from rankwatch.schema.report import GpuReading, NodeReport
 from rankwatch.schema.status import JobPhase
+from rankwatch.state.bandwidth import BusBandwidth, bus_bandwidth
 from rankwatch.state.buckets import Spans
 from rankwatch.state.job import Job
 
 # The wait between readings, so that they take the same share of a core in a job of any size.
 READ_SECONDS_PER_RANK = 0.0005
+BANDWIDTH_EVERY_SECONDS = 4.0  # Less than the time that one figure covers.
 LISTED_GROUPS = 8  # Parameter groups that are shown. Layer-wise decay makes dozens.
 LISTED_VALUES = 4  # Different rates that are shown for one group. More than one is already a fault.
-_LINES = ("node_bytes", "rank_bytes", "usual_rank_bytes", "gpu_bytes", "lowest_rate", "highest_rate")
+_LINES = (
+    "node_bytes",
+    "rank_bytes",
+    "usual_rank_bytes",
+    "gpu_bytes",
+    "lowest_rate",
+    "highest_rate",
+    "bus_bytes_per_second",
+)
 
 
 class GaugeHistory:
@@ -26,12 +38,14 @@ class GaugeHistory:
         self._rank_bytes: dict[int, int] = {}
         self._peak_rank_bytes = self._peak_gpu_bytes = self._node_limit_bytes = self._gpu_limit_bytes = 0
         self._nodes: list[NodeReport] = []
+        self._bus: BusBandwidth | None = None
+        self._bus_at = -math.inf
 
     def resume(self, saved: Gauges) -> None:
         """Go on from what an earlier hub saved."""
         self._peak_rank_bytes, self._peak_gpu_bytes = saved.peak_rank_bytes or 0, saved.peak_gpu_bytes or 0
         if (series := saved.history.get(Span.RUN)) is not None:
-            for index, values in enumerate(zip(*(series.lines.get(name, []) for name in _LINES), strict=False)):
+            for index, values in enumerate(zip_longest(*(series.lines.get(name, []) for name in _LINES))):
                 start = series.start + index * series.width_seconds
                 self._spans.add(start, start + series.width_seconds, np.array(values, float))
 
@@ -59,7 +73,10 @@ class GaugeHistory:
         self._peak_gpu_bytes = max(self._peak_gpu_bytes, gpu_bytes)
         memory = [size or math.nan for size in (node_bytes, sizes[-1], sizes[(len(sizes) - 1) // 2], gpu_bytes)]
         rates = [own[0] for own in _aligned_rates(job) if own] or [math.nan]
-        self._spans.add(since, wall_time, np.array([*memory, min(rates), max(rates)]))
+        if not 0 <= wall_time - self._bus_at < BANDWIDTH_EVERY_SECONDS:
+            self._bus, self._bus_at = bus_bandwidth(job), wall_time
+        bus = self._bus.bytes_per_second if self._bus else math.nan
+        self._spans.add(since, wall_time, np.array([*memory, min(rates), max(rates), bus]))
 
     def gauges(self, job: Job) -> Gauges:
         gpus = [_gpu_row(*found) for found in self._gpus(job)]
@@ -77,6 +94,9 @@ class GaugeHistory:
             gpus=tuple(gpus),
             no_gpus=next((node.no_gpus for node in self._nodes if node.no_gpus), None),
             rates=_rate_rows(job),
+            bus_bytes_per_second=self._bus.bytes_per_second if self._bus else None,
+            bus_is_lower_bound=bool(self._bus and self._bus.is_lower_bound),
+            collective_bytes=_collective_bytes(job),
         )
 
     def _gpus(self, job: Job) -> Iterator[tuple[str, GpuReading, int | None]]:
@@ -88,6 +108,11 @@ def _fullest(sizes: list[tuple[int | None, int | None]]) -> tuple[int, int]:
     """Return the pair of used and total bytes with the highest share in use, or zeros."""
     known = [(used, total) for used, total in sizes if used and total]
     return max(known, key=lambda pair: pair[0] / pair[1], default=(0, 0))
+
+
+def _collective_bytes(job: Job) -> dict[str, float]:
+    totals = map(sum, zip_longest(*(record.collective_bytes for record in job.rank_records), fillvalue=0))
+    return {name: total / len(job.rank_records) for name, total in zip(COLLECTIVES, totals, strict=False) if total}
 
 
 def _aligned_rates(job: Job) -> tuple[tuple[float, ...], ...]:

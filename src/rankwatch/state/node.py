@@ -24,7 +24,9 @@ class Node:
         """The node after a report. `ranks` are those of its ranks that are in the current attempt."""
         read = before.report if report.omits_hardware and before else report
         return cls(
-            structs.replace(report, ranks=(), answers=(), captures=(), gpus=read.gpus, links=read.links),
+            structs.replace(
+                report, ranks=(), answers=(), captures=(), gpus=read.gpus, links=read.links, network=read.network
+            ),
             now,
             now - min([rank.step_age_seconds for rank in ranks if rank.alive], default=math.inf),
             RankState.STOPPED in [rank.state for rank in ranks],

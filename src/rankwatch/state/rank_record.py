@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from itertools import zip_longest
 
 import numpy as np
 from msgspec import structs
@@ -44,6 +45,7 @@ class RankRecord:
     rates: tuple[float, ...] = ()
     latest: Floats = field(default_factory=_zeros)  # This process's totals.
     carried: Floats = field(default_factory=_zeros)  # The totals of earlier processes with this rank.
+    carried_bytes: tuple[int, ...] = ()  # Their `collective_bytes`.
     # The totals of each process's first step and of profiled steps, which averages leave out.
     warm_up: Floats = field(default_factory=_zeros)
     # Two earlier copies of `latest`. `recent` is measured from the older.
@@ -75,6 +77,12 @@ class RankRecord:
     @property
     def steps(self) -> int:
         return int(self.carried[Column.STEP]) + self.report.steps
+
+    @property
+    def collective_bytes(self) -> tuple[int, ...]:
+        """The bytes of each of `COLLECTIVES`, over all the rank's processes."""
+        own = self.report.collective_bytes
+        return tuple(map(sum, zip_longest(self.carried_bytes, own, fillvalue=0))) if self.carried_bytes else own
 
     def labelled_rates(self) -> list[tuple[tuple[str, int], float]]:
         """The known learning rates, as `((optimizer, group), rate)`."""
@@ -118,7 +126,7 @@ class RankRecord:
     def carry_over(self, earlier: "RankRecord") -> None:
         """Carry over the totals of the process that had this rank before."""
         self.carried, self.warm_up, self.rates = earlier.totals, earlier.warm_up, earlier.rates
-        self.lost_at = earlier.lost_at
+        self.lost_at, self.carried_bytes = earlier.lost_at, earlier.collective_bytes
 
     def forget_steps(self) -> None:
         """Go back to before this process's first step."""

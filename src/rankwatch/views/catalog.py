@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any, Generic, Literal, TypeVar
 
 from rankwatch.schema.advice import AdviceReport
+from rankwatch.schema.collectives import COLLECTIVES
 from rankwatch.schema.figures import GRADIENT_NORM, LOSS, VALUE_PREFIX
 from rankwatch.schema.hardware import CLOCK_EVENTS
 from rankwatch.schema.measurements import MEASUREMENTS, Measurement
@@ -13,6 +14,7 @@ from rankwatch.schema.phases import STEP_PHASES
 from rankwatch.schema.report import GpuReading, Link, NodeMemory, Usage
 from rankwatch.schema.slot import RECORD_NAMES, Column
 from rankwatch.schema.status import JobPhase
+from rankwatch.state.bandwidth import bus_bandwidth
 from rankwatch.state.job import Job
 from rankwatch.state.rank_record import RankRecord
 
@@ -64,6 +66,15 @@ def _values(record: RankRecord) -> Samples:
     return [((name.removeprefix(VALUE_PREFIX),), value) for name, value in figures if name.startswith(VALUE_PREFIX)]
 
 
+def _collectives(record: RankRecord) -> Samples:
+    return [((name,), size) for name, size in zip(COLLECTIVES, record.collective_bytes, strict=False) if size]
+
+
+def _bus(job: Job) -> Samples:
+    bus = bus_bandwidth(job)
+    return [(("lower_bound" if bus.is_lower_bound else "measured",), bus.bytes_per_second)] if bus else []
+
+
 def _allocator(record: RankRecord) -> Samples:
     if (memory := record.report.allocator) is None:
         return []
@@ -113,6 +124,13 @@ JOB_METRICS: tuple[Metric[Job], ...] = (
         lambda job: [((use,), seconds) for use, seconds in job.totals.rank_seconds.items()],
         ("use",),
     ),
+    Metric(
+        "bus_bandwidth_bytes_per_second",
+        "The collectives' bus bandwidth, as in nccl-tests. `basis` is `lower_bound` if they overlap with compute, "
+        "and otherwise `measured`.",
+        _bus,
+        ("basis",),
+    ),
 )
 
 ADVICE_METRICS: tuple[Metric[AdviceReport], ...] = (
@@ -145,6 +163,13 @@ RANK_METRICS: tuple[Metric[RankRecord], ...] = (
         "Time in each named section.",
         lambda record: zip(((name,) for name in record.info.sections), record.report.section_seconds, strict=False),
         ("section",),
+    ),
+    Metric(
+        "collective_bytes_total",
+        "The size of the rank's collectives, each by its whole buffer, as in nccl-tests.",
+        _collectives,
+        ("collective",),
+        "sum",
     ),
     Metric(
         "learning_rate",

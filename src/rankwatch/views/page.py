@@ -20,6 +20,7 @@ _SCRIPTS = (
     "advice.js",
     "ranks.js",
     "panels.js",
+    "network.js",
     "requests.js",
     "stacks.js",
     "profile.js",

@@ -15,11 +15,12 @@ from rankwatch.agent.ranks.exit_watch import ExitWatch
 from rankwatch.agent.ranks.figures import FigureReader
 from rankwatch.agent.ranks.quiet import QuietWatch, Signs
 from rankwatch.agent.ranks.slot import SlotReader
+from rankwatch.schema.collectives import COLLECTIVES
 from rankwatch.schema.ending import Ending
 from rankwatch.schema.phases import OPERATIONS, PHASES, Phase
 from rankwatch.schema.rank import AllocatorMemory, RankState
 from rankwatch.schema.report import RankReport
-from rankwatch.schema.slot import FAILED, FINISHED, SECTIONS_AT, SEQUENCES_AT, Live, SlotInfo
+from rankwatch.schema.slot import COLLECTIVE_BYTES_AT, FAILED, FINISHED, SECTIONS_AT, SEQUENCES_AT, Live, SlotInfo
 
 STOPPED_SECONDS = 2.0  # A rank counts as stopped after this long. A tracer or a profiler stops it only for moments.
 
@@ -131,6 +132,7 @@ class RankView:
         leaving = bool(live[Live.ENDING]) or live[Live.LEFT_AT] >= live[Live.MARK_AT]
         signs = self.signs = self.quiet.observe(mark_age, rank.loop) if self.alive else Signs(self.signs.where)
         allocator = map(int, live[Live.ALLOCATED_BYTES : Live.ALLOCATOR_RETRIES + 1])
+        moved = tuple(map(int, live[COLLECTIVE_BYTES_AT : COLLECTIVE_BYTES_AT + len(COLLECTIVES)]))
         return RankReport(
             rank=rank.rank,
             pid=self.info.launch.process.pid,
@@ -148,6 +150,7 @@ class RankView:
             process_age_seconds=self.info.launch.process.age_seconds(),
             sequences=tuple(map(int, live[SEQUENCES_AT : SEQUENCES_AT + len(rank.groups)])),
             section_seconds=tuple(live[SECTIONS_AT : SECTIONS_AT + len(rank.sections)]),
+            collective_bytes=moved if any(moved) else (),
             records=tuple(self.slot.backlog),
             newest=None if self.slot.backlog and newest == self.slot.backlog[-1] else newest,
             checks=self.checks.undelivered(),

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from rankwatch.base.text import plural
 from rankwatch.detectors.detector import Detector
+from rankwatch.detectors.speed import slow_link
 from rankwatch.detectors.speed.causes import CREEP_ADVICE, Explanation, explain_rise
 from rankwatch.detectors.speed.creep import find_rise
 from rankwatch.detectors.speed.loaders import are_equally_slow
@@ -30,6 +31,8 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
     if not (
         shift.everyone or not job.peer_groups.sees_waiting or (shift.phase is Phase.DATA and are_equally_slow(job))
     ):
+        return []
+    if not len(shift.grown) and slow_link.may_explain_a_slowdown(job, open_findings):
         return []
     summary = _rise(shift.ratio, shift.step, creeps=shift.creeps)
     suspect_links = _suspect_links(job) if not len(shift.grown) else {}
@@ -116,4 +119,4 @@ def _suspect_links(job: Job) -> dict[str, str]:
     return odd
 
 
-DETECTOR = Detector(kinds={Kind.SLOWDOWN}, detect=detect, every_tick=True)
+DETECTOR = Detector(kinds={Kind.SLOWDOWN}, detect=detect, every_tick=True, is_explained=slow_link.explains)

@@ -58,6 +58,7 @@ function draw() {
     drawRanks(overview);
     heatChart(byId("heat"), { ...times, heat: inSpan(overview.heat), series: pace, ranks: status.world_size, onRank: openRank });
     drawGauges(overview, history, times);
+    drawNetwork(overview, history, times);
   }
   drawStacks();
   drawProfile();

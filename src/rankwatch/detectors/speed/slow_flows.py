@@ -1,0 +1,192 @@
+"""Finds the TCP flows between nodes that are slower than the others, and which of their two ends is to blame.
+
+In a ring every flow carries the same bytes, so rates can't tell them apart. The time in which a flow has data on its
+way can: the slow one is sending all the time, and the others are waiting for it.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from rankwatch.base.text import duration, size
+from rankwatch.schema.network import PARTS, Flow, NetworkReading
+
+BULK_SHARE = 1 / 3  # Only flows with this share of the largest one's bytes are compared. Small messages cost more each.
+SLOW_FACTOR = 3.0  # Healthy flows' times for a byte differ by up to half on a busy machine.
+MIN_EXCESS_RATIO = 0.1  # A slow flow takes this share of all time more than it would at the usual rate.
+# Loss shows in the retransmits, so a flow that has more than both of these needs to be only a little slower.
+LOSS_RATIO, LOSS_FACTOR, LOSSY_SLOW_FACTOR = 0.005, 4.0, 1.3
+MIN_RETRANSMITS = 5  # Fewer say nothing about a rate of loss.
+# The end with the fault has round trips to third nodes that are this many times the other end's, and this share of the
+# slow flow's own.
+ROUND_TRIP_FACTOR, ROUND_TRIP_SHARE = 4.0, 0.2
+QUEUED_BYTES = 128 * 1024  # A delayed acknowledgement leaves at most 64 KiB in a send queue. More is a real backlog.
+
+
+@dataclass(frozen=True)
+class Path:
+    sender: str
+    receiver: str
+    flow: Flow
+
+    @property
+    def loss_ratio(self) -> float:
+        return self.flow.retransmits / self.flow.segments if self.flow.retransmits >= MIN_RETRANSMITS else 0.0
+
+    def seconds_per_byte(self, part: int) -> float:
+        return self.flow.sending_ratios[part] / self.flow.bytes_per_second[part]
+
+
+@dataclass(frozen=True)
+class SlowPath:
+    path: Path
+    excess_ratio: float  # The share of all time that it would save at the usual rate.
+    bytes_per_second: float  # While it is sending.
+    usual_bytes_per_second: float
+
+
+@dataclass(frozen=True)
+class Blame:
+    slow: SlowPath
+    reason: str  # Why this end of the path is blamed, and not the other.
+
+
+class Flows:
+    """The flows between the job's nodes. Those to other addresses, such as a storage server's, are left out."""
+
+    def __init__(self, readings: Mapping[str, NetworkReading]) -> None:
+        self._readings = readings
+        owners: dict[str, str | None] = {}  # Behind NAT, several nodes may have the same address.
+        for node, reading in readings.items():
+            for address in reading.addresses:
+                owners[address] = node if owners.get(address, node) == node else None
+        self._paths = [
+            Path(node, owner, flow)
+            for node, reading in readings.items()
+            for flow in reading.flows
+            if (owner := owners.get(flow.address)) not in (None, node) and owner and _is_sound(flow)
+        ]
+        self._by_node: dict[str, list[Path]] = {}
+
+    def slow_lately(self) -> list[SlowPath]:
+        """The flows that were slow in the latest interval."""
+        return self._slow_in(-1)
+
+    def slow_throughout(self) -> list[SlowPath]:
+        """The flows that were slow in every interval, the worst first."""
+        found = self._slow_in(-1)
+        for part in range(-PARTS, -1):
+            also = {id(slow.path) for slow in self._slow_in(part)} if found else set()
+            found = [slow for slow in found if id(slow.path) in also]
+        return sorted(found, key=lambda slow: -slow.excess_ratio)
+
+    def blame(self, slow_paths: Sequence[SlowPath], named: Collection[str] = ()) -> dict[str, Blame]:
+        """The node that is to blame for each path, where one is. `named` are the nodes that are in findings already."""
+        self._by_node = {}
+        for path in self._paths if slow_paths else ():
+            for node in (path.sender, path.receiver):
+                self._by_node.setdefault(node, []).append(path)
+        blamed: dict[str, Blame] = {}
+        for rule in (self._by_round_trips, self._by_losses, self._by_qdisc):
+            for slow in _unexplained(slow_paths, blamed):
+                if found := rule(slow.path):
+                    blamed.setdefault(found[0], Blame(slow, found[1]))
+        left = _unexplained(slow_paths, blamed)
+        partners = Counter(node for pair in {frozenset(_ends(slow.path)) for slow in left} for node in pair)
+        for slow in left:
+            ends = sorted(_ends(slow.path), key=partners.__getitem__)
+            if partners[ends[0]] == 1 < partners[ends[1]]:
+                blamed.setdefault(ends[1], Blame(slow, f"it is at one end of {partners[ends[1]]} slow paths"))
+        for slow in _unexplained(slow_paths, blamed):
+            if earlier := [node for node in _ends(slow.path) if node in named]:
+                blamed.setdefault(earlier[0], Blame(slow, ""))
+            elif len(slow_paths) == 1 and self._overflows_at_receiver(slow.path):
+                reason = (
+                    f"{slow.path.sender} holds nothing back, so the limit is most likely at this node's switch port"
+                )
+                blamed[slow.path.receiver] = Blame(slow, reason)
+        return blamed
+
+    def _slow_in(self, part: int) -> list[SlowPath]:
+        paths = [path for path in self._paths if len(path.flow.bytes_per_second) >= -part]
+        least = BULK_SHARE * max((path.flow.bytes_per_second[part] for path in paths), default=0.0)
+        bulk = [path for path in paths if path.flow.bytes_per_second[part] >= least > 0]
+        if len(bulk) < 2:
+            return []
+        # The lower quartile, since one node of three can slow two flows of three.
+        usual = sorted(bulk, key=lambda path: path.seconds_per_byte(part))[(len(bulk) - 1) // 4]
+        usual_cost = usual.seconds_per_byte(part)
+        found = []
+        for path in bulk:
+            cost = path.seconds_per_byte(part)
+            excess = (cost - usual_cost) * path.flow.bytes_per_second[part]
+            is_lossy = path.loss_ratio >= max(LOSS_RATIO, LOSS_FACTOR * usual.loss_ratio)
+            if excess >= MIN_EXCESS_RATIO and cost >= (LOSSY_SLOW_FACTOR if is_lossy else SLOW_FACTOR) * usual_cost:
+                found.append(SlowPath(path, excess, 1 / cost, 1 / usual_cost if usual_cost else math.inf))
+        return found
+
+    def _with_third_nodes(self, node: str, path: Path) -> list[Path]:
+        return [each for each in self._by_node[node] if {each.sender, each.receiver} != {path.sender, path.receiver}]
+
+    def _by_round_trips(self, path: Path) -> tuple[str, str] | None:
+        """A queue or a delay on a node's link, in either direction, slows its round trips to every other node."""
+        seconds = {
+            node: min(each.flow.round_trip_seconds for each in others)
+            for node in _ends(path)
+            if (others := self._with_third_nodes(node, path))
+        }
+        if len(seconds) < 2:
+            return None
+        near, far = sorted(seconds, key=seconds.__getitem__)
+        if seconds[far] < max(ROUND_TRIP_FACTOR * seconds[near], ROUND_TRIP_SHARE * path.flow.round_trip_seconds):
+            return None
+        own, other = duration(seconds[far]), duration(seconds[near])
+        return far, f"its round trips to other nodes take {own}, and those of {near} take {other}"
+
+    def _losses_elsewhere(self, path: Path) -> tuple[float, float]:
+        """The share of segments that are lost from the sender to third nodes, and from third nodes to the receiver."""
+        out = [each for each in self._with_third_nodes(path.sender, path) if each.sender == path.sender]
+        into = [each for each in self._with_third_nodes(path.receiver, path) if each.receiver == path.receiver]
+        return fmean([each.loss_ratio for each in out] or [0]), fmean([each.loss_ratio for each in into] or [0])
+
+    def _by_losses(self, path: Path) -> tuple[str, str] | None:
+        out, into = self._losses_elsewhere(path)
+        if path.loss_ratio < LOSS_RATIO or max(out, into) < max(path.loss_ratio / 3, 2 * min(out, into)):
+            return None
+        if out > into:
+            return path.sender, f"{out:.1%} of what it sends to other nodes is retransmitted too"
+        return path.receiver, f"{into:.1%} of what other nodes send to it is retransmitted too"
+
+    def _by_qdisc(self, path: Path) -> tuple[str, str] | None:
+        holding = [node for node in _ends(path) if self._readings[node].qdisc]
+        if len(holding) != 1:
+            return None
+        reading = self._readings[holding[0]]
+        queue = f"{size(reading.qdisc_backlog_bytes)} queued and {reading.qdisc_drops:,} dropped"
+        return holding[0], f"its own {reading.qdisc} qdisc holds packets back, with up to {queue}"
+
+    def _overflows_at_receiver(self, path: Path) -> bool:
+        """Whether a flow that is the only slow one is held up behind the sender's link.
+
+        A switch queues and drops packets at the port by which they leave it, which is the receiver's. A slow link
+        between switches would slow more than one flow.
+        """
+        if self._readings[path.sender].qdisc:
+            return False
+        if path.loss_ratio >= LOSS_RATIO:
+            return self._losses_elsewhere(path)[0] < path.loss_ratio / 3
+        return path.flow.queued_bytes >= QUEUED_BYTES
+
+
+def _ends(path: Path) -> tuple[str, str]:
+    return path.sender, path.receiver
+
+
+def _unexplained(slow_paths: Sequence[SlowPath], blamed: Collection[str]) -> list[SlowPath]:
+    return [slow for slow in slow_paths if slow.path.sender not in blamed and slow.path.receiver not in blamed]
+
+
+def _is_sound(flow: Flow) -> bool:
+    return len(flow.bytes_per_second) == len(flow.sending_ratios) and flow.segments >= flow.retransmits
