@@ -4,6 +4,7 @@ import math
 import threading
 import time
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -46,6 +47,11 @@ def wanted_by(gpus: tuple[str, ...], local_rank: int) -> str | None:
     return gpus[local_rank] if local_rank < len(gpus) else None
 
 
+def indices_of(devices: Iterable[nvml.Device]) -> dict[str, int]:
+    """The `indices` of `Cards`."""
+    return {_bare(uuid): device.index for device in devices for uuid in (device.uuid, *device.instances)}
+
+
 class GpuWatch:
     def __init__(self) -> None:
         self._started_at = time.monotonic()
@@ -57,7 +63,7 @@ class GpuWatch:
         now = time.monotonic()
         devices = [(card, card.device) for card in self._cards or () if card.device]
         readings = tuple(card.latest(device, now) for card, device in devices)
-        indices = {_bare(uuid): device.index for _, device in devices for uuid in (device.uuid, *device.instances)}
+        indices = indices_of(device for _, device in devices)
         problem = self._problem
         if self._cards is not None and all(card.refused for card in self._cards):
             problem = "NVML lists no GPU"

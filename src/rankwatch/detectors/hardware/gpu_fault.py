@@ -62,10 +62,10 @@ def _has_more_faults(finding: Finding, before: Finding) -> bool:
 def _is_faulty(card: GpuReading) -> bool:
     """Tests the fields first, which is quicker for the many GPUs that have nothing to report."""
     is_suspect = card.lost or card.xids or card.new_uncorrected_errors or card.recovery_action in _RECOVERIES
-    return bool(is_suspect and _faults(card))
+    return bool(is_suspect and faults_of(card))
 
 
-def _faults(card: GpuReading) -> list[tuple[str, str]]:
+def faults_of(card: GpuReading) -> list[tuple[str, str]]:
     """The cause and description of each of a GPU's faults, the most serious first."""
     faults = [("lost", "is lost to the driver")] * card.lost
     faults += [("xid", f"reported Xid {xid} ({HARDWARE_XIDS[xid]})") for xid, _ in card.xids if xid in HARDWARE_XIDS]
@@ -77,7 +77,7 @@ def _faults(card: GpuReading) -> list[tuple[str, str]]:
 
 
 def _finding(job: Job, cards: list[UsedCard], before: Finding | None) -> Finding:
-    ranks, faults = ranks_on(cards), [_faults(card.reading) for card in cards]
+    ranks, faults = ranks_on(cards), [faults_of(card.reading) for card in cards]
     descriptions = [f"{card} {' and '.join(text for _, text in own)}" for card, own in zip(cards, faults, strict=True)]
     return Finding(
         kind=Kind.GPU_FAULT,

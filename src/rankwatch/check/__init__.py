@@ -1,0 +1,1 @@
+"""Tests an allocation before a job: `torchrun … -m rankwatch.check`."""
