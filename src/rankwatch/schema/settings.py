@@ -19,6 +19,7 @@ MAX_NAME_LENGTH = 200  # A name becomes a label and, with a suffix, a file name 
 MIN_TOKEN_LENGTH = 8  # A shorter one is too easy to guess.
 MAX_URL_LENGTH = 2000  # What nearly every server and proxy accepts.
 LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
+WEBHOOK_SERVICES = ("slack", "discord", "teams", "generic")
 # The numbers are the values of `logging.DEBUG` and the rest, which a script may pass to `init()`.
 _LOG_LEVEL_ALIASES = {"warn": "warning", **dict(zip(("10", "20", "30", "40", "50"), LOG_LEVELS, strict=True))}
 # What Kubernetes injects into every pod for a Service whose name is, or starts with, "rankwatch".
@@ -133,6 +134,12 @@ def _log_level(value: object) -> str:
     if (level := _LOG_LEVEL_ALIASES.get(word, word)) not in LOG_LEVELS:
         raise ValueError("one of " + ", ".join(LOG_LEVELS))
     return level
+
+
+def _service(value: object) -> str:
+    if (name := str(value).strip().lower()) not in WEBHOOK_SERVICES:
+        raise ValueError("one of " + ", ".join(WEBHOOK_SERVICES))
+    return name
 
 
 def _items(value: object) -> list[str]:
@@ -272,6 +279,10 @@ class Settings:
         metadata=_about(
             _url, "none", "A URL that gets [findings as they open and resolve](../guides/webhook.md). A secret."
         ),
+    )
+    webhook_service: str | None = field(
+        default=None,
+        metadata=_about(_service, "from the URL", "The webhook's form: `slack`, `discord`, `teams` or `generic`."),
     )
     series_ranks: int = field(
         default=1024,

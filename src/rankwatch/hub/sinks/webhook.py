@@ -7,34 +7,30 @@ import math
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from urllib.parse import unquote, urlsplit
 
-import msgspec
-
-from rankwatch.base.text import PREFIX, line, plural
 from rankwatch.detectors.store import Change
+from rankwatch.hub.sinks.chat_formats import choose_format
 from rankwatch.hub.sinks.sink import Sink, SinkContext, Update
-from rankwatch.schema.finding import Finding, Severity, State
+from rankwatch.schema.finding import Severity, State
 from rankwatch.schema.version import __version__
-from rankwatch.views.console import finding_block
 
 TIMEOUT_SECONDS = 10.0  # For one try. A receiver that is up answers far sooner.
 RETRY_SECONDS = (2.0, 10.0, 60.0)  # The pause before each retry. Together they outlast a restart of the receiver.
 MAX_RETRY_AFTER_SECONDS = 3600.0  # So that one wrong header can't silence the webhook for the rest of the job.
-GAP_SECONDS = 1.0  # Slack takes one message a second.
+GAP_SECONDS = 1.0  # Slack takes one message a second. Teams takes four, and Discord states its limit in a 429.
 BURST, REFILL_SECONDS = 5, 60.0  # Five messages and then one a minute, so a finding that flaps floods no channel.
-LISTED_FINDINGS = 10  # More are not read in a chat message, so the rest are only counted.
-MAX_BLOCK_LENGTH = 2000  # So that ten stay well under the 40,000 characters at which Slack cuts a message.
 _RETRIED_STATUSES = (408, 425, 429)  # As well as every 5xx.
 
 _log = logging.getLogger(__name__)
 
 
 def create(context: SinkContext) -> Sink | None:
-    return Webhook(url, context.run, context.say) if (url := context.settings.webhook) else None
+    settings = context.settings
+    return Webhook(settings.webhook, context.run, context.say, settings.webhook_service) if settings.webhook else None
 
 
 @dataclass(frozen=True)
@@ -47,9 +43,10 @@ class _Failure:
 class Webhook(Sink):
     """Findings that change while a message is being sent, or while the rate limit holds, share the next message."""
 
-    def __init__(self, url: str, run: str, say: Callable[[str], None]) -> None:
+    def __init__(self, url: str, run: str, say: Callable[[str], None], service: str | None = None) -> None:
         self.timeout_seconds = (len(RETRY_SECONDS) + 1) * (TIMEOUT_SECONDS + MAX_RETRY_AFTER_SECONDS)
         self._url, self._run, self._say = url, run, say
+        self._format = choose_format(url, service)
         self._refilled_at = -math.inf  # When a whole burst is allowed again.
         self._not_before = -math.inf  # The receiver's own limit, which holds even while the hub closes.
         self._is_failing = False
@@ -60,7 +57,7 @@ class Webhook(Sink):
             return None
         time.sleep(max(self._not_before - time.monotonic(), 0))
         self._refilled_at = max(self._refilled_at, time.monotonic()) + REFILL_SECONDS
-        wait_seconds = self._deliver(_message(self._run, list(findings.values()), update.dropped_changes))
+        wait_seconds = self._deliver(self._format(self._run, list(findings.values()), update.dropped_changes))
         self._not_before = time.monotonic() + max(wait_seconds, GAP_SECONDS)
         return max(self._not_before, self._refilled_at - (BURST - 1) * REFILL_SECONDS) - time.monotonic()
 
@@ -90,22 +87,6 @@ def _is_news(change: Change) -> bool:
     return is_changed and after.severity is not Severity.INFO
 
 
-def _message(run: str, findings: Sequence[Finding], left_out: int) -> bytes:
-    """The JSON body: `text` for Slack and similar chats, and `findings` for programs."""
-    ordered = sorted(findings, key=lambda f: (f.state is State.RESOLVED, f.severity is not Severity.CRITICAL))
-    listed, left_out = ordered[:LISTED_FINDINGS], left_out + len(ordered[LISTED_FINDINGS:])
-    blocks = [line(run)]
-    for finding in listed:
-        block = finding_block(finding, None).removeprefix(PREFIX)[:MAX_BLOCK_LENGTH]
-        blocks.append(f"RESOLVED {block}" if finding.state is State.RESOLVED else block)
-    if left_out:
-        blocks.append(f"{plural(left_out, 'more finding')} in the report")
-    # Slack reads <…> as a link or a mention even with its markup off.
-    text = "\n".join(blocks).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
-    brief = [replace(finding, evidence={}, places=()) for finding in listed]
-    return msgspec.json.encode({"text": text, "mrkdwn": False, "run": run, "findings": brief, "left_out": left_out})
-
-
 def _post(url: str, body: bytes) -> _Failure | None:
     """Post once, through the environment's proxy if there is one. Redirects are not followed.
 
@@ -128,7 +109,10 @@ def _post(url: str, body: bytes) -> _Failure | None:
         return _Failure(type(cause).__name__, is_temporary=True)
     if 200 <= status < 300:
         return None
-    return _Failure(f"it answered {status}", status in _RETRIED_STATUSES or status >= 500, seconds_to_wait(retry_after))
+    hint = ": if it is Discord or Teams, set RANKWATCH_WEBHOOK_SERVICE" if status == http.HTTPStatus.BAD_REQUEST else ""
+    return _Failure(
+        f"it answered {status}{hint}", status in _RETRIED_STATUSES or status >= 500, seconds_to_wait(retry_after)
+    )
 
 
 def seconds_to_wait(retry_after: str) -> float:

@@ -154,7 +154,7 @@ class Figures:
         if not isinstance(value, torch.Tensor):
             if hasattr(value, "__array_interface__") and getattr(value, "size", None) == 1:
                 value = value.item()
-            if not isinstance(value, Real) or abs(value) > 2**1023:
+            if not isinstance(value, Real) or (isinstance(value, int) and value.bit_length() > 1023):
                 return f"a {type(value).__name__} that is not one real number"
             write(index, step, float(value))
         elif (tensor := _scalar(value)) is None:

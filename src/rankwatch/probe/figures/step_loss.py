@@ -85,7 +85,7 @@ class Factors:
             return None
         if type(factor) is not torch.Tensor or not factor.is_cpu or factor.dim() or factor.requires_grad:
             return None
-        scale = factor.tolist()
+        scale: Any = factor.tolist()
         if isinstance(scale, complex) or math.frexp(scale)[0] != 0.5:
             return None
         self._has_scaled |= scale >= MIN_LOSS_SCALE
