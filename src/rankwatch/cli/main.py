@@ -9,10 +9,24 @@ from typing import NoReturn
 
 from rankwatch.base.errors import InputError
 from rankwatch.base.text import printable
-from rankwatch.cli.commands import advise, analyze, compare, demo, doctor, exec, hub, page, profile, report, stacks, top
+from rankwatch.cli.commands import (
+    advise,
+    analyze,
+    attach,
+    compare,
+    demo,
+    doctor,
+    exec,
+    hub,
+    page,
+    profile,
+    report,
+    stacks,
+    top,
+)
 from rankwatch.schema.version import __version__
 
-COMMANDS = (demo, top, page, stacks, profile, report, advise, compare, analyze, doctor, hub, exec)
+COMMANDS = (demo, top, page, stacks, attach, profile, report, advise, compare, analyze, doctor, hub, exec)
 
 
 class _Parser(argparse.ArgumentParser):

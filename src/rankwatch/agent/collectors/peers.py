@@ -30,14 +30,15 @@ class ProcessScan:
     def refresh(self) -> None:
         if time.monotonic() - self._at < SCAN_LASTS_SECONDS:
             return
-        self.holders, self.children = {}, {}
+        holders: dict[str, list[int]] = {}
+        children: dict[int, list[int]] = {}
         for pid in psutil.pids():
             with suppress(psutil.Error):
                 if files := open_files(pid):  # Kernel threads and other users' processes have none that can be read.
-                    self.children.setdefault(psutil.Process(pid).ppid(), []).append(pid)
+                    children.setdefault(psutil.Process(pid).ppid(), []).append(pid)
                 for name in {name for name in files.values() if name.startswith(_CHANNELS)}:
-                    self.holders.setdefault(name, []).append(pid)
-        self._at = time.monotonic()
+                    holders.setdefault(name, []).append(pid)
+        self.holders, self.children, self._at = holders, children, time.monotonic()  # Other threads may be reading.
 
 
 class _Descriptors:

@@ -7,11 +7,13 @@ import ast
 import functools
 import linecache
 import re
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from rankwatch.base.frames import Frame, is_installed, is_users
 
+READ_SECONDS = 1.0  # The source may be on the file server that the job is stuck on.
 _PAUSES = re.compile(r"sleep|back_?off|^_?wait$|pause", re.I)
 _TRAINS = re.compile(r"^(backward|step|train_step|training_step|zero_grad)$")
 # Clients are full of loops of their own, over addresses, headers and pools. Those say nothing of their caller.
@@ -54,10 +56,20 @@ def retry_of(frames: Sequence[Frame]) -> Retry | None:
 
 
 @functools.lru_cache(maxsize=64)
+def source_lines(file: str) -> list[str]:
+    """The lines of a source file, or none if it can't be read in time."""
+    lines: list[str] = []
+    reader = threading.Thread(target=lambda: lines.extend(linecache.getlines(file)), daemon=True)
+    reader.start()
+    reader.join(READ_SECONDS)
+    return lines
+
+
+@functools.lru_cache(maxsize=64)
 def _loops(file: str) -> dict[str, list[_Loop]]:
     """A file's loops, by the name of the function that they run in."""
     try:
-        tree = ast.parse("".join(linecache.getlines(file)))
+        tree = ast.parse("".join(source_lines(file)))
     except (SyntaxError, ValueError, RecursionError):
         return {}
     found: dict[str, list[_Loop]] = {}

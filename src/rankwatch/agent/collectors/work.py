@@ -30,6 +30,7 @@ MIN_SERVER_SHARE = 0.1  # Lower, since a server may leave most of its work to a 
 MIN_STACKS_SEEN = 3  # Distinct stacks that show progress. A polling loop often shows two, and seldom three.
 RECENT_SECONDS = 1.5  # A server is judged on at least this much of the latest looks, so that its stopping shows soon.
 MAX_WORKERS_READ = 4  # Running loader workers whose stacks are read in one look.
+STACK_MOVES = "its stack is moving"
 
 Frames = tuple[Frame, ...]
 
@@ -54,7 +55,7 @@ class Look:
 
 
 class Looker:
-    """Takes one look after another at a process. Lookers that share a `scan` must not look at the same time."""
+    """Takes one look after another at a process."""
 
     def __init__(self, processes: ProcessWatch, scan: ProcessScan) -> None:
         self._processes = processes
@@ -109,7 +110,7 @@ def sign_of_work(looks: Sequence[Look]) -> str | None:
     if (last.child_cpu_seconds - first.child_cpu_seconds) / seconds >= MIN_BUSY_SHARE and not _workers_retry(looks):
         return "a child process is busy"
     if count_stacks((look.frames for look in looks), busy=busy) >= MIN_STACKS_SEEN:
-        return "its stack is moving"
+        return STACK_MOVES
     if sign := _sign_of_server(looks, retries=retries) or _sign_of_thread(looks):
         return sign
     unread = not any(look.frames for look in looks)

@@ -16,7 +16,7 @@ LOOK_EVERY_SECONDS = 2.0  # Each look runs py-spy. This still gives several look
 SIGN_LASTS_SECONDS = 12.0  # How long a look counts. Work comes in bursts, as when a large write is flushed.
 
 _one_at_a_time = threading.Lock()  # Limits py-spy to one run, since a node's ranks all go quiet together.
-_scan = ProcessScan()  # Used only under that lock.
+_scan = ProcessScan()
 
 
 @dataclass(frozen=True)
@@ -51,15 +51,11 @@ class QuietWatch:
         return self._signs if self._looks and now - self._looks[-1].at <= quiet_seconds else Signs()
 
     def _look(self, loop: TrainingLoop, quiet_since: float, ranks: Collection[int]) -> None:
-        """Look, and judge the looks. Judging reads source files, which may be on the disk that is stuck."""
         with _one_at_a_time:
             look = self._looker.look(stacks.dump(self._pid), ranks, loop)
         looks = [earlier for earlier in self._looks if earlier.at >= max(quiet_since, look.at - SIGN_LASTS_SECONDS)]
         looks.append(look)
-        where = where_of(look.frames, loop)
-        if len(looks) == 1:  # The line is known even if judging blocks.
-            self._signs, self._looks = Signs(where), looks
-        self._signs, self._looks = Signs(where, sign_of_work(looks), retry_loop(looks)), looks
+        self._signs, self._looks = Signs(where_of(look.frames, loop), sign_of_work(looks), retry_loop(looks)), looks
 
 
 def at_work(pids: list[int]) -> set[int]:

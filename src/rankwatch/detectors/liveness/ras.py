@@ -75,7 +75,7 @@ def with_ras(hang: Finding, report: RasReport | None) -> Finding:
     evidence = hang.evidence | _evidence(oddity)
     if hang.ranks or not oddity.members or oddity.cause is Cause.TRANSPORT:
         return replace(hang, details=(*hang.details, ("ras", str(oddity))), evidence=evidence)
-    evidence["waiting_ranks"] = [rank for rank in evidence.get("waiting_ranks", ()) if rank not in oddity.ranks]
+    evidence["waiting_ranks"] = [rank for rank in hang.evidence.get("waiting_ranks", ()) if rank not in oddity.ranks]
     details = ("culprit", f"{oddity}, says NCCL's RAS"), *hang.details
     advice = _advice(oddity)
     return replace(
