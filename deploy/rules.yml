@@ -170,6 +170,13 @@ groups:
           summary: *summary
           description: Data-parallel ranks train on the same batches.
 
+      - alert: RankwatchResumeMismatch
+        expr: rankwatch:finding_held{kind="resume_mismatch"}
+        annotations:
+          runbook_url: *runbook
+          summary: *summary
+          description: This attempt doesn't go on from where its checkpoint left off. Part of the state wasn't restored.
+
       - alert: RankwatchSetupMismatch
         expr: rankwatch:finding_held{kind="setup_mismatch"}
         annotations:
@@ -223,7 +230,7 @@ groups:
       - alert: RankwatchFinding
         expr: |
           rankwatch:finding_held{
-            kind!~"hang|rank_lost|node_lost|straggler|slow_link|imbalance|slowdown|input_bound",
+            kind!~"hang|rank_lost|node_lost|resume_mismatch|straggler|slow_link|imbalance|slowdown|input_bound",
             kind!~"lr_mismatch|weight_divergence|nonfinite|throughput_mismatch|step_mismatch|duplicate_data",
             kind!~"setup_mismatch|memory_leak|descriptor_leak|memory_pressure|gpu_fault|gpu_throttled|gpu_shared"
           }

@@ -12,6 +12,7 @@ from rankwatch.cli.main import COMMANDS
 from rankwatch.schema.finding import Kind
 from rankwatch.schema.settings import Settings
 from rankwatch.views import catalog
+from rankwatch.views.run_metrics import RUN_METRICS
 
 DOCS = ROOT / "docs"
 PAGES = sorted([ROOT / "README.md", *DOCS.rglob("*.md"), *ROOT.glob("grafana/*.md")])
@@ -52,6 +53,7 @@ def metrics_rows():
 
     yield "Metric", "Labels", "Meaning", "By node"
     yield row(catalog.STEP_DURATION[0], (), catalog.STEP_DURATION[1] + " A histogram.")
+    yield from (row(*metric) for metric in RUN_METRICS)
     for metrics, labels, combined in (
         (catalog.JOB_METRICS, (), False),
         (catalog.ADVICE_METRICS, (), False),

@@ -225,6 +225,19 @@ spec:
           }}){{ end }} {{- end }} {{- with print "1 - 1 / rankwatch_finding_slowdown_ratio" $finding | query }},
           costing {{ . | first | value | humanizePercentage }} of the time{{ end }}'
         description: Data-parallel ranks train on the same batches.
+    - alert: RankwatchResumeMismatch
+      expr: rankwatch:finding_held{kind="resume_mismatch"}
+      annotations:
+        runbook_url: '{{ $externalURL }}/user/{{ with $labels.kind }}reference/findings.md#{{ . }} {{- else }}guides/alerts.md#a-hub-that-vanished{{
+          end }}'
+        summary: '{{ $labels.kind }} in run {{ $labels.run }} {{- if $labels.rank }}: rank {{ $labels.rank }}{{
+          end }} {{- if $labels.node }} on {{ $labels.node }}{{ end }} {{- if $labels.gpu }}, GPU {{ $labels.gpu
+          }}{{ end }} {{- $finding := printf "{instance=%q,run=%q,kind=%q,node=%q,rank=%q}" $labels.instance $labels.run
+          $labels.kind $labels.node $labels.rank }} {{- with print "rankwatch_finding_info" $finding | query }}
+          {{- with . | first | label "phase" }}, in {{ . }}{{ end }} {{- with . | first | label "cause" }} ({{ .
+          }}){{ end }} {{- end }} {{- with print "1 - 1 / rankwatch_finding_slowdown_ratio" $finding | query }},
+          costing {{ . | first | value | humanizePercentage }} of the time{{ end }}'
+        description: This attempt doesn't go on from where its checkpoint left off. Part of the state wasn't restored.
     - alert: RankwatchSetupMismatch
       expr: rankwatch:finding_held{kind="setup_mismatch"}
       annotations:
@@ -319,7 +332,7 @@ spec:
     - alert: RankwatchFinding
       expr: |
         rankwatch:finding_held{
-          kind!~"hang|rank_lost|node_lost|straggler|slow_link|imbalance|slowdown|input_bound",
+          kind!~"hang|rank_lost|node_lost|resume_mismatch|straggler|slow_link|imbalance|slowdown|input_bound",
           kind!~"lr_mismatch|weight_divergence|nonfinite|throughput_mismatch|step_mismatch|duplicate_data",
           kind!~"setup_mismatch|memory_leak|descriptor_leak|memory_pressure|gpu_fault|gpu_throttled|gpu_shared"
         }

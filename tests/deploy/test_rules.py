@@ -23,6 +23,7 @@ AT_ONCE = {  # A kind's alert, and its severity.
     "throughput_mismatch": ("ThroughputMismatch", "warning"),
     "step_mismatch": ("StepMismatch", "warning"),
     "duplicate_data": ("DuplicateData", "warning"),
+    "resume_mismatch": ("ResumeMismatch", "warning"),
     "setup_mismatch": ("SetupMismatch", "warning"),
     "memory_leak": ("MemoryLeak", "warning"),
     "descriptor_leak": ("DescriptorLeak", "warning"),

@@ -18,15 +18,17 @@ from rankwatch.cli.commands import (
     doctor,
     exec,
     hub,
+    nodes,
     page,
     profile,
     report,
+    runs,
     stacks,
     top,
 )
 from rankwatch.schema.version import __version__
 
-COMMANDS = (demo, top, page, stacks, attach, profile, report, advise, compare, analyze, doctor, hub, exec)
+COMMANDS = (demo, top, page, stacks, attach, profile, report, advise, compare, runs, nodes, analyze, doctor, hub, exec)
 
 
 class _Parser(argparse.ArgumentParser):

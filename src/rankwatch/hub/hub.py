@@ -21,6 +21,7 @@ from rankwatch.detectors.store import FindingStore
 from rankwatch.hub import conclusion
 from rankwatch.hub.advice_cache import AdviceCache
 from rankwatch.hub.announcer import Announcer
+from rankwatch.hub.history import RunHistory
 from rankwatch.hub.requests.abort import HANG_IGNORED, Abort
 from rankwatch.hub.requests.console_queue import ConsoleQueue
 from rankwatch.hub.requests.profiles import Profiles
@@ -30,6 +31,7 @@ from rankwatch.hub.saver import StateSaver
 from rankwatch.hub.sinks.runner import Sinks
 from rankwatch.hub.sinks.sink import SinkContext
 from rankwatch.runs import run_folder
+from rankwatch.runs.launches import ATTEMPTS
 from rankwatch.runs.profile_files import ProfileFiles
 from rankwatch.runs.recorder import Recorder
 from rankwatch.runs.step_log import Entry
@@ -44,6 +46,7 @@ from rankwatch.state.job import Job
 from rankwatch.state.trend import Trend
 from rankwatch.views import console, metrics
 from rankwatch.views.node_series import NodeSeries
+from rankwatch.views.run_metrics import RunFacts
 from rankwatch.views.status import status_of
 
 T = TypeVar("T")
@@ -89,6 +92,8 @@ class Hub:
         self._facts: HubFacts | None = None
         self.profiles = Profiles(self.job, self.say)
         self.advice = AdviceCache(self.job, clock, self.say)
+        self.history = RunHistory(self.job, run, clock, self.say)
+        self._history_guard = Guard("the record of attempts", self.say)
 
     def say(self, message: str) -> None:
         """Print a line on the job's console. Any thread may call this."""
@@ -101,6 +106,7 @@ class Hub:
         files = {
             run_folder.FINDINGS: lambda: run_folder.as_json(run_folder.SavedFindings(tuple(self.findings.all))),
             run_folder.STATUS: lambda: msgspec.json.encode(self.status(recent=False)),
+            ATTEMPTS: lambda: self.history.saved(self.ending, self.received_signal),
             run_folder.GAUGES: lambda: msgspec.json.encode(self.gauges.gauges(self.job)),
             run_folder.FIGURES: lambda: msgspec.json.encode(self.job.curves.saved(self.job.rank_records)),
             run_folder.LOSSES: lambda: msgspec.json.encode(Evidence.of(self.job)),
@@ -118,6 +124,8 @@ class Hub:
         self.job.curves.resume(self._read_saved(path / run_folder.FIGURES, SavedFigures) or SavedFigures())
         self.gauges.resume(self._read_saved(path / run_folder.GAUGES, Gauges) or Gauges())
         self.job.is_hung = first_of(Kind.HANG, self.findings.open) is not None
+        with self._stage("reading the earlier attempts"):
+            self.history.record_in(self.recorder)
         with self._stage("announcing the saved findings"):
             self._announcer.record_in(self.recorder, self.detectors, self.started_at)
 
@@ -127,11 +135,18 @@ class Hub:
         status = status_of(self.job, run=self.run, started_at=self.started_at, now=time.time(), recent=recent)
         return replace(status, ending=self.ending)
 
+    def run_facts(self) -> RunFacts:
+        """Who launched the run, and its attempts so far."""
+        history = self.history
+        return RunFacts(history.launch, self._history_guard.run(history.summary, self.ending), history.node_count)
+
     def scrape(self) -> bytes:
         """The body of `/metrics`."""
         self.scraped, self.end_scraped = True, self._summed_up
         findings, nodes, advice = self.findings.all, self._node_series, self.advice.current()
-        return metrics.render(self.job, findings, run=self.run, wall_time=time.time(), nodes=nodes, advice=advice)
+        return metrics.render(
+            self.job, findings, run=self.run, wall_time=time.time(), nodes=nodes, advice=advice, facts=self.run_facts()
+        )
 
     async def receive(self, report: NodeReport) -> Reply:
         """Apply an agent's report, and return the reply."""
@@ -140,6 +155,7 @@ class Hub:
         if report.points and not needs_info:  # Otherwise they come again.
             attempt = self.job.attempt
             self.job.curves.add(report.points, attempt.earlier_steps, time.time(), now - attempt.started_at)
+        self._history_guard.run(self.history.take, report, self.ending, self.received_signal)
         self._profiles_guard.run(self.profiles.take, report.captures)
         concluded = False
         if self._end_watch.is_console(report, now):

@@ -12,18 +12,17 @@ import msgspec
 from aiohttp import web
 
 from rankwatch.base.node_folder import NodeFolder
-from rankwatch.hub import lifetime
+from rankwatch.hub import launch_folder, lifetime
 from rankwatch.hub.http import access, page_routes, ports, routes
 from rankwatch.hub.http.discovery import Listing
 from rankwatch.hub.hub import Hub
 from rankwatch.hub.log import HubLog
-from rankwatch.runs import run_folder
+from rankwatch.runs.launches import lock_folder
 from rankwatch.schema.ending import signal_name
 from rankwatch.schema.hub_files import HUB_ADDRESSES, HubAddresses, HubPlan
 from rankwatch.schema.report import CALM_SECONDS
 from rankwatch.schema.settings import Address
 from rankwatch.schema.signals import SignalWatch
-from rankwatch.schema.version import __version__
 
 TICK_SECONDS = 0.5  # As often as agents report, so a tick has new data to judge.
 # A large job's ticks are long. To leave time for reports, a pause lasts this many times its tick, up to the maximum.
@@ -60,15 +59,18 @@ async def _serve(
     saved = folder.read(HUB_ADDRESSES) if folder else None
     before = msgspec.json.decode(saved, type=HubAddresses) if saved else None
     settings = plan.settings
-    hub = Hub(settings, plan.run)
+    opened = launch_folder.open_folder(plan, folder, before)
+    hub, path = Hub(settings, opened.run), opened.path
+    hub.history.launch = opened.record
+    if opened.problem is not None:
+        hub.say(opened.problem)
     facing = Address(ports.every_interface() if plan.many_nodes else "127.0.0.1", 0)
     public = ports.listen(before.http if before else settings.listen, "metrics are", hub.say)
     private = ports.listen(before.agents if before else settings.listen_agents or facing, "reports are taken", hub.say)
     hub.url = _url(ports.address_of(public))
-    inherited = plan.run_folder if plan.run_folder and Path(plan.run_folder, run_folder.MANIFEST).exists() else None
-    path = before.run_folder if before else inherited or _create_folder(hub, Path(settings.dir))
     if path is not None:
         log.open(Path(path))
+        hub.history.locked_on = lock_folder(Path(path))
         hub.record_in(Path(path))
     access.allow_many_connections()
     gc.set_threshold(COLLECT_AFTER_OBJECTS)
@@ -80,7 +82,7 @@ async def _serve(
         await web.SockSite(runners[-1], server, backlog=ports.BACKLOG).start()
     addresses = HubAddresses(http=ports.address_of(public), agents=ports.address_of(private), run_folder=path)
     _log.info("serving HTTP on %s and taking reports on %s", addresses.http, addresses.agents)
-    _log.info("%s the run folder %s", "resuming" if before or inherited else "keeping", path)
+    _log.info("%s the run folder %s", "keeping" if opened.is_new else "resuming", path)
     if folder is not None:
         folder.write(HUB_ADDRESSES, msgspec.json.encode(addresses))
     if on_ready is not None:
@@ -141,18 +143,6 @@ async def _tick(hub: Hub) -> float:
 def _is_abandoned(folder: NodeFolder) -> bool:
     """Whether the node's ranks and agent are all gone, so that nobody will report the job's end."""
     return not folder.path.exists() or not (folder.has_live_rank() or folder.is_locked("agent"))
-
-
-def _create_folder(hub: Hub, parent: Path) -> str | None:
-    """Create the run folder and return its path. If that fails, say so and return None."""
-    manifest = run_folder.Manifest(
-        format=run_folder.FORMAT, run=hub.run, started_at=hub.started_at, rankwatch=__version__
-    )
-    try:
-        return str(run_folder.create(parent, manifest))
-    except OSError as error:
-        hub.say(f"can't keep a run folder in {parent} ({error.strerror}). Metrics and training go on.")
-        return None
 
 
 def _url(address: Address) -> str:

@@ -50,7 +50,7 @@ def create(parent: Path, manifest: Manifest) -> Path:
     """Make a folder named after the run, with a number if the name is taken. Its columns default to this release's."""
     if manifest.format > 1 and not manifest.columns:
         manifest = replace(manifest, columns=SAVED_COLUMNS)
-    name = re.sub(r"[^\w.-]+", "_", manifest.run).encode()[:MAX_NAME_BYTES].decode(errors="ignore").strip(".-") or "run"
+    name = folder_name(manifest.run)
     parent.mkdir(parents=True, exist_ok=True)
     for number in count(1):
         path = parent / (name if number == 1 else f"{name}-{number}")
@@ -61,6 +61,10 @@ def create(parent: Path, manifest: Manifest) -> Path:
             continue
     replace_file(path / MANIFEST, as_json(manifest))
     return path
+
+
+def folder_name(run: str) -> str:
+    return re.sub(r"[^\w.-]+", "_", run).encode()[:MAX_NAME_BYTES].decode(errors="ignore").strip(".-") or "run"
 
 
 def as_json(content: object) -> bytes:

@@ -29,6 +29,7 @@ class Kind(str, Enum):
     THROUGHPUT_MISMATCH = "throughput_mismatch"
     DUPLICATE_DATA = "duplicate_data"
     REPEATED_EPOCH = "repeated_epoch"
+    RESUME_MISMATCH = "resume_mismatch"
     NOT_MEASURING = "not_measuring"
     STRAGGLER = "straggler"
     SLOW_LINK = "slow_link"

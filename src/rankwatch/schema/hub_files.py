@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from rankwatch.schema.history import NamedBy
 from rankwatch.schema.settings import Address, Settings
 
 HUB_PLAN = "hub-plan.json"
@@ -18,6 +19,7 @@ class HubPlan:
     many_nodes: bool
     # The folder of a hub whose node is gone. The new hub continues it, if this node can see it.
     run_folder: str | None = None
+    named_by: NamedBy = NamedBy.USER
 
 
 @dataclass(frozen=True, kw_only=True)

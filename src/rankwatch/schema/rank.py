@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from rankwatch.base.frames import TrainingLoop
+from rankwatch.schema.checkpoints import CheckpointNotes
 from rankwatch.schema.script_facts import ScriptFacts
 
 # Four times the largest job that is benchmarked. It bounds the memory that a bad rank number can take.
@@ -72,6 +73,7 @@ class RankInfo:
     one_node: bool = False  # Every rank of the job is known to be on this rank's node.
     loop: TrainingLoop = field(default_factory=TrainingLoop)
     script: ScriptFacts | None = None  # Only on the few ranks that are observed for advice.
+    checkpoints: CheckpointNotes | None = None  # Only on rank 0, from its first step on.
 
 
 @dataclass(frozen=True)

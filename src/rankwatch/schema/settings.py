@@ -12,6 +12,7 @@ from typing import Any
 from rankwatch.base.errors import SettingError
 from rankwatch.schema.finding import Kind
 from rankwatch.schema.profile import MIN_EVERY
+from rankwatch.schema.tags import Tags, parse_tags
 
 PREFIX = "RANKWATCH_"
 AUTO = PREFIX + "AUTO"  # Not in `Settings`, since it is read as Python starts and has no keyword.
@@ -211,6 +212,10 @@ class Settings:
     node: str | None = field(
         default=None, metadata=_about(_name, "the host name", "This node's name, and the `node` label.")
     )
+    tags: Tags = field(
+        default=(),
+        metadata=_about(parse_tags, "none", "[Tags](../guides/history.md#tags), such as `team=speech,model=7b`."),
+    )
     linger: float = field(
         default=30.0,
         metadata=_about(
@@ -310,7 +315,9 @@ class Settings:
     def describe(self) -> str:
         """The settings that differ from their defaults, for a log. A secret shows only that it is set."""
         changed = [setting for setting in fields(self) if getattr(self, setting.name) != setting.default]
-        shown = [f"{each.name}={getattr(self, each.name) if each.repr else '<secret>'}" for each in changed]
+        values = {each.name: getattr(self, each.name) if each.repr else "<secret>" for each in changed}
+        values |= {"tags": "/".join(name for name, _ in self.tags)} if self.tags else {}  # A value may be a secret.
+        shown = [f"{name}={value}" for name, value in values.items()]
         return ", ".join(shown) or "all defaults"
 
 
@@ -332,7 +339,7 @@ def read_settings(keywords: Mapping[str, object], environ: Mapping[str, str]) ->
                 if value is not None:
                     values[name] = parse(value)
             except ValueError as expected:
-                shown = "" if name in ("token", "webhook") else f", not {value!r}"
+                shown = "" if name in ("token", "webhook", "tags") else f", not {value!r}"
                 raise SettingError(f"{source} must be {expected}{shown}") from None
     if "hub" in values and "token" not in values:
         raise SettingError("RANKWATCH_HUB needs RANKWATCH_TOKEN, the same on every node")

@@ -15,6 +15,7 @@ from rankwatch.schema.report import GpuReading, RankReport, StepRecord
 from rankwatch.schema.slot import Column
 from rankwatch.schema.stack_request import RankSnapshot
 from rankwatch.state.check_results import CheckResults
+from rankwatch.state.lineage import Resumption
 from rankwatch.state.loader_loads import LoaderLoads
 from rankwatch.state.rank_exit import ExitKind, RankExit
 from rankwatch.state.rank_record import Process, RankRecord
@@ -50,6 +51,7 @@ class Attempt:
         self.broken_detectors: set[str] = set()  # The names of detectors that have raised.
         self.trains = False  # Whether any rank does. The steps of ranks that only run inference then don't count.
         self.is_hung = False  # A hang is open.
+        self.resumption: Resumption | None = None  # Set if it resumed from a checkpoint whose save was seen.
         # Counts by rank, kept in lists so that a tick can add them up without reading every rank's record.
         self.samples, self.tokens = [0.0] * world_size, [0.0] * world_size
         self.earlier_steps, self.earlier_samples, self.earlier_tokens = 0, 0.0, 0.0  # Totals of earlier attempts.

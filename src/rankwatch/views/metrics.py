@@ -14,6 +14,7 @@ from rankwatch.views import catalog
 from rankwatch.views.catalog import Metric
 from rankwatch.views.exposition import Labels, Subjects, family, histogram, labels
 from rankwatch.views.node_series import NodeSeries, heard_reports, is_by_node
+from rankwatch.views.run_metrics import RunFacts, run_families
 
 T = TypeVar("T")
 
@@ -29,6 +30,7 @@ def render(
     wall_time: float,
     nodes: NodeSeries | None = None,
     advice: AdviceReport | None = None,
+    facts: RunFacts | None = None,
 ) -> bytes:
     """The body of `/metrics`. Pass the same `nodes` to every call, since it caches the series' text."""
     opened = [finding for finding in findings if finding.state is State.OPEN]
@@ -45,6 +47,7 @@ def render(
     parts = [
         *families(catalog.JOB_METRICS, {labels(run=run): [job]}),
         *families(catalog.ADVICE_METRICS, {labels(run=run): [advice]} if advice else {}),
+        *run_families(facts or RunFacts(), findings, run=run, world_size=job.world_size),
         _histogram(job, run),
         *families(catalog.RANK_METRICS, {labels(run=run, node=t.node, rank=t.rank): [t] for t in records}, by_node),
         *families(catalog.NODE_METRICS, memories, by_node),

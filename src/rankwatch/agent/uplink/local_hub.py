@@ -20,6 +20,7 @@ from rankwatch.base.helpers import helper_environment, module_command
 from rankwatch.base.log import MAX_TRACEBACK_LINES, hide, redact
 from rankwatch.base.node_folder import NodeFolder
 from rankwatch.base.text import encodable
+from rankwatch.schema.history import NamedBy
 from rankwatch.schema.hub_files import HUB_ADDRESSES, HUB_PLAN, HubAddresses, HubPlan
 from rankwatch.schema.report import HubFacts
 from rankwatch.schema.settings import MAX_NAME_LENGTH
@@ -46,10 +47,15 @@ class LocalHub(HubSource):
         if folder.read(HUB_PLAN) is None:
             settings = launch.settings
             token = settings.token or secrets.token_urlsafe(24)
-            run, run_folder = (
-                (replaces.run, replaces.run_folder) if replaces else (settings.run or _run_name(launch), None)
+            run, named_by = (replaces.run, NamedBy.USER) if replaces else _run_name(launch)
+            plan = HubPlan(
+                settings=settings,
+                run=run,
+                token=token,
+                many_nodes=many_nodes,
+                run_folder=replaces.run_folder if replaces else None,
+                named_by=named_by,
             )
-            plan = HubPlan(settings=settings, run=run, token=token, many_nodes=many_nodes, run_folder=run_folder)
             folder.write(HUB_PLAN, msgspec.json.encode(plan))
         self._plan = msgspec.json.decode(folder.read(HUB_PLAN) or b"", type=HubPlan)
         hide(self._plan.token, *self._plan.settings.secrets())
@@ -138,9 +144,14 @@ def _address_towards(store: Store) -> tuple[str, ...]:
     return ()
 
 
-def _run_name(launch: Launch) -> str:
-    """The scheduler's job id, or else the script and the time. torchrun's default, `none` or a UUID, is no id."""
+def _run_name(launch: Launch) -> tuple[str, NamedBy]:
+    """The name that was set, or the scheduler's job id, or else the script and the time.
+
+    torchrun's default, `none` or a UUID, is no id.
+    """
+    if launch.settings.run:
+        return launch.settings.run, NamedBy.USER
     for variable in _JOB_IDS:
         if (name := os.environ.get(variable)) and not re.fullmatch(r"none|[0-9a-f-]{36}", name):
-            return encodable(name[:MAX_NAME_LENGTH])
-    return f"{launch.script[:100] or 'python'}-{time.strftime('%Y%m%d-%H%M%S')}"
+            return encodable(name[:MAX_NAME_LENGTH]), NamedBy.SLURM if variable == "SLURM_JOB_ID" else NamedBy.SCHEDULER
+    return f"{launch.script[:100] or 'python'}-{time.strftime('%Y%m%d-%H%M%S')}", NamedBy.TIME

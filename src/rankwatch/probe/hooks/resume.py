@@ -1,0 +1,211 @@
+"""Sees checkpoints being saved and loaded on rank 0, and follows the few steps after the start and after each save.
+
+Its optimizer hook is registered only during those steps, so the others pay nothing.
+"""
+
+import io
+import sys
+from importlib import import_module
+from itertools import islice
+from pathlib import Path
+from threading import get_ident
+from time import monotonic
+from traceback import walk_stack
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from rankwatch.probe import cuda
+from rankwatch.probe.context import HookContext
+from rankwatch.probe.guard import RAISED, Hook
+from rankwatch.probe.resume.batch_tap import BatchTap
+from rankwatch.probe.resume.notes import Notes
+from rankwatch.probe.resume.readings import INDEX_FILE
+from rankwatch.probe.timing.timeline import optimizer_depth
+from rankwatch.schema.phases import Phase
+
+WARM_UP_STEPS = 100  # A script may make this many trial steps, as to compile, before it loads its checkpoint.
+COPY_SECONDS = 1.0  # Of the calls of `state_dict` alone, one in this long counts as a save. Some scripts log from it.
+_CALLER_FRAMES = 12  # From the hook to whatever called the optimizer, through torch's and a scheduler's wrappers.
+_HOOK_KEY = -1  # In torch's table of hooks. With a new key each time, Dynamo would compile again each time.
+
+Arguments = tuple[Any, ...]
+
+
+def install(context: HookContext, hook: Hook) -> None:
+    watch = _Watch(context, hook)
+    serialization = torch.serialization
+
+    def first(args: Arguments, _kwargs: object) -> Any:
+        return args[0] if args else None
+
+    def wrap_saver(saver: Any) -> None:
+        # `async_save` calls the first on the training thread, and the second on another.
+        if hasattr(saver, "_stateful_to_state_dict"):
+            hook.bracket(saver, "_stateful_to_state_dict", watch.before_save, watch.after_save)
+        hook.bracket(saver, "_save_state_dict", before_distributed_save, watch.after_save)
+
+    def before_distributed_save(args: Arguments, kwargs: dict[str, Any]) -> Any:
+        return watch.before_save() and (_index_of(kwargs.get("storage_writer", args[-1] if args else None)) or True)
+
+    def wrap_reader(filesystem: Any) -> None:
+        hook.bracket(filesystem.FileSystemReader, "read_metadata", lambda args, _: watch.see_load(_index_of(args[0])))
+
+    def wrap_safetensors(module: Any) -> None:
+        if hasattr(module, "serialize_file"):
+            hook.bracket(module, "serialize_file", before_file_save, watch.after_save)
+        if hasattr(module, "safe_open"):
+            hook.bracket(module, "safe_open", lambda args, _: watch.see_load(args[0] if args else None))
+
+    def before_file_save(args: Arguments, _kwargs: object) -> Any:
+        # A legacy save into memory is pickle's way to serialise a tensor, as in `all_gather_object`.
+        return None if len(args) < 2 or isinstance(args[1], io.BytesIO) else watch.before_save() and args[1]
+
+    def before_open(args: Arguments, _kwargs: object) -> None:
+        if args[1:] == ("rb",):
+            watch.see_load(args[0])
+
+    hook.bracket(serialization, "_save", watch.before_save)
+    hook.bracket(serialization._open_zipfile_writer_file, "__exit__", lambda args, _: args[0].name, watch.after_save)
+    hook.bracket(
+        serialization._open_zipfile_writer_buffer, "__exit__", lambda args, _: args[0].buffer, watch.after_save
+    )
+    hook.bracket(serialization, "_legacy_save", before_file_save, watch.after_save)
+    hook.bracket(serialization, "_open_file_like", before_open)
+    hook.bracket(Optimizer, "state_dict", watch.see_state_dict)
+    hook.bracket(Optimizer, "load_state_dict", watch.see_optimizer_load)
+    hook.bracket(Optimizer, "_patch_step_function", watch.see_new_optimizer)
+    hook.bracket(torch.nn.Module, "load_state_dict", watch.see_model_load)
+    hook.bracket(DataLoader, "__iter__", first, watch.see_iterator)
+    context.when_imported("torch.distributed.checkpoint.state_dict_saver", hook, wrap_saver)
+    context.when_imported("torch.distributed.checkpoint.filesystem", hook, wrap_reader)
+    context.when_imported("safetensors.torch", hook, wrap_safetensors)
+    context.when_imported(
+        "torchdata.stateful_dataloader.stateful_dataloader",
+        hook,
+        lambda module: hook.bracket(module.StatefulDataLoader, "__iter__", first, watch.see_iterator),
+    )
+    context.chores.append(hook.guarded(watch.after_step))
+    context.on_close.append(hook.guarded(watch.close))
+    context.on_fork.append(watch.reset)
+
+
+class _Watch:
+    def __init__(self, context: HookContext, hook: Hook) -> None:
+        self._context, self._hook = context, hook
+        self._step_hooks = import_module("torch.optim.optimizer")._global_optimizer_pre_hooks
+        self._on_step = hook.guarded(self._before_update)
+        self._sees_sections = False
+        self.reset()
+
+    def reset(self) -> None:
+        self._tap = BatchTap(self._context, self._hook)
+        self._notes = Notes(self._context, self._tap)
+        self._copied_at = -COPY_SECONDS
+        self._step_hooks[_HOOK_KEY] = self._on_step
+
+    def see_new_optimizer(self, *_: object) -> None:
+        if self._notes.start is None:
+            self._follow()
+
+    def see_load(self, target: Any) -> None:
+        if self._is_starting():
+            self._notes.add_loaded_file(target)
+
+    def see_model_load(self, *_: object) -> None:
+        self._notes.model_loads += 1
+
+    def see_optimizer_load(self, *_: object) -> None:
+        if self._is_starting() and self._is_training_thread():
+            self._notes.start_again()
+            self._follow()
+
+    def see_iterator(self, _loader: object, iterator: Any) -> None:
+        if iterator is not RAISED and self._context.info.rank == 0:
+            self._tap.add(iterator)
+            if self._is_training_thread() and not self._context.info.infers and hasattr(iterator, "_next_data"):
+                self._notes.begin_epoch(iterator)
+                self._follow()
+
+    def see_state_dict(self, *_: object) -> None:
+        """The script is about to save, though perhaps in a format or on a thread that no other hook sees."""
+        if monotonic() - self._copied_at >= COPY_SECONDS and self._notes.start is not None:
+            self._copied_at = monotonic()
+            self.before_save()
+
+    def before_save(self, *_: object) -> bool:
+        if self._notes.start is not None and self._is_training_thread() and not cuda.is_capturing():
+            self._notes.begin_save()
+            self._follow()
+        return True
+
+    def after_save(self, target: Any, result: object) -> None:
+        if result is not RAISED:
+            self._notes.add_saved_file(target)
+        if self._is_training_thread() and not cuda.is_capturing():
+            self._notes.publish()
+
+    def after_step(self) -> None:
+        """Publish, and stop following once the steps are noted. Torch isn't running its hooks now, so one can go."""
+        is_first = self._context.info.rank == 0
+        if is_first and not cuda.is_capturing():
+            self._notes.publish()
+        if _HOOK_KEY in self._step_hooks and not (is_first and self._notes.wants_steps):
+            del self._step_hooks[_HOOK_KEY]
+            self._tap.turn_off()
+        elif self._notes.start is None and self._context.timeline.steps > WARM_UP_STEPS:
+            self._tap.turn_off()  # No optimizer's step is seen, as when it is compiled whole.
+
+    def close(self, _failed: bool) -> None:
+        self._notes.publish(at_once=True)
+
+    def _before_update(self, optimizer: Optimizer, _args: object, _kwargs: object) -> None:
+        notes = self._notes
+        if self._context.info.rank or not notes.wants_steps or cuda.is_capturing():
+            return
+        if notes.start is None:
+            # To load an optimizer's state, distributed checkpointing first makes it step with gradients of zero.
+            callers = islice(walk_stack(sys._getframe()), _CALLER_FRAMES)
+            if any(frame.f_code.co_name == "_init_optim_state" for frame, _ in callers):
+                return
+            self._watch_sections()
+            self._tap.turn_on()
+        notes.before_update(optimizer)
+
+    def _watch_sections(self) -> None:
+        """Take `rankwatch.section("checkpoint")` for a save, whatever it writes."""
+        calls = self._context.script_calls
+        enter, before_save = calls.enter_section, self._hook.guarded(self.before_save)
+
+        def enter_section(name: object) -> None:
+            if isinstance(name, str) and name == Phase.CHECKPOINT:
+                before_save()
+            enter(name)
+
+        if not self._sees_sections:
+            calls.enter_section, self._sees_sections = enter_section, True
+
+    def _follow(self) -> None:
+        # Inside an optimizer's step, torch may be going through its hooks, and adding one would make it raise.
+        if self._context.info.rank == 0 and self._notes.wants_steps and not self._is_in_step():
+            self._step_hooks[_HOOK_KEY] = self._on_step
+            self._tap.turn_on()
+
+    def _is_in_step(self) -> bool:
+        return _HOOK_KEY not in self._step_hooks and bool(optimizer_depth())
+
+    def _is_starting(self) -> bool:
+        return self._context.info.rank == 0 and (
+            self._notes.start is None or self._context.timeline.steps <= WARM_UP_STEPS
+        )
+
+    def _is_training_thread(self) -> bool:
+        return get_ident() == self._context.timeline.thread
+
+
+def _index_of(storage: Any) -> Path | None:
+    """The index file of a distributed checkpoint, from its reader or its writer."""
+    path = getattr(storage, "path", None)
+    return Path(path, INDEX_FILE) if isinstance(path, str | Path) else None

@@ -1,0 +1,236 @@
+"""Builds the `CheckpointNotes` of rank 0.
+
+The state just before an update of the weights is read in the same way at the first step, and at the step after each
+checkpoint. After a right resume the two are the same.
+"""
+
+import ctypes
+import math
+import os
+from collections import deque
+from dataclasses import dataclass, field, replace
+from time import monotonic
+from typing import Any
+from weakref import WeakKeyDictionary, ref
+
+import torch
+
+from rankwatch.base.process import ProcessId
+from rankwatch.probe.checks.contents import digest_fields, sample_fields
+from rankwatch.probe.checks.outbox import Outbox, digest
+from rankwatch.probe.context import HookContext
+from rankwatch.probe.resume import readings
+from rankwatch.probe.resume.batch_tap import BatchTap, has_batches_left
+from rankwatch.probe.timing.buckets import CHECKPOINT
+from rankwatch.schema.checkpoints import (
+    FOLLOWED_STEPS,
+    BatchDigests,
+    Checkpoint,
+    CheckpointNotes,
+    FileMark,
+    OptimizerState,
+    Start,
+)
+
+SENT_CHECKPOINTS = 4  # An agent reports once a second, and hardly any script saves more often than this.
+MAX_OPTIMIZERS = 4  # Some scripts have one for each parameter.
+MAX_FILES = 8  # The largest are kept.
+MIN_LABELS = 8  # With fewer in a batch, the labels of three batches can repeat by chance.
+PUBLISH_SECONDS = 0.25  # For a script that saves in every step. Writing the notes takes about a millisecond.
+
+
+@dataclass
+class _Record:
+    """A start, a checkpoint or the beginning of an epoch, while the steps after it are being added."""
+
+    step: int
+    steps_left: int = FOLLOWED_STEPS
+    weights: list[int] = field(default_factory=list)
+    optimizers: dict[str, OptimizerState] = field(default_factory=dict)
+    whole: list[int] = field(default_factory=list)
+    labels: list[int] = field(default_factory=list)
+    files: list[FileMark] = field(default_factory=list)
+    # Only a checkpoint has these.
+    age_seconds: float = 0.0
+    seconds: float = 0.0
+    epoch: "_Record | None" = None
+    is_mid_epoch: bool = False
+
+    @property
+    def batches(self) -> BatchDigests:
+        return BatchDigests(tuple(self.whole), tuple(self.labels))
+
+    def fields(self) -> dict[str, Any]:
+        """Those that `Start` and `Checkpoint` share."""
+        parts = {"weights": self.weights, "optimizers": self.optimizers.values(), "files": self.files}
+        return {"step": self.step, "batches": self.batches} | {name: tuple(part) for name, part in parts.items()}
+
+
+class Notes:
+    """Only the training thread calls this, except for `add_saved_file`."""
+
+    def __init__(self, context: HookContext, tap: BatchTap) -> None:
+        self._context, self._tap = context, tap
+        self._outbox = Outbox(context.slot)
+        self._names: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+        self._main: ref[Any] | None = None  # The first optimizer to step. Its calls count the steps here.
+        self._loaded: list[FileMark] = []
+        self.model_loads = self._start_loads = 0
+        self.start: _Record | None = None
+        self._checkpoints: deque[_Record] = deque(maxlen=SENT_CHECKPOINTS)
+        self._epoch: _Record | None = None
+        self._new_epochs: WeakKeyDictionary[Any, None] = WeakKeyDictionary()  # Iterators begun since the last step.
+        self._iterator: ref[Any] | None = None  # The one that the job trains on.
+        self._open: list[_Record] = []
+        self._counted_seconds = 0.0  # Of the clock's `checkpoint` phase.
+        self._has_news, self._published_at = False, -math.inf
+
+    @property
+    def wants_steps(self) -> bool:
+        return self.start is None or bool(self._open or self._new_epochs)
+
+    def add_loaded_file(self, target: Any) -> None:
+        if (file := readings.mark_file(target)) is not None:
+            self._loaded = _largest([*self._loaded, file])
+
+    def start_again(self) -> None:
+        """Forget the start. The steps so far were a warm-up, since a checkpoint is loaded after them."""
+        self.start, self._open = None, []
+
+    def begin_epoch(self, iterator: Any) -> None:
+        self._new_epochs[iterator] = None
+
+    def before_update(self, optimizer: Any) -> None:
+        name = self._name_of(optimizer)
+        if self.start is None:
+            self._begin(optimizer)
+        main = self._main and self._main()
+        if main is None or (optimizer is not main and self._has_replaced_main(name)):
+            self._main, main = ref(optimizer), optimizer
+        if optimizer is main:
+            self._open = [record for record in self._open if record.steps_left]
+            self._add_step(optimizer)
+        for record in self._open:
+            if record is not self._epoch and name:
+                known = record.optimizers.get(name) or readings.read_optimizer(name, optimizer)
+                rates = (*known.rates, *readings.highest_rate(optimizer))[: FOLLOWED_STEPS + 1]
+                record.optimizers[name] = replace(known, rates=rates)
+                self._has_news = True
+
+    def begin_save(self) -> None:
+        """Note a save. All those between two steps are one checkpoint."""
+        step, main = self._context.timeline.steps, self._main and self._main()
+        if self.start is None or main is None or (self._checkpoints and self._checkpoints[-1].step == step):
+            return
+        process = ProcessId.of(os.getpid())
+        self._count_seconds()
+        record = _Record(
+            step,
+            optimizers={name: readings.read_optimizer(name, each) for each, name in self._names.items()},
+            age_seconds=process.age_seconds() if process else 0.0,
+            epoch=self._epoch,
+            is_mid_epoch=has_batches_left(self._iterator and self._iterator()),
+        )
+        self._add_weights(record, main)
+        self._checkpoints.append(record)
+        self._open.append(record)
+        self._has_news = True
+
+    def add_saved_file(self, target: Any) -> None:
+        """A thread of the script may write the file, some steps after the state was copied for it."""
+        if self._checkpoints and (file := readings.mark_file(target)) is not None:
+            record = self._checkpoints[-1]
+            record.files, self._has_news = _largest([*record.files, file]), True
+
+    def publish(self, *, at_once: bool = False) -> None:
+        """Write the notes to the slot, if they have changed."""
+        if self._outbox.in_flight:
+            self._outbox.poll()
+        self._count_seconds()
+        if not self._has_news or self.start is None:
+            return
+        if at_once or monotonic() - self._published_at >= PUBLISH_SECONDS:
+            self._has_news, self._published_at = False, monotonic()
+            checkpoints = tuple(
+                Checkpoint(
+                    **each.fields(),
+                    age_seconds=each.age_seconds,
+                    seconds=each.seconds,
+                    epoch=each.epoch.batches if each.epoch else BatchDigests(),
+                    is_mid_epoch=each.is_mid_epoch,
+                )
+                for each in self._checkpoints
+            )
+            start = Start(**self.start.fields(), model_loads=self._start_loads)
+            self._context.update_info(checkpoints=CheckpointNotes(start, checkpoints))
+
+    def _begin(self, optimizer: Any) -> None:
+        # A file with less than a byte for each weight holds something else, such as the random state.
+        weights = sum(parameter.numel() for parameter in readings.local_parameters(optimizer))
+        files = [file for file in self._loaded if file.is_index or file.size_bytes >= weights]
+        self.start = _Record(self._context.timeline.steps, files=files)
+        self._open, self._main, self._start_loads = [self.start], ref(optimizer), self.model_loads
+        self._published_at = -math.inf
+
+    def _add_step(self, optimizer: Any) -> None:
+        batch, iterator = self._tap.take()
+        if iterator is not None:
+            self._iterator = ref(iterator)
+            if iterator in self._new_epochs:
+                self._open = [record for record in self._open if record is not self._epoch]
+                self._epoch = _Record(self._context.timeline.steps)
+                self._open.append(self._epoch)
+        self._new_epochs.clear()
+        for record in self._open:
+            if record.steps_left == FOLLOWED_STEPS and record is not self._epoch:
+                self._add_weights(record, optimizer)
+            record.steps_left -= 1
+        if self._open and (fields := sample_fields(batch)) is not None:
+            self._add_batch(list(self._open), fields)
+
+    def _add_weights(self, record: _Record, optimizer: Any) -> None:
+        def add(copies: list[torch.Tensor]) -> None:
+            found = digest(*(ctypes.string_at(copy.data_ptr(), copy.nbytes) for copy in copies))
+            if found not in record.weights:
+                record.weights.append(found)
+                self._has_news = True
+
+        if samples := readings.sample_weights(readings.local_parameters(optimizer)):
+            self._outbox.fetch(samples, add)
+
+    def _add_batch(self, records: list[_Record], fields: list[Any]) -> None:
+        has_labels = isinstance(fields[-1], torch.Tensor) and fields[-1].numel() >= MIN_LABELS
+        plain = [part if isinstance(part, bytes) else None for part in fields]
+
+        def add(copies: list[torch.Tensor]) -> None:
+            digests = digest_fields(plain, copies)
+            for record in records:
+                record.whole.append(digest(digests))
+                record.labels += digests[-1:] * has_labels
+            self._has_news |= any(record is not self._epoch for record in records)
+
+        self._outbox.fetch([part for part in fields if isinstance(part, torch.Tensor)], add)
+
+    def _count_seconds(self) -> None:
+        """Give the newest checkpoint the time that the clock has charged to saving since the last call."""
+        seconds = self._context.timeline.clock.seconds[CHECKPOINT]
+        added, self._counted_seconds = seconds - self._counted_seconds, seconds
+        if added > 0 and self._checkpoints:
+            self._checkpoints[-1].seconds += added
+            self._has_news = True
+
+    def _name_of(self, optimizer: Any) -> str | None:
+        if optimizer not in self._names and len(self._names) < MAX_OPTIMIZERS:
+            kind = type(optimizer).__name__[: readings.MAX_NAME_CHARACTERS]
+            names = (kind, *(f"{kind}-{number}" for number in range(2, MAX_OPTIMIZERS + 1)))
+            self._names[optimizer] = next(name for name in names if name not in self._names.values())
+        return self._names.get(optimizer)
+
+    def _has_replaced_main(self, name: str | None) -> bool:
+        """Whether this optimizer has made all the steps of a record while the main one made none."""
+        waiting = (record.optimizers.get(name or "") for record in self._open if record.steps_left == FOLLOWED_STEPS)
+        return any(known is not None and len(known.rates) > FOLLOWED_STEPS for known in waiting)
+
+
+def _largest(files: list[FileMark]) -> list[FileMark]:
+    return sorted(dict.fromkeys(files), key=lambda file: (not file.is_index, -file.size_bytes))[:MAX_FILES]
