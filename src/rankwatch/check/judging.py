@@ -10,6 +10,7 @@ from rankwatch.check.pairing import Standing
 from rankwatch.check.records import DeviceResult, Evidence, PairTest, Verdict
 from rankwatch.detectors.hardware.cards import COOLING_ADVICE, throttling
 from rankwatch.detectors.hardware.gpu_fault import faults_of
+from rankwatch.detectors.speed import slow_link
 from rankwatch.schema.finding import Finding, Kind, Place, Severity
 
 # A device is slow under this share of its peers' median speed. Healthy GPUs of one model differ by up to a tenth, and a
@@ -17,7 +18,6 @@ from rankwatch.schema.finding import Finding, Kind, Place, Severity
 SLOW_GPU_SHARE, SLOW_CPU_SHARE = 0.8, 0.4
 LISTED_PAIRS = 3
 _EXCLUDE = "Exclude that node."
-_LINK_ADVICE = "Exclude that node, and have its cable, switch port and any rate limit checked."
 _SETUP_ADVICE = "Check NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME and the firewall. NCCL_DEBUG=INFO shows more."
 
 
@@ -149,10 +149,12 @@ class _Judge:
             return replace(finding, cause="wrong_sum")
         best, usual = max(test.bus_bytes_per_second or 0.0 for test in tests), self._standing.usual_bytes_per_second
         if not (best and usual):
-            finding = self._finding(Kind.SLOW_LINK, [number], f"all-reduces with {name} fail", _LINK_ADVICE, None, rows)
+            finding = self._finding(
+                Kind.SLOW_LINK, [number], f"all-reduces with {name} fail", slow_link.ADVICE, None, rows
+            )
             return replace(finding, severity=Severity.CRITICAL)
         summary = f"all-reduces with {name} reach {bandwidth(best)}, and those without it {bandwidth(usual)}"
-        return self._finding(Kind.SLOW_LINK, [number], summary, _LINK_ADVICE, None, rows)
+        return self._finding(Kind.SLOW_LINK, [number], summary, slow_link.ADVICE, None, rows)
 
     def _finding(
         self,

@@ -21,7 +21,7 @@ class Flow(Message, frozen=True, kw_only=True):
 class NetworkReading(Message, frozen=True, kw_only=True):
     addresses: tuple[str, ...]  # This node's ends of the connections.
     flows: tuple[Flow, ...] = ()
-    # The kind of the node's queueing discipline that has held packets back in every interval, if one has.
+    # The kind of the node's queueing discipline that has held packets back in the last two intervals, if one has.
     qdisc: str | None = None
     qdisc_backlog_bytes: int = 0
     qdisc_drops: int = 0

@@ -5,7 +5,6 @@ Gloo and NCCL's socket transport use TCP. Over InfiniBand or RoCE the sockets ar
 
 import logging
 import math
-import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -20,7 +19,7 @@ from rankwatch.schema.slot import Column
 
 READ_EVERY_SECONDS = 2.5  # A slowdown is found after 5 seconds. By then a reading must show whether a link is to blame.
 IDLE_EVERY_SECONDS, IDLE_BYTES_PER_SECOND = 10.0, 2000  # Heartbeats and calls to the store stay far below this rate.
-MAX_CPU_SHARE = 0.002  # With very many sockets, readings are spaced so that they take this share of a core.
+PAUSE_SECONDS_PER_SOCKET = 0.002  # With thousands of sockets, this keeps the readings to half a percent of a core.
 MAX_READINGS_IN_PART = 16  # Enough for steps of 20 seconds. With longer ones, some intervals have no collective.
 MAX_FLOWS = 8  # Bounds the size of a report. In a ring or a tree, a node has a few neighbours.
 _WAIT = Column.PHASES + STEP_PHASES.index(Phase.WAIT)
@@ -65,7 +64,6 @@ class FlowWatch:
     def latest(self, now: float, ranks: Sequence[RankReport]) -> NetworkReading | None:
         """The newest reading, or None if the ranks have no connection to another node."""
         if now >= self._due_at:
-            began = time.thread_time()
             try:
                 self._read(now, [rank.pid for rank in ranks if rank.alive])
             except OSError as error:
@@ -78,7 +76,7 @@ class FlowWatch:
                 max(flow.bytes_per_second) < IDLE_BYTES_PER_SECOND for flow in flows
             )
             pause = IDLE_EVERY_SECONDS if is_idle else READ_EVERY_SECONDS
-            self._due_at = now + max(pause, (time.thread_time() - began) / MAX_CPU_SHARE)
+            self._due_at = now + max(pause, PAUSE_SECONDS_PER_SOCKET * (len(self._sockets) + len(self._foreign)))
         return self._latest
 
     def _read(self, now: float, pids: list[int]) -> None:
@@ -110,7 +108,7 @@ class FlowWatch:
             for address, sent in interval.sent.items():
                 seconds, size = busy.get(address, (0.0, 0))
                 busy[address] = seconds + sent.sending_seconds, size + sent.bytes
-        held = [{interface for interval in part for interface in interval.holding} for part in parts]
+        held = [{interface for interval in part for interface in interval.holding} for part in parts[-2:]]
         interface = min(set.intersection(*held), default=None) if held else None
         qdiscs = [interval.holding[interface] for interval in intervals if interface in interval.holding]
         return NetworkReading(
@@ -143,8 +141,8 @@ def _holding(
 ) -> dict[int, netlink.Qdisc]:
     holding = {}
     for key, now in after.items():
-        then = before.get(key, now)
-        if now.backlog_bytes or now.drops > then.drops or now.overlimits > then.overlimits:
+        then = before.get(key) or now._replace(drops=0, overlimits=0)
+        if before and (now.backlog_bytes or (now.drops, now.overlimits) != (then.drops, then.overlimits)):
             holding[now.interface] = now._replace(drops=max(now.drops - then.drops, 0))
     return holding
 

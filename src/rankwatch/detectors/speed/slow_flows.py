@@ -7,7 +7,7 @@ way can: the slow one is sending all the time, and the others are waiting for it
 import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 from rankwatch.base.text import duration, size
@@ -22,6 +22,7 @@ MIN_RETRANSMITS = 5  # Fewer say nothing about a rate of loss.
 # The end with the fault has round trips to third nodes that are this many times the other end's, and this share of the
 # slow flow's own.
 ROUND_TRIP_FACTOR, ROUND_TRIP_SHARE = 4.0, 0.2
+STEADY_SHARE = 0.7  # If the first interval has less of the last one's excess, the fault began during it.
 QUEUED_BYTES = 128 * 1024  # A delayed acknowledgement leaves at most 64 KiB in a send queue. More is a real backlog.
 
 
@@ -45,6 +46,7 @@ class SlowPath:
     excess_ratio: float  # The share of all time that it would save at the usual rate.
     bytes_per_second: float  # While it is sending.
     usual_bytes_per_second: float
+    is_steady: bool = False  # It began before the first interval, so the other nodes' readings show it too.
 
 
 @dataclass(frozen=True)
@@ -75,11 +77,16 @@ class Flows:
         return self._slow_in(-1)
 
     def slow_throughout(self) -> list[SlowPath]:
-        """The flows that were slow in every interval, the worst first."""
-        found = self._slow_in(-1)
-        for part in range(-PARTS, -1):
-            also = {id(slow.path) for slow in self._slow_in(part)} if found else set()
-            found = [slow for slow in found if id(slow.path) in also]
+        """The flows that were slow in every interval, the worst first, each with its median interval's figures."""
+        if not (lately := self._slow_in(-1)):
+            return []
+        earlier = [{id(slow.path): slow for slow in self._slow_in(part)} for part in range(-PARTS, -1)]
+        found = []
+        for last in lately:
+            parts = [*(part[id(last.path)] for part in earlier if id(last.path) in part), last]
+            if len(parts) == PARTS:
+                middle = sorted(parts, key=lambda slow: slow.excess_ratio)[PARTS // 2]
+                found.append(replace(middle, is_steady=parts[0].excess_ratio >= STEADY_SHARE * last.excess_ratio))
         return sorted(found, key=lambda slow: -slow.excess_ratio)
 
     def blame(self, slow_paths: Sequence[SlowPath], named: Collection[str] = ()) -> dict[str, Blame]:
@@ -102,7 +109,7 @@ class Flows:
         for slow in _unexplained(slow_paths, blamed):
             if earlier := [node for node in _ends(slow.path) if node in named]:
                 blamed.setdefault(earlier[0], Blame(slow, ""))
-            elif len(slow_paths) == 1 and self._overflows_at_receiver(slow.path):
+            elif len(slow_paths) == 1 and slow.is_steady and self._overflows_at_receiver(slow.path):
                 reason = (
                     f"{slow.path.sender} holds nothing back, so the limit is most likely at this node's switch port"
                 )
@@ -173,7 +180,11 @@ class Flows:
         A switch queues and drops packets at the port by which they leave it, which is the receiver's. A slow link
         between switches would slow more than one flow.
         """
-        if self._readings[path.sender].qdisc:
+        # The sender's own figures are as new as the slow flow's. The other nodes' may be older than the fault.
+        sent = [each for each in self._with_third_nodes(path.sender, path) if each.sender == path.sender]
+        own = min((each.flow.round_trip_seconds for each in sent), default=0.0)
+        others = [each.flow.round_trip_seconds for each in self._with_third_nodes(path.receiver, path)]
+        if self._readings[path.sender].qdisc or own > ROUND_TRIP_FACTOR * min(others, default=math.inf):
             return False
         if path.loss_ratio >= LOSS_RATIO:
             return self._losses_elsewhere(path)[0] < path.loss_ratio / 3

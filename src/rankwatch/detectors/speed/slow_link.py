@@ -10,6 +10,7 @@ import numpy as np
 from rankwatch.base.text import bandwidth, plural
 from rankwatch.detectors.detector import Detector
 from rankwatch.detectors.speed.creep import find_rise
+from rankwatch.detectors.speed.shift import Shift
 from rankwatch.detectors.speed.slow_flows import LOSS_RATIO, Blame, Flows
 from rankwatch.detectors.words import locate
 from rankwatch.schema.finding import Finding, Kind, Severity, first_of
@@ -18,6 +19,7 @@ from rankwatch.schema.report import Link, NodeReport
 from rankwatch.state.job import Job
 
 CLEAR_SECONDS = 10.0  # Longer than the intervals of one reading, so that one quiet interval doesn't end a finding.
+SETTLING_SECONDS = 15.0  # After this long, every node's reading is wholly from after a fault began.
 RECENT_SECONDS = 3.0  # The training time over which the ranks' waiting is measured.
 MIN_LOST_RATIO = 0.05  # A link that costs less of the job's time, or that compute hides, holds nobody back.
 MAX_LOST_RATIO = 0.99
@@ -25,7 +27,7 @@ USED_SHARE = 0.1  # A link with this share of the traffic of the node's busiest 
 NARROW_SHARE = 0.8  # A node whose links add up to less than this share of the usual speed has a slow or missing link.
 ERROR_FACTOR = 10  # A node is suspect with this many times the median node's errors, and at least this many.
 MANY_ERRORS = 1000  # With this many in a minute, a link is to blame even if it was as bad when the job started.
-ADVICE = "Exclude that node, or have its cable, switch port and any rate limit checked. `rankwatch.check` confirms it."
+ADVICE = "Exclude that node, and have its cable, switch port and any rate limit checked."
 
 
 @dataclass(frozen=True)
@@ -50,14 +52,15 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
     ]
 
 
-def may_explain_a_slowdown(job: Job, open_findings: Sequence[Finding]) -> bool:
-    """Whether a slowdown of the network should go unreported, since a node is named for it or is about to be."""
-    if Kind.SLOW_LINK in job.settings.ignore or len(job.nodes) < 2:
+def may_explain(shift: Shift, job: Job, open_findings: Sequence[Finding]) -> bool:
+    """Whether a rise in step time should go unreported, since a node is named for it or is about to be."""
+    if len(shift.grown) or Kind.SLOW_LINK in job.settings.ignore or len(job.nodes) < 2:
         return False
     if first_of(Kind.SLOW_LINK, open_findings):
         return True
     flows = _flows(_reports(job))
-    return bool(flows.slow_lately()) and not flows.slow_throughout()
+    is_new = shift.step_times.counted_seconds[shift.after].sum() < SETTLING_SECONDS
+    return bool(flows.slow_lately()) and (is_new or not flows.slow_throughout())
 
 
 def explains(slowdown: Finding, findings: Sequence[Finding]) -> bool:

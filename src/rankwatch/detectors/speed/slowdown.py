@@ -32,7 +32,7 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
         shift.everyone or not job.peer_groups.sees_waiting or (shift.phase is Phase.DATA and are_equally_slow(job))
     ):
         return []
-    if not len(shift.grown) and slow_link.may_explain_a_slowdown(job, open_findings):
+    if slow_link.may_explain(shift, job, open_findings):
         return []
     summary = _rise(shift.ratio, shift.step, creeps=shift.creeps)
     suspect_links = _suspect_links(job) if not len(shift.grown) else {}
