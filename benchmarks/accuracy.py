@@ -8,7 +8,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from support.simulator import Simulation
+from support.simulator import PURPOSES, Simulation
 
 from rankwatch.schema.finding import Kind
 from rankwatch.schema.phases import OWN_PHASES
@@ -43,6 +43,24 @@ def faulty(seed: int) -> str:
     return "wrong" if found else "missed"
 
 
+def on_purpose(seed: int) -> str:
+    """Judge a simulated job whose work changes on purpose, and say whether it was warned about."""
+    job = Simulation(seed, size(seed), 600)
+    verdicts = job.change_on_purpose(job.random.choice(list(PURPOSES)), job.random.integers(100, 300)).judge()
+    return "warned" if verdicts.warnings else "no warning"
+
+
+def slow_after_a_change(seed: int) -> str:
+    """Judge a job whose work changes on purpose, and that slows down later, abruptly or little by little."""
+    job = Simulation(seed, size(seed), 900)
+    random = job.random
+    job.change_on_purpose(random.choice(list(PURPOSES)), 100, 300)
+    phase, share = OWN_PHASES[random.integers(5)], random.uniform(0.5, 1) * job.step_seconds()[300:].min() / job.seconds
+    (job.slow if random.random() < 0.5 else job.creep)(slice(None), share, phase, start=450)
+    found = [(finding.kind, finding.ranks, finding.phase) for finding in job.judge().warnings]
+    return "exact" if found == [(Kind.SLOWDOWN, (), phase)] else "wrong" if found else "missed"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=1000)
@@ -50,10 +68,15 @@ def main() -> None:
     options = parser.parse_args()
     seeds = range(options.first_seed, options.first_seed + options.runs)
     with ProcessPoolExecutor() as pool:
-        for trial, right in ((faulty, "exact"), (healthy, "silent")):
+        for trial, right in (
+            (faulty, "exact"),
+            (healthy, "silent"),
+            (on_purpose, "no warning"),
+            (slow_after_a_change, "exact"),
+        ):
             outcomes = list(pool.map(trial, seeds, chunksize=10))
             odd = [seed for seed, outcome in zip(seeds, outcomes, strict=True) if outcome != right]
-            print(f"{trial.__name__:8} {dict(Counter(outcomes))}", *["seeds:", *odd[:20]] * bool(odd), flush=True)
+            print(f"{trial.__name__:20} {dict(Counter(outcomes))}", *["seeds:", *odd[:20]] * bool(odd), flush=True)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,18 @@ from rankwatch.state.window import Row, column
 
 SHARES = dict(zip(OWN_PHASES, (0.03, 0.30, 0.58, 0.07, 0.02, 0.0), strict=True))
 TICK_SECONDS = 0.5
+# The ways in which `change_on_purpose` can change a job, each with the cause that its `work_changed` should have.
+PURPOSES = {
+    "unfreezing": "parameters",
+    "gradual unfreezing": "parameters",
+    "freezing": "parameters",
+    "discriminator": "optimizers",
+    "accumulation": "micro_batches",
+    "longer sequences": "batch_size",
+    "batch ramp": "batch_size",
+    "cropping": "input_size",
+    "extra loss": "operations",
+}
 
 
 class Simulation:
@@ -33,6 +45,11 @@ class Simulation:
         self.network = self.seconds * random.uniform(0.02, 0.15) * (1 + 0.05 * random.standard_normal(steps))
         self.tokens = np.full((ranks, steps), 4096.0)
         self.gc = np.zeros((ranks, steps))
+        self.optimizers = np.ones(steps, int)
+        levels = {Column.TRAINABLE_PARAMETERS: 1e8, Column.BACKWARD_PASSES: 1.0, Column.GRAPH_OPERATIONS: 2000.0}
+        self.levels = {
+            index: np.full(steps, level) for index, level in (levels | {Column.INPUT_ELEMENTS: 4096.0}).items()
+        }
         self.phases[Phase.FORWARD][:, 0] += self.seconds * random.uniform(2, 50, ranks)  # Warm-up.
         for step in np.flatnonzero(random.random(steps) < 0.01):
             who = slice(None) if random.random() < 0.5 else random.integers(ranks)
@@ -54,6 +71,33 @@ class Simulation:
         self.tokens *= factor if tokens else 1
         return self
 
+    def creep(self, ranks, share, phase=Phase.OTHER, start=0, power=1):
+        """Add time that grows from nothing at `start` to this share of a step's own work at the end."""
+        self.phases[phase][ranks, start:] += share * self.seconds * np.linspace(0, 1, self.steps - start) ** power
+        return self
+
+    def change_on_purpose(self, purpose, start, stop=None):
+        """Change the work at `start`. What changes gradually does so until `stop`."""
+        levels, growth = self.levels, self.random.uniform(1.5, 3)
+        ramp = np.clip((np.arange(self.steps) - start + 1) / ((stop or self.steps) - start), 0, 1)
+        done = {"batch ramp": ramp, "gradual unfreezing": np.ceil(4 * ramp) / 4}.get(purpose, np.ceil(ramp))
+        factor = (1 + (growth - 1) * done) ** (-1 if purpose == "freezing" else 1)
+        if "freezing" in purpose:
+            self.phases[Phase.BACKWARD] *= factor
+            self.phases[Phase.OPTIMIZER] *= factor
+            self.network *= factor
+            levels[Column.TRAINABLE_PARAMETERS] *= factor**3
+        elif purpose in ("longer sequences", "batch ramp", "cropping"):
+            self.scale_work(factor ** (1.5 if purpose == "longer sequences" else 1), tokens=False)
+            self.tokens *= 1 if purpose == "cropping" else factor
+            levels[Column.INPUT_ELEMENTS] *= factor
+        else:
+            self.scale_work(factor, tokens=purpose == "accumulation")
+            levels[Column.GRAPH_OPERATIONS] *= factor
+            levels[Column.BACKWARD_PASSES] *= 1 if purpose == "extra loss" else np.ceil(factor)
+            self.optimizers += done.astype(int) * (purpose == "discriminator")
+        return self
+
     def step_seconds(self):
         return sum(self.phases.values()).max(axis=0) + self.network
 
@@ -65,7 +109,10 @@ class Simulation:
         values[:, :, Column.SECONDS] = seconds[:, None]
         values[:, :, Column.TOKENS], values[:, :, Column.GC_SECONDS] = self.tokens.T, self.gc.T
         values[:, :, Column.SAMPLES] = 8
-        return [Row(step, 1, row) for step, row in enumerate(values, 1)]
+        for index, level in self.levels.items():
+            values[:, :, index] = level[:, None]
+        rates = {count: ((1e-3,) * count,) * self.ranks for count in set(self.optimizers.tolist())}
+        return [Row(step, 1, row, rates[self.optimizers[step - 1]]) for step, row in enumerate(values, 1)]
 
     def judge(self, nodes=()):
         """Every change to a finding, with its step, as the hub would make them."""

@@ -22,6 +22,7 @@ from rankwatch.runs.run_folder import MANIFEST, Run, open_run
 from rankwatch.runs.saved import entries_of
 from rankwatch.runs.step_log import Entry
 from rankwatch.schema.finding import Finding, Kind, Place, State
+from rankwatch.schema.phases import Phase
 from rankwatch.schema.slot import Column
 from rankwatch.state.window import COLUMNS, Floats, Row
 
@@ -132,6 +133,8 @@ def _combine(judged: list[Finding], run: Run, entries: list[Entry]) -> tuple[lis
     findings = []
     for finding in judged:
         same = [saved for saved in run.findings if _is_same_fault(saved, finding, entries)]
+        if not same and _was_ruled_out(finding, run):
+            continue
         for saved in sorted(same, key=lambda saved: (saved.phase is finding.phase, saved.where is not None))[-1:]:
             finding = _with_live_details(finding, saved)
         # A saved id is kept, since it names the finding's evidence file.
@@ -142,9 +145,18 @@ def _combine(judged: list[Finding], run: Run, entries: list[Entry]) -> tuple[lis
         findings.append(_with_places(replace(finding, id=ids[0]), run))
     overruled: list[Finding] = []
     for saved in unmatched.values():
-        is_overruled = saved.kind in SHOWN_BY_STEPS and _has_steps_of(saved, run, entries)
+        is_shown = saved.kind in SHOWN_BY_STEPS and not saved.evidence.get("equal_loaders")
+        is_overruled = is_shown and _has_steps_of(saved, run, entries)
         (overruled if is_overruled else findings).append(saved)
     return sorted(findings, key=lambda finding: finding.opened_at), overruled
+
+
+def _was_ruled_out(judged: Finding, run: Run) -> bool:
+    """Whether the hub knew better from what the step log lacks: the work of a step, or how busy the loaders were."""
+    if "usual_seconds" in judged.evidence and any(saved.kind is Kind.WORK_CHANGED for saved in run.findings):
+        return True
+    is_uneven_data = judged.kind in (Kind.STRAGGLER, Kind.IMBALANCE) and judged.phase is Phase.DATA
+    return is_uneven_data and any(saved.evidence.get("equal_loaders") for saved in run.findings)
 
 
 def _blames_the_same(one: Finding, other: Finding) -> bool:

@@ -15,6 +15,7 @@ from rankwatch.schema.descriptors import OpenFiles
 # Between counts: while a process is new or its count rises, and otherwise. The first is under a report's interval.
 RISING_SECONDS, LEVEL_SECONDS = 0.9, 4.0
 MIN_GROWN = 16  # Fewer new files than this are no growth.
+STOPPED_SHARE = 0.25  # Growth has stopped if the count hasn't risen for this share of the time that it grew.
 MAX_SHARE = 0.002  # Of a core, for each rank. Before Linux 6.2, a count takes a listing of every descriptor.
 DESCRIBE_SECONDS, MAX_DESCRIBED = 15.0, 200  # How often the new files are looked at, and how many of them.
 MAX_PATH_CHARACTERS = 200
@@ -63,15 +64,18 @@ class _Process:
         self.growing: OpenFiles | None = None
         self.is_rising = True
         self._trend = Trend(MIN_GROWN)
-        self._count = 0
+        self._count, self._rose_at = 0, -math.inf
         self._described_at = -math.inf
         self._description: tuple[str | None, str | None] = (None, None)
 
     def read(self, now: float, step: int) -> None:
         count, self.growing = count_open(self.pid), None
         self.is_rising, self._count = count > self._count, count
+        self._rose_at = now if self.is_rising else self._rose_at
         self._trend.add(count, now, step)
         if (growth := self._trend.growth) is None or growth.bytes_per_second <= 0:
+            return
+        if now - self._rose_at > STOPPED_SHARE * growth.seconds:
             return
         if (limit := resource.prlimit(self.pid, resource.RLIMIT_NOFILE)[0]) == resource.RLIM_INFINITY:
             return

@@ -1,16 +1,26 @@
 """Finds a step time that has risen little by little, over anything from seconds to weeks."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import lru_cache
+from statistics import median
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from rankwatch.detectors.speed.shift import LARGE_RATIO, MIN_ROWS, MIN_SECONDS, Shift, attribute, find_shift
+from rankwatch.detectors.speed.shift import (
+    LARGE_RATIO,
+    MIN_ROWS,
+    MIN_SECONDS,
+    RECOVERED_SHARE,
+    Shift,
+    attribute,
+    find_shift,
+)
 from rankwatch.detectors.speed.work import Measure, WorkChange, changes_between, reasons_for
 from rankwatch.schema.phases import Phase
 from rankwatch.state.job import Job
-from rankwatch.state.step_history import POINTS, Scale
+from rankwatch.state.step_history import POINTS, Point, Scale
 from rankwatch.state.step_times import BLOCKS, StepTimes, blocks, noise_of
 from rankwatch.state.window import Floats
 
@@ -25,6 +35,9 @@ SIGMAS = 7.0  # The rise is this many times the noise of a point.
 # pass alike, and a fault seldom does. So such a rise must be larger to count.
 ALIKE_FACTOR, ALIKE_RATIO = 2.0, 1.5
 
+# The creeps of each scale, as of its newest point. A coarse scale stays the same for many ticks.
+_found: WeakKeyDictionary[Scale, tuple[Point, list[Shift]]] = WeakKeyDictionary()
+
 
 def find_creep(job: Job) -> Shift | None:
     """The longest steady rise that the work doesn't explain, or else one that it does, with its `reasons`."""
@@ -32,18 +45,16 @@ def find_creep(job: Job) -> Shift | None:
     if len(now) < MIN_ROWS:
         return None
     rows = slice(-now.rows_covering(MIN_SECONDS, MIN_ROWS), None)
-    seconds, explained = float(now.seconds[rows].mean()), None
+    explained = None
     is_whole = len(job.window.history.ranks) == job.world_size  # Otherwise it can't name the ranks that grew.
     for scale in reversed(job.window.history.scales):
-        if (
-            len(scale.points) < LENGTHS[-1]
-            or min(seconds, scale.points[-1].seconds) < LARGE_RATIO * scale.least_seconds
-        ):
+        if len(scale.points) < LENGTHS[-1] or scale.points[-1].seconds < LARGE_RATIO * scale.least_seconds:
             continue
-        for creep in _creeps(job, scale):
-            rise = creep.seconds - creep.usual_seconds
-            if min(seconds, float(np.median(now.seconds[-MIN_ROWS:]))) < creep.usual_seconds + rise / 2:
-                continue  # It is over.
+        if scale not in _found or _found[scale][0] is not scale.points[-1]:
+            _found[scale] = scale.points[-1], list(_creeps(job, scale))
+        for creep in _found[scale][1]:
+            if not _goes_on(creep, now):
+                continue
             if creep.reasons:
                 explained = explained or creep
             elif (creep.everyone or is_whole) and (len(creep.grown) or _all_wait(creep, now, rows)):
@@ -58,15 +69,17 @@ def find_rise(job: Job) -> Shift | None:
 
 
 def _creeps(job: Job, scale: Scale) -> Iterator[Shift]:
-    seconds = tuple(point.seconds for point in scale.points)
-    if not (lengths := _steady_lengths(seconds)):
+    tolerance, points = job.step_times.tolerance, list(scale.points)
+    seconds = np.array([point.seconds for point in points])
+    lasts = tolerance.time_scale * np.cumsum([point.seconds * point.steps for point in reversed(points)])
+    lengths = [each for each in LENGTHS if each <= len(points) and lasts[each - 1] >= LASTS_SECONDS]
+    if not (lengths := [each for each in lengths if _is_steady_rise(seconds[-each:])]):
         return
-    tolerance = job.step_times.tolerance
     past = StepTimes(scale, job.peer_groups.indices, tolerance, job.window.history.ranks)
     for length in lengths if len(past) == len(seconds) else ():
         before, after = slice(-length, END_POINTS - length), slice(-END_POINTS, None)
         usual, risen = float(np.median(seconds[before])), float(np.median(seconds[after]))
-        if past.counted_seconds[-length:].sum() < LASTS_SECONDS or risen < usual * (1 + tolerance.min_rise):
+        if risen < usual * (1 + tolerance.min_rise):
             continue
         creep = Shift(past, before, after, usual, risen, creeps=True)
         reasons = reasons_for(creep.ratio - 1, creep.phase, changes_between(past, before, after))
@@ -78,21 +91,15 @@ def _creeps(job: Job, scale: Scale) -> Iterator[Shift]:
             yield attributed
 
 
-@lru_cache(maxsize=64)  # A coarse scale stays the same for many ticks.
-def _steady_lengths(seconds: tuple[float, ...]) -> list[int]:
-    return [length for length in LENGTHS if length <= len(seconds) and _is_steady_rise(np.array(seconds[-length:]))]
-
-
 def _is_steady_rise(seconds: Floats) -> bool:
-    usual, risen = (sorted(ends.tolist())[END_POINTS // 2] for ends in (seconds[:END_POINTS], seconds[-END_POINTS:]))
+    usual, risen = (median(ends.tolist()) for ends in (seconds[:END_POINTS], seconds[-END_POINTS:]))
     if not 0 < LARGE_RATIO * usual <= risen:
         return False
-    levels = [np.median(block) for block in blocks(seconds)]
-    earlier, later = np.triu_indices(len(seconds), 1)
+    levels = [median(block.tolist()) for block in blocks(seconds)]
     slope = (risen - usual) / (len(seconds) - END_POINTS)
     return bool(
         np.diff(levels).min() >= MIN_BLOCK_SHARE * (risen - usual)
-        and (seconds[later] > seconds[earlier]).mean() >= MIN_RISING_SHARE
+        and np.triu(seconds > seconds[:, None]).sum() >= MIN_RISING_SHARE * math.comb(len(seconds), 2)
         and risen - usual >= SIGMAS * noise_of(seconds - slope * np.arange(len(seconds)))
     )
 
@@ -108,6 +115,14 @@ def _slows_passes_alike(creep: Shift) -> bool:
     least, most = sorted(after / before - 1 for before, after in ends)
     is_most_of_it = sum(after - before for before, after in ends) >= (creep.seconds - creep.usual_seconds) / 2
     return is_most_of_it and most <= ALIKE_FACTOR * least
+
+
+def _goes_on(creep: Shift, now: StepTimes) -> bool:
+    """Whether the latest steps are still slow, and not just one of them. A coarse scale can be far behind."""
+    recent = now.seconds[-now.rows_covering(LASTS_SECONDS, BLOCKS * MIN_ROWS) :]
+    means = [float(block.mean()) for block in blocks(recent)]
+    least = creep.usual_seconds + RECOVERED_SHARE * (creep.seconds - creep.usual_seconds)
+    return min(means[-1], sorted(means)[-2]) >= least
 
 
 def _all_wait(creep: Shift, now: StepTimes, rows: slice) -> bool:

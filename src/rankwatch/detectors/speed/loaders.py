@@ -8,8 +8,9 @@ import numpy as np
 
 from rankwatch.base.text import name_ranks, plural
 from rankwatch.schema.phases import Phase
+from rankwatch.schema.report import Pinned
 from rankwatch.state.job import Job
-from rankwatch.state.loader_loads import has_workers
+from rankwatch.state.rank_record import RankRecord
 
 MIN_ROWS, MIN_SECONDS = 8, 5.0  # The recent steps that show which ranks wait, and the pace.
 # A rank that waits for data for this share of each of the last steps, beyond what others do, may soon be a straggler.
@@ -40,10 +41,9 @@ def are_equally_slow(job: Job) -> bool | None:
     data = step_times.phase(Phase.DATA)[:, -rows:].mean(axis=1)
     most = int(data.argmax())
     members = next(members for members in step_times.roles.values() if most in members)
-    least = int(members[data[members].argmin()])
+    least = int(members[np.where(members == most, np.inf, data[members]).argmin()])
     slow, peer = (job.ranks[int(step_times.ranks[index])] for index in (most, least))
-    may_load_ahead = has_workers(peer) or peer.info.loop.data_lines  # Those lines may read a thread's queue.
-    if most == least or not job.nodes or not may_load_ahead:
+    if most == least or not job.nodes or (shared_cores(job, slow.rank) and not _pinned(peer)):
         return False
     pace = float(np.mean(step_times.seconds[-rows:]))
     return job.attempt.loader_loads.are_equal(job.broker, job.now, slow, peer, pace)
@@ -52,17 +52,17 @@ def are_equally_slow(job: Job) -> bool | None:
 def shared_cores(job: Job, rank: int) -> str | None:
     """Describes the workers that wait for the few cores to which this rank's are pinned, or None if they don't."""
     record = job.ranks[rank]
-    if (pinned := record.report.workers.pinned if record.report.workers else None) is None:
+    if (pinned := _pinned(record)) is None:
         return None
-    others = ((each.rank, each.report.workers) for each in job.peer_groups.by_node[record.node])
-    counts = {
-        number: workers.pinned.workers
-        for number, workers in others
-        if workers and workers.pinned and workers.pinned.cores == pinned.cores
-    }
+    others = ((each.rank, _pinned(each)) for each in job.peer_groups.by_node[record.node])
+    counts = {number: own.workers for number, own in others if own and own.cores == pinned.cores}
     if (count := sum(counts.values())) <= len(pinned.cores):
         return None
     return (
         f"{count} loader workers of {name_ranks(counts)} share {plural(len(pinned.cores), 'core')}: "
         f"their CPU affinity allows only {name_ranks(pinned.cores).replace('rank', 'core')}"
     )
+
+
+def _pinned(record: RankRecord) -> Pinned | None:
+    return record.report.workers.pinned if record.report.workers else None

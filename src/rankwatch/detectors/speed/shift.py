@@ -1,6 +1,7 @@
 """Finds a sudden, lasting rise in the job's step time, and the ranks whose own work rose with it."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -46,17 +47,17 @@ class Shift:
         """The step with which the rise began."""
         return int(self.step_times.step[self.before if self.creeps else self.after][0])
 
-    @property
+    @cached_property
     def phase(self) -> Phase:
         """The phase whose mean over all ranks rose most. It is `wait` only if no rank's own work explains the rise."""
-        growth = {phase: self.growth(self.step_times.phase(phase)) for phase in OWN_PHASES}
-        if np.sum(list(growth.values()), axis=0).max() < (self.seconds - self.usual_seconds) / 4:
+        growth = self.growth(np.stack([self.step_times.phase(phase) for phase in OWN_PHASES]))
+        if growth.sum(axis=0).max() < (self.seconds - self.usual_seconds) / 4:
             return Phase.WAIT
-        return max(growth, key=lambda phase: float(growth[phase].mean()))
+        return OWN_PHASES[int(growth.mean(axis=1).argmax())]
 
     def growth(self, values: Floats) -> Floats:
         """How much each rank's median rose."""
-        result: Floats = np.median(values[:, self.after], axis=1) - np.median(values[:, self.before], axis=1)
+        result: Floats = np.median(values[..., self.after], axis=-1) - np.median(values[..., self.before], axis=-1)
         return result
 
     def excess(self, values: Floats) -> float:
@@ -81,6 +82,7 @@ class Shift:
         }
 
 
+@lru_cache(maxsize=1)  # Several detectors ask in each tick.
 def find_shift(step_times: StepTimes) -> Shift | None:
     """The rise in step time within the window, if it is large, abrupt and lasting, and the work doesn't explain it."""
     seconds = step_times.seconds
@@ -98,7 +100,7 @@ def find_shift(step_times: StepTimes) -> Shift | None:
             changes = changes_between(step_times, shift.before, shift.after)
             # A baseline that holds two kinds of work can't show how large a rise is to be expected.
             is_mixed = start < changed_at and abs(changed_at - shift.after.start) > least
-            if not reasons_for(0.0 if is_mixed else shift.ratio - 1, shift.phase, changes):
+            if not changes or not reasons_for(0.0 if is_mixed else shift.ratio - 1, shift.phase, changes):
                 return attribute(shift)
     return None
 
@@ -138,9 +140,10 @@ def still_slow(step_times: StepTimes, finding: Finding) -> list[Finding]:
     usual, risen = finding.evidence["usual_seconds"], finding.evidence["risen_seconds"]
     if len(step_times) < MIN_ROWS:
         return [finding]
-    rows = slice(-step_times.rows_covering(MIN_SECONDS, MIN_ROWS), None)
-    # A creep is measured by means, which also show what happens only every few steps.
-    seconds = float((np.mean if finding.evidence.get("creeps") else np.median)(step_times.seconds[rows]))
+    # A creep is measured by the mean of more rows, which also shows what happens only every few steps.
+    middle, length = (np.mean, 2) if finding.evidence.get("creeps") else (np.median, 1)
+    rows = slice(-step_times.rows_covering(length * MIN_SECONDS, length**2 * MIN_ROWS), None)
+    seconds = float(middle(step_times.seconds[rows]))
     if (phase_ratio := _phase_ratio_under_new_work(step_times, rows, finding)) is not None:
         return [finding] if phase_ratio >= RECOVERED_SHARE else []
     if seconds < usual + RECOVERED_SHARE * (risen - usual):

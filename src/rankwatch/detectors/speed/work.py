@@ -1,8 +1,9 @@
 """Tells whether the work of a step has changed, in which case a change in step time is no fault."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
+from functools import lru_cache
+from statistics import fmean, median
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -77,9 +78,10 @@ class WorkChange:
 def changes_between(step_times: StepTimes, before: slice, after: slice) -> list[WorkChange]:
     """How the work differs between two runs of rows."""
     changes = []
-    for measure, series in _series(step_times):
+    for measure, series in _varying(step_times):
         # The mean shows work that is done in some steps only. The median shows what a typical step has.
-        pairs = [(float(middle(series[before])), float(middle(series[after]))) for middle in (np.mean, np.median)]
+        earlier, later = series[before].tolist(), series[after].tolist()
+        pairs = (fmean(earlier), fmean(later)), (median(earlier), median(later))
         known = [WorkChange(measure, *pair) for pair in pairs if min(pair) > 0]
         change = max(known, key=lambda each: _factor(each.ratio), default=None)
         if change and _factor(change.ratio) > SAME_WORK and _is_work(step_times, change, before, after):
@@ -101,11 +103,12 @@ def reasons_for(rise: float, phase: Phase, changes: list[WorkChange]) -> list[Wo
     ]
 
 
+@lru_cache(maxsize=1)  # Several detectors ask in each tick.
 def last_change(step_times: StepTimes) -> int:
     """The row with which the work last changed abruptly, or 0. The baseline starts there."""
     latest = 0
-    for measure, series in _series(step_times):
-        for side in SIDE_ROWS if series.max() > SAME_WORK * series.min() else ():
+    for measure, series in _varying(step_times):
+        for side in SIDE_ROWS:
             if at := _last_jump(series, side):
                 before, after = slice(at - side, at), slice(at, at + side)
                 change = WorkChange(measure, float(series[before].mean()), float(series[after].mean()))
@@ -119,20 +122,26 @@ def levels(step_times: StepTimes, rows: slice) -> dict[str, float]:
     return {measure.value: float(series[rows].mean()) for measure, series in _series(step_times)}
 
 
-def _series(step_times: StepTimes) -> Iterator[tuple[Measure, Floats]]:
+@lru_cache(maxsize=1)
+def _series(step_times: StepTimes) -> list[tuple[Measure, Floats]]:
     """Each measure that is known, with its mean over the ranks in each row."""
+    found = []
     for measure in Measure if len(step_times) else ():
         if measure is not Measure.ROLLOUTS:
             values = step_times.work if measure is Measure.BATCH_SIZE else step_times.column(_COLUMNS[measure])
-            if (series := values.mean(axis=0, dtype=np.float64)).max() > 0:
-                yield measure, series
+            found.append((measure, values.sum(axis=0, dtype=np.float64) / len(values)))
+    return [(measure, series) for measure, series in found if series.max() > 0]
+
+
+def _varying(step_times: StepTimes) -> list[tuple[Measure, Floats]]:
+    return [(measure, series) for measure, series in _series(step_times) if series.max() > SAME_WORK * series.min()]
 
 
 def _last_jump(series: Floats, side: int) -> int:
     """The last row at which the series moves to another level, by more than its noise explains, or 0."""
     if len(series) < 2 * side:
         return 0
-    medians = np.median(sliding_window_view(series, side), axis=1)
+    medians = np.sort(sliding_window_view(series, side), axis=1)[:, side // 2 - 1 : side // 2 + 1].mean(axis=1)
     before, after = medians[:-side], medians[side:]
     low, jump = np.minimum(before, after), np.abs(after - before)
     least = np.maximum((SAME_WORK - 1) * low, SIGMAS * noise_of(series) * np.sqrt(2 / side))
