@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from rankwatch.base.guard import Guard
 from rankwatch.base.plugins import modules_with
 from rankwatch.detectors.detector import UNDECIDED, Detector, Undecided
+from rankwatch.detectors.recurrence import Recurrence
 from rankwatch.detectors.speed.sampling import Sampling
 from rankwatch.detectors.store import Change, FindingStore, match
 from rankwatch.schema.finding import Finding, Kind, State
@@ -51,6 +52,7 @@ class DetectorRunner:
         self._runs: list[_Run] = []
         self._attempt: Attempt | None = None
         self._was_awaiting_agents = False
+        self._recurrence = Recurrence()
         self._held_at: dict[str, float] = {}  # When each open finding last held, on this hub's clock.
 
     def judge(self, job: Job, wall_time: float) -> list[Change]:
@@ -59,7 +61,7 @@ class DetectorRunner:
         Returns a change for each finding that resolves, and then one for each that still holds, changed or not.
         """
         if self._attempt is not job.attempt:
-            self._attempt, self.sampling = job.attempt, Sampling()
+            self._attempt, self.sampling, self._recurrence = job.attempt, Sampling(), Recurrence()
             self._runs = [_Run(each, Guard(f"the {each.name} detector", self._say)) for each in self._detectors]
         self._sampling_guard.run(self.sampling.take, job)
         opened = self.findings.open
@@ -74,13 +76,17 @@ class DetectorRunner:
             is_explained = detector.is_explained
             kept = [each for each in own if not (is_explained and run.guard.run(is_explained, each, everything))]
             earlier = match(kept, known, by_cause=detector.one_for_each_cause)
-            for verdict, before in zip(kept, earlier, strict=True):
+            for verdict, continued in zip(kept, earlier, strict=True):
+                before = continued or self._resolved_before(verdict, holding, wall_time)
                 finding = self.findings.identify(job, verdict, before, wall_time)
+                if not verdict.id:
+                    finding = self._recurrence.note_holding(finding, before, job.now)
                 holding.append(Change(before, self._sampling_guard.run(self.sampling.explain, job, finding) or finding))
             for before in (finding for finding in known if finding not in earlier):
                 if after := self._resolve(job, detector, before, wall_time, is_superseded=len(kept) < len(own)):
                     resolved.append(Change(before, after))
         self.findings.put(change.after for change in resolved + holding)
+        self._recurrence.forget(self.findings.all, wall_time)
         held_at = self._held_at | {change.after.id: job.now for change in holding}
         self._held_at = {finding.id: held_at.get(finding.id, job.now) for finding in self.findings.open}
         self._sampling_guard.run(self.sampling.tidy, job, self.findings.open)
@@ -109,15 +115,23 @@ class DetectorRunner:
             verdicts[detector] = [verdict for verdict in found if verdict.kind in wanted]
         return verdicts
 
+    def _resolved_before(self, verdict: Finding, holding: list[Change], wall_time: float) -> Finding | None:
+        """The resolved finding that a verdict opens again, unless another has done so in this tick."""
+        taken = {change.after.id for change in holding}
+        others = (finding for finding in self.findings.all if finding.id not in taken)
+        return self._recurrence.resolved_before(verdict, others, wall_time)
+
     def _resolve(
         self, job: Job, detector: Detector, finding: Finding, wall_time: float, *, is_superseded: bool
     ) -> Finding | None:
         """The resolved form of a finding that no longer holds, or None if it has to stay open for now."""
         if job.awaited_agents:  # A restarted hub has yet to hear from some nodes, and the fault may be on one of them.
             return None
+        self._recurrence.note_gone(finding, job.now)
+        hold_seconds = self._recurrence.hold_seconds(finding, detector.clear_after_seconds)
         if is_superseded:  # The mark keeps the console from saying that the fault has ended.
             finding = replace(finding, evidence=finding.evidence | {"superseded": True})
-        elif job.now - self._held_at.get(finding.id, job.now) < detector.clear_after_seconds:
+        elif job.now - self._held_at.get(finding.id, job.now) < hold_seconds:
             return None
         return replace(finding, state=State.RESOLVED, resolved_at=wall_time)
 

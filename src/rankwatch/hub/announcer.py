@@ -97,21 +97,22 @@ class Announcer:
         young = wall_time - finding.opened_at < LINE_SECONDS
         if told is None and young and detectors.sampling.is_awaited(finding) and not summed_up:
             return False
-        if told is not None and told.state is State.RESOLVED:
+        is_back = told is not None and told.state is State.RESOLVED  # A fault that returns is told as a new one is.
+        if is_back and finding.state is State.RESOLVED:
             return False
-        change = Change(told.applied_to(finding) if told else None, finding)
+        change = Change(told.applied_to(finding) if told and not is_back else None, finding)
         text = console.news(change, str(self._recorder.path) if self._recorder else None)
         if text is None:
             return False
         times = told.times if told else 0
         self._told[finding.id] = _Told.of(finding, times + 1)
-        event = "resolved" if finding.state is State.RESOLVED else "changed" if told else "opened"
+        event = "resolved" if finding.state is State.RESOLVED else "changed" if change.before else "opened"
         _log.info("%s %s (%s): %s", finding.id, event, finding.severity.value, finding.summary)
         self._sinks.announce(change)
         if finding.kind is not Kind.HANG or told is None:  # Saving a hang again would erase its stacks.
             self._save(finding)
         in_summary = summed_up and finding.state is State.OPEN and finding.severity is not Severity.INFO
-        if (times <= MAX_REPRINTS or finding.state is State.RESOLVED) and not in_summary:
+        if (times <= MAX_REPRINTS or is_back or finding.state is State.RESOLVED) and not in_summary:
             self._lines.add(text, (self._run_id, finding.id, self._told[finding.id]))
         return True
 

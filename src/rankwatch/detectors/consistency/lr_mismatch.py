@@ -13,7 +13,12 @@ from rankwatch.schema.slot import Column
 from rankwatch.state.check_results import is_in_phase
 from rankwatch.state.job import Job
 
-ROWS = 3  # Consecutive rows that must disagree to open a finding, or agree to resolve it.
+# Rows that must disagree to open a finding. For a second optimizer they must be consecutive, because a step's record
+# can be read in the moment between the two optimizers' calls.
+ROWS = 3
+FRESH_SECONDS = 2.5  # A mismatch holds for this much training time, so that one between two ticks is seen.
+CLEAR_SECONDS = 10.0  # Rates that meet and part again within this much training time keep the finding open.
+SCANNED_RATES = 16_384  # Ranks times rows. It bounds the time of one look.
 TOLERANCE = 1e-6  # A rate kept as float32 on one rank and as a Python float on another differs by less.
 ROUND_SECONDS = 60.0  # Twice the longest time between rounds of checks. After this, stop waiting for a round.
 
@@ -36,16 +41,20 @@ class _EffectiveRate(NamedTuple):
 
 def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undecided:
     before = first_of(Kind.LR_MISMATCH, open_findings)
-    rows = [_Rates(*rates) for rates in job.window.rates]
+    if len(job.window.rates) < ROWS:
+        return UNDECIDED
+    rows = [_Rates(*rates) for rates in list(job.window.rates)[-max(ROWS, SCANNED_RATES // job.world_size) :]]
     peers = [members for members in job.peer_groups.peers.values() if not job.ranks[members[0]].info.uneven_steps]
-    mismatches = [_find_mismatch(job, row, peers) for row in rows[-ROWS:]]
-    latest = mismatches[-1] if mismatches else None
-    if latest is None or len(mismatches) < ROWS or not all(mismatches):
-        return UNDECIDED if any(mismatches) or len(mismatches) < ROWS else []
-    label, ranks_by_rate = latest
-    first = len(rows) - ROWS
-    while before is None and first > 0 and _find_mismatch(job, rows[first - 1], peers):
-        first -= 1
+    if (newest := _newest_mismatch(job, rows, peers, CLEAR_SECONDS if before else FRESH_SECONDS)) is None:
+        return []
+    last, label, ranks_by_rate = newest
+    first, rows = last, rows[: last + 1]
+    if before is None:
+        parted = [at for at, row in enumerate(rows) if (found := _find_mismatch(job, row, peers)) and found[0] == label]
+        is_first_optimizer = label[0] == job.ranks[next(iter(ranks_by_rate.values()))[0]].info.rate_labels[0][0]
+        if len(parted) < ROWS or not (is_first_optimizer or parted[-ROWS] == last - ROWS + 1):
+            return []
+        first = parted[0]
     # A skipped step shifts a rank along the schedule, which can't explain constant rates that differ. So those are
     # reported without waiting for the next round of checks.
     is_constant = all(
@@ -58,12 +67,13 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undeci
     odd = next(rate for rate, members in ranks_by_rate.items() if ranks[0] in members)
     digits = next(digits for digits in range(3, 18) if f"{odd:.{digits}g}" != f"{usual:.{digits}g}")
     step = before.step if before else rows[first].step
+    culprits = tuple(sorted({*ranks, *(before.ranks if before else ())}))  # Ranks may take turns to be the odd one.
     sides = (ranks[0], odd), (ranks_by_rate[usual][0], usual)
     effective = [figures for rank, rate in sides if (figures := _effective_rate(job, rank, rate))]
     finding = Finding(
         kind=Kind.LR_MISMATCH,
         severity=Severity.CRITICAL,
-        ranks=ranks,
+        ranks=culprits,
         step=step,
         summary=f"{name_ranks(ranks)} {verb(ranks, 'trains', 'train')} at "
         f"{'other rates, such as ' * (len(ranks_by_rate) > 2)}{odd:.{digits}g} and "
@@ -71,7 +81,7 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undeci
         advice="Step the scheduler on every rank, and all-reduce any score that it depends on. "
         "The replicas' weights have been drifting apart since that step.",
         details=(
-            ("culprit", locate(job, ranks)),
+            ("culprit", locate(job, culprits)),
             ("rate", f"of {label[0]}, group {label[1]}"),
             *(("effect", _describe(figures, digits)) for figures in effective),
         ),
@@ -84,6 +94,19 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undeci
         },
     )
     return [finding]
+
+
+def _newest_mismatch(
+    job: Job, rows: list[_Rates], peers: list[list[int]], seconds: float
+) -> tuple[int, Label, RanksByRate] | None:
+    """The index of the last row in which rates differ, and how they do, if that row is at most this old."""
+    fresh_steps = seconds / (job.totals.usual_step_seconds or math.inf)
+    for at in reversed(range(len(rows))):
+        if at < len(rows) - ROWS and rows[-1].step - rows[at].step > fresh_steps:
+            break
+        if found := _find_mismatch(job, rows[at], peers):
+            return at, *found
+    return None
 
 
 def _are_in_step(job: Job, step: int, ranks_by_rate: RanksByRate) -> bool:
