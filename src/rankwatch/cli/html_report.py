@@ -12,12 +12,13 @@ from rankwatch.base.errors import InputError
 from rankwatch.base.text import name_ranks
 from rankwatch.runs.profile_files import NEWEST, open_saved
 from rankwatch.runs.run_folder import Run
-from rankwatch.runs.saved import entries_of, gauges_of
+from rankwatch.runs.saved import entries_of, figures_of, gauges_of
 from rankwatch.runs.step_log import Entry
 from rankwatch.schema.advice import AdviceReport
 from rankwatch.schema.slot import Column
 from rankwatch.state.trend import Trend
 from rankwatch.state.window import COLUMNS, Row
+from rankwatch.views.curves import charts_of
 from rankwatch.views.overview import overview_of, peers_of
 from rankwatch.views.page import saved_page
 from rankwatch.views.pause import with_saved_pause
@@ -41,6 +42,7 @@ def page_of(run: Run, advice: AdviceReport | None) -> bytes:
     for wall_time, entries in groupby(entries_of(run), lambda entry: entry.time):
         trend.add([_row(entry) for entry in entries], wall_time)
     overview = overview_of(run.status, run.findings, trend, gauges_of(run), ended=True, advice=advice)
+    overview = dataclasses.replace(overview, figures=charts_of(figures_of(run)))
     peers = {rank: ranks for ranks in peers_of(run.status).values() for rank in ranks}
     charts = {row.rank: trend.of_rank(row.rank, peers[row.rank]) for row in overview.ranks[:CHARTED_RANKS]}
     return saved_page(overview, charts, _profile(run))

@@ -8,8 +8,9 @@ from pathlib import Path
 from rankwatch.base.errors import InputError
 from rankwatch.base.text import line, plural
 from rankwatch.runs import step_log
-from rankwatch.runs.run_folder import GAUGES, STEPS, Run, read_json
+from rankwatch.runs.run_folder import FIGURES, GAUGES, STEPS, Run, read_json
 from rankwatch.runs.step_file import Damage
+from rankwatch.schema.curves import SavedFigures
 from rankwatch.schema.overview import Gauges
 
 PROGRESS_SECONDS = 0.5  # A read that ends sooner shows no progress line.
@@ -23,6 +24,15 @@ _checked: dict[int, Path] = {}
 def gauges_of(run: Run) -> Gauges:
     """Read the run's gauges. They are empty if its release saved none."""
     return read_json(run.path / GAUGES, Gauges) or Gauges()
+
+
+def figures_of(run: Run) -> SavedFigures:
+    """Read the run's loss and other figures. They are empty if its release saved none, or with a warning if damaged."""
+    try:
+        return read_json(run.path / FIGURES, SavedFigures) or SavedFigures()
+    except InputError as error:
+        print(line(str(error)), file=sys.stderr)
+        return SavedFigures()
 
 
 def entries_of(run: Run) -> Iterator[step_log.Entry]:

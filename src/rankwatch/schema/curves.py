@@ -1,6 +1,9 @@
 """The history of the job's figures: as agents send it, and as the run folder keeps it in figures.json."""
 
 from dataclasses import dataclass, field
+from typing import Annotated
+
+from msgspec import Meta
 
 from rankwatch.schema.message import Message
 
@@ -26,7 +29,7 @@ class Point(Message, frozen=True, array_like=True):
     mean: float
     lowest: float  # In a single step, the lowest rank's value. Over several steps, the mean of those.
     highest: float
-    count: int  # How many ranks' values it stands for, over all its steps.
+    count: Annotated[int, Meta(ge=1)]  # How many ranks' values it stands for, over all its steps.
 
 
 @dataclass(frozen=True)

@@ -125,6 +125,16 @@ class AdviceText:
     basis: str
 
 
+@dataclass(frozen=True)
+class FigureCharts:
+    """The loss, the gradient norm and logged values, named as in `SavedFigures`."""
+
+    # A point is its Unix time, its step, and the mean, lowest and highest value of the ranks.
+    curves: dict[str, dict[Span, list[tuple[float, ...]]]]
+    by_rank: dict[str, dict[int, float | None]]  # The latest loss and gradient norm.
+    left_out: int  # Logged values that have no chart.
+
+
 @dataclass(frozen=True, kw_only=True)
 class Overview:
     verdict: Verdict
@@ -139,6 +149,7 @@ class Overview:
     pace: dict[Span, Series]
     heat: dict[Span, HeatMap]
     gauges: Gauges
+    figures: FigureCharts | None = None
     profile: ProfileProgress = field(default_factory=ProfileProgress)
     advice: AdviceReport | None = None  # None if advice has failed, or the hub's release gives none.
     advice_text: AdviceText | None = None

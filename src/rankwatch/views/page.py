@@ -20,6 +20,7 @@ _SCRIPTS = (
     "advice.js",
     "ranks.js",
     "panels.js",
+    "figures.js",
     "network.js",
     "requests.js",
     "stacks.js",

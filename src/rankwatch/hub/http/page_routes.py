@@ -13,6 +13,7 @@ from aiohttp import web
 from rankwatch.hub.hub import Hub
 from rankwatch.schema.overview import OVERVIEW_ROUTE, RANK_ROUTE
 from rankwatch.schema.status import JobPhase
+from rankwatch.views.curves import charts_of
 from rankwatch.views.overview import overview_of
 from rankwatch.views.page import live_page
 from rankwatch.views.pause import show_waiting
@@ -52,7 +53,8 @@ class _Overviews:
             quiet_seconds=min(ages, default=0),
             advice=hub.advice.current(),
         )
-        self.updated_at, self.plain = status.updated_at, msgspec.json.encode(replace(overview, profile=profile))
+        overview = replace(overview, profile=profile, figures=charts_of(job.curves.saved(job.rank_records)))
+        self.updated_at, self.plain = status.updated_at, msgspec.json.encode(overview)
         self.packed = gzip.compress(self.plain, compresslevel=1)
         self._stale_at, self._urgent = began + max(FRESH_SECONDS, (time.thread_time() - worked) / BUSY_RATIO), urgent
 

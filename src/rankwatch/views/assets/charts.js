@@ -4,6 +4,7 @@ const MARGIN = { left: 72, right: 10, top: 8, bottom: 20 };
 const TICK_PIXELS = 110; // Room for a time's label.
 const TIME_TICKS = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 43200, 86400];
 const DAY_SECONDS = 86400;
+const LEAST_RANGE = 0.02; // Of the highest value. On a finer axis, the labels would all read the same.
 const LEVEL_PERCENT = 2; // Healthy GPUs differ by this much.
 const HOT_PERCENT = 30; // Of a step. Whatever is further behind has the full colour.
 
@@ -47,17 +48,21 @@ function frame(figure, { title, legend, caption, height, from, to }) {
   return { canvas, pen, x, inner, bottom, timeAt: (event) => from + (seconds * (event.offsetX - MARGIN.left)) / inner };
 }
 
-// A line is {name, points, hue, dashed}. The axis starts at zero, so that noise looks as small as it is.
-function lineChart(figure, { lines, write, unit = () => 1, height = 150, ...options }) {
+// A line is {name, points, hue, dashed, thin}. By default the axis starts at zero, so that noise looks as small as it is.
+// A mark is {name, from, to, hue}, a stretch of time that is shaded. `labelOf` adds to the tip of the first line's nth point.
+function lineChart(figure, { lines, write, unit = () => 1, height = 150, fromZero = true, legend = true, marks = [], labelOf, ...options }) {
   lines = lines.filter((line) => isKnown(line.points));
   if (!lines.length) return fill(figure, el("h2", {}, options.title), note("Not measured."));
   const key = (line) => el("span", {}, el("i", { class: line.dashed ? "line dashed" : "line", css: `color: var(--${line.hue})` }), line.name);
-  const { canvas, pen, x, inner, bottom, timeAt } = frame(figure, { ...options, height, legend: lines.length > 1 && lines.map(key) });
-  const highest = Math.max(...lines.flatMap((line) => line.points.map(([, value]) => value ?? 0))) || 1;
-  const least = highest / unit(highest) / 4, power = 10 ** Math.floor(Math.log10(least));
+  const { canvas, pen, x, inner, bottom, timeAt } = frame(figure, { ...options, height, legend: legend && lines.length > 1 && lines.map(key) });
+  const values = lines.flatMap((line) => line.points.map(([, value]) => value).filter((value) => value != null));
+  const highest = Math.max(...values) || +fromZero, lowest = fromZero ? 0 : Math.min(...values);
+  const range = Math.max(highest - lowest, Math.abs(highest) * LEAST_RANGE) || 1;
+  const least = range / unit(highest) / 4, power = 10 ** Math.floor(Math.log10(least));
   const tick = [1, 2, 2.5, 5, 10].find((factor) => factor * power >= least) * power * unit(highest);
-  const ticks = Math.ceil(highest / tick - 1e-9), y = (value) => bottom - ((bottom - MARGIN.top) * value) / (ticks * tick);
-  for (let index = 0; index <= ticks; index++) {
+  const first = Math.floor(lowest / tick + 1e-9), last = Math.max(Math.ceil(highest / tick - 1e-9), first + 1);
+  const y = (value) => bottom - ((bottom - MARGIN.top) * (value / tick - first)) / (last - first);
+  for (let index = first; index <= last; index++) {
     pen.fillStyle = colour("muted");
     pen.fillText(index ? write(index * tick) : "0", MARGIN.left - 8, y(index * tick));
     pen.fillStyle = colour("rule");
@@ -66,8 +71,15 @@ function lineChart(figure, { lines, write, unit = () => 1, height = 150, ...opti
   pen.beginPath();
   pen.rect(MARGIN.left, 0, inner + 2, bottom + 2);
   pen.clip();
+  for (const mark of marks) {
+    const left = Math.min(x(mark.from), MARGIN.left + inner), height = bottom - MARGIN.top;
+    Object.assign(pen, { fillStyle: colour(mark.hue), globalAlpha: 0.12 });
+    pen.fillRect(left, MARGIN.top, Math.max(x(mark.to) - left, 0), height);
+    pen.globalAlpha = 1;
+    pen.fillRect(Math.round(left), MARGIN.top, 2, height);
+  }
   for (const line of [...lines].reverse()) {
-    Object.assign(pen, { strokeStyle: colour(line.hue), lineWidth: 2, lineJoin: "round", lineCap: "round" });
+    Object.assign(pen, { strokeStyle: colour(line.hue), lineWidth: line.thin ? 1 : 2, lineJoin: "round", lineCap: "round" });
     pen.setLineDash(line.dashed ? [4, 6] : []);
     pen.beginPath();
     line.points.forEach(([time, value], index) => {
@@ -80,7 +92,9 @@ function lineChart(figure, { lines, write, unit = () => 1, height = 150, ...opti
   canvas.onmousemove = (event) => {
     const time = timeAt(event), distance = (point) => Math.abs(point[0] - time);
     const nearest = (line) => line.points.reduce((best, point) => (distance(point) < distance(best) ? point : best));
-    showTip(event, [moment(nearest(lines[0])[0]), ...lines.map((line) => `${line.name}: ${write(nearest(line)[1])}`)].join("\n"));
+    const point = nearest(lines[0]), heading = present([moment(point[0]), labelOf?.(lines[0].points.indexOf(point))]).join(", ");
+    const marked = marks.filter((mark) => x(mark.from) - 3 <= event.offsetX && event.offsetX <= x(mark.to) + 3).map((mark) => mark.name);
+    showTip(event, [heading, ...lines.map((line) => `${line.name}: ${write(nearest(line)[1])}`), ...marked].join("\n"));
   };
 }
 

@@ -56,6 +56,7 @@ function draw() {
     const times = { from, to: status.state === "finished" && pace.start ? endOf(pace) : overview.end?.at ?? status.updated_at };
     drawThroughput(overview, pace, times);
     drawRanks(overview);
+    drawFigures(overview, pace, times);
     heatChart(byId("heat"), { ...times, heat: inSpan(overview.heat), series: pace, ranks: status.world_size, onRank: openRank });
     drawGauges(overview, history, times);
     drawNetwork(overview, history, times);

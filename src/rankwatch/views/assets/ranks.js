@@ -38,7 +38,7 @@ function drawRanks({ ranks, end, paused_seconds, phase_names: names }) {
   fill(byId("ranks"), rows.length ? paged("ranks", rows, SHOWN_RANKS, "worst first", render) : note("No rank matches."));
 }
 
-function drawDetail({ ranks, findings, gauges, end, phase_names: names }, rank, series) {
+function drawDetail({ ranks, findings, gauges, figures, end, phase_names: names }, rank, series) {
   const row = ranks.find((each) => each.rank === rank), gpu = gauges.gpus.find((each) => each.rank === rank);
   fill(byId("detail-title"), `Rank ${rank}`);
   fill(byId("detail-facts"),
@@ -46,6 +46,7 @@ function drawDetail({ ranks, findings, gauges, end, phase_names: names }, rank, 
       ["where", present([row.node, row.device, `pid ${row.pid}`]).join(", ")],
       [doingLabel(end), row.doing],
       ["steps", `${whole(row.steps)}, at ${duration(row.step_seconds)} each and ${amount(row.samples_per_second)} samples/s`],
+      ...rankFigures(figures, rank),
       ["memory", `${bytes(row.memory_bytes)}, with its loader's workers`],
       ...(gpu ? [["GPU", GPU_COLUMNS.slice(3).map(([name, cell]) => `${name} ${cell(gpu)}`).join(", ")]] : []),
     ]) : note("This rank hasn't reported."),
