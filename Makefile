@@ -4,7 +4,7 @@ INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 # On every core, unlike pip. Some packages ship files for a newer Python, which is no failure.
 COMPILE := $(BIN)/python -W ignore -m compileall -qq -j0 .venv/lib || true
 
-.PHONY: demo test test-all test-gpu test-torch test-stacks lint benchmarks generated
+.PHONY: demo test test-all test-gpu test-torch test-stacks test-trackers lint benchmarks generated
 
 # `make demo DEMO=advice` runs another scenario of `rankwatch demo`.
 demo: .venv/installed
@@ -38,6 +38,11 @@ build/stacks/installed: pyproject.toml tests/stacks/requirements.txt
 	build/stacks/bin/pip install --quiet torch==2.13.0
 	DS_ACCELERATOR=cpu build/stacks/bin/pip install --quiet torch==2.13.0 --requirement tests/stacks/requirements.txt --editable .
 	touch $@
+
+# Runs the tests on the real wandb and MLflow, which take too long to install for `make test`.
+test-trackers: .venv/installed-dev
+	$(INSTALL) --editable '.[wandb,mlflow]'
+	$(BIN)/pytest tests/trackers $(PYTEST_FLAGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

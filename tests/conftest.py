@@ -7,7 +7,8 @@ from support.jobs import Jobs
 for name in [name for name in os.environ if name.startswith("RANKWATCH_")]:
     del os.environ[name]
 
-collect_ignore = ["stacks"]  # They need the frameworks of `make test-stacks`, which names the folder.
+# They need the packages of `make test-stacks` and `make test-trackers`, which name the folders.
+collect_ignore = ["stacks", "trackers"]
 # A shell starts a background command with SIGINT ignored, and the jobs that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -17,8 +17,9 @@ from rankwatch.agent.console import Console
 from rankwatch.agent.leftovers import sweep
 from rankwatch.agent.log import AgentLog
 from rankwatch.agent.loop_sampler import LoopSampler
-from rankwatch.agent.ranks.figures import node_points
+from rankwatch.agent.ranks.figures import is_tracked, leave_tracker_update, node_points
 from rankwatch.agent.ranks.ranks import POLL_SECONDS, Ranks
+from rankwatch.agent.ranks.script_metrics import ScriptMetricsReader
 from rankwatch.agent.requests.captures import Captures
 from rankwatch.agent.requests.dispatcher import Dispatcher
 from rankwatch.agent.uplink.hub_link import HubLink, choose_hub
@@ -45,6 +46,7 @@ class Agent:
         self._hardware_at = 0.0
         self._outage_reporter = HubOutageReporter(self._console)
         self._captures = Captures(folder)
+        self._script_metrics = ScriptMetricsReader(folder)
         self._sampler = LoopSampler(self._console.say)
         self._requests = Dispatcher(folder, self._console, self._ranks.wake)
         if (name := folder.read("agent-name")) is not None:
@@ -137,6 +139,8 @@ class Agent:
             captures=self._captures.waiting(),
             samples=self._sampler.undelivered(list(self._ranks.views.values()), ranks, cards),
             points=node_points(view.figures for view in self._ranks.views.values()),
+            script_metrics=self._script_metrics.undelivered(self._ranks.views.values()),
+            is_tracked=is_tracked(view.figures for view in self._ranks.views.values()),
             has_console=self._ranks.has_first(),
             ended=ended,
             ends_job=link.source.is_local or not self._ranks.launch.elastic,
@@ -150,6 +154,8 @@ class Agent:
             self._ranks.delivered(reply)
             self._outage_reporter.note_hub_is_back()
             self._captures.delivered()
+            self._script_metrics.delivered(hub_is_new=reply.needs_info)
+            leave_tracker_update(self._folder, reply.tracker_update)
             self._sampler.delivered(hub_is_new=reply.needs_info)
             self._requests.serve(reply.requests, [view for view in self._ranks.views.values() if view.alive])
         else:

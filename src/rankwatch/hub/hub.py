@@ -47,6 +47,7 @@ from rankwatch.state.trend import Trend
 from rankwatch.views import console, metrics
 from rankwatch.views.node_series import NodeSeries
 from rankwatch.views.run_metrics import RunFacts
+from rankwatch.views.script_metrics import ScriptMetrics
 from rankwatch.views.status import status_of
 
 T = TypeVar("T")
@@ -76,6 +77,7 @@ class Hub:
         self.is_calm = False  # Set by each tick. While it is true, reports and ticks are less frequent.
         self._clock = clock
         self._node_series = NodeSeries(run)
+        self.script_metrics = ScriptMetrics(self.job, run, self.say)
         self.recorder: Recorder | None = None
         self._announcer = Announcer(self.lines, self.sinks)
         self._greet_at: float | None = clock() + GREET_SECONDS
@@ -144,9 +146,10 @@ class Hub:
         """The body of `/metrics`."""
         self.scraped, self.end_scraped = True, self._summed_up
         findings, nodes, advice = self.findings.all, self._node_series, self.advice.current()
-        return metrics.render(
+        own = metrics.render(
             self.job, findings, run=self.run, wall_time=time.time(), nodes=nodes, advice=advice, facts=self.run_facts()
         )
+        return own + self.script_metrics.render()
 
     async def receive(self, report: NodeReport) -> Reply:
         """Apply an agent's report, and return the reply."""
@@ -156,6 +159,8 @@ class Hub:
             attempt = self.job.attempt
             self.job.curves.add(report.points, attempt.earlier_steps, time.time(), now - attempt.started_at)
         self._history_guard.run(self.history.take, report, self.ending, self.received_signal)
+        if report.script_metrics:
+            self.script_metrics.take(report.agent, report.script_metrics)
         self._profiles_guard.run(self.profiles.take, report.captures)
         concluded = False
         if self._end_watch.is_console(report, now):
@@ -174,6 +179,7 @@ class Hub:
             hardware_seconds=0 if needs_info or report.agent in job.awaited_agents else job.full_scan_seconds,
             hub=self._facts,
             requests=job.broker.requests_for(report.agent),
+            tracker_update=self.sinks.for_ranks.take(report.agent) if report.is_tracked else b"",
             concluded=concluded,
         )
 

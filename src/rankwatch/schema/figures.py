@@ -28,3 +28,14 @@ class FigureArea:
     RING: Final = LATEST + MAX_FIGURES
     NAMES: Final = RING + RING_POINTS * POINT_DOUBLES
     SIZE: Final = NAMES + MAX_VALUES * MAX_NAME_BYTES // 8
+
+
+# Limits on the script's own Prometheus metrics. A histogram with the default buckets is 17 series.
+MAX_RANK_SERIES, MAX_RANK_SERIES_BYTES = 1000, 256 * 1024
+MAX_JOB_SERIES = 50_000  # About 5 MB in a scrape, which then still takes well under a second.
+TRACKER_FILE = "tracker-update.json"  # In the node's folder: the hub's latest figures and findings for the trackers.
+
+
+def metrics_file(pid: int) -> str:
+    """The file in the node's folder to which a rank saves the script's Prometheus metrics."""
+    return f"{pid}.metrics"

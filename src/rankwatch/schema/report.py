@@ -15,6 +15,7 @@ from rankwatch.schema.profile import Capture
 from rankwatch.schema.rank import AllocatorMemory, RankInfo, RankState
 from rankwatch.schema.requests import AnyAnswer, AnyRequest
 from rankwatch.schema.script_facts import NodeSamples
+from rankwatch.schema.script_metrics import RankMetrics
 
 REPORT_ROUTE = "/agent/v1/report"
 MAX_REPORT_BYTES = 16 * 1024 * 1024  # A full backlog of 16 ranks with 128 rates each is about half of this.
@@ -169,6 +170,8 @@ class NodeReport(Message, frozen=True, kw_only=True):
     captures: tuple[Capture, ...] = ()
     samples: NodeSamples | None = None  # For advice. Only when they have changed, or the hub may lack them.
     points: tuple[NodePoint, ...] = ()  # Undelivered values of the ranks' figures.
+    script_metrics: tuple[RankMetrics, ...] = ()  # Only of the ranks whose metrics have changed.
+    is_tracked: bool = False  # A rank has a run of W&B or MLflow, so the reply should have `tracker_update`.
     has_console: bool = False  # This agent prints the hub's lines.
     ended: bool = False  # No rank is left, and none will be restarted.
     ends_job: bool = False  # With rank 0 here, this node's end is the job's: it isn't elastic, or the hub is here.
@@ -193,6 +196,7 @@ class Reply(Message, frozen=True, kw_only=True):
     hardware_seconds: float = 0.0  # Until the next report that includes GPUs and links.
     hub: HubFacts | None = None
     requests: tuple[AnyRequest, ...] = ()  # All that this agent has yet to answer.
+    tracker_update: bytes = b""  # For the agent to leave in the node's folder. Empty unless it is new.
     concluded: bool = False  # The summary has been printed, and the run folder is complete.
 
 

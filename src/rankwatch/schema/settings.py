@@ -20,6 +20,7 @@ MAX_NAME_LENGTH = 200  # A name becomes a label and, with a suffix, a file name 
 MIN_TOKEN_LENGTH = 8  # A shorter one is too easy to guess.
 MAX_URL_LENGTH = 2000  # What nearly every server and proxy accepts.
 LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
+TRACKERS = ("wandb", "mlflow")
 WEBHOOK_SERVICES = ("slack", "discord", "teams", "generic")
 # The numbers are the values of `logging.DEBUG` and the rest, which a script may pass to `init()`.
 _LOG_LEVEL_ALIASES = {"warn": "warning", **dict(zip(("10", "20", "30", "40", "50"), LOG_LEVELS, strict=True))}
@@ -148,6 +149,13 @@ def _items(value: object) -> list[str]:
     return re.findall(r"[^,;\s]+", text)
 
 
+def _trackers(value: object) -> tuple[str, ...]:
+    names = tuple(dict.fromkeys(item.lower() for item in _items(value)))
+    if not set(names) <= set(TRACKERS):
+        raise ValueError("wandb, mlflow, or both separated by a comma")
+    return names
+
+
 def _gpus(value: object) -> tuple[str, ...]:
     items = _items(value)
     if not all(re.fullmatch(r"(?i)[0-9]{1,4}|(GPU-|MIG-)?[0-9a-f]{8}[0-9a-f-]+", item) for item in items):
@@ -262,6 +270,12 @@ class Settings:
     tensorboard: str | None = field(
         default=None,
         metadata=_about(_folder, "none", "A folder for [TensorBoard's](../guides/tensorboard.md) event files."),
+    )
+    trackers: tuple[str, ...] = field(
+        default=(),
+        metadata=_about(
+            _trackers, "none", "`wandb`, `mlflow` or both: write to [the script's own run](../guides/trackers.md)."
+        ),
     )
     flops_per_sample: float | None = field(
         default=None,

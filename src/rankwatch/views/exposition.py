@@ -26,6 +26,12 @@ def labels(**values: object) -> Labels:
     return tuple((name, "" if value is None else str(value)) for name, value in values.items())
 
 
+def label_text(labelled: Labels) -> str:
+    """The labels as they stand between a series' braces."""
+    line = family("labels", "", [(labelled, 0)]).split("\n")[_HEADING_LINES]
+    return line[line.index("{") + 1 : line.rindex("}")]
+
+
 def family(name: str, meaning: str, samples: Iterable[tuple[Labels, float]] = ()) -> str:
     """The text of a gauge, or of a counter if its name ends in `_total`: the heading, and a line for each sample."""
     kind = core.CounterMetricFamily if name.endswith("_total") else core.GaugeMetricFamily

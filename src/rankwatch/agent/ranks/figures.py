@@ -1,11 +1,21 @@
-"""Reads the ranks' losses, gradient norms and logged values from their slots."""
+"""Reads the ranks' losses, gradient norms and logged values from their slots, and passes on updates for trackers."""
 
 import math
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
+from rankwatch.base.node_folder import NodeFolder
 from rankwatch.schema.curves import NodePoint
-from rankwatch.schema.figures import BUILT_IN, MAX_NAME_BYTES, POINT_DOUBLES, RING_POINTS, VALUE_PREFIX, FigureArea
+from rankwatch.schema.figures import (
+    BUILT_IN,
+    MAX_NAME_BYTES,
+    POINT_DOUBLES,
+    RING_POINTS,
+    TRACKER_FILE,
+    VALUE_PREFIX,
+    FigureArea,
+)
 from rankwatch.schema.slot import FIGURES_AT
 
 _MARGIN = 128  # Skip this many of the oldest points, since the rank may overwrite them while they are read.
@@ -43,6 +53,17 @@ class FigureReader:
             text = self.area[start : start + MAX_NAME_BYTES // 8].tobytes().rstrip(b"\0").decode()
             self._names.append(VALUE_PREFIX + text)
         return self._names
+
+
+def is_tracked(readers: Iterable[FigureReader]) -> bool:
+    """Whether the script has opened a tracker's run in any of these ranks."""
+    return any(reader.area[FigureArea.TRACKED] for reader in readers)
+
+
+def leave_tracker_update(folder: NodeFolder, content: bytes) -> None:
+    if content:
+        with suppress(OSError):  # The folder may be full for now.
+            folder.write(TRACKER_FILE, content)
 
 
 def node_points(readers: Iterable[FigureReader]) -> tuple[NodePoint, ...]:

@@ -17,6 +17,7 @@ from rankwatch.schema.profile import PROFILE_ROUTE, TRACE_ROUTE
 from rankwatch.schema.rank import MAX_RANKS
 from rankwatch.schema.report import MAX_REPORT_BYTES, REPORT_ROUTE, NodeReport
 from rankwatch.schema.status import ADVICE_ROUTE
+from rankwatch.views import open_metrics
 from rankwatch.views.exposition import CONTENT_TYPE
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
@@ -27,8 +28,11 @@ _decode_report = msgspec.msgpack.Decoder(NodeReport).decode
 def public_app(hub: Hub, token: str) -> web.Application:
     """The app for people and Prometheus: metrics, the page and the JSON API."""
 
-    async def get_metrics(_request: web.Request) -> web.Response:
-        return web.Response(body=hub.scrape(), headers={"Content-Type": CONTENT_TYPE})
+    async def get_metrics(request: web.Request) -> web.Response:
+        body, content_type = hub.scrape(), CONTENT_TYPE
+        if open_metrics.is_wanted(request.headers.get("Accept", "")):
+            body, content_type = open_metrics.from_text(body), open_metrics.CONTENT_TYPE
+        return web.Response(body=body, headers={"Content-Type": content_type, "Vary": "Accept"})
 
     async def get_health(_request: web.Request) -> web.Response:
         return web.Response(text="ok\n")

@@ -14,6 +14,7 @@ from rankwatch.base.guard import Guard
 from rankwatch.base.plugins import module_names
 from rankwatch.detectors.store import Change
 from rankwatch.hub.sinks.sink import Sink, SinkContext, SinkError, Snapshot, Update
+from rankwatch.schema.figures import MAX_FIGURES
 from rankwatch.schema.finding import Finding
 from rankwatch.schema.status import Status
 from rankwatch.state.job import Job
@@ -30,6 +31,7 @@ class Sinks:
 
     def __init__(self, context: SinkContext) -> None:
         log.hide(*context.settings.secrets())  # A sink's error may quote one.
+        self.for_ranks = context.for_ranks
         self._workers: dict[str, SinkWorker] = {}
         for module_name in module_names("rankwatch.hub.sinks"):
             name = module_name.rpartition(".")[2]
@@ -57,7 +59,13 @@ class Sinks:
 
         @cache
         def snapshot() -> Snapshot:
-            return Snapshot(status=status_now(), findings=tuple(findings), memory_bytes=_memory(job), is_final=final)
+            return Snapshot(
+                status=status_now(),
+                findings=tuple(findings),
+                memory_bytes=_memory(job),
+                figures=_figures(job),
+                is_final=final,
+            )
 
         for worker in self._workers.values():
             worker.report_if_stuck()
@@ -195,6 +203,15 @@ def _create(module_name: str, context: SinkContext) -> Sink | None:
     """Import a module and call its `create`, if it has one. The import is in here so that the guard covers it."""
     create = getattr(importlib.import_module(module_name), "create", None)
     return create(context) if create is not None else None
+
+
+def _figures(job: Job) -> dict[str, float]:
+    by_name: dict[str, list[float]] = {}
+    for record in job.rank_records:
+        for name, value in (record.report.figures or {}).items():
+            if value is not None and (name in by_name or len(by_name) < MAX_FIGURES):
+                by_name.setdefault(name, []).append(value)
+    return {name: sum(values) / len(values) for name, values in by_name.items()}
 
 
 def _memory(job: Job) -> dict[str, int]:

@@ -14,11 +14,30 @@ from rankwatch.schema.settings import Settings
 from rankwatch.schema.status import Status
 
 
+class Mailbox:
+    """The newest update for the ranks that have a tracker's run. Each agent that asks gets each update once."""
+
+    def __init__(self) -> None:
+        self.was_asked = False
+        self._newest: tuple[bytes, set[str]] = b"", set()  # With the agents that have it.
+
+    def put(self, content: bytes) -> None:
+        self._newest = content, set()
+
+    def take(self, agent: str) -> bytes:
+        """The update, or nothing if the agent has had it. If a reply is lost, the next update makes up for it."""
+        self.was_asked, (content, agents) = True, self._newest
+        is_new = agent not in agents
+        agents.add(agent)
+        return content if is_new else b""
+
+
 @dataclass(frozen=True)
 class SinkContext:
     settings: Settings
     run: str
     say: Callable[[str], None]  # Prints a line on the job's console. Any thread may call it.
+    for_ranks: Mailbox = field(default_factory=Mailbox)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +48,8 @@ class Snapshot:
     findings: tuple[Finding, ...] = ()  # Open and resolved.
     # The most that any rank has, by use: `trainer`, `workers`, `cuda_allocated` and `cuda_peak`.
     memory_bytes: Mapping[str, int] = field(default_factory=dict)
+    # The mean over ranks of their latest `loss`, `gradient_norm`, and `value/NAME` for each logged value.
+    figures: Mapping[str, float] = field(default_factory=dict)
     is_final: bool = False  # The job has ended.
 
 
