@@ -113,13 +113,19 @@ def test_dumps_in_a_folder_for_each_node(tmp_path, capsys, protocol):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_other_kinds_of_input_are_left_to_other_readers(tmp_path, capsys, name, content):
+def test_other_kinds_of_input_are_left_to_other_readers(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
     for path in (tmp_path, tmp_path / name):
         readers = (flight_dumps, saved_run, step_table)
         assert [reader for reader in readers if reader.accepts(path)] == []
+
+
+@pytest.mark.parametrize("content", [b"Dear diary,\nnothing happened.\n", b'{"lr": 0.1}', bytes(range(256)) * 9])
+def test_a_file_of_no_known_kind(tmp_path, capsys, content):
+    (tmp_path / "notes").write_bytes(content)
+    for path in (tmp_path, tmp_path / "notes"):
         error = error_for(path, capsys)
-        assert all(reader.READS in error for reader in readers)
+        assert all(words in error for words in ("is of no known kind", "console log", step_table.READS))
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 A reader is a module in this folder. It is found by listing the folder, and defines:
 
 - `accepts(path) -> bool`: whether the path is its kind of input. Every reader is asked, so this looks only at names and
-  at the start of a file. It must not read from a pipe, which can be read only once.
+  at the start of a file.
 - `read(path) -> Analysis`, which raises `InputError` for bad input.
 - Optionally `READS`, a phrase that names its input in the error for a path that no reader accepts.
 - Optionally `check(path)`, which is called only if no reader accepts the path. It raises `InputError` if it can say
@@ -14,21 +14,29 @@ If several readers accept a path, the first in the order of their file names rea
 A reader of files that may lie among others in a folder defines these in place of `accepts` and `read`:
 
 - `recognizes(start) -> bool`: whether a file that starts with this text is its kind. The text is already unpacked.
-- `read_files(paths) -> Analysis`, which gets all the files of its kind at once.
+- `read_files(paths) -> Analysis`, which gets all the files of its kind at once. It may return None if they
+  turn out not to be.
 - `SOURCE`, a few words that name those files in a joint verdict.
+- Optionally `IS_FALLBACK`, to be asked last.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from rankwatch.base.errors import InputError
 from rankwatch.base.plugins import modules_with
+from rankwatch.base.text import encodable
 from rankwatch.detectors.postmortem.verdict import one_verdict
-from rankwatch.readers.files import files_in
-from rankwatch.readers.folders import sort_files
+from rankwatch.readers.files import copy_of_pipe, files_in, holds_runs, sort_files
 from rankwatch.schema.advice import AdviceReport
 from rankwatch.schema.finding import Finding
+from rankwatch.schema.traces import RankTimes
+
+LISTED_PROBLEMS = 3  # Files that can't be read usually share one cause.
+_Job = tuple[ModuleType, Callable[[Any], "Analysis | None"], Any]  # A reader, its function, and what that is to read.
 
 
 @dataclass(frozen=True)
@@ -36,25 +44,66 @@ class Analysis:
     findings: list[Finding]
     notes: tuple[str, ...] = ()  # Sentences to show below the findings, such as which run of a folder was read.
     advice: AdviceReport | None = None  # None if this kind of input can't show what would make the job faster.
+    ranks: tuple[RankTimes, ...] = ()  # From traces.
+    by_source: Mapping[str, Sequence[Finding]] | None = None  # The findings again, if the files were of several kinds.
 
 
 def analyze(path: Path) -> Analysis:
-    readers = modules_with("accepts", "rankwatch.readers")
     try:
         path.stat()  # So that no reader has to explain a path that doesn't exist.
-        for reader in readers:
-            if reader.accepts(path):
-                analysis: Analysis = reader.read(path)
-                return analysis
-        sorted_files, _ = sort_files(files_in(path) if path.is_dir() else [path])
-        if parts := {reader.SOURCE: reader.read_files(paths) for reader, paths in sorted_files.items()}:
-            findings = one_verdict({source: part.findings for source, part in parts.items()})
-            return Analysis(findings, tuple(note for part in parts.values() for note in part.notes))
-        problem = _problem_with(path, readers)
+        if path.is_file() or path.is_dir():
+            return _analyze(path)
+        with copy_of_pipe(path) as copy:  # Every reader looks at the start, and a pipe can be read only once.
+            try:
+                analysis = _analyze(copy)
+            except InputError as error:
+                raise InputError(str(error).replace(str(copy), str(path))) from None
+            return replace(analysis, notes=tuple(note.replace(str(copy), str(path)) for note in analysis.notes))
     except OSError as error:
         raise InputError(f"can't read {error.filename or path}: {error.strerror}") from None
-    inputs = "; ".join(getattr(reader, "READS", reader.__name__.rpartition(".")[2]) for reader in readers)
-    raise InputError(f"{problem}. These can be read: {inputs}")
+
+
+def _analyze(path: Path) -> Analysis:
+    readers = modules_with("accepts", "rankwatch.readers")
+    whole = next((reader for reader in readers if reader.accepts(path)), None)
+    if whole is not None and (path.is_file() or holds_runs(path)):
+        analysis: Analysis = whole.read(path)
+        return analysis
+    sorted_files, problems = sort_files(files_in(path) if path.is_dir() else [path])
+    jobs: list[_Job] = [(reader, reader.read_files, paths) for reader, paths in sorted_files.items()]
+    if whole is not None:
+        jobs.append((whole, whole.read, path))
+    elif path.is_dir():
+        jobs += _in_subfolder(path, readers)
+    parts: dict[str, Analysis] = {}
+    for reader, read, source in jobs:
+        try:
+            if (part := read(source)) is not None:
+                parts[getattr(reader, "SOURCE", reader.__name__)] = part
+        except InputError as error:
+            problems.insert(0, str(error))
+    if parts:
+        return _joined(parts, problems)
+    if problems:
+        raise InputError(problems[0])
+    inputs = "; ".join(reader.READS for reader in modules_with("READS", "rankwatch.readers"))
+    raise InputError(f"{_problem_with(path, readers)}. These can be read: {inputs}")
+
+
+def _in_subfolder(folder: Path, readers: list[ModuleType]) -> list[_Job]:
+    """A reader of whole folders, with the folder below this one that it accepts, such as `dumps/`."""
+    folders = [path for path in sorted(folder.iterdir()) if path.is_dir() and not holds_runs(path)]
+    return [(reader, reader.read, path) for path in folders for reader in readers if reader.accepts(path)][:1]
+
+
+def _joined(parts: dict[str, Analysis], problems: list[str]) -> Analysis:
+    by_source: dict[str, Sequence[Finding]] = {}
+    for source, part in parts.items():
+        by_source |= part.by_source or {source: part.findings}
+    notes = [note for part in parts.values() for note in part.notes]
+    notes += [f"Left out: {problem}." for problem in problems[:LISTED_PROBLEMS]]
+    timed = next((part for part in parts.values() if part.advice is not None), Analysis([]))
+    return Analysis(one_verdict(by_source), tuple(map(encodable, notes)), timed.advice, timed.ranks)
 
 
 def _problem_with(path: Path, readers: list[ModuleType]) -> str:
@@ -64,5 +113,6 @@ def _problem_with(path: Path, readers: list[ModuleType]) -> str:
             try:
                 reader.check(path)
             except InputError as error:
-                return str(error)
+                why = str(error).replace(f"{path}, ", "as a table, ").replace(str(path), "it")
+                return f"{path} is of no known kind ({why})"
     return f"{path} is of no known kind"

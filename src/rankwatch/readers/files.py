@@ -2,23 +2,33 @@
 
 import gzip
 import os
+import tempfile
 import zlib
-from collections.abc import Generator
-from contextlib import closing
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
+from types import ModuleType
 
 from rankwatch.base.errors import InputError
+from rankwatch.base.plugins import modules_with
 from rankwatch.base.text import size
 from rankwatch.runs.run_folder import MANIFEST
 
 BLOCK_BYTES = 256 * 1024  # Fits the processor's cache, where it is searched many times.
 MAX_FILE_BYTES = 4 << 30  # After unpacking. A log of this size takes a minute or two.
+MAX_PIPE_BYTES = 2 << 30  # It is copied to the temporary folder, which may be small.
+MAX_FOLDER_BYTES = 16 << 30  # Of the files that some reader recognizes, as they are stored.
 MAX_FILES = 50_000  # torchrun's --log-dir has three for each rank.
 MAX_DEPTH = 6  # torchrun's --log-dir is three deep, and may lie in a folder for each node.
 # After this much, the rate at which a gzipped file expands shows whether it will end far past the limit.
 PROJECT_AFTER_BYTES = 128 << 20
 _GZIP_MAGIC = b"\x1f\x8b"
 _NO_EVIDENCE = frozenset({"__pycache__", "node_modules", "site-packages"})
+# Source code, documents and data sets quote errors too.
+_NO_EVIDENCE_SUFFIXES = frozenset(
+    {".py", ".pyi", ".ipynb", ".sh", ".sbatch", ".c", ".cpp", ".cu", ".h", ".js", ".html", ".md", ".rst", ".diff"}
+    | {".patch", ".yaml", ".yml", ".toml", ".csv", ".jsonl", ".bin", ".npy", ".pt", ".pth", ".safetensors", ".tar"}
+)
 
 
 def blocks_of(path: Path) -> Generator[bytes, None, None]:
@@ -60,7 +70,7 @@ def start_of(path: Path) -> str:
 
 
 def files_in(folder: Path) -> list[Path]:
-    """The plain files in a folder and below it, sorted. Hidden files and run folders are left out."""
+    """The plain files in a folder and below it, sorted. Hidden files, code, data and run folders are left out."""
     found: list[Path] = []
     for parent, folders, names in os.walk(folder):
         here = Path(parent)
@@ -72,4 +82,43 @@ def files_in(folder: Path) -> list[Path]:
         found += [here / name for name in names if not name.startswith(".")]
         if len(found) > MAX_FILES:
             raise InputError(f"{folder} has more than the limit of {MAX_FILES:,} files. Give the folder of one job")
-    return sorted(path for path in found if path.is_file())
+    return sorted(path for path in found if path.suffix not in _NO_EVIDENCE_SUFFIXES and path.is_file())
+
+
+def holds_runs(folder: Path) -> bool:
+    """Whether this is a run folder or the folder above one. A run's own record needs no other evidence."""
+    return (folder / MANIFEST).is_file() or any(folder.glob(f"*/{MANIFEST}"))
+
+
+def sort_files(paths: Sequence[Path]) -> tuple[dict[ModuleType, list[Path]], list[str]]:
+    """The files that each reader recognizes, and why any file couldn't be opened."""
+    readers = modules_with("recognizes", "rankwatch.readers")
+    readers.sort(key=lambda reader: getattr(reader, "IS_FALLBACK", False))
+    sorted_files: dict[ModuleType, list[Path]] = {}
+    problems = []
+    for path in paths:
+        try:
+            start = start_of(path)
+        except OSError as error:
+            problems.append(f"can't read {path}: {error.strerror}")
+        except InputError as error:
+            problems.append(str(error))
+        else:
+            if reader := next((reader for reader in readers if reader.recognizes(start)), None):
+                sorted_files.setdefault(reader, []).append(path)
+    if sum(path.stat().st_size for own in sorted_files.values() for path in own) > MAX_FOLDER_BYTES:
+        raise InputError(f"the files hold more than the limit of {size(MAX_FOLDER_BYTES)}. Give the folder of one job")
+    return sorted_files, problems
+
+
+@contextmanager
+def copy_of_pipe(pipe: Path) -> Iterator[Path]:
+    """A temporary file with all that the pipe holds."""
+    with tempfile.TemporaryDirectory(prefix="rankwatch-") as folder:
+        copy = Path(folder, "input")
+        with pipe.open("rb") as source, copy.open("wb") as target:
+            while block := source.read(BLOCK_BYTES):
+                if target.tell() + len(block) > MAX_PIPE_BYTES:
+                    raise InputError(f"{pipe} holds more than the limit of {size(MAX_PIPE_BYTES)}. Save it as a file")
+                target.write(block)
+        yield copy

@@ -21,6 +21,9 @@ DEFAULT_GROUP = "0"
 # A dump's top-level keys, in a pickle or in JSON. Only short values come before the first of them.
 _DUMP_KEY = re.compile(rb"pg_config|pg_status|nccl_comm_state|[\"\x07]entries")
 _KEY_WITHIN_BYTES = 64 * 1024
+# The first keys of a profiler's trace and of NCCL's RAS report, which may be numbered by rank too.
+_OTHER_KEY = re.compile(rb'"(?:traceEvents|schemaVersion|deviceProperties|distributedInfo|communicators)"')
+_OTHER_KEY_WITHIN_BYTES = 1024
 
 
 @dataclass(frozen=True)
@@ -113,13 +116,15 @@ def _has_dump_key(path: Path) -> bool:
 
 
 def _may_be_dump(path: Path) -> bool:
-    """Whether a file is a pickle, JSON or empty, as a damaged dump may be. Logs and checkpoints are left out."""
+    """Whether a file is a pickle, JSON or empty, as a damaged dump may be. Other kinds of file are left out."""
     if path.name.startswith(".") or path.suffix.lower() in (".log", ".txt", ".out", ".err", ".pt", ".pth", ".csv"):
         return False
     if path.suffix == ".json" and path.with_name(MANIFEST).exists():  # A run folder has files such as hang-1.json.
         return _has_dump_key(path)
     with path.open("rb") as file:
-        start = file.read(64)
+        start = file.read(_OTHER_KEY_WITHIN_BYTES)
+    if not start.startswith(b"\x80") and _OTHER_KEY.search(start):
+        return False
     return not start or start.startswith(b"\x80") or start.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"{")
 
 

@@ -1,9 +1,7 @@
-"""Judge a run folder, a step table or Flight Recorder dumps with the detectors that judge a live job."""
+"""Say what went wrong from a job's logs, traces or dumps, a run folder or a step table."""
 
 import argparse
 from pathlib import Path
-
-from rankwatch.base.text import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -11,25 +9,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "path",
         metavar="PATH",
         type=Path,
-        help="a run folder or the folder above it, a CSV with the columns step, rank and seconds, or a folder of dumps",
+        help="a console log, kernel log, torch.profiler trace or NCCL RAS report, or a folder of those and of dumps; "
+        "a run folder or the folder above it; a CSV with the columns step, rank and seconds; or - for standard input",
     )
-    parser.add_argument("--json", action="store_true", help="print the findings, and a run's advice, as JSON")
+    parser.add_argument("--json", action="store_true", help="print the findings, advice and traces' figures as JSON")
 
 
 def execute(options: argparse.Namespace) -> int:
     from rankwatch.readers.analysis import analyze
     from rankwatch.runs.run_folder import as_json
-    from rankwatch.views.advice import json_fields
-    from rankwatch.views.report import render_findings
+    from rankwatch.views.analysis import as_fields, render
     from rankwatch.views.terminal import show
 
-    analysis = analyze(options.path)
+    is_stdin = str(options.path) == "-" and not options.path.exists()
+    analysis = analyze(Path("/dev/stdin") if is_stdin else options.path)
     if options.json:
-        notes = {"notes": analysis.notes} if analysis.notes else {}
-        advice = json_fields(analysis.advice) if analysis.advice else {}
-        print(as_json({"findings": analysis.findings, **notes, **advice}).decode(), end="")
+        print(as_json(as_fields(analysis)).decode(), end="")
     else:
-        show(render_findings(analysis.findings))
-        for note in analysis.notes:
-            print(printable(note))
+        show(render(analysis))
     return 0

@@ -1,14 +1,49 @@
-"""Joins the findings from several kinds of file into one verdict."""
+"""Joins the findings from several kinds of file into one verdict.
 
+A log, the dumps and a RAS report each see the same fault from another side, so they give one finding, which is that of
+the best witness. A GPU's fault stays a finding of its own, as it does in a live job.
+"""
+
+import re
+import signal
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from rankwatch.schema.finding import Finding
+from rankwatch.base.text import name_ranks
+from rankwatch.detectors.liveness.rank_lost import explain_ending
+from rankwatch.schema.ending import Ending, Failure
+from rankwatch.schema.finding import Finding, Kind, State
+
+CONSOLE, KERNEL, DUMPS = "the console log", "the kernel log", "the Flight Recorder"
+_STOPPAGES = (Kind.NODE_LOST, Kind.RANK_LOST, Kind.HANG, Kind.STALL)
+_WORKER_PID = re.compile(r"DataLoader worker \(pid(?:\(s\))? (\d{1,9})")
+_FROM_THE_GPU = re.compile(r"CUDA|NCCL|nccl|CUBLAS|CUDNN")
 
 
 def one_verdict(by_source: Mapping[str, Sequence[Finding]]) -> list[Finding]:
-    return numbered([finding for findings in by_source.values() for finding in findings])
+    """`by_source` has each kind of file's findings, under a few words that name it."""
+    witnesses: dict[str, Finding] = {}
+    rest: list[Finding] = []
+    for source, findings in by_source.items():
+        for finding in findings:
+            is_witness = finding.kind in _STOPPAGES and finding.state is State.OPEN
+            if not (is_witness and witnesses.setdefault(source, finding) is finding):
+                rest.append(finding)
+    if not witnesses:
+        return numbered(rest)
+    best = max(witnesses, key=lambda source: _weight(source, witnesses[source]))
+    lead = witnesses.pop(best)
+    for source, other in witnesses.items():
+        lead = _with_oom_kill(lead, other) if source == KERNEL else _with_witness(lead, source, other)
+    if witnesses:
+        lead = replace(lead, evidence=lead.evidence | {"sources": [best, *witnesses]})
+    if lead.ranks and best != DUMPS:  # That some dumps are missing no longer matters.
+        rest = [each for each in rest if not (each.kind is Kind.NOT_MEASURING and "missing_ranks" in each.evidence)]
+    faults = [each for each in rest if each.kind is Kind.GPU_FAULT]
+    if faults and _may_be_hardware(lead):
+        lead, faults = _with_gpu_faults(lead, faults)
+    return numbered([*faults, lead, *(each for each in rest if each.kind is not Kind.GPU_FAULT)])
 
 
 def numbered(findings: Sequence[Finding]) -> list[Finding]:
@@ -19,3 +54,85 @@ def numbered(findings: Sequence[Finding]) -> list[Finding]:
         counts[finding.kind.value] += 1
         result.append(replace(finding, id=f"{finding.kind.value}-{counts[finding.kind.value]}"))
     return result
+
+
+def _weight(source: str, finding: Finding) -> tuple[bool, ...]:
+    """A death explains a hang. The dumps see every group and the GPU's side, while a log can only show silence."""
+    has_reason = any(finding.evidence.get(key) for key in ("error", "signal", "status")) or finding.cause == "oom"
+    died = source == CONSOLE and (has_reason or finding.kind is Kind.NODE_LOST)
+    is_seen = not set(finding.ranks) & set(finding.evidence.get("missing_ranks", ()))
+    return died, bool(finding.ranks), source == DUMPS and is_seen, source == CONSOLE, source == DUMPS
+
+
+def _with_witness(lead: Finding, source: str, other: Finding) -> Finding:
+    if not other.ranks:
+        return _with_row(lead, "also", f"{source}: {other.summary}")
+    if not lead.ranks:
+        rows = [("culprit", f"{name_ranks(other.ranks)}, as {source} shows")]
+        rows += [row for row in lead.details if row[0] not in ("culprit", "missing")]
+        return replace(lead, ranks=other.ranks, places=other.places, details=tuple(rows))
+    if not set(other.ranks) & set(lead.ranks) and not _pids(lead) & _pids(other):
+        return _with_row(lead, "but", f"{source} alone would point to {name_ranks(other.ranks)}")
+    if set(other.ranks) == set(lead.ranks):
+        lines = [row for row in other.details if row[0] == "line" and lead.where is None]
+        lead = replace(
+            lead,
+            where=lead.where or other.where,
+            step=other.step if lead.step is None else lead.step,
+            nodes=lead.nodes or other.nodes,
+            places=lead.places if lead.nodes or not other.nodes else other.places,
+            details=(*lead.details, *lines),
+            evidence={"processes": other.evidence.get("processes", [])} | lead.evidence,
+        )
+    return _with_row(lead, "agrees", f"{source}: {other.summary}")
+
+
+def _with_oom_kill(lead: Finding, kill: Finding) -> Finding:
+    """A kernel log goes back a long way, so its kill is this job's only if the pid is, or if no pid is known."""
+    error = lead.evidence.get("error")
+    worker = _WORKER_PID.search(error or "")
+    pids = {int(worker[1])} if worker else _pids(lead)
+    was_killed = bool(worker) or (not error and lead.evidence.get("signal") in (None, signal.SIGKILL))
+    is_match = bool(pids & _pids(kill)) if pids else lead.kind is Kind.RANK_LOST and _share_a_node(lead, kill)
+    if not (was_killed and is_match and not (lead.evidence.get("status") and not worker)):
+        hint = ". In a container, pids differ from the kernel's" if was_killed and pids else ""
+        return _with_row(lead, "also", f"{KERNEL}, maybe of another job: {kill.summary}{hint}")
+    cause, what, advice = explain_ending(Ending(oom_killed=True, failure=Failure(error=error) if error else None))
+    subject = name_ranks(lead.ranks) if lead.ranks else "a rank"
+    summary = f"{subject} {what.replace('was ', 'were ') if len(lead.ranks) > 1 else what}"
+    summary += "" if lead.step is None else f" after step {lead.step}"
+    lead = replace(lead, kind=Kind.RANK_LOST, cause=cause, summary=summary, advice=advice)
+    return _with_row(lead, "agrees", f"{KERNEL}: {kill.summary}")
+
+
+def _may_be_hardware(finding: Finding) -> bool:
+    error = finding.evidence.get("error")
+    if error:
+        return bool(_FROM_THE_GPU.search(error)) and "out of memory" not in error
+    return finding.cause not in ("oom", "exit", "collective_mismatch")
+
+
+def _with_gpu_faults(lead: Finding, faults: list[Finding]) -> tuple[Finding, list[Finding]]:
+    near = next((fault for fault in faults if _share_a_node(lead, fault)), None)
+    if near is None:
+        return lead, faults
+    is_certain = bool(lead.nodes and near.nodes)
+    lead = _with_row(lead, "gpu", near.summary)
+    node = "" if is_certain or not lead.ranks else " on the culprit's node"
+    lead = replace(lead, advice=f"If that GPU failed{node} during this job, it is the cause. Otherwise: {lead.advice}")
+    blamed = replace(near, ranks=lead.ranks, places=lead.places) if is_certain else near
+    return lead, [blamed if fault is near else fault for fault in faults]
+
+
+def _share_a_node(one: Finding, other: Finding) -> bool:
+    """Also true if either doesn't know its node. torchrun gives the full domain name, and syslog the short one."""
+    names = [{node.partition(".")[0] for node in finding.nodes} for finding in (one, other)]
+    return not all(names) or bool(names[0] & names[1])
+
+
+def _pids(finding: Finding) -> set[int]:
+    return {process["pid"] for process in finding.evidence.get("processes", ()) if process.get("pid")}
+
+
+def _with_row(finding: Finding, label: str, text: str) -> Finding:
+    return replace(finding, details=(*finding.details, (label, text)))

@@ -1,0 +1,1 @@
+"""Figures and advice from `torch.profiler` traces, for a job that rankwatch never watched."""

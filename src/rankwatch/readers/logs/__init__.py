@@ -1,0 +1,1 @@
+"""Reads console logs and kernel logs. `reader.py` is the way in."""
