@@ -1,6 +1,7 @@
 """Writes a run as one HTML file, with the page's views."""
 
 import dataclasses
+import re
 from collections import Counter
 from itertools import accumulate, groupby
 from pathlib import Path
@@ -10,15 +11,19 @@ from msgspec.structs import replace
 
 from rankwatch.base.errors import InputError
 from rankwatch.base.text import name_ranks
+from rankwatch.runs.goodput import summarize
+from rankwatch.runs.launches import list_runs
 from rankwatch.runs.profile_files import NEWEST, open_saved
 from rankwatch.runs.run_folder import Run
 from rankwatch.runs.saved import entries_of, figures_of, gauges_of
 from rankwatch.runs.step_log import Entry
 from rankwatch.schema.advice import AdviceReport
+from rankwatch.schema.history import RunSummary
 from rankwatch.schema.slot import Column
 from rankwatch.state.trend import Trend
 from rankwatch.state.window import COLUMNS, Row
 from rankwatch.views.curves import charts_of
+from rankwatch.views.history import for_launch_page
 from rankwatch.views.overview import overview_of, peers_of
 from rankwatch.views.page import saved_page
 from rankwatch.views.pause import with_saved_pause
@@ -43,9 +48,21 @@ def page_of(run: Run, advice: AdviceReport | None) -> bytes:
         trend.add([_row(entry) for entry in entries], wall_time)
     overview = overview_of(run.status, run.findings, trend, gauges_of(run), ended=True, advice=advice)
     overview = dataclasses.replace(overview, figures=charts_of(figures_of(run)))
+    overview = dataclasses.replace(overview, history=for_launch_page(_history(run)))
     peers = {rank: ranks for ranks in peers_of(run.status).values() for rank in ranks}
     charts = {row.rank: trend.of_rank(row.rank, peers[row.rank]) for row in overview.ranks[:CHARTED_RANKS]}
     return saved_page(overview, charts, _profile(run))
+
+
+def _history(run: Run) -> RunSummary | None:
+    """The whole run that this launch is part of, from the folders beside it."""
+    path = run.path.resolve()
+    name = re.sub(r"(-\d+)+$", "", path.name)
+    try:
+        runs = list_runs(path.parent, all_users=True, wanted=lambda other: other.startswith(name)).runs
+    except InputError:
+        return None
+    return next((summarize(launches) for launches in runs if any(each.path == path for each in launches)), None)
 
 
 def _profile(run: Run) -> Table:

@@ -10,6 +10,7 @@ import shlex
 import socket
 import sys
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
@@ -29,6 +30,11 @@ class _Server(ThreadingTCPServer):
 
 def serve(page: bytes, port: int) -> None:
     """Print the page's link, and serve it until Ctrl-C. Port 0 takes any free port."""
+    serve_pages(lambda rest: None if rest else page, port)
+
+
+def serve_pages(page_at: Callable[[str], bytes | None], port: int) -> None:
+    """Like `serve`, for several pages. `page_at` takes what follows the link, and returns None if that is no page."""
     route = f"/{secrets.token_urlsafe(16)}/"
 
     class Handler(BaseHTTPRequestHandler):
@@ -39,7 +45,14 @@ def serve(page: bytes, port: int) -> None:
                 super().handle()
 
         def do_GET(self) -> None:
-            if not hmac.compare_digest(self.path.partition("?")[0].encode(), route.encode()):
+            path = self.path.partition("?")[0]
+            is_allowed = hmac.compare_digest(path[: len(route)].encode(), route.encode())
+            try:
+                page = page_at(path[len(route) :]) if is_allowed else None
+            except InputError as error:
+                self.send_error(HTTPStatus.INTERNAL_SERVER_ERROR, explain=printable(str(error)))
+                return
+            if page is None:
                 self.send_error(HTTPStatus.NOT_FOUND, explain="Open the whole link that `rankwatch page` printed")
                 return
             self.send_response(HTTPStatus.OK)
@@ -64,13 +77,18 @@ def serve(page: bytes, port: int) -> None:
 
 def write_private(page: bytes) -> None:
     """Write the page to a temporary file that only this user can read, and print its link."""
+    path = private_file(page, "rankwatch-page-")
+    print(path.as_uri(), flush=True)
+    _hint(f"From another machine, copy it: scp {_host()}:{shlex.quote(str(path))} .")
+
+
+def private_file(page: bytes, prefix: str) -> Path:
     try:
-        with tempfile.NamedTemporaryFile(prefix="rankwatch-page-", suffix=".html", delete=False) as file:
+        with tempfile.NamedTemporaryFile(prefix=prefix, suffix=".html", delete=False) as file:
             file.write(page)
     except OSError as error:
         raise InputError(f"can't write a temporary file: {error.strerror}. Use `rankwatch report --html`") from None
-    print(Path(file.name).as_uri(), flush=True)
-    _hint(f"From another machine, copy it: scp {_host()}:{shlex.quote(file.name)} .")
+    return Path(file.name)
 
 
 def _host() -> str:

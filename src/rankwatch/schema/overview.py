@@ -5,6 +5,7 @@ from enum import Enum
 
 from rankwatch.schema.advice import AdviceReport
 from rankwatch.schema.finding import Finding, Severity
+from rankwatch.schema.history import RunSummary
 from rankwatch.schema.measurements import FORMAT_1_PHASES
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.profile import ProfileProgress
@@ -153,3 +154,4 @@ class Overview:
     profile: ProfileProgress = field(default_factory=ProfileProgress)
     advice: AdviceReport | None = None  # None if advice has failed, or the hub's release gives none.
     advice_text: AdviceText | None = None
+    history: RunSummary | None = None  # Only if the run has several attempts.

@@ -6,6 +6,8 @@ The tables are laid out here and not by rich, which would take over a second for
 import shlex
 import time
 from collections.abc import Collection, Sequence
+from dataclasses import replace
+from pathlib import PurePath
 
 from rankwatch.base.text import duration, plural, printable
 from rankwatch.schema.history import RUNNING, AttemptSummary, CheckpointAdvice, Lost, NodeSummary, RunSummary
@@ -111,6 +113,17 @@ def exclude_flag(nodes: Sequence[NodeSummary]) -> str | None:
     """The flag for `sbatch` and `srun`, quoted for a shell. None if no node is suspect."""
     names = [printable(node.node) for node in nodes if node.suspect]
     return f"--exclude={shlex.quote(','.join(names))}" if names else None
+
+
+def for_launch_page(run: RunSummary | None) -> RunSummary | None:
+    """The run as the page of one of its launches shows it, or None if it has only one attempt.
+
+    That page may be open to the network or be attached to a ticket. So it gets no command, and no folder's whole path.
+    """
+    if run is None or run.attempts < 2:
+        return None
+    attempts = tuple(replace(each, command=None, folder=PurePath(each.folder).name) for each in run.attempt_details)
+    return replace(run, command=None, attempt_details=attempts)
 
 
 def _origin(attempt: AttemptSummary) -> str:

@@ -2,7 +2,7 @@
 
 import base64
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib import resources
 
 import msgspec
@@ -18,6 +18,7 @@ _SCRIPTS = (
     "charts.js",
     "findings.js",
     "advice.js",
+    "attempts.js",
     "ranks.js",
     "panels.js",
     "figures.js",
@@ -30,22 +31,27 @@ _SCRIPTS = (
 
 
 def live_page() -> bytes:
-    return _page("null", connect="'self'")
+    return _page("null", "page.html", _SCRIPTS, connect="'self'")
 
 
 def saved_page(overview: Overview, ranks: Mapping[int, dict[Span, Series]], profile: Table) -> bytes:
+    return page_with({"overview": overview, "ranks": ranks, "profile": profile}, "page.html", _SCRIPTS)
+
+
+def page_with(content: object, template: str, scripts: Sequence[str]) -> bytes:
+    """A page that holds its data, and makes no request."""
     # Escape "<", so that no text of the user's can close the script element that holds the data.
-    content = msgspec.json.encode({"overview": overview, "ranks": ranks, "profile": profile})
-    return _page(content.decode().replace("<", "\\u003c"), connect="'none'")
+    return _page(msgspec.json.encode(content).decode().replace("<", "\\u003c"), template, scripts, connect="'none'")
 
 
-def _page(content: str, *, connect: str) -> bytes:
-    style, script = _phase_colours() + _asset("page.css"), '"use strict";\n' + "".join(map(_asset, _SCRIPTS))
+def _page(content: str, template: str, scripts: Sequence[str], *, connect: str) -> bytes:
+    style = _phase_colours() + _asset("page.css") + _asset("attempts.css")
+    script = '"use strict";\n' + "".join(map(_asset, scripts))
     policy = (
         f"default-src 'none'; img-src data:; base-uri 'none'; form-action 'none'; connect-src {connect}; "
         f"style-src {_digest(style)}; script-src {_digest(script)}"
     )
-    return _asset("page.html").format(policy=policy, style=style, script=script, content=content).encode()
+    return _asset(template).format(policy=policy, style=style, script=script, content=content).encode()
 
 
 def _phase_colours() -> str:

@@ -1,4 +1,4 @@
-"""Print a link to the page of a live job or of a saved run."""
+"""Print a link to the page of a live job, of a saved run, or of a folder of runs."""
 
 import argparse
 import sys
@@ -6,6 +6,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from rankwatch.base.errors import InputError
+from rankwatch.cli.listing import add_users_argument
 from rankwatch.cli.live import add_url_argument, find_hub
 
 MAX_PORT = 65535
@@ -21,10 +22,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="RUN",
         type=Path,
         nargs="?",
-        help="a run folder, or the folder above it for its newest run (default: the live job)",
+        help="a run folder, or the folder above it for the list of runs and nodes (default: the live job)",
     )
     add_url_argument(parser)
     parser.add_argument("--port", type=_port, help="the port on which to serve RUN (default: any free one)")
+    add_users_argument(parser)
 
 
 def execute(options: argparse.Namespace) -> int:
@@ -38,22 +40,24 @@ def execute(options: argparse.Namespace) -> int:
     elif options.url is not None:
         raise InputError("give RUN for a saved run or --url for a live job, but not both")
     else:
-        _open_saved(options.run, options.port)
+        _open_saved(options.run, options.port, all_users=options.all_users)
     return 0
 
 
-def _open_saved(path: Path, port: int | None) -> None:
-    from rankwatch.cli import saved_page
-    from rankwatch.cli.html_report import page_of
-    from rankwatch.readers.saved_advice import advice_of
-    from rankwatch.runs.run_folder import open_run
+def _open_saved(path: Path, port: int | None, *, all_users: bool) -> None:
+    from rankwatch.cli import runs_page, saved_page
+    from rankwatch.runs.run_folder import MANIFEST
 
-    run = open_run(path)
-    page = page_of(run, advice_of(run))
-    if port is not None or sys.stdout.isatty():
-        saved_page.serve(page, port or 0)
-    else:  # A script that reads the link waits for this command to end.
-        saved_page.write_private(page)
+    is_served = port is not None or sys.stdout.isatty()  # A script that reads the link waits for this command to end.
+    if path.is_dir() and not (path / MANIFEST).exists():
+        if is_served:
+            runs_page.serve(path, port or 0, all_users=all_users)
+        else:
+            runs_page.write_private(path, all_users=all_users)
+    elif is_served:
+        saved_page.serve(runs_page.launch_page(path), port or 0)
+    else:
+        saved_page.write_private(runs_page.launch_page(path))
 
 
 def _port(text: str) -> int:

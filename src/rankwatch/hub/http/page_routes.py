@@ -14,6 +14,7 @@ from rankwatch.hub.hub import Hub
 from rankwatch.schema.overview import OVERVIEW_ROUTE, RANK_ROUTE
 from rankwatch.schema.status import JobPhase
 from rankwatch.views.curves import charts_of
+from rankwatch.views.history import for_launch_page
 from rankwatch.views.overview import overview_of
 from rankwatch.views.page import live_page
 from rankwatch.views.pause import show_waiting
@@ -54,6 +55,7 @@ class _Overviews:
             advice=hub.advice.current(),
         )
         overview = replace(overview, profile=profile, figures=charts_of(job.curves.saved(job.rank_records)))
+        overview = replace(overview, history=for_launch_page(hub.run_facts().summary))
         self.updated_at, self.plain = status.updated_at, msgspec.json.encode(overview)
         self.packed = gzip.compress(self.plain, compresslevel=1)
         self._stale_at, self._urgent = began + max(FRESH_SECONDS, (time.thread_time() - worked) / BUSY_RATIO), urgent

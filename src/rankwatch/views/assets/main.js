@@ -45,6 +45,7 @@ function draw() {
   byId("verdict").className = verdict.tone;
   drawEnd(overview);
   drawFindings(overview);
+  drawAttempts(overview);
   drawAdvice(overview);
   byId("starting").hidden = status.steps > 0;
   fill(byId("starting"), `${whole(ranks.length)} of ${status.world_size ? whole(status.world_size) : "the"} ranks have reported, and none has ended a step.`);
