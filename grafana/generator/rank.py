@@ -41,6 +41,7 @@ def build() -> Dashboard:
         ],
         compared[:FIRST_LINE_PANELS],
         *(compared[at : at + LINE_PANELS] for at in range(FIRST_LINE_PANELS, len(compared), LINE_PANELS)),
+        [_figure("This rank's loss", "loss"), _figure("This rank's gradient norm", "gradient_norm")],
         [
             lines(
                 "The node's memory",
@@ -63,6 +64,11 @@ def build() -> Dashboard:
         ],
     ]
     return board("rank", "Rank and node", __doc__, series, variables, layout)
+
+
+def _figure(title: str, metric: str) -> Panel:
+    queries = {"{{who}}": named(series(metric, NODE, RANK)), "median": f"quantile(0.5, {series(metric)})"}
+    return lines(title, "The median is of all ranks that have one.", "short", queries, floor=None)
 
 
 def _against_peers(title: str, phases: str, about: str) -> Panel:

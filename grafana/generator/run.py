@@ -42,7 +42,18 @@ def build() -> Dashboard:
                 "Samples a second", "Each is counted once, however many ranks share it.", "short", {"samples": samples}
             ),
             lines("Tokens a second", "Empty unless the job's tokens are counted.", "short", {"tokens": tokens}),
+            lines(
+                "Logged values",
+                "What the script passes to `rankwatch.log()`, as the mean over ranks.",
+                "short",
+                {"{{name}}": counted_once("avg by (name)", lambda *more: series("value", *more))},
+                floor=None,
+            ),
+        ],
+        [
             lines("Step time", "Quantiles, from buckets that are about a quarter apart.", "s", quantiles),
+            _over_ranks("Loss", "loss", "Each rank's, as the script would log it."),
+            _over_ranks("Gradient norm", "gradient_norm", "Before clipping. Empty unless the script computes it."),
         ],
         [
             stacked(
@@ -100,6 +111,15 @@ def _network() -> list[Panel]:
             {"{{collective}}": f"{moved} / on () group_left () max({series('ranks_expected')})"},
         ),
     ]
+
+
+def _over_ranks(title: str, metric: str, about: str) -> Panel:
+    queries = {
+        "mean": counted_once("avg", lambda *more: series(metric, *more)),
+        "highest": f"max({series(metric)})",
+        "lowest": f"min({series(metric)})",
+    }
+    return lines(title, f"{about} Ranks are read a few steps apart.", "short", queries, floor=None)
 
 
 def _possible_speedup() -> Panel:

@@ -38,7 +38,8 @@ def scrapes(world_size):
             for number in range(first, first + 8):
                 late = number == culprit
                 steps = [record(now, forward=0.6, data=0.3 * late, wait=0.4 - 0.3 * late)]
-                ranks.append(rank(number, world_size, steps, gpu=number % 8, trainer=Usage(now, GIB)))
+                figures = {"loss": 2.0 + 8 * late, "gradient_norm": 0.5, "value/reward": -1.0 * late}
+                ranks.append(rank(number, world_size, steps, figures=figures, gpu=number % 8, trainer=Usage(now, GIB)))
                 gpus.append(GpuReading(index=number % 8, uuid=str(number), temperature_celsius=90 if late else 60))
             memory = NodeMemory(available_bytes=54 * GIB, limit_bytes=64 * GIB)
             job.apply(node(*ranks, name=f"node-{first // 8}", gpus=tuple(gpus), memory=memory), now)
@@ -123,6 +124,16 @@ def test_a_rank_against_its_peers(view, size):
     assert one.panel("A step of this rank")["data"] == pytest.approx(0.3)
     assert whole.panel("A step of this rank")["data"] == pytest.approx(0.3 / 8)
     assert whole.panel("The node's memory") == {"trainer": 8 * GIB, "all in use": 10 * GIB, "limit": 64 * GIB}
+
+
+def test_the_loss_counts_each_rank_once(view, size):
+    run, culprit = view("run"), CULPRITS[size]
+    assert run.panel("Loss") == pytest.approx({"mean": 2 + 8 / size, "highest": 10, "lowest": 2})
+    assert run.panel("Gradient norm") == {"mean": 0.5, "highest": 0.5, "lowest": 0.5}
+    assert run.panel("Logged values") == pytest.approx({"reward": -1 / size})
+    one, who = view("rank", node=f"node-{culprit // 8}", rank=str(culprit)), f"node-{culprit // 8} rank {culprit}"
+    assert one.panel("This rank's loss") == {who: 10, "median": 2}
+    assert one.panel("This rank's gradient norm") == {who: 0.5, "median": 0.5}
 
 
 def test_the_hot_gpu_is_among_those_shown(view, size):
