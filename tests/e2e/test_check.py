@@ -56,6 +56,18 @@ def test_it_goes_on_when_rank_0_hangs_in_an_all_reduce(jobs, tmp_path):
     assert others[0].said("--exclude=node-0")
 
 
+def test_it_ends_when_the_node_with_the_store_freezes(jobs, tmp_path):
+    freeze = patched(
+        tmp_path, "import torch.distributed as d, time; d.all_reduce = lambda *_: (open('now', 'w'), time.sleep(99))"
+    )
+    with switched_hosts(3) as hosts:
+        first, *others = start(jobs, hosts, "--timeout=5", env=lambda host: {} if host.number else freeze)
+        first.until((first.folder / "now").exists, "the first all-reduce")
+        first.kill(how=signal.SIGSTOP)
+        for job in others:
+            assert found(job.finish(status=1)) == [("node_lost", ["node-0"], [])]
+
+
 def test_wrong_sums_and_a_faulty_gpu_on_one_node(jobs, tmp_path, nvml_library):
     cards = [nvml.h100(0), nvml.h100(1, clock_reasons=0x40, sm_mhz=345)]
     gpus = nvml.play(nvml_library, tmp_path / "gpus", cards) | {"RANKWATCH_GPUS": "0,1", "RANKWATCH_NODE": "alone"}

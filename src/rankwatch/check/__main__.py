@@ -3,6 +3,7 @@
 import argparse
 import math
 import os
+import shlex
 import sys
 import time
 from contextlib import suppress
@@ -146,7 +147,7 @@ class _Check:
         lines = [block(heading if verdict.findings else f"{heading}, and found nothing wrong", verdict.rows)]
         lines += [finding_block(finding, None) for finding in verdict.findings]
         if verdict.exclude:
-            lines.append(line(f"start the job with --exclude={','.join(verdict.exclude)}"))
+            lines.append(line(f"start the job with --exclude={shlex.quote(','.join(verdict.exclude))}"))
         print("\n".join(lines), flush=True)
 
     def _save(self, verdict: Verdict) -> bool:

@@ -123,6 +123,7 @@ def test_its_cost_and_its_end():
     assert finding.slowdown_ratio == pytest.approx(0.6 / 0.22, rel=0.3)
     assert "it sends to n2 at " in dict(finding.details)["link"]
     assert ring.mend().run(15).warnings() == [named(1, "resolved")]
+    assert ring.runner.findings.all[0].summary == finding.summary
 
 
 def test_the_receiver_is_not_named_while_its_reading_is_older_than_the_senders_fault():

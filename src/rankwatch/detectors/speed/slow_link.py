@@ -165,6 +165,8 @@ def _with_errors(job: Job, reports: dict[str, NodeReport], earlier: dict[str, Fi
 
 
 def _finding(job: Job, report: NodeReport, suspect: _Suspect, lost_ratio: float, before: Finding | None) -> Finding:
+    if before is not None and lost_ratio < before.evidence["lost_ratio"]:
+        return before  # While the link recovers, the finding keeps the figures of the fault.
     records = job.peer_groups.by_node[report.node]
     ranks = tuple(record.rank for record in records)
     evidence: dict[str, Any] = {"lost_ratio": lost_ratio, "links": [link.whole() for link in report.links]}
