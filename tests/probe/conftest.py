@@ -70,13 +70,13 @@ class Watched:
 def watch(monkeypatch):
     """Starts a probe whose patches are undone after the test."""
     time = VirtualTime()
-    bracket = Hook.bracket
+    put_in_place = Hook.replace
 
     def undoable(hook, owner, name, *arguments):
         monkeypatch.setattr(owner, name, vars(owner).get(name) or getattr(owner, name))
-        bracket(hook, owner, name, *arguments)
+        put_in_place(hook, owner, name, *arguments)
 
-    monkeypatch.setattr(Hook, "bracket", undoable)
+    monkeypatch.setattr(Hook, "replace", undoable)
     for hooks in ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks"):
         monkeypatch.setattr(import_module("torch.optim.optimizer"), hooks, OrderedDict())
     for module in (clock, device_clock):

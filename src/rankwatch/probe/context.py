@@ -30,6 +30,7 @@ from rankwatch.probe.identity.setup import Survey
 from rankwatch.probe.identity.topology import Topology
 from rankwatch.probe.imports import ImportWatcher
 from rankwatch.probe.slot import SlotWriter
+from rankwatch.probe.timing.device_clock import DeviceClock
 from rankwatch.probe.timing.inputs import Inputs
 from rankwatch.probe.timing.timeline import Timeline
 from rankwatch.probe.traffic import Traffic
@@ -86,6 +87,9 @@ class HookContext:
         self.on_fork: list[Callable[[], object]] = []  # Called in the forked child of a rank, after `reset`.
         self.on_close: list[Callable[[bool], object]] = []  # Called at exit, with whether the rank has failed.
         self.background_tasks: list[Callable[[], object]] = []  # Called about twice a second, on the probe's thread.
+        self.on_device_clock: list[Callable[[DeviceClock], object]] = []  # Called as the GPU's clock takes over.
+        # Each gives the number of the next step that a hook must see. Those before it may skip it: see `routine.py`.
+        self.full_steps: list[Callable[[], float]] = []
         # The section hook and the profiler hook tell each other these.
         self.open_sections: Callable[[], list[str]] = list  # Their names, outermost first.
         self.profile_ranges: Ranges | None = None  # Set while a profile is being taken.
@@ -144,6 +148,14 @@ class HookContext:
         lines = tuple(sorted(set(loop.data_lines).difference(removed).union(added)))[:MAX_DATA_LINES]
         if lines != loop.data_lines:
             self.update_info(loop=replace(loop, data_lines=lines))
+
+    def update_reducing_groups(self) -> None:
+        """Write the sequence numbers of the groups on which DDP has just launched its reductions, from C++."""
+        for gradients in self.traffic.expected:
+            if (group := gradients.group()) is not None:
+                self.groups.update(group)
+        if self.groups.has_news:
+            self.groups.discover()
 
     def say_once(self, event: str, message: str) -> None:
         """Print a line once on this node, however many ranks report the same `event`."""

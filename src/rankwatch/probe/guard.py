@@ -63,7 +63,6 @@ class Hook:
         """
         original = getattr(owner, name)
 
-        @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling() or not self.on:
                 return original(*args, **kwargs)
@@ -84,7 +83,29 @@ class Hook:
                 except Exception as error:
                     self.fail(error)
 
+        self.replace(owner, name, wrapper, disguise)
+
+    def replace(
+        self,
+        owner: object,
+        name: str,
+        wrapper: Callable[..., Any],
+        disguise: Callable[[Any, Any], object] | None = None,
+    ) -> None:
+        """Put a wrapper that guards itself in place of `owner.name`. That saves the calls that `bracket` makes.
+
+        Like `bracket`'s, it must do nothing while Dynamo traces it or the hook is off, and pass its errors to `fail`.
+        """
+        original = getattr(owner, name)
+        functools.update_wrapper(wrapper, original)
         setattr(owner, name, disguise(wrapper, original) if disguise else wrapper)
+
+
+def without_brackets(function: Any) -> Any:
+    """The function inside the wrappers that `bracket` has put around it."""
+    while getattr(function, "__globals__", None) is globals():
+        function = function.__wrapped__
+    return function
 
 
 def is_in_handler(walk: Iterable[tuple[FrameType, int]], signals: Iterable[int]) -> bool:

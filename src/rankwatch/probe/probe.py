@@ -18,6 +18,7 @@ from rankwatch.probe.context import HookContext
 from rankwatch.probe.dynamo import hide_from_dynamo
 from rankwatch.probe.identity import launch
 from rankwatch.probe.identity.loop import LoopFinder
+from rankwatch.probe.routine import routine_of
 from rankwatch.probe.timing.device_clock import DeviceClock
 from rankwatch.schema.hub_files import HUB_PLAN
 from rankwatch.schema.rank import MAX_RANKS, BlindSpot
@@ -39,6 +40,7 @@ class Probe:
         for module in modules_with("install", "rankwatch.probe.hooks"):
             hook = context.new_hook(module.__name__.rpartition(".")[2])
             hook.guarded(module.install)(context, hook)
+        routine_of(context).install()
         context.new_hook("compile").guarded(hide_from_dynamo)()
         os.register_at_fork(after_in_child=self._after_fork)
 
@@ -159,6 +161,8 @@ class Probe:
                 clock.device = DeviceClock(
                     context.gpu, context.slot, clock.seconds, context.timeline.steps, context.report_blind_spot
                 )
+                for on_device_clock in context.on_device_clock:
+                    on_device_clock(clock.device)
             elif context.info.device is None:
                 context.update_info(device="cpu")
         for chore in context.chores:
@@ -184,6 +188,7 @@ class Probe:
     def _turn_off(self) -> None:
         for hook in self.hooks:
             hook.on = False
+        self.context.timeline.is_routine = False
         self.context.imports.stop()
 
     def _after_fork(self) -> None:

@@ -8,7 +8,7 @@ transfer may overlap with, from which the hub works out the bus bandwidth.
 from dataclasses import dataclass
 from threading import get_ident
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 from rankwatch.probe import cuda
 from rankwatch.probe.timing.timeline import Timeline
@@ -39,40 +39,46 @@ class Collective:
 
 
 BY_NAME = {name: Collective(name) for name in COLLECTIVES}
+_ALL_REDUCE_AT = BY_NAME["all_reduce"].at
 
 
-@dataclass
-class _Gradients:
+@dataclass(slots=True, eq=False)
+class Gradients:
     """What one DDP model reduces in a backward pass."""
 
+    model: ref[Any]
+    group: ref[Any]
+    ranks: int
     size: int = 0
-    ranks: int = 1
+    bus_bytes: float = 0.0
     measurement: int = BESIDE_BACKWARD
-    passes: int = 0
+    passes: int = 0  # Forward passes so far, up to `SETTLING_PASSES`.
 
 
 class Traffic:
-    __slots__ = ("_expected", "_gradients", "_timeline")
+    __slots__ = ("_gradients", "_timeline", "expected", "last")
 
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
-        self._gradients: WeakKeyDictionary[Any, _Gradients] = WeakKeyDictionary()
-        self._expected: dict[int, _Gradients] = {}  # Of the models that will reduce in the next backward pass.
+        self._gradients: WeakKeyDictionary[Any, Gradients] = WeakKeyDictionary()
+        self.expected: list[Gradients] = []  # Of the models that will reduce in the next backward pass.
+        self.last: Gradients | None = None  # Of the model that was called last.
 
-    def count_call(self, collective: Collective, args: tuple[Any, ...]) -> None:
-        """Count a call of a ProcessGroup's method, on any thread. `args` begin with the group."""
+    def count_call(self, collective: Collective, args: tuple[Any, ...], ranks: int, is_async: bool) -> int:
+        """Count a call of a ProcessGroup's method, on any thread, and return its bytes. `args` begin with the group."""
+        size: int
         try:
             tensors = args[collective.position]
             size = tensors[0].nbytes if type(tensors) is list and len(tensors) == 1 else size_of(tensors)
         except AttributeError:  # A list of lists, as in `all_gather`.
             size = size_of(tensors)
         except (IndexError, RuntimeError):  # Tensors passed by keyword, or sparse ones, which have no `nbytes`.
-            return
-        ranks = args[0].size()
+            return 0
         if collective.is_one_share:
             size *= ranks
-        overlaps = getattr(args[-1], "asyncOp", True) or (size >= LARGE_BYTES and self._is_aside())
+        overlaps = is_async or (size >= LARGE_BYTES and self._is_aside())
         self.count(collective, size, ranks, ASYNCHRONOUS if overlaps else BLOCKING)
+        return size
 
     def count(self, collective: Collective, size: int, ranks: int, measurement: int) -> None:
         try:
@@ -86,17 +92,22 @@ class Traffic:
     def expect_gradients(self, model: Any) -> None:
         """Note the forward pass of a DDP model that will reduce its gradients, from C++, where no hook sees it."""
         if (gradients := self._gradients.get(model)) is None:
-            gradients = self._gradients[model] = _Gradients()
+            group = model.process_group
+            gradients = self._gradients[model] = Gradients(ref(model), ref(group), group.size())
         if gradients.passes < SETTLING_PASSES:
             gradients.passes += 1
             _read_buckets(model, gradients)
-        self._expected[id(gradients)] = gradients
+        if gradients not in self.expected:
+            self.expected.append(gradients)
+        self.last = gradients
 
     def count_gradients(self) -> None:
         """Count DDP's buckets at the end of a backward pass. Several forward passes may have led to it."""
-        while self._expected:
-            gradients = self._expected.popitem()[1]
-            self.count(BY_NAME["all_reduce"], gradients.size, gradients.ranks, gradients.measurement)
+        clock, expected = self._timeline.clock, self.expected
+        while expected:
+            gradients = expected.pop()
+            clock.slot.live[_ALL_REDUCE_AT] += gradients.size
+            clock.counts[gradients.measurement] += gradients.bus_bytes
 
     def _is_aside(self) -> bool:
         """Whether the caller runs beside the training: on another thread, or on a side stream, as FSDP does."""
@@ -117,15 +128,16 @@ def size_of(tensors: Any) -> int:
         return 0
 
 
-def _read_buckets(model: Any, gradients: _Gradients) -> None:
+def _read_buckets(model: Any, gradients: Gradients) -> None:
     # A communication hook or a reducer in Python calls collectives that are counted like the script's own.
     if model._comm_hooks or model._use_python_reducer or model.logger is None:
-        gradients.size = 0
+        gradients.size = gradients.bus_bytes = 0
         return
     facts = model._get_ddp_logging_data()
-    gradients.size, gradients.ranks = facts.get("total_parameter_size_bytes", 0), model.process_group.size()
+    gradients.size = facts.get("total_parameter_size_bytes", 0)
     if "FP16_COMPRESS" in facts.get("comm_hook", ""):
         gradients.size = sum(2 * each.numel() for each in model._module_parameters if each.requires_grad)
+    gradients.bus_bytes = gradients.size * bus_factor("all_reduce", gradients.ranks)
     # The last bucket is sent when the backward pass is over, so a single one overlaps with nothing.
     buckets = facts.get("rebuilt_bucket_sizes") or facts.get("bucket_sizes", "")
     gradients.measurement = BESIDE_BACKWARD if "," in buckets else BLOCKING

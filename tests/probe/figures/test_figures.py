@@ -235,7 +235,7 @@ def test_short_steps_are_read_now_and_then_but_no_logged_value_is_missed(script)
         rankwatch.log(every=number, rare=number if number % 99 == 0 else None)
     curve = script.curve()
     assert all(step == value for step, value in curve.items())
-    assert list(curve)[:64] == list(range(1, 65)) and list(curve)[-2:] == [672, 688]
+    assert list(curve)[:32] == list(range(1, 33)) and list(curve)[-2:] == [640, 672]
     assert script.curve("value/every") == curve and script.latest("value/every") == 700
     assert list(script.curve("value/rare")) == list(range(99, 700, 99))
 

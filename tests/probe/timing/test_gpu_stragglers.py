@@ -49,7 +49,7 @@ def judge(world, watch):
                 all_reduce()
                 watched.device.item()
             watched.context.timeline.clock.device.read()
-            steps[number] = watched.change(watched.steps)
+            steps[number] = [max(each, 0.0) for each in watched.change(watched.steps)]  # A level may have fallen.
         assert steps[0][Column.SECONDS] == pytest.approx(steps[1][Column.SECONDS], rel=0.01)
         info = {"gpu_uuid": "a", "blind_spots": watched.context.info.blind_spots}
         reports = [

@@ -16,11 +16,13 @@ from rankwatch.probe.context import HookContext
 from rankwatch.probe.figures.step_loss import Factors, Pass, calling_site, loss_of
 from rankwatch.probe.figures.writer import FigureWriter
 from rankwatch.probe.timing.buckets import DATA, OPTIMIZER
+from rankwatch.probe.timing.strides import SHORT_STEP_SECONDS, next_multiple, stride_for
 from rankwatch.schema.figures import BUILT_IN, GRADIENT_NORM, LOSS, MAX_NAME_BYTES, MAX_VALUES
 
-MIN_SECONDS = 0.02  # Shorter steps are read only now and then, so that reading takes about a thousandth of the time.
+# Steps under `SHORT_STEP_SECONDS` are read only this often, since a reading takes some hundred microseconds.
+SHORT_STEPS_APART_SECONDS = 0.125
 RANK_STEPS_PER_SECOND = 4096  # A larger job reads fewer steps, so that the hub's work stays the same.
-STEPS_PER_STRIDE = 32  # The stride is at most this share of the steps so far, so that a short run has a whole curve.
+STEPS_PER_STRIDE = 16  # The stride is at most this share of the steps so far, so that a short run has a whole curve.
 MAX_PASSES = 1024  # A script with more passes in a step has no steps that the probe can see.
 _LOSS, _GRADIENT_NORM = BUILT_IN.index(LOSS), BUILT_IN.index(GRADIENT_NORM)
 
@@ -129,14 +131,12 @@ class Figures:
             self._outbox.fetch([tensor.detach() for tensor in tensors], lambda copies: then(*map(_value, copies)))
 
     def _choose_next(self, step: int, at: float) -> None:
-        """Ranks can't agree on steps without a collective. Each takes a power of two, so they share the multiples."""
-        seconds = max(MIN_SECONDS, self._context.info.world_size / RANK_STEPS_PER_SECOND)
         step_seconds = (at - self._read_at) / max(step - self._read_step, 1)
-        stride = 1
-        while stride * step_seconds < seconds and 2 * stride * STEPS_PER_STRIDE <= step:
-            stride *= 2
+        seconds = SHORT_STEPS_APART_SECONDS if step_seconds < SHORT_STEP_SECONDS else 0.0
+        seconds = max(seconds, self._context.info.world_size / RANK_STEPS_PER_SECOND)
+        stride = stride_for(seconds, step_seconds, step / STEPS_PER_STRIDE)
         self._read_step, self._read_at, self._writer.stride = step, at, stride
-        self._timeline.figures_at = (step // stride + 1) * stride
+        self._timeline.figures_at = next_multiple(step, stride)
 
     def _add_name(self, name: str) -> int | None:
         if not (name and name.isprintable()) or len(name.encode()) > MAX_NAME_BYTES:

@@ -123,7 +123,7 @@ class _Backward:
         self._queue_callback(self._on_own_end)
 
     def _begin_wait(self) -> None:
-        self._context.groups.refresh()
+        self._context.update_reducing_groups()
         self._resume = self._context.timeline.begin_wait(_REDUCTION) or self._resume
 
 

@@ -22,6 +22,7 @@ from rankwatch.probe.timing.batch_size import batch_size, is_traced
 from rankwatch.probe.timing.batches import graph_nodes
 from rankwatch.probe.timing.call_path import UNRELATED, CallPath, Place, Role, Statement
 from rankwatch.probe.timing.line_events import line_events
+from rankwatch.probe.timing.strides import next_multiple, stride_for
 from rankwatch.probe.timing.timeline import NEVER
 
 # An event costs about a microsecond. Between two forward passes, allow 1% of a step's time, and at least the minimum.
@@ -34,7 +35,10 @@ FIRST_SEARCH_EVENTS, SEARCH_EVENTS = 100_000, 2_000_000
 STACK_WALK_EVENTS = 100  # What it costs to walk the stack.
 MAX_MISSES = 3  # Searches that find no model, or steps that don't call it. Each search waits 4 times longer.
 MIN_STEP_SECONDS = 0.005  # Following costs some tens of microseconds a step, which is over 1% of a shorter one.
-REVIEW_STEPS = 8  # How often to look whether a job that isn't followed needs to be.
+REVIEW_STEPS, REVIEW_SECONDS = (
+    8,
+    0.125,
+)  # Whether to follow a job that isn't is decided again after the longer of these.
 PREPARING_SHARE = 0.1  # Follow a job with a `DataLoader` if this much of a step lies between the fetch and the model.
 
 _MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
@@ -135,7 +139,8 @@ class _Follower:
             self._context.report_data_lines(self._data_lines, before)
         has_called, self._has_called = self._has_called, False
         is_wanted = self._is_wanted(step_seconds)
-        timeline.review_at = timeline.steps + (1 if is_wanted else REVIEW_STEPS)
+        stride = max(stride_for(REVIEW_SECONDS, step_seconds or REVIEW_SECONDS), REVIEW_STEPS)
+        timeline.review_at = next_multiple(timeline.steps, 1 if is_wanted else stride)
         self._misses = 0 if has_called else self._misses + is_wanted
         is_intact = is_wanted and self.lines.is_intact()
         has_moved = self._misses >= (1 if is_intact else MAX_MISSES)  # The script has gone on to another loop.

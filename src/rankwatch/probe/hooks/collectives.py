@@ -1,21 +1,23 @@
 """Times waiting for other ranks, wherever it happens outside the end of a backward pass."""
 
 import sys
-from collections.abc import Callable
+from threading import get_ident
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.compiler import is_dynamo_compiling
 
 from rankwatch.probe import cuda
 from rankwatch.probe.context import HookContext
 from rankwatch.probe.guard import Hook
 from rankwatch.probe.hooks.disguises import NativeOnly, SameOperator
-from rankwatch.probe.timing.in_flight import InFlight
+from rankwatch.probe.timing.device_clock import DeviceClock
 from rankwatch.probe.timing.timeline import Resume
-from rankwatch.probe.traffic import BY_NAME
+from rankwatch.probe.traffic import BY_NAME, Collective
 from rankwatch.schema.phases import OPERATIONS
 from rankwatch.schema.rank import BlindSpot
+from rankwatch.schema.slot import Live
 
 # The methods of ProcessGroup for each operation. They vary between releases of torch.
 _METHODS = {
@@ -47,31 +49,32 @@ _METHODS = {
 # A script counts as polling once it has found a collective unfinished this many times in each of this many steps.
 # A single check before a `wait` hides no waiting, so it doesn't count.
 _POLLS_IN_A_STEP, _POLLING_STEPS = 3, 3
-_UNNAMED = OPERATIONS.index("a collective")
-
-_Call = tuple[Resume | None, tuple[Any, ...]]  # The phase to go back to, if the call began a wait, and its arguments.
+_UNNAMED, _ALL_REDUCE, _ALL_TO_ALL, _BARRIER = map(
+    OPERATIONS.index, ("a collective", "all_reduce", "all_to_all", "barrier")
+)
 
 
 def install(context: HookContext, hook: Hook) -> None:
     if not dist.is_available():
         return
-    waits = _Waits(context)
+    waits = _Waits(context, hook)
     # The call itself is timed because NCCL runs a synchronous collective on the current stream, with no Work.
     for operation, methods in _METHODS.items():
         for method in methods:
             if hasattr(dist.ProcessGroup, method):
-                hook.bracket(dist.ProcessGroup, method, waits.before_call(operation), waits.after_call, NativeOnly)
-    hook.bracket(dist.ProcessGroup, "_end_coalescing", waits.before_handle, waits.after_call, NativeOnly)
-    hook.bracket(dist.Work, "wait", waits.before_handle, waits.after_handle, NativeOnly)
-    hook.bracket(dist.Reducer, "prepare_for_backward", waits.before_reduction)
+                waits.wrap_call(dist.ProcessGroup, method, operation, BY_NAME.get(operation), NativeOnly)
+    waits.wrap_call(dist.ProcessGroup, "_end_coalescing", None, None, NativeOnly)
+    waits.wrap_wait()
+    context.on_device_clock.append(hook.guarded(waits.see_device_clock))
+    context.background_tasks.append(hook.guarded(lambda: context.groups.refresh()))
     hook.bracket(torch._C.Future, "wait", waits.before_work, waits.after)
     for name in ("wait", "get"):  # Scripts build barriers of their own from these.
         hook.bracket(dist.Store, name, waits.before_work, waits.after, NativeOnly)
     hook.bracket(dist.Work, "is_completed", lambda *_: True, waits.after_poll, NativeOnly)
     hook.bracket(torch._C.Future, "done", lambda *_: True, waits.after_poll)
     # DDP broadcasts its buffers and verifies its parameters from C++, which bypasses the methods above.
-    hook.bracket(dist, "_broadcast_coalesced", waits.before_call("broadcast"), waits.after_call)
-    hook.bracket(dist, "_verify_params_across_processes", waits.before_call("broadcast", sized=False), waits.after_call)
+    waits.wrap_call(dist, "_broadcast_coalesced", "broadcast", BY_NAME["broadcast"])
+    waits.wrap_call(dist, "_verify_params_across_processes", "broadcast", None)
     # DTensor waits in this operator, whether it is eager or compiled.
     wait_tensor = torch.ops._c10d_functional.wait_tensor
     for operator in (wait_tensor, wait_tensor.default):
@@ -89,55 +92,130 @@ def install(context: HookContext, hook: Hook) -> None:
 
 
 class _Waits:
-    def __init__(self, context: HookContext) -> None:
-        self._context = context
+    def __init__(self, context: HookContext, hook: Hook) -> None:
+        self._context, self._hook = context, hook
         self._last_operation = _UNNAMED
+        self._seen = (-1, 0, 0)  # The step, the bucket and the bytes of the last all-reduce that the checks saw.
         self._polled_step = self._misses = self._polling_steps = 0
+        self._sees_reducer = False
         self._side_streams: set[Any] = set()  # Those that have run a collective. Torch has a fixed pool of streams.
 
-    def before_call(self, operation: str, *, sized: bool = True) -> Callable[[tuple[Any, ...], object], _Call | None]:
-        index, is_transfer = OPERATIONS.index(operation), operation in ("send", "recv")
-        collective = BY_NAME.get(operation) if sized else None
+    def wrap_call(
+        self, owner: object, name: str, operation: str | None, collective: Collective | None, disguise: Any = None
+    ) -> None:
+        """Count and time a function that launches a collective on the group that is its first argument.
 
-        def before(args: tuple[Any, ...], _kwargs: object) -> _Call | None:
-            if collective is not None:
-                self._context.traffic.count_call(collective, args)
-            if not self._context.timeline.is_training_flow():
-                return None
-            self._last_operation = index
-            if is_transfer and args[1:] and args[1] and args[1][0].is_cpu:
-                self._context.groups.distrust(args[0])
-            if operation == "all_reduce":
-                self._context.checks.see_all_reduce(args)
-            elif operation == "all_to_all":
-                self._context.checks.see_all_to_all()
-            if is_transfer and not self._context.timeline.steps:
-                self._context.topology.see_transfer(operation)
-            return self._context.timeline.begin_wait(index), args
+        With no `operation`, it launches those that were called last. A step may make thousands of these calls, so the
+        wrapper guards itself, and calls few other functions.
+        """
+        original, context, hook = getattr(owner, name), self._context, self._hook
+        index, is_exchange = OPERATIONS.index(operation or ""), operation in ("send", "recv", "all_to_all")
 
-        return before
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling() or not hook.on or not args:
+                return original(*args, **kwargs)
+            timeline, resume, result = context.timeline, None, None
+            device = timeline.clock.device
+            try:
+                is_async, size = getattr(args[-1], "asyncOp", None), 0  # Sends and receives have no options.
+                if collective is not None:
+                    known = context.groups.known.get(id(args[0]))
+                    ranks = args[0].size() if known is None else known.ranks
+                    size = context.traffic.count_call(collective, args, ranks, is_async is not False)
+                if is_ours := get_ident() == timeline.thread or timeline.is_training_flow():
+                    if is_exchange:
+                        self._see_exchange(index, args)
+                    elif index == _ALL_REDUCE and (seen := (timeline.steps, timeline.clock.bucket, size)) != self._seen:
+                        self._seen = seen  # The checks would learn nothing from another like it.
+                        context.checks.see_all_reduce(args)
+                    self._last_operation = waits_in = index or self._last_operation
+                    waits = device is None or self._holds_up(device, index, is_async)
+                    resume = timeline.begin_wait(waits_in) if waits else None
+                    is_shown = not waits and timeline.begin_launch(waits_in)
+            except Exception as error:
+                hook.fail(error)
+                is_ours = False
+            try:
+                result = original(*args, **kwargs)
+                return result
+            finally:
+                if is_ours:
+                    try:
+                        if device is not None and device.in_flight is not None:
+                            self._note_stream(device)
+                            # Older releases of torch return a Work from a synchronous call too.
+                            if isinstance(result, dist.Work) and is_async is not False:
+                                device.in_flight.add(result)
+                        if resume is not None:
+                            timeline.end_wait(resume)
+                        elif is_shown:
+                            timeline.slot.live[Live.OPERATION] = 0
+                        context.groups.update(args[0])
+                    except Exception as error:
+                        hook.fail(error)
 
-    def after_call(self, call: _Call, result: object) -> None:
-        resume, args = call
-        in_flight = self._note_stream()
-        # Older releases of torch return a Work from a synchronous call too, and wait for it at once.
-        if in_flight is not None and isinstance(result, dist.Work) and getattr(args[-1], "asyncOp", True):
-            in_flight.add(result)
-        if resume is not None:
-            self._context.timeline.end_wait(resume)
-        self._context.groups.refresh()
+        hook.replace(owner, name, call, disguise)
 
-    def before_handle(self, args: tuple[Any, ...], kwargs: object) -> _Call | None:
-        return (self.before_work(args, kwargs), args) if self._context.timeline.is_training_flow() else None
+    def wrap_wait(self) -> None:
+        """Time `Work.wait`, which is called as often as the functions above."""
+        original, context, hook = dist.Work.wait, self._context, self._hook
 
-    def after_handle(self, call: _Call, _result: object) -> None:
-        resume, args = call
-        if (in_flight := self._note_stream()) is not None:
-            in_flight.remove(args[0])
-        if resume is not None:
-            self._context.timeline.end_wait(resume)
+        def wait(work: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling() or not hook.on:
+                return original(work, *args, **kwargs)
+            timeline, resume = context.timeline, None
+            try:
+                if context.info.world_size > 1:
+                    resume = timeline.begin_wait(self._last_operation)
+            except Exception as error:
+                hook.fail(error)
+            try:
+                return original(work, *args, **kwargs)
+            finally:
+                try:
+                    if (device := timeline.clock.device) is not None and timeline.is_training_flow():
+                        self._note_stream(device)
+                        if device.in_flight is not None:
+                            device.in_flight.remove(work)
+                    if resume is not None:
+                        timeline.end_wait(resume)
+                except Exception as error:
+                    hook.fail(error)
 
-    def before_reduction(self, _args: object, _kwargs: object) -> None:
+        hook.replace(dist.Work, "wait", wait, NativeOnly)
+
+    def _see_exchange(self, index: int, args: tuple[Any, ...]) -> None:
+        context = self._context
+        if index == _ALL_TO_ALL:
+            context.checks.see_all_to_all()
+            return
+        if args[1:] and args[1] and args[1][0].is_cpu:
+            context.groups.distrust(args[0])
+        if not context.timeline.steps:
+            context.topology.see_transfer(OPERATIONS[index])
+
+    def _holds_up(self, device: DeviceClock, index: int, is_async: bool | None) -> bool:
+        """Whether a launch can keep the compute stream waiting. If not, it isn't worth two CUDA events."""
+        if device.in_flight is not None:  # This is the last chance for an event.
+            return True
+        is_aside = self._note_stream(device)
+        return is_async is None or index == _BARRIER or not (is_async or is_aside)
+
+    def _note_stream(self, device: DeviceClock) -> bool:
+        """Note that the current stream waits for a collective, and return whether it is a side stream."""
+        if (stream := cuda.current_stream(device.index)) == device.stream or cuda.is_capturing():
+            return False
+        self._side_streams.add(stream)
+        if device.in_flight is not None:
+            device.in_flight.add_untracked()
+        return True
+
+    def see_device_clock(self, device: DeviceClock) -> None:
+        if device.in_flight is not None and not self._sees_reducer:
+            self._sees_reducer = True
+            self._hook.bracket(dist.Reducer, "prepare_for_backward", self._before_reduction)
+
+    def _before_reduction(self, _args: object, _kwargs: object) -> None:
         """DDP's forward pass has ended. Its backward pass will launch collectives from C++, where no hook sees them."""
         timeline = self._context.timeline
         device = timeline.clock.device
@@ -145,21 +223,11 @@ class _Waits:
             timeline.resume(timeline.here())  # Records the last event before them.
             device.in_flight.add_untracked()
 
-    def _note_stream(self) -> InFlight | None:
-        """Note that the current stream waits for a collective. Returns the collectives in flight, if they matter."""
-        device = self._context.timeline.clock.device
-        if device is None:
-            return None
-        if (stream := cuda.current_stream(device.index)) != device.stream and not cuda.is_capturing():
-            self._side_streams.add(stream)
-            if device.in_flight is not None:
-                device.in_flight.add_untracked()
-        return device.in_flight
-
     def before_work(self, _args: object, _kwargs: object) -> Resume | None:
         return self._context.timeline.begin_wait(self._last_operation) if self._context.info.world_size > 1 else None
 
     def before_group(self, _args: object, _kwargs: object) -> Resume | None:
+        self._context.groups.has_news = True
         return self._context.timeline.begin_wait(OPERATIONS.index("init_process_group"))
 
     def before_tensor(self, _args: object, _kwargs: object) -> Resume | None:
@@ -168,10 +236,7 @@ class _Waits:
         device = self._context.timeline.clock.device
         if device is not None and device.in_flight is not None:
             device.in_flight.add_untracked()  # Functional collectives are launched where no hook sees them.
-        resume = self._context.timeline.begin_wait(_UNNAMED)
-        if resume is not None:
-            self._context.groups.refresh()
-        return resume
+        return self._context.timeline.begin_wait(_UNNAMED)
 
     def before_stream(self, args: tuple[Any, ...], _kwargs: object) -> Resume | None:
         device = self._context.timeline.clock.device

@@ -1,4 +1,4 @@
-"""Counts the bytes of functional collectives, which DTensor, tensor parallelism and compiled code use.
+"""Counts functional collectives, which DTensor, tensor parallelism and compiled code use, and their bytes.
 
 They reach the process group from C++, so the wrappers of its methods don't see them.
 """
@@ -31,21 +31,28 @@ def install(context: HookContext, hook: Hook) -> None:
     if not dist.is_available():
         return
 
-    def counter(name: str) -> Callable[[tuple[Any, ...], dict[str, Any]], None]:
+    def counter(name: str) -> Callable[[tuple[Any, ...], dict[str, Any]], Any]:
         collective = BY_NAME[name]
 
-        def count(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            if args and _moves_data(args[0]) and (ranks := _size_of_group(kwargs.get("group_name", args[-1]))):
-                size = size_of(args[0]) * (ranks if name == "all_gather" else 1)
-                context.traffic.count(collective, size, ranks, ASYNCHRONOUS)
+        def count(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            if not (args and _moves_data(args[0])) or (group := _group(kwargs.get("group_name", args[-1]))) is None:
+                return None
+            ranks = group.size()
+            size = size_of(args[0]) * (ranks if name == "all_gather" else 1)
+            context.traffic.count(collective, size, ranks, ASYNCHRONOUS)
+            return group
 
         return count
+
+    def update_sequence(group: Any, _result: object) -> None:
+        if context.timeline.is_training_flow():
+            context.groups.update(group)
 
     for name, operators in _OPERATORS.items():
         for operator in operators:
             if (packet := getattr(torch.ops._c10d_functional, operator, None)) is not None:
                 for entry in (packet, packet.default):  # Eager code calls the first, and compiled code the second.
-                    hook.bracket(entry, "_op", counter(name), None, SameOperator)
+                    hook.bracket(entry, "_op", counter(name), update_sequence, SameOperator)
 
 
 def _moves_data(tensors: Any) -> bool:
@@ -60,11 +67,11 @@ def _moves_data(tensors: Any) -> bool:
     return not (torch._C._len_torch_dispatch_stack() or torch._C._is_torch_function_mode_enabled())
 
 
-def _size_of_group(group: Any) -> int:
-    """The size of a group that is given as itself or by name, or 0 if there is none. The operator then raises."""
+def _group(group: Any) -> Any:
+    """The group that is given as itself or by name, or None if there is none. The operator then raises."""
     if isinstance(group, str):
         try:
             group = torch._C._distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
         except RuntimeError:
-            return 0
-    return int(group.size()) if isinstance(group, dist.ProcessGroup) else 0
+            return None
+    return group if isinstance(group, dist.ProcessGroup) else None

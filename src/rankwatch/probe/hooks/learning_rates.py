@@ -37,6 +37,18 @@ class LearningRates:
                 rate = group.get("lr")
                 rates[position] = rate if type(rate) is float else self._unusual_rate(rate)
 
+    def read_update(self, groups: list[dict[str, Any]]) -> None:
+        """Read an update that is a single call. Most have the same groups as the last, with floats for rates."""
+        if len(groups) == len(shown := self._shown) and groups and id(groups[0]) == shown[0]:
+            rates = self._context.timeline.rates
+            for number, group in enumerate(groups):
+                if type(rate := group.get("lr")) is not float or (position := self._positions[number]) == MAX_RATES:
+                    break
+                rates[position] = rate
+            else:
+                return
+        self.read(groups, True)
+
     def _unusual_rate(self, rate: Any) -> Any:
         """Read a learning rate that isn't a float, without waiting for the GPU. It is NaN if it can't be read."""
         if not isinstance(rate, torch.Tensor):

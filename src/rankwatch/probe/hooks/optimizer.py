@@ -17,6 +17,7 @@ from rankwatch.probe.context import HookContext
 from rankwatch.probe.dynamo import run_uncompiled
 from rankwatch.probe.guard import Hook
 from rankwatch.probe.hooks.learning_rates import LearningRates
+from rankwatch.probe.routine import routine_of
 from rankwatch.probe.timing.buckets import BACKWARD, EVAL, OPTIMIZER
 from rankwatch.probe.timing.timeline import STEP_WRAPPER, Resume, Timeline, optimizer_depth
 from rankwatch.probe.timing.updates import Updates
@@ -26,8 +27,9 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 def install(context: HookContext, hook: Hook) -> None:
     hooks = _Optimizers(context, hook)
-    register_optimizer_step_pre_hook(hook.guarded(hooks.before))
-    register_optimizer_step_post_hook(hook.guarded(hooks.after))
+    before, after = routine_of(context).around_optimizer(hook.guarded(hooks.before), hook.guarded(hooks.after))
+    register_optimizer_step_pre_hook(before)
+    register_optimizer_step_post_hook(after)
     hook.bracket(
         Optimizer, "_patch_step_function", lambda args, _: type(args[0]), lambda kind, _: _keep_hooks_eager(kind)
     )
@@ -81,7 +83,7 @@ class _Optimizers:
     """
 
     def __init__(self, context: HookContext, hook: Hook) -> None:
-        self._context = context
+        self._context, self._routine = context, routine_of(context)
         self._enter_closure = hook.guarded(lambda: context.timeline.return_to_script())
         self._leave_closure = hook.guarded(lambda: context.timeline.begin_optimizer())
         self._start(context.timeline)
@@ -100,7 +102,7 @@ class _Optimizers:
         if context.timeline is not self._timeline:
             self._start(context.timeline)
         timeline, main = self._timeline, self._main
-        clock = timeline.clock
+        clock, timeline.is_routine = timeline.clock, False
         if clock.bucket == EVAL or cuda.is_capturing():  # CUDA graph capture only records the step.
             return None
         if clock.bucket == OPTIMIZER:
@@ -143,6 +145,8 @@ class _Optimizers:
             self._make_main(optimizer, known)
         updates.end_call(known is self._main, resume is not None and resume[1] == BACKWARD)
         known.last_update, known.main_updates = updates.number, updates.main_updates
+        if resume is None and known is self._main:
+            self._routine.consider(optimizer, updates, known.rates.read_update)
 
     def _register(self, optimizer: Optimizer) -> _KnownOptimizer:
         """Name a new optimizer after its class. If the main one has been discarded, this one can become the main."""

@@ -51,6 +51,7 @@ def install(context: HookContext, hook: Hook) -> None:
     context.script_calls.enter_section = lambda name: (see_section(name), enter_section(name))
     context.on_close.append(hook.guarded(lambda _failed: notes_of(context).publish()))
     context.on_fork.append(script.reset)
+    context.full_steps.append(script.next_step)
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,10 @@ class _Script:
         self._steps: deque[Accumulation] = deque(maxlen=KEPT_STEPS)
         self._batch: tuple[tuple[int, ...], Padding | None] | None = None  # Its rows and positions, and its padding.
         self._padding_sums, self._padded_batches = [0.0, 0.0], 0
+
+    def next_step(self) -> int:
+        """The number of the next step to observe. It stays until that step's last backward pass has been summed up."""
+        return self._due + 1
 
     def after_build(self, loader: Any, _result: object) -> None:
         if isinstance(loader, Hashable):

@@ -1,8 +1,14 @@
-"""Keeps each process group's sequence number in the slot, since a stuck rank can't be asked for it."""
+"""Keeps each process group's sequence number in the slot, since a stuck rank can't be asked for it.
+
+A hook writes the number of the one group that it has seen a collective on. The probe's background thread writes all of
+them, for collectives that are launched from C++, where no hook sees them.
+"""
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
+from weakref import ref
 
 import torch
 import torch.distributed as dist
@@ -12,56 +18,91 @@ from rankwatch.schema.rank import UNCOUNTED, Group
 from rankwatch.schema.slot import MAX_GROUPS, SEQUENCES_AT
 
 
-class Groups:
-    """Tracks groups by name. A reference to a group would keep it alive after `destroy_process_group`."""
+@dataclass(slots=True)
+class KnownGroup:
+    group: ref[Any]  # A strong reference would keep it alive after `destroy_process_group`.
+    ranks: int
+    position: int = 0  # Of its sequence number in the slot, or 0 if it isn't counted.
+    device: torch.device | None = None  # The device whose backend has the number, if the group itself has none.
 
+
+class Groups:
     def __init__(self, slot: SlotWriter, on_change: Callable[[tuple[Group, ...]], None]) -> None:
         self._slot = slot
         self._on_change = on_change
-        self._known: list[Group] = []
-        self._positions: dict[str, int | None] = {}
-        self._devices: dict[str, torch.device | None] = {}  # The device whose backend has the number, if any.
+        self._counted: list[Group] = []
+        self._names: set[str] = set()
+        self.known: dict[int, KnownGroup] = {}  # By the group's id, for as long as it lives.
+        self.has_news = True  # Whether torch may have a group that isn't known yet.
+
+    def update(self, group: Any) -> None:
+        """Write one group's sequence number to the slot. Only the training flow may call this."""
+        known = self.known.get(id(group))
+        if known is None or self.has_news:
+            self.discover()
+            known = self.known.get(id(group)) or self._remember(group)
+        if known.position:
+            backend = group if known.device is None else group._get_backend(known.device)
+            self._slot.live[known.position] = backend._get_sequence_number_for_group()
 
     def refresh(self) -> None:
-        """Write every group's current sequence number to the slot."""
-        live = self._slot.live
+        """Write every known group's sequence number to the slot. Any thread may call this."""
+        for known in tuple(self.known.values()):
+            if known.position and (group := known.group()) is not None:
+                with suppress(RuntimeError):  # The group is being destroyed.
+                    sequence = _sequence(group, known.device)
+                    if position := known.position:
+                        self._slot.live[position] = sequence
+        if not self._names.issuperset(tuple(dist.distributed_c10d._world.pg_names.values())):
+            self.has_news = True
+
+    def discover(self) -> None:
+        """Add the groups that are new. A rank must report even those that it never uses, to show that it is behind."""
+        self.has_news, before = False, len(self._counted)
         for group, name in tuple(dist.distributed_c10d._world.pg_names.items()):
-            if name not in self._positions:
+            if name not in self._names:
                 self._add(group, name)
-            if (position := self._positions[name]) is not None:
-                live[position] = _sequence(group, self._devices[name])
+        if len(self._counted) > before:
+            self._on_change(tuple(self._counted))
 
     def distrust(self, group: Any) -> None:
         """Stop counting a group. Gloo counts sends and receives too, so after one the ranks' numbers differ."""
-        name = dist.distributed_c10d._world.pg_names.get(group, "")
-        if name not in self._positions:
-            self.refresh()
-        if (position := self._positions.get(name)) is not None:
-            self._slot.live[position], self._positions[name] = UNCOUNTED, None
+        self.update(group)
+        known = self.known[id(group)]
+        if position := known.position:
+            known.position, self._slot.live[position] = 0, UNCOUNTED
 
     def forget(self) -> None:
         """Forget all groups. With a new default group, torch starts their names and numbers again."""
-        if self._positions:
-            self._known.clear()
-            self._positions.clear()
+        self.has_news = True
+        for known in tuple(self.known.values()):
+            known.position = 0
+        if self._names:
+            self._counted.clear()
+            self._names.clear()
             self._on_change(())
 
+    def _remember(self, group: Any) -> KnownGroup:
+        key = id(group)
+        known = self.known[key] = KnownGroup(ref(group, lambda _: self.known.pop(key, None)), group.size())
+        return known
+
     def _add(self, group: Any, name: str) -> None:
-        self._positions[name] = None
-        if len(self._known) == MAX_GROUPS or group.size() < 2:
+        self._names.add(name)
+        known = self._remember(group)
+        if len(self._counted) == MAX_GROUPS or known.ranks < 2:
             return
         # In torch 2.6 a group with a backend for each device has no number of its own.
         for device in (None, *sorted(group._device_types, key=lambda device: device.type == "cpu")):
             with suppress(RuntimeError):  # Only gloo, NCCL, UCC and XCCL have sequence numbers.
-                _sequence(group, device)
-                self._devices[name] = device
+                sequence = _sequence(group, device)
                 break
         else:
             return
         members = dist.distributed_c10d._world.pg_group_ranks.get(group) or [0]
-        self._positions[name] = SEQUENCES_AT + len(self._known)
-        self._known.append(Group(f"{name}@{min(members)}", group.size(), _timeout_seconds(group)))
-        self._on_change(tuple(self._known))
+        known.device, known.position = device, SEQUENCES_AT + len(self._counted)
+        self._slot.live[known.position] = sequence
+        self._counted.append(Group(f"{name}@{min(members)}", known.ranks, _timeout_seconds(group)))
 
 
 def _sequence(group: Any, device: torch.device | None) -> int:

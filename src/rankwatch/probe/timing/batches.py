@@ -27,7 +27,7 @@ from rankwatch.schema.slot import Live
 
 MODEL_INPUT = 0  # The source of a batch that was first seen as a model's input. Any other source is a loader's id.
 _MAX_TRAINING_SOURCES = 64  # Some loops build a new loader for each epoch.
-_NOTHING: Size = (0, 0, 0)
+NOTHING: Size = (0, 0, 0)
 
 graph_nodes = torch._C._autograd._get_sequence_nr
 
@@ -55,21 +55,21 @@ class Batches:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self.source: int | None = None  # Where the current batch came from. None if there is no current batch.
-        self._step_size = _NOTHING  # The size of the batches that have trained the model in this step.
-        self._size: Size | None = None
+        self.step_size = NOTHING  # The size of the batches that have trained the model in this step.
+        self.size: Size | None = None
         self._grad_enabled = True
         self._nodes_at_fetch: int | None = None
         self._nodes_of_claimed = 0
-        self._backward_passes = self._empty_passes = 0  # In this step. An empty pass had no loader's batch.
-        self._ahead = _NOTHING  # The size of a batch that was fetched ahead of its step, and isn't counted yet.
+        self.backward_passes = self._empty_passes = 0  # In this step. An empty pass had no loader's batch.
+        self._ahead = NOTHING  # The size of a batch that was fetched ahead of its step, and isn't counted yet.
         self.last_claimed = MODEL_INPUT  # The last loader whose batch trained, once there is one.
         self._parked: dict[tuple[int, bool], _Parked] = {}
         self._training_sources: set[int] = set()
         self.will_sync = False  # Whether the next backward pass reduces gradients, which it doesn't under `no_sync`.
         self.synced_passes = 0  # Backward passes in this step that reduced gradients.
         self.first_synced_step = 0
-        self._steps = self.last_passes = 0
-        self._usual_passes = self._usual_unused = 0  # The last step's synced passes and unused batches.
+        self.steps = self.last_passes = 0
+        self.usual_passes = self._usual_unused = 0  # The last step's synced passes and unused batches.
         self._changes = self._changed_at = self._last_change = 0
         self._passes_before = self._unused_before = 0  # The totals of those two, up to their last change.
         self._trains_without_grad = False  # Whether the last loader's batch that trained was fetched under `no_grad`.
@@ -80,13 +80,13 @@ class Batches:
         self.wants_inputs = False  # Whether to set `input_size`.
         self.needs_inputs = False  # Whether such batches have trained the model.
         self.input_size: Size | None = None  # Of the last forward pass with gradients on.
-        self._inputs_size = _NOTHING  # The sum of those that a backward pass followed in this step.
+        self._inputs_size = NOTHING  # The sum of those that a backward pass followed in this step.
         self.tokens_per_sample: float | None = None  # Without padding, where a trainer shows that.
 
     def take(self, source: int, size: Size | None) -> bool:
         """Make a new batch the current one. Returns whether it looks like evaluation so far."""
         self.source = source
-        self._size = size
+        self.size = size
         self._grad_enabled = torch.is_grad_enabled()
         self._nodes_at_fetch = graph_nodes() if self._parked else None  # Only needed to judge parked batches.
         if source != MODEL_INPUT:
@@ -108,10 +108,10 @@ class Batches:
         parked.batches += 1
         if self._nodes_at_fetch is not None:
             parked.graph_nodes += graph_nodes() - self._nodes_at_fetch
-        if self._size is not None and self.source != MODEL_INPUT:
-            parked.samples += self._size[0]
-            parked.tokens += self._size[1]
-            parked.elements += self._size[2]
+        if self.size is not None and self.source != MODEL_INPUT:
+            parked.samples += self.size[0]
+            parked.tokens += self.size[1]
+            parked.elements += self.size[2]
         if self.has_rollout and self.source != MODEL_INPUT:
             self._clock.move(ROLLOUT, parked.rollout_bucket)
             self.has_rollout, parked.generated = False, True
@@ -119,8 +119,8 @@ class Batches:
 
     def count_input(self) -> None:
         """Count the model's current input now, because another batch's forward pass comes before the backward pass."""
-        if self.source == MODEL_INPUT and self._grad_enabled and self._size and not self._training_sources:
-            self._add(self._size)
+        if self.source == MODEL_INPUT and self._grad_enabled and self.size and not self._training_sources:
+            self._add(self.size)
 
     def park_overhead(self, source: int, *, exhausted: bool, is_new: bool) -> None:
         """Set aside the time that a loader took to start or to run out, which gave no batch."""
@@ -136,7 +136,7 @@ class Batches:
 
     def claim(self) -> None:
         """Count a backward pass, and count the current batch, if there is one, as training."""
-        self._backward_passes += 1
+        self.backward_passes += 1
         source = self.source
         if not source:  # None, or a model's input.
             self._empty_passes += 1
@@ -159,13 +159,13 @@ class Batches:
                 self._training_sources.clear()
             self._training_sources.add(source)
         # Where a loader feeds the loop, a model's input is a batch that was counted when it was fetched.
-        if self._size is not None and (source != MODEL_INPUT or not self._training_sources):
-            self._add(self._size)
+        if self.size is not None and (source != MODEL_INPUT or not self._training_sources):
+            self._add(self.size)
 
     def settle(self, *, stepped: bool) -> Size:
         """Give all parked time to its phase, and return the step's size."""
         if self.source is not None:
-            if stepped and not self._backward_passes:
+            if stepped and not self.backward_passes:
                 self.claim()
             self.park()
         unused = 0
@@ -185,22 +185,32 @@ class Batches:
                     self._add((parked.samples, parked.tokens, parked.elements))
                     if source == self.last_claimed != MODEL_INPUT:
                         self._allow_for_prefetch(parked)
-            if self._step_size == _NOTHING and self._empty_passes and not self.wants_inputs:
+            if self.step_size == NOTHING and self._empty_passes and not self.wants_inputs:
                 self._forget_spent_loader()
             self._parked.clear()
-        self._steps += 1
-        if self.synced_passes != self._usual_passes or unused != self._usual_unused:
+        self.steps += 1
+        if self.synced_passes != self.usual_passes or unused != self._usual_unused:
             self._note_change(unused)
-        size, self._step_size = self._step_size, _NOTHING
+        size, self.step_size = self.step_size, NOTHING
         if self.wants_inputs:
             size = self._settle_inputs(size, stepped=stepped)
-        self.last_passes = self._backward_passes
-        self._backward_passes = self._empty_passes = self.synced_passes = 0
+        self.last_passes = self.backward_passes
+        self.backward_passes = self._empty_passes = self.synced_passes = 0
         return size
+
+    def can_repeat(self) -> bool:
+        """Between steps: whether the last trained on every batch of one loader, whose shapes showed their size.
+
+        If so, what is kept of the last batch is made to fit another such, for `routine.py`.
+        """
+        if not self.last_claimed or self._usual_unused or self._trains_without_grad or self.wants_inputs:
+            return False
+        self._grad_enabled, self._nodes_at_fetch = True, None
+        return True
 
     def counts(self) -> tuple[int, int, int, int, int]:
         """The counts that ranks compare to find a step mismatch, as of the last step and in the order of `Count`."""
-        return *self._totals(self._steps), self._changes, self._changed_at, self.last_passes
+        return *self._totals(self.steps), self._changes, self._changed_at, self.last_passes
 
     def _forget_spent_loader(self) -> None:
         """Count the model's inputs from here on if training goes on after its loader ran out, as under `cycle()`."""
@@ -212,7 +222,7 @@ class Batches:
     def _claim_input(self) -> None:
         if self.has_rollout:
             self._settle_rollout(trained=True)
-        if self.source and (self._size is None or not self._size[2]):
+        if self.source and (self.size is None or not self.size[2]):
             self.needs_inputs = True
         if (size := self.input_size) is not None:
             total = self._inputs_size
@@ -229,7 +239,7 @@ class Batches:
             self._settle_rollout(trained=stepped)
         generated, self.has_generated = self.has_generated, False
         self.needs_inputs |= generated
-        (samples, tokens, elements), self._inputs_size = self._inputs_size, _NOTHING
+        (samples, tokens, elements), self._inputs_size = self._inputs_size, NOTHING
         if not samples or not self._training_sources:
             return fetched
         if self.tokens_per_sample is not None:
@@ -243,8 +253,8 @@ class Batches:
         return self._trains_without_grad or (source in self._training_sources and parked.batches <= self._empty_passes)
 
     def _add(self, size: Size) -> None:
-        samples, tokens, elements = self._step_size
-        self._step_size = samples + size[0], tokens + size[1], elements + size[2]
+        samples, tokens, elements = self.step_size
+        self.step_size = samples + size[0], tokens + size[1], elements + size[2]
 
     def _allow_for_prefetch(self, parked: _Parked) -> None:
         """Correct the step's size in a loop that fetches one batch ahead, as Accelerate's does.
@@ -254,7 +264,7 @@ class Batches:
         extra = parked.batches - self._empty_passes
         if parked.exhausted or (extra > 0 and not parked.restarted):
             self._add(self._ahead)
-            self._ahead = _NOTHING
+            self._ahead = NOTHING
         if parked.restarted and extra == 1 and not parked.graph_nodes:
             count = parked.batches
             self._ahead = parked.samples // count, parked.tokens // count, parked.elements // count
@@ -263,16 +273,16 @@ class Batches:
     def _totals(self, step: int) -> tuple[int, int]:
         """The synced backward passes and the unused batches, from the first step to this one."""
         steps = step - self._last_change + 1
-        return self._passes_before + steps * self._usual_passes, self._unused_before + steps * self._usual_unused
+        return self._passes_before + steps * self.usual_passes, self._unused_before + steps * self._usual_unused
 
     def _note_change(self, unused: int) -> None:
         """Record a step whose synced passes or unused batches differ from the previous step's.
 
         In most loops all steps are alike, so the totals are brought up to date only here.
         """
-        step = self._steps
+        step = self.steps
         self._passes_before, self._unused_before = self._totals(step - 1)
-        self._usual_passes, self._usual_unused = self.synced_passes, unused
+        self.usual_passes, self._usual_unused = self.synced_passes, unused
         if self.synced_passes and not self.first_synced_step:
             self.first_synced_step = step
         if step > 2:  # The first step includes the loop's setup, so the second is the first normal one.
@@ -284,8 +294,8 @@ class Batches:
         """How many batches this step fetched from a training loader with no backward pass after them."""
         own = [parked for (source, grad), parked in self._parked.items() if grad and source in self._training_sources]
         # Where a loader starts again, a loop may rightly fetch ahead, look at a batch, or evaluate on the training set.
-        if not self._steps or any(parked.restarted for parked in own):
-            return self._usual_unused if self._last_change < self._steps else 0
+        if not self.steps or any(parked.restarted for parked in own):
+            return self._usual_unused if self._last_change < self.steps else 0
         return sum(parked.batches for parked in own)
 
     def _trained(self, source: int, parked: _Parked) -> bool:
@@ -296,8 +306,8 @@ class Batches:
             # Batches whose losses were summed each built a graph like the claimed one's. Without gradients, only
             # custom functions make nodes.
             built_graphs = 2 * parked.graph_nodes > (parked.batches - 1) * self._nodes_of_claimed
-            return parked.batches <= self._backward_passes or built_graphs or parked.generated
-        return parked.batches <= self._backward_passes and not parked.exhausted
+            return parked.batches <= self.backward_passes or built_graphs or parked.generated
+        return parked.batches <= self.backward_passes and not parked.exhausted
 
     def _park_time(self, source: int, grad_enabled: bool) -> _Parked:
         """Move the current fetch and work time to the source's pair of parked buckets."""

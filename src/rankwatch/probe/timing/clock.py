@@ -1,6 +1,8 @@
 """Charges the rank's time to buckets: on the host's clock and, once there is a GPU, on the device's too."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
+from struct import Struct
 from time import monotonic
 from typing import Any
 
@@ -9,7 +11,7 @@ from rankwatch.probe.timing import buckets
 from rankwatch.probe.timing.buckets import DATA, GAP, OTHER, STARTUP, STEP_PHASE_COUNT
 from rankwatch.probe.timing.device_clock import DeviceClock
 from rankwatch.schema.measurements import MEASUREMENTS, measurement_index
-from rankwatch.schema.slot import SECTIONS_AT, Column, Live
+from rankwatch.schema.slot import CLOSING_AT, SECTIONS_AT, Column, Live, record_at
 
 # Indices into `Clock.counts`.
 SAMPLES = measurement_index("samples")
@@ -93,12 +95,21 @@ class Clock:
 
     def publish(self, step: int, rates: Sequence[Any], closing: bool = False) -> None:
         """Write the totals as of the last switch: at once, or when the device has got that far."""
+        live, phases = self.slot.live, self.seconds[:STEP_PHASE_COUNT]
         if not closing:
-            live = self.slot.live
             live[Live.STEP_AT], live[Live.STEPS] = self.at, step
-        phases = self.seconds[:STEP_PHASE_COUNT]
-        totals = [step, sum(phases), step, *self.counts, *phases, *_NO_HOST_BOUND]
-        if self.device is None:
-            self.slot.write_record(totals, rates, closing=closing)
-        else:
-            self.device.publish(totals, rates, closing=closing)
+        if self.device is not None:
+            self.device.publish(
+                [step, sum(phases), step, *self.counts, *phases, *_NO_HOST_BOUND], rates, closing=closing
+            )
+            return
+        at = CLOSING_AT if closing else record_at(step)
+        _host_record(len(rates))(live, 8 * at, step, sum(phases), step, *self.counts, *phases, len(rates), *rates)
+        if not closing:
+            live[Live.PUBLISHED] = step
+
+
+@cache
+def _host_record(rates: int) -> Callable[..., None]:
+    """Packs a step record with this many rates. It takes no values for the GPU's columns, and writes zeros there."""
+    return Struct(f"{Column.HOST_BOUND}d{8 * len(_NO_HOST_BOUND)}x{1 + rates}d").pack_into

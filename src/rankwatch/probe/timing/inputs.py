@@ -142,5 +142,6 @@ class Inputs:
         return resume
 
     def _begin_pass(self) -> None:
+        self._timeline.is_routine = False
         if not self._timeline.batches.source:  # A loader's batch began its pass as it was fetched.
             self._timeline.begin_pass()

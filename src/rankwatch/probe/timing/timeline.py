@@ -7,6 +7,7 @@ phase that interrupts another, such as a wait, returns a `Resume` for going back
 import sys
 from collections.abc import Callable
 from threading import get_ident
+from time import monotonic
 from traceback import walk_stack
 from typing import Any
 
@@ -41,6 +42,8 @@ from rankwatch.schema.slot import Live
 _IN_SCRIPT = tuple(bucket in (WORK, GAP, STARTUP, MAKING) for bucket in range(COUNT))
 # For each bucket, whether a fetch inside it is timed, and then goes back to it.
 _AROUND_FETCH = tuple(bucket in (MAKING, DATA, GENERATE) for bucket in range(COUNT))
+# For each bucket, the one that a wait inside it fills.
+_WAITS_IN = tuple(bucket if bucket in (STARTUP, EXIT) else WAIT for bucket in range(COUNT))
 
 CHORES_EVERY_SECONDS = 0.02  # Chores follow every step, but no more often than this, or they would slow tiny steps.
 NEVER = 2**30 - 1  # A step that never comes. It is the largest integer that Python compares by its quickest path.
@@ -71,6 +74,7 @@ class Timeline:
         self.figures_at = 1  # The next step whose loss goes to `on_loss`, and after which `on_figures` is called.
         self.on_loss: Callable[[Any], object] = lambda _loss: None
         self.on_figures: Callable[[], object] = lambda: None
+        self.is_routine = False  # Whether this step may take the short path of `routine.py`, as it has so far.
         self.passes = 0  # Goes up with each fetch, forward pass and backward pass that is seen.
         self.passed_backward = False  # Whether this step has had a backward pass.
         # Set while a step is over unless more of it follows. It ends that step, and is called as the next one begins.
@@ -84,8 +88,8 @@ class Timeline:
         self._work_shown = FORWARD  # The phase that work on the current batch shows.
         self._chores = chores
         self._chores_at = 0.0
-        self._stated: list[float | None] | None = None
-        self._last_size: Size = (0, 0, 0)
+        self.stated: list[float | None] | None = None
+        self.last_size: Size = (0, 0, 0)
 
     def is_training_flow(self) -> bool:
         """Whether this is the training thread, or autograd's thread at work for it."""
@@ -194,38 +198,52 @@ class Timeline:
 
         The time goes to `wait`, but the rank goes on showing the phase that the wait interrupts.
         """
-        if self.slot.live[Live.OPERATION] or not self.is_training_flow():
+        live, clock = self.slot.live, self.clock
+        if live[Live.OPERATION] or not (get_ident() == self.thread or self.is_training_flow()):
             return None
-        resume = self.here()
-        self.clock.switch(resume[0] if resume[0] in (STARTUP, EXIT) else WAIT, resume[1])
-        self.slot.live[Live.OPERATION] = operation
+        bucket, shown = resume = clock.bucket, clock.shown
+        clock.switch(_WAITS_IN[bucket], shown)
+        live[Live.OPERATION] = operation
         return resume
+
+    def begin_launch(self, operation: int) -> bool:
+        """Show an operation that returns without waiting, in case it hangs all the same. Its time stays own work.
+
+        Returns False if the rank already waits. Otherwise the caller must set `Live.OPERATION` back to 0.
+        """
+        live = self.slot.live
+        if live[Live.OPERATION]:
+            return False
+        live[Live.MARK_AT], live[Live.OPERATION] = monotonic(), operation
+        return True
 
     def end_wait(self, resume: Resume) -> None:
         self.slot.live[Live.OPERATION] = 0
-        self.clock.switch(*resume)
+        bucket, shown = resume
+        self.clock.switch(bucket, shown)
 
     def abandon_phase(self) -> None:
         """Leave the phase that a failed hook began. It must not raise, so it makes no call to the device."""
+        self.is_routine = False
         if not _IN_SCRIPT[self.clock.bucket]:
             self.clock.bucket = GAP
 
     def state_size(self, samples: float | None, tokens: float | None) -> None:
         """Add to the step's size as the script reports it, which overrides the size read from its batches."""
-        self._stated = self._stated or [None, None]
+        self.stated = self.stated or [None, None]
         for index, stated in enumerate((samples, tokens)):
             if stated is not None:
-                self._stated[index] = (self._stated[index] or 0) + stated
+                self.stated[index] = (self.stated[index] or 0) + stated
 
     def end_step(self) -> None:
         """End a step at the last switch."""
         clock = self.clock
-        size = self._last_size = self.batches.settle(stepped=True)
+        size = self.last_size = self.batches.settle(stepped=True)
         if clock.bucket == WORK:
             clock.switch(GAP, OTHER)
             clock.move(WORK, OTHER)
         clock.move(MAKING, DATA)
-        self._add_size(size)
+        self.add_size(size)
         self.passed_backward = False
         self.steps += 1
         clock.publish(self.steps, self.rates)
@@ -241,6 +259,11 @@ class Timeline:
         if self.steps >= self.wake_at:
             self.on_wake()
 
+    def can_repeat(self) -> bool:
+        """As a step has ended: whether another like it needs none of the cases that `routine.py` leaves out."""
+        is_plain = self.clock.bucket == GAP and self._around_fetch is None and self._work_shown == FORWARD
+        return is_plain and not (self.ended_by_hand or self.captured_backward) and self.batches.can_repeat()
+
     def end_due_step(self) -> None:
         end, self.due_step, self.due_after_backward = self.due_step, None, False
         if end is not None:
@@ -249,12 +272,13 @@ class Timeline:
     def end_step_by_hand(self) -> None:
         """End a step for `rankwatch.step()`. From the first call on, optimizers don't end steps."""
         self.end_due_step()
+        self.is_routine = False
         first, self.ended_by_hand = not self.ended_by_hand, True
         if first and self.steps and not self.passed_backward and self.batches.source is None:
             # The optimizer has just ended this same step, so only correct its size.
-            for index, seen in zip((SAMPLES, TOKENS, ELEMENTS), self._last_size, strict=True):
+            for index, seen in zip((SAMPLES, TOKENS, ELEMENTS), self.last_size, strict=True):
                 self.clock.counts[index] -= seen
-            self._add_size(self._last_size)
+            self.add_size(self.last_size)
             return
         self.thread = get_ident()
         if self.clock.device is not None:
@@ -268,7 +292,7 @@ class Timeline:
         self.clock.reset()
         self.batches = Batches(self.clock)
         self.review_at = 1
-        self.steps, self.exhausted_after, self._chores_at, self._stated = 0, None, 0.0, None
+        self.steps, self.exhausted_after, self._chores_at, self.stated = 0, None, 0.0, None
 
     def leave_world(self) -> None:
         """Show `exit` once the script has destroyed its process group, since no rank can be waiting for it."""
@@ -285,6 +309,7 @@ class Timeline:
     def begin_pass(self) -> None:
         """Note that work on a batch begins, which no optimizer call of the previous step can follow."""
         self.passes += 1
+        self.is_routine = False
         if self.due_step is not None:
             self.end_due_step()
 
@@ -292,10 +317,10 @@ class Timeline:
         """Whether an optimizer's step ended by raising, as when memory runs out. Torch calls no hook in that case."""
         return self.clock.bucket == OPTIMIZER and get_ident() == self.thread and not optimizer_depth()
 
-    def _add_size(self, seen: Size) -> None:
-        samples, tokens = self._stated or (None, None)
+    def add_size(self, seen: Size) -> None:
+        samples, tokens = self.stated or (None, None)
         counts = self.clock.counts
         counts[SAMPLES] += seen[0] if samples is None else samples
         counts[TOKENS] += seen[1] if tokens is None else tokens
         counts[ELEMENTS] += seen[2] if tokens is None else tokens
-        self._stated = None
+        self.stated = None

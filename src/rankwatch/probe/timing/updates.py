@@ -21,13 +21,19 @@ class Updates:
         self._timeline = timeline
         self.number = 0  # Of the current update.
         self.main_updates = 0  # How many updates have included the main optimizer.
-        self._passes = -1  # `Timeline.passes` during the current update.
+        self.passes = -1  # `Timeline.passes` during the current update.
         self._updated: set[int] = set()  # For each call of this update, the id of its first parameter.
         self._repeats_left = 0
         self._has_main = self._has_ended = False
         # Calls outside a backward pass: in this update, in the last one that was a step, and to be waited for.
         self._calls = self._expected_calls = 0
         self._last_calls: int | None = None
+
+    @property
+    def is_single(self) -> bool:
+        """Whether this update has ended a step with one call after a backward pass, as the one before it did."""
+        is_one_call = self._calls == self._expected_calls == self._last_calls == 1
+        return self._has_ended and is_one_call and self._repeats_left == MAX_REPEATS
 
     def begin_call(self, groups: list[dict[str, Any]]) -> None:
         """Add a call that has updated these parameter groups to the current update, or begin another."""
@@ -37,7 +43,7 @@ class Updates:
                 first = id(parameters[0])
                 break
         timeline = self._timeline
-        if timeline.passes == self._passes:
+        if timeline.passes == self.passes:
             self._repeats_left -= first in self._updated
             if self._repeats_left >= 0:
                 self._updated.add(first)
@@ -49,7 +55,7 @@ class Updates:
             self._expected_calls = calls if last is None or calls < last else last
             self._last_calls = calls
         self.number += 1
-        self._passes, self._updated = timeline.passes, {first}
+        self.passes, self._updated = timeline.passes, {first}
         self._repeats_left = MAX_REPEATS if timeline.passed_backward and not timeline.captured_backward else 0
         self._has_main = self._has_ended = False
         self._calls = 0
