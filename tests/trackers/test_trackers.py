@@ -100,7 +100,9 @@ def test_a_run_that_ends_at_once_still_gets_the_loss(start, tmp_path):
     assert (run.info.status, [step for step, _ in history("rankwatch/loss")]) == ("FINISHED", [10])
 
 
-def test_a_server_that_never_answers_holds_up_neither_training_nor_the_exit(start):
+@pytest.mark.parametrize("how", ["silent", "drops"])
+def test_a_server_that_is_down_holds_up_neither_training_nor_the_exit(start, how):
     """The library would wait for two minutes at each try, which is longer than this test does."""
-    job = start(sys.executable, HERE / "silent_server_job.py").finish()
+    job = start(sys.executable, HERE / "silent_server_job.py", how).finish()
     assert (job.folder / "trained").exists() and job.report()["steps"] > 100
+    assert len(job.said("can't write to mlflow")) == (how == "drops")

@@ -26,7 +26,11 @@ class ScriptMetrics:
     def __init__(self, job: Job, run: str, say: Callable[[str], None]) -> None:
         self._job, self._run, self._say = job, run, say
         self._said: set[str] = set()
-        self._reset()
+        self._attempt = job.attempt
+        self._kept: dict[int, _Kept] = {}
+        self._highest: list[int] = []  # A heap of the kept ranks, negated.
+        self._series, self._first_refused = 0, MAX_RANKS
+        self._text: bytes | None = None
 
     def take(self, agent: str, reported: Iterable[RankMetrics]) -> None:
         self._follow_attempt()
@@ -55,18 +59,11 @@ class ScriptMetrics:
             self._text = "".join(self._parts()).encode()
         return self._text
 
-    def _reset(self) -> None:
-        self._attempt = self._job.attempt
-        self._kept: dict[int, _Kept] = {}
-        self._highest: list[int] = []  # A heap of the kept ranks, negated.
-        self._series, self._first_refused = 0, MAX_RANKS
-        self._text: bytes | None = None
-
     def _follow_attempt(self) -> None:
         """After a restart, drop the series of the processes that are gone."""
         if self._job.attempt is not self._attempt:
             kept = {rank: each for rank, each in self._kept.items() if self._job.ranks.get(rank) is each.record}
-            self._reset()
+            self._attempt, self._first_refused, self._text = self._job.attempt, MAX_RANKS, None
             self._kept, self._highest = kept, sorted(-rank for rank in kept)
             self._series = sum(each.series for each in kept.values())
 

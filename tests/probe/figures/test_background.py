@@ -4,6 +4,7 @@ import json
 import os
 import socket
 import threading
+import time
 from types import SimpleNamespace
 
 import prometheus_client
@@ -25,6 +26,7 @@ from rankwatch.schema.figures import TRACKER_FILE, FigureArea
 def context(watched, tmp_path, monkeypatch):
     monkeypatch.setattr(prometheus, "MIN_SECONDS", 0.01)
     monkeypatch.setattr(feed, "LOOK_SECONDS", 0.01)
+    monkeypatch.setattr(feed, "RETRY_SECONDS", 0.01)
     watched.context.folder = NodeFolder(tmp_path)
     return watched.context
 
@@ -45,6 +47,27 @@ def test_metrics_are_collected_on_another_thread_and_sent_until_delivered(contex
     assert reader.undelivered(views) == ()
     reader.delivered(hub_is_new=True)
     assert reader.undelivered(views) == (sent,)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_fork_waits_until_no_metrics_lock_is_held(context, request, monkeypatch):
+    monkeypatch.setattr(prometheus, "WAIT_SECONDS", 60)
+    lock, held, gauge = threading.Lock(), threading.Event(), prometheus_client.Gauge("slow", "Slow.")
+    request.addfinalizer(lambda: prometheus_client.REGISTRY.unregister(gauge))
+
+    def read():
+        with lock:
+            held.set()
+            return time.sleep(0.1) or 1
+
+    gauge.set_function(read)
+    metrics = prometheus._ScriptMetrics(context, context.new_hook("own"))
+    metrics.see_library(prometheus_client)
+    assert held.wait(60)
+    if not (child := os.fork()):
+        os._exit(lock.locked())
+    metrics.close()
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_a_port_clash_is_explained_and_still_raised(context, capfd):

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
-MIN_LOSS_SCALE = 128  # Scales start at a power of two far above this, and nobody weights a loss by so much.
+MIN_LOSS_SCALE = 1024  # Scales start at a power of two above this. A smaller factor may well be a batch size.
 MAX_FACTORS = 4  # A loss is divided for accumulation and multiplied by a scale, by the script and by its framework.
 _OWN_FOLDERS = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).parents[2]) + "/")
 _PRODUCTS, _QUOTIENTS = ("MulBackward0", "MulBackward1"), ("DivBackward0", "DivBackward1")
@@ -88,5 +89,7 @@ class Factors:
         scale: Any = factor.tolist()
         if isinstance(scale, complex) or math.frexp(scale)[0] != 0.5:
             return None
-        self._has_scaled |= scale >= MIN_LOSS_SCALE
+        # Trainers multiply the loss by the number of ranks, to undo DDP's averaging, and log the product.
+        world_size = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+        self._has_scaled |= scale >= MIN_LOSS_SCALE and scale > world_size
         return float(scale) if self._has_scaled and scale >= 1 else None

@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import sys
+import threading
 from contextlib import suppress
 from typing import Any
 
@@ -16,7 +17,7 @@ from rankwatch.schema.slot import FIGURES_AT
 
 MIN_SECONDS = 1.0  # As often as the agent reports.
 RANKS_PER_SECOND = 512  # A larger job's ranks send their metrics less often, so that the hub's work stays the same.
-CLOSE_SECONDS = 1.0  # At exit, how long the last values are waited for. A script's own collector may block.
+WAIT_SECONDS = 1.0  # How long an exit or a fork waits for the registry to be read. A script's own collector may block.
 
 
 def install(context: HookContext, hook: Hook) -> None:
@@ -36,9 +37,11 @@ class _ScriptMetrics:
     def reset(self) -> None:
         self._periodic: Periodic | None = None
         self._saved = b"[]"
+        self._reading = threading.RLock()
 
     def see_library(self, library: Any) -> None:
         self._library = library
+        os.register_at_fork(before=self._pause_for_fork, after_in_parent=self._resume_after_fork)
         # `start_http_server` calls this, even if the script imported it before `init()`.
         if hasattr(library.exposition, "make_server"):
             self._hook.bracket(library.exposition, "make_server", lambda args, _: args, self._explain_port_clash)
@@ -52,17 +55,27 @@ class _ScriptMetrics:
 
     def close(self) -> None:
         if self._periodic is not None:
-            self._periodic.run_now(CLOSE_SECONDS)
+            self._periodic.run_now(WAIT_SECONDS)
             self._periodic.stop()
 
     def _save(self) -> None:
         context = self._context
-        content = json.dumps(read_registry(self._library, context.say_once)).encode()
+        with self._reading:
+            families = read_registry(self._library, context.say_once)
+        content = json.dumps(families).encode()
         if content != self._saved and context.folder is not None:
             with suppress(OSError):  # The folder may be full for now.
                 context.folder.write(metrics_file(os.getpid()), content)
                 context.slot.live[FIGURES_AT + FigureArea.METRICS_VERSION] += 1
                 self._saved = content
+
+    def _pause_for_fork(self) -> None:
+        """Reading takes each metric's lock. A loader's worker that inherited one held would block on it for ever."""
+        self._reading.acquire(timeout=WAIT_SECONDS)
+
+    def _resume_after_fork(self) -> None:
+        with suppress(RuntimeError):  # The wait timed out.
+            self._reading.release()
 
     def _explain_port_clash(self, args: tuple[Any, ...], server: object) -> None:
         """The error is still raised, since the script may catch it and try the next port."""

@@ -3,6 +3,7 @@
 import json
 import threading
 from dataclasses import dataclass, field
+from time import monotonic
 from typing import Any, Protocol
 
 from rankwatch.probe.background.periodic import Periodic
@@ -14,6 +15,7 @@ from rankwatch.schema.slot import FIGURES_AT
 PREFIX = "rankwatch/"  # Before every name, so that none is one of the script's.
 LOOK_SECONDS = 0.5  # How often the thread looks for a run, and for an update.
 LAST_SECONDS = 1.0  # As a run or the process ends, how long the last update is waited for.
+RETRY_SECONDS = 15.0  # After a failed write. The library may log a warning at each try.
 MAX_ERROR_LENGTH = 200
 
 
@@ -38,6 +40,7 @@ class Feed:
         self._run: Any = None
         self._sent = Update()  # What that run has.
         self._is_last = self._has_failed = False
+        self._retry_at = 0.0
         self._periodic = Periodic(name, hook.guarded(self._send_news), LOOK_SECONDS)
 
     @property
@@ -57,7 +60,7 @@ class Feed:
     def _send_news(self) -> None:
         run = None
         try:
-            if (run := self._tracker.find_run()) is None:
+            if monotonic() < self._retry_at or (run := self._tracker.find_run()) is None:
                 return
             if run != self._run:
                 self._run, self._sent = run, Update()
@@ -68,9 +71,9 @@ class Feed:
                 self._tracker.send(run, Update(update.step, update.numbers, findings))
                 self._sent, self._has_failed = update, False
         except Exception as error:
-            self._has_failed = True
             has_ended = run is not None and (self._tracker.find_run() != run or not threading.main_thread().is_alive())
             if not has_ended:
+                self._has_failed, self._retry_at = True, monotonic() + RETRY_SECONDS
                 problem = f"can't write to {self._name} ({type(error).__name__}: {str(error)[:MAX_ERROR_LENGTH]})"
                 self._context.say_once(f"tracker-{self._name}", f"{problem}. Training goes on, and it is tried again.")
 

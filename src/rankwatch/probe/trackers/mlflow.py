@@ -27,6 +27,19 @@ def start(mlflow: Any, context: HookContext, hook: Hook) -> Feed:
         if not feed.is_own_thread:
             tracker.see_run(args[0], _run_id(args, kwargs))
 
+    def limit_retries(urllib3: Any) -> None:
+        """Let a call of this thread's be retried only once.
+
+        MLflow would go on for minutes, and draw each later pause from Python's global random state.
+        """
+
+        def after(_token: object, retry: Any) -> None:
+            if retry is not RAISED:
+                retry.total = 0  # It is a new object, for this request alone.
+
+        hook.bracket(urllib3.Retry, "increment", lambda *_: feed.is_own_thread or None, after)
+
+    context.when_imported("urllib3", hook, limit_retries)
     # Lightning's logger opens its run through a client, so that run is never the active one.
     hook.bracket(client_class, "create_run", lambda args, _: args[0], after_create)
     for method in ("log_batch", "log_metric"):
