@@ -60,7 +60,7 @@ def blocks_of(path: Path) -> Generator[bytes, None, None]:
 
 def as_text(content: bytes) -> str:
     """Decodes a part of a file. It drops zeros, which a crash leaves in a log and UTF-16 puts between the letters."""
-    return content.replace(b"\0", b"").decode("utf-8-sig", errors="replace")
+    return content.replace(b"\0", b"").decode(errors="replace").removeprefix("\ufeff")
 
 
 def start_of(path: Path) -> str:

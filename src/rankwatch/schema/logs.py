@@ -79,6 +79,7 @@ class Exited(Event):
     oom_killed: bool = False
     launcher: str | None = None  # Set on the line with which torchrun ends an attempt.
     noticed_at: str | None = None  # That line's own time, as text that sorts.
+    complaint: str | None = None  # A line just before it that reads like an error, and is no traceback.
     is_task: bool = False  # It is srun's word, about a rank or about a node's torchrun.
 
 
@@ -144,6 +145,7 @@ class Log:
     gpu_errors: dict[GpuError, int] = field(default_factory=dict)  # With the number of lines of each.
     gpu_uuids: dict[str, str] = field(default_factory=dict)  # By host and PCI address, with a space between.
     oom_kills: list[OomKill] = field(default_factory=list)
+    has_torchrun: bool = False
     is_console: bool = False
     is_kernel: bool = False
     skipped_bytes: int = 0  # Of a log that is full of errors, the middle is only searched for the decisive ones.

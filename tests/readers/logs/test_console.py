@@ -90,6 +90,27 @@ CASES = {
         ],
         lost((1,), line=8),
     ),
+    "a message quotes a stack": (
+        traceback(1, 'RuntimeError: made at File "/src/a.py", line 3, in f\n  File "/src/b.py", line 4, in g', 41),
+        lost((1,), line=41),
+    ),
+    "rich's box": (
+        ["╭── Traceback (most recent call last) ──╮", "│ /src/long/path/train.py: │", "│ 41 in main │", "╰──╯", BAD],
+        lost((), line=41),
+    ),
+    "the port is taken": (
+        traceback(0, "torch.distributed.DistNetworkError: The server socket has failed to listen. EADDRINUSE"),
+        lost((0,), line=40),
+    ),
+    "NCCL's vague error follows a kill": (
+        [*traceback(0, "torch.distributed.DistBackendError: NCCL error, unhandled system error"), *torchrun(2, 1, -9)],
+        lost((1,), "signal"),
+    ),
+    "srun's task is a node": (
+        ["W0301 torch/distributed/run.py:792] Setting OMP_NUM_THREADS", "srun: error: n2: task 1: Killed"],
+        lost((), "signal"),
+    ),
+    "the last rank may be absent": (each(range(7), watchdog), hung((), None)),
     "compiled code raises": (traceback(0, BAD, 7, "/tmp/torchinductor_me/ab/cab.py"), lost((0,), line=90)),
     "no prefixes, one traceback": ([*traceback(None, BAD), *torchrun(4, 3)], lost((3,), line=40)),
     "no prefixes, and a victim": (
@@ -247,6 +268,13 @@ def test_it_says_what_is_missing_and_how_to_get_it(tmp_path):
     assert finding.ranks == ()
     assert ("missing", "the output of ranks 4-7") in finding.details
     assert "every node's log" in finding.advice
+
+
+def test_a_bare_exit_is_shown_with_the_complaint_before_it(tmp_path):
+    complaint = "CUDA error (attention.h:9): no kernel image is available for execution on the device"
+    [finding] = analyze(write(tmp_path / "train.log", [*steps(), complaint, *torchrun(4, 1)])).findings
+    assert (finding.cause, dict(finding.details)["before"]) == ("exit", complaint)
+    assert "no code for this GPU" in finding.advice
 
 
 def test_a_time_limit_is_a_note(tmp_path):

@@ -122,8 +122,10 @@ class _RankNames:
         if not any(self._first_ranks.values()) and len(local_streams - set(self._first_ranks)) == 1:
             self._first_ranks = dict.fromkeys(local_streams, 0) | self._first_ranks
         self._local_streams = local_streams | {log.job for log in logs if log.attempt is not None}
-        has_launcher = bool(launches or local_streams) or any(
-            isinstance(event, Stopped) and not event.by_scheduler for event in events
+        has_launcher = (
+            any(log.has_torchrun for log in logs)
+            or bool(launches or local_streams)
+            or any(isinstance(event, Stopped) and not event.by_scheduler for event in events)
         )
         agree = all(writer.rank in (None, writer.task) for writer in writers if writer.task is not None)
         self._tasks_are_ranks = agree and not has_launcher and any(event.writer.task is not None for event in events)

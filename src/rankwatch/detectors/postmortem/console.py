@@ -44,7 +44,7 @@ def _judge_job(logs: Sequence[Log]) -> tuple[list[Finding], list[str]]:
         if not finding.ranks and finding.where is None and any(earlier.ranks for earlier, _ in alike.values()):
             notes.append(f"Attempt {attempt.number + 1} failed too, with no culprit in sight: {finding.summary}.")
             continue
-        key = finding.kind, finding.ranks, finding.cause, finding.where
+        key = finding.kind, finding.ranks, finding.cause, str(finding.where)
         numbers = alike.pop(key)[1] if key in alike else []
         notes += [f"The first sign of the fault is at {sign.file}:{sign.line}."] if sign and not numbers else []
         alike[key] = finding, [*numbers, attempt.number + 1]

@@ -18,6 +18,8 @@ from rankwatch.state.rank_exit import ExitKind
 
 LISTED_OTHERS = 2  # Ranks that failed in other ways get a row each, up to this many.
 MAX_STACKS = 64  # Of faulthandler's stacks, the first ones are searched for a rank's own.
+# Errors that a rank gets for a fault of its own, and also when a peer has died.
+_VAGUE = re.compile(r"ncclSystemError|ncclInternalError|unhandled system error|[Ii]nvalid access of peer GPU memory")
 _NO_RANK = (
     "The log doesn't say which rank it was. Next time, launch with `torchrun --tee 3` or `srun --label`, "
     "or put torch's @record on the main function."
@@ -69,7 +71,10 @@ def own_deaths(signs: Signs) -> list[Death]:
         killed += [Death(each, each.writer.rank, Ending(signal=each.signal), each.where) for each in signs.crashes]
     # A bare status is the weakest sign, since a victim may catch its error and exit.
     by_signal = [death for death in killed if death.ending.status is None]
-    return _in_order(deaths) + _in_order(by_signal) + _in_order([each for each in killed if each.ending.status])
+    by_status = [death for death in killed if death.ending.status is not None]
+    vague = [death for death in deaths if death.ending.failure and _VAGUE.search(death.ending.failure.error)]
+    clear = [death for death in deaths if death.ending.failure and not _VAGUE.search(death.ending.failure.error)]
+    return [death for sort in (clear, by_signal, vague, by_status) for death in _in_order(sort)]
 
 
 def _most_telling(errors: list[Raised]) -> Raised:
@@ -129,6 +134,9 @@ def rank_lost(signs: Signs, deaths: list[Death]) -> Finding:
         advice = cuda_errors.explain(failure.error) or advice
         if cause == "exception" and not re.match(r"[\w.]+(:|$)", failure.error):
             what = "aborted on an error in native code"
+    elif isinstance(first.event, Exited) and first.event.complaint and cause != "oom" and not first.where:
+        details.append(("before", first_line(first.event.complaint)))
+        advice = (cause == "exit" and cuda_errors.explain(first.event.complaint)) or advice
     if first.where is not None:
         details.append(("line", f"{first.where.file}:{first.where.line}, in {first.where.function}"))
         advice = "Native code crashed under that line." if "PYTHONFAULTHANDLER" in advice else advice
@@ -136,8 +144,9 @@ def rank_lost(signs: Signs, deaths: list[Death]) -> Finding:
     details += [("also", _in_brief(other)) for other in list(others.values())[:LISTED_OTHERS]]
     if victims := signs.victims() - set(ranks):
         details.append(("victims", f"{plural(len(victims), 'other rank')} ended because of it"))
-    details += root_cause_row(signs, ranks) + ([] if ranks else [("missing", _NO_RANK)])
-    subject = name_ranks(ranks) if ranks else "a rank"
+    is_alone = not attempt.world_size and not signs.exits and len(attempt.logs) <= 2  # Its stdout and stderr.
+    details += root_cause_row(signs, ranks) + ([] if ranks or is_alone else [("missing", _NO_RANK)])
+    subject = name_ranks(ranks) if ranks else "the script" if is_alone else "a rank"
     finding = Finding(
         kind=Kind.RANK_LOST,
         severity=Severity.CRITICAL,

@@ -25,10 +25,13 @@ _CUT_OFF = re.compile(
     r"|^RuntimeError: (Connection reset by peer|Broken pipe)|ncclSystemError.*(Connection|peer|remote)",
     re.S,
 )
+_PORT_TAKEN = re.compile(r"EADDRINUSE|[Aa]ddress already in use")  # Torch raises it as a network error.
 
 
 def kind_of(failure: Failure) -> ExitKind:
     kind, text = kind_of_failure(failure), f"{failure.error}\n{failure.origin or ''}"
+    if _PORT_TAKEN.search(text):
+        return ExitKind.FAILED
     if kind in (ExitKind.FAILED, ExitKind.CUT_OFF) and _TIMED_OUT.search(text):
         return ExitKind.TIMED_OUT
     return ExitKind.CUT_OFF if kind is ExitKind.FAILED and _CUT_OFF.search(text) else kind

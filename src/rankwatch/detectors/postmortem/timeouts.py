@@ -70,6 +70,12 @@ def hang(signs: Signs) -> Finding:
     rows = [*finding.details, *_lines_of(waiting), *root_cause_row(signs, analysis.late)]
     if unheard and not set(unheard) & set(analysis.late):
         rows.append(("missing", f"the output of {name_ranks(unheard)}"))
+    if doubt is None and analysis.cause is Cause.TRANSPORT and not any(log.world_size for log in attempt.logs.values()):
+        more = f"If the job had more than these {attempt.world_size:,} ranks, the culprit is among the others."
+        if attempt.launches:
+            rows.append(("missing", more))
+        else:
+            doubt = f"The log doesn't say how many ranks there were. {more}"
     if doubt is not None:
         rows.append(("missing", doubt))
         finding = replace(finding, cause=None, advice=f"{RECORD_ADVICE} {NEXT_TIME}" if unheard else _DUMP_ADVICE)

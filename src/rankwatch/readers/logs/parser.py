@@ -2,6 +2,7 @@
 
 import re
 from collections import deque
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from rankwatch.readers.files import blocks_of, start_of
 from rankwatch.readers.logs import kernel, launchers, watchdog
 from rankwatch.readers.logs.prefixes import Line, rank_of, split_line
 from rankwatch.readers.logs.scan import Scanner
-from rankwatch.readers.logs.tracebacks import Tracebacks
+from rankwatch.readers.logs.tracebacks import MAX_ERROR_CHARACTERS, Tracebacks
 from rankwatch.schema.logs import Event, Exited, Log, Raised, Writer
 from rankwatch.schema.rank import MAX_RANKS
 
@@ -20,11 +21,13 @@ LINES_PER_EVENT = (
 )
 MIN_EVENTS = 16  # A rank's own file has fewer.
 ERROR_FILE = "error.json"  # Under --log-dir.
+COMPLAINT_WITHIN_LINES = 30  # Before a launcher's word of an exit. Its own lines about the other ranks come between.
 MIN_SIGNS = 2  # One line that looks like training, or like the kernel's, may be chance.
 
 _PROGRESS = re.compile(
     r"(?i)(?<![a-z])(?:(?:step|iter|iteration|epoch|batch)\W{1,10}\d|loss\w{0,9}\W{1,5}\d)|it/s|s/it"
 )
+_COMPLAINT = re.compile(r"[Ee]rror|ERROR|can't open|Assertion|[Ff]atal|FATAL|invalid pointer|corrupt|No module named")
 _STEP = re.compile(r"(?i)(?<![a-z])(?:step|iter|iteration)['\"]?[:= ]{1,10}(\d{1,9})(?![.\d])")
 _TORCH = re.compile(r"NCCL (?:INFO|WARN|version)|torch[./]distributed|\[Gloo\] Rank|OMP_NUM_THREADS|\[rankwatch\] ")
 _WORLD_SIZE = re.compile(
@@ -71,6 +74,7 @@ class _Parser:
         # Tracebacks that may have been caught. They are kept apart, so that a flood of them pushes out nothing else.
         self._printed: deque[Event] = deque(maxlen=max(self._limit // 16, MIN_EVENTS))
         self._last_progress = ""
+        self._complaint: Line | None = None
         self._kernel_lines = 0
 
     @property
@@ -123,9 +127,12 @@ class _Parser:
                 self._record(event)
         elif not line.from_excepthook and _PROGRESS.search(text, 0, 400):
             log.progress += 1
-            self._last_progress = text
+            self._last_progress, self._complaint = text, None
+        elif _COMPLAINT.search(text, 0, 400) and "arning" not in text:
+            self._complaint = line
         if "ank" in text or "orld" in text or "WORLD" in text or "processes" in text:
             self._note_ranks(line)
+        log.has_torchrun |= "torch/distributed/run.py" in text or "torch.distributed.run" in text
         if not log.is_console:
             log.is_console = line.writer.rank != self._of_file.rank or bool(_TORCH.search(text))
 
@@ -149,6 +156,9 @@ class _Parser:
         }
 
     def _record(self, event: Event) -> None:
+        said = self._complaint
+        if isinstance(event, Exited) and said is not None and event.line - said.number <= COMPLAINT_WITHIN_LINES:
+            event = replace(event, complaint=said.text.strip()[:MAX_ERROR_CHARACTERS])
         if isinstance(event, Raised) and not event.is_uncaught:
             self._printed.append(event)
         elif len(self._log.events) < self._limit:

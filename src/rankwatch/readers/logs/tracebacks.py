@@ -20,7 +20,7 @@ PATIENCE_LINES = 200  # After this many lines that add to no traceback, the open
 MESSAGE_LINES = 4  # After an exception's first line, this many may go on with its message or chain another to it.
 
 _FRAME = re.compile(r'File "([^"]{1,500})", line (\d{1,9}),? in (\S{1,200})|File "([^"]{1,500})", line (\d{1,9})$')
-_RICH_FRAME = re.compile(r"│ (\S{1,500}):(\d{1,9}) in (\S{1,200})")
+_RICH_FRAME = re.compile(r"(\S{1,500}):(\d{1,9}) ?in ?(\S{1,200})")
 _RECORDED_FRAME = re.compile(r"#\d{1,4} (\S{1,200}) from (\S{1,500}):(\d{1,9})$")  # From the Flight Recorder.
 _EXCEPTION = re.compile(r"(\s{0,8})((?:[A-Za-z_][\w<>]{0,80}\.){0,12})([A-Za-z_]\w{0,80})(?:\(\w{1,80}\))?(:|$)")
 _ERROR_NAME = re.compile(r"(?:Error|Exception|Interrupt|Exit|StopIteration|ExceptionGroup)$")
@@ -39,8 +39,9 @@ _FATAL_SIGNALS = {
     "Floating point exception": signal.SIGFPE,
     "Floating-point exception": signal.SIGFPE,
 }
-# Code that the user didn't write, wherever it lies: Inductor's output, a command's stub, and Ray's Cython.
-_GENERATED = re.compile(r"/torchinductor_|/c[a-z2-7]{51}\.py$|/bin/[\w-]+$|^python/ray/")
+# Code that the user didn't write, wherever it lies: Inductor's output, a command's stub, Ray's Cython,
+# and the standard library on Windows.
+_GENERATED = re.compile(r"/torchinductor_|/c[a-z2-7]{51}\.py$|/bin/[\w-]+$|^python/ray/|/Lib/(?!site-packages)")
 _LAUNCHER_FILE = re.compile(r"torch/distributed/(?:launcher/api|elastic/agent/|elastic/rendezvous/dynamic)")
 # These only report that a rank failed.
 _LAUNCHER_ERRORS = frozenset(
@@ -67,6 +68,7 @@ class _Open:
     frames: deque[Frame] = field(default_factory=lambda: deque(maxlen=MAX_FRAMES))
     margin: str = ""  # What a logger puts before each line, with zeros for digits.
     is_uncaught: bool = False
+    wrapped: str = ""
     is_quoted: bool = False
     is_from_top: bool = False
     in_thread: bool = False
@@ -126,9 +128,17 @@ class Tracebacks:
     def _add_frame(self, key: object, current: _Open | None, line: Line) -> bool:
         text = line.text
         if 'File "' in text and (match := _FRAME.search(text)):
-            frame = Frame(match[1] or match[4], int(match[2] or match[5]), match[3] or "<module>")
-        elif current is not None and (match := _RICH_FRAME.match(text)):
-            frame = Frame(match[1], int(match[2]), match[3])
+            is_in_message = current is not None and current.failure is not None and line.from_excepthook
+            if is_in_message or _is_exception(text, strictly=True):  # Some messages quote a stack.
+                return False
+            file = (match[1] or match[4]).replace("\\", "/")
+            frame = Frame(file, int(match[2] or match[5]), match[3] or "<module>")
+        elif current is not None and text.startswith("│"):
+            # Rich draws a box, in which a long path goes on in the next row, and source code is indented.
+            current.wrapped = "" if text.startswith(("│  ", "│ ❱")) else current.wrapped[-500:] + text.strip("│ ")
+            if (match := _RICH_FRAME.fullmatch(current.wrapped)) is None:
+                return False
+            frame, current.wrapped, current.is_from_top = Frame(match[1], int(match[2]), match[3]), "", True
         elif text.startswith("#") and (match := _RECORDED_FRAME.match(text)):
             # Only the line before these frames has a rank's prefix.
             current = next((each for each in reversed(self._open.values()) if each.form is _Form.RECORDED), None)
@@ -250,7 +260,7 @@ def _is_launchers(done: _Open, failure: Failure) -> bool:
         return any("/commands/launch.py" in frame.file or "distributed/launch" in frame.file for frame in done.frames)
     is_rendezvous = name.startswith(("Rendezvous", "Dist"))  # It lost its peers, and no rank will say so.
     in_launcher = any(_LAUNCHER_FILE.search(frame.file) for frame in done.frames)
-    return name in _LAUNCHER_ERRORS or (in_launcher and not is_rendezvous)
+    return name in _LAUNCHER_ERRORS or (in_launcher and not is_rendezvous and not done.is_from_top)
 
 
 def _where(done: _Open) -> Frame | None:
