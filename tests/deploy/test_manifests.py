@@ -175,6 +175,26 @@ def test_what_the_sbatch_script_hands_to_srun(tmp_path):
     assert settings.discovery_dir == str(tmp_path / "rankwatch-targets")
 
 
+@pytest.mark.parametrize(("check_nodes", "status", "modules"), [("1", 1, ["check"]), ("0", 0, ["run"])])
+def test_the_sbatch_script_starts_no_job_after_a_bad_check(tmp_path, check_nodes, status, modules):
+    srun = tmp_path / "srun"
+    srun.write_text('#!/bin/bash\necho "$*" >&2\n[[ $* != *rankwatch.check ]]\n')
+    srun.chmod(0o755)
+    slurm = {"SLURM_JOB_ID": "7", "SLURM_JOB_NAME": "train", "SLURM_JOB_NUM_NODES": "4", "CHECK_NODES": check_nodes}
+    environment = slurm | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "HOME": str(tmp_path)}
+    command = ["bash", DEPLOY / "slurm/train.sbatch", "train.py"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert (done.returncode, re.findall(r"-m rankwatch\.(\w+)", done.stderr)) == (status, modules)
+
+
+def test_the_job_checks_the_nodes_and_gpus_that_it_trains_on():
+    [pod] = pods(built("job"))
+    [check], [trainer] = pod["spec"]["initContainers"], pod["spec"]["containers"]
+    assert check["command"] == ["torchrun", "-m", "rankwatch.check"]
+    assert all(check[part] == trainer[part] for part in ("image", "resources", "volumeMounts"))
+    assert [each["name"] for each in check["env"] if each not in trainer["env"]] == ["PET_MASTER_PORT"]
+
+
 def test_a_failed_pod_does_not_delete_the_one_with_the_verdict():
     documents = yaml.safe_load_all((ROOT / "deploy/kubernetes/job/job.yaml").read_text())
     [spec] = [each["spec"] for each in documents if each["kind"] == "Job"]

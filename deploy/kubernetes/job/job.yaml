@@ -26,6 +26,24 @@ spec:
       subdomain: train
       restartPolicy: Never
       terminationGracePeriodSeconds: 60 # Leaves time for the summary and the last scrape.
+      initContainers:
+        # Tests the GPUs and the network. If a node is bad, the pods fail here, and pod 0's log of `check` names it.
+        - name: check
+          image: training-image
+          command: [torchrun, -m, rankwatch.check]
+          env:
+            - name: RANKWATCH_NODE
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - name: PET_NODE_RANK
+              valueFrom: {fieldRef: {fieldPath: "metadata.annotations['batch.kubernetes.io/job-completion-index']"}}
+            - {name: PET_NNODES, value: "2"}
+            - {name: PET_NPROC_PER_NODE, value: gpu}
+            - {name: PET_MASTER_ADDR, value: train-0.train}
+            - {name: PET_MASTER_PORT, value: "29400"} # Another port, or a quick pod's trainer could join the check.
+          resources:
+            limits: {nvidia.com/gpu: "8"}
+          volumeMounts:
+            - {name: shm, mountPath: /dev/shm}
       containers:
         - name: trainer
           image: training-image

@@ -21,7 +21,7 @@ LOSS_RATIO, LOSS_FACTOR, LOSSY_SLOW_FACTOR = 0.005, 4.0, 1.3
 MIN_RETRANSMITS = 5  # Fewer say nothing about a rate of loss.
 # The end with the fault has round trips to third nodes that are this many times the other end's, and this share of the
 # slow flow's own.
-ROUND_TRIP_FACTOR, ROUND_TRIP_SHARE = 4.0, 0.2
+ROUND_TRIP_FACTOR, ROUND_TRIP_SHARE = 3.0, 0.2
 STEADY_SHARE = 0.7  # If the first interval has less of the last one's excess, the fault began during it.
 QUEUED_BYTES = 128 * 1024  # A delayed acknowledgement leaves at most 64 KiB in a send queue. More is a real backlog.
 
@@ -70,6 +70,7 @@ class Flows:
             for flow in reading.flows
             if (owner := owners.get(flow.address)) not in (None, node) and owner and _is_sound(flow)
         ]
+        self._limited_nodes = sum(reading.qdisc is not None for reading in readings.values())
         self._by_node: dict[str, list[Path]] = {}
 
     def slow_lately(self) -> list[SlowPath]:
@@ -168,7 +169,7 @@ class Flows:
 
     def _by_qdisc(self, path: Path) -> tuple[str, str] | None:
         holding = [node for node in _ends(path) if self._readings[node].qdisc]
-        if len(holding) != 1:
+        if len(holding) != 1 or 2 * self._limited_nodes > len(self._readings):  # A limit on most nodes is no fault.
             return None
         reading = self._readings[holding[0]]
         queue = f"{size(reading.qdisc_backlog_bytes)} queued and {reading.qdisc_drops:,} dropped"
