@@ -149,6 +149,13 @@ groups:
           summary: *summary
           description: The loss became NaN or infinite, on this rank first.
 
+      - alert: RankwatchNotLearning
+        expr: rankwatch:finding_held{kind="not_learning"}
+        annotations:
+          runbook_url: *runbook
+          summary: *summary
+          description: Steps go by and the weights don't change, so the job's time is being wasted.
+
       - alert: RankwatchThroughputMismatch
         expr: rankwatch:finding_held{kind="throughput_mismatch"}
         annotations:
@@ -168,7 +175,7 @@ groups:
         annotations:
           runbook_url: *runbook
           summary: *summary
-          description: Data-parallel ranks train on the same batches.
+          description: Ranks or loader workers repeat each other's data, or one batch is used in every step.
 
       - alert: RankwatchResumeMismatch
         expr: rankwatch:finding_held{kind="resume_mismatch"}
@@ -231,7 +238,7 @@ groups:
         expr: |
           rankwatch:finding_held{
             kind!~"hang|rank_lost|node_lost|resume_mismatch|straggler|slow_link|imbalance|slowdown|input_bound",
-            kind!~"lr_mismatch|weight_divergence|nonfinite|throughput_mismatch|step_mismatch|duplicate_data",
+            kind!~"lr_mismatch|weight_divergence|nonfinite|not_learning|throughput_mismatch|step_mismatch|duplicate_data",
             kind!~"setup_mismatch|memory_leak|descriptor_leak|memory_pressure|gpu_fault|gpu_throttled|gpu_shared"
           }
         annotations:

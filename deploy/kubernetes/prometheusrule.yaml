@@ -186,6 +186,19 @@ spec:
           }}){{ end }} {{- end }} {{- with print "1 - 1 / rankwatch_finding_slowdown_ratio" $finding | query }},
           costing {{ . | first | value | humanizePercentage }} of the time{{ end }}'
         description: The loss became NaN or infinite, on this rank first.
+    - alert: RankwatchNotLearning
+      expr: rankwatch:finding_held{kind="not_learning"}
+      annotations:
+        runbook_url: '{{ $externalURL }}/user/{{ with $labels.kind }}reference/findings.md#{{ . }} {{- else }}guides/alerts.md#a-hub-that-vanished{{
+          end }}'
+        summary: '{{ $labels.kind }} in run {{ $labels.run }} {{- if $labels.rank }}: rank {{ $labels.rank }}{{
+          end }} {{- if $labels.node }} on {{ $labels.node }}{{ end }} {{- if $labels.gpu }}, GPU {{ $labels.gpu
+          }}{{ end }} {{- $finding := printf "{instance=%q,run=%q,kind=%q,node=%q,rank=%q}" $labels.instance $labels.run
+          $labels.kind $labels.node $labels.rank }} {{- with print "rankwatch_finding_info" $finding | query }}
+          {{- with . | first | label "phase" }}, in {{ . }}{{ end }} {{- with . | first | label "cause" }} ({{ .
+          }}){{ end }} {{- end }} {{- with print "1 - 1 / rankwatch_finding_slowdown_ratio" $finding | query }},
+          costing {{ . | first | value | humanizePercentage }} of the time{{ end }}'
+        description: Steps go by and the weights don't change, so the job's time is being wasted.
     - alert: RankwatchThroughputMismatch
       expr: rankwatch:finding_held{kind="throughput_mismatch"}
       annotations:
@@ -224,7 +237,7 @@ spec:
           {{- with . | first | label "phase" }}, in {{ . }}{{ end }} {{- with . | first | label "cause" }} ({{ .
           }}){{ end }} {{- end }} {{- with print "1 - 1 / rankwatch_finding_slowdown_ratio" $finding | query }},
           costing {{ . | first | value | humanizePercentage }} of the time{{ end }}'
-        description: Data-parallel ranks train on the same batches.
+        description: Ranks or loader workers repeat each other's data, or one batch is used in every step.
     - alert: RankwatchResumeMismatch
       expr: rankwatch:finding_held{kind="resume_mismatch"}
       annotations:
@@ -333,7 +346,7 @@ spec:
       expr: |
         rankwatch:finding_held{
           kind!~"hang|rank_lost|node_lost|resume_mismatch|straggler|slow_link|imbalance|slowdown|input_bound",
-          kind!~"lr_mismatch|weight_divergence|nonfinite|throughput_mismatch|step_mismatch|duplicate_data",
+          kind!~"lr_mismatch|weight_divergence|nonfinite|not_learning|throughput_mismatch|step_mismatch|duplicate_data",
           kind!~"setup_mismatch|memory_leak|descriptor_leak|memory_pressure|gpu_fault|gpu_throttled|gpu_shared"
         }
       annotations:

@@ -20,6 +20,7 @@ AT_ONCE = {  # A kind's alert, and its severity.
     "lr_mismatch": ("LrMismatch", "critical"),
     "weight_divergence": ("WeightDivergence", "critical"),
     "nonfinite": ("Nonfinite", "critical"),
+    "not_learning": ("NotLearning", "critical"),
     "throughput_mismatch": ("ThroughputMismatch", "warning"),
     "step_mismatch": ("StepMismatch", "warning"),
     "duplicate_data": ("DuplicateData", "warning"),

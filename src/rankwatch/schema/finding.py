@@ -24,6 +24,7 @@ class Kind(str, Enum):
     NODE_LOST = "node_lost"
     LR_MISMATCH = "lr_mismatch"
     NONFINITE = "nonfinite"
+    NOT_LEARNING = "not_learning"
     STEP_MISMATCH = "step_mismatch"
     WEIGHT_DIVERGENCE = "weight_divergence"
     THROUGHPUT_MISMATCH = "throughput_mismatch"

@@ -6,6 +6,7 @@ from enum import Enum
 from rankwatch.base.frames import TrainingLoop
 from rankwatch.schema.checkpoints import CheckpointNotes
 from rankwatch.schema.script_facts import ScriptFacts
+from rankwatch.schema.symptoms import Symptom
 
 # Four times the largest job that is benchmarked. It bounds the memory that a bad rank number can take.
 MAX_RANKS = 65_536
@@ -69,6 +70,7 @@ class RankInfo:
     profiled_steps: tuple[tuple[int, int], ...] = ()  # The first and last step that each recent profile slowed.
     broken_hooks: tuple[str, ...] = ()
     blind_spots: tuple[BlindSpot, ...] = ()
+    symptoms: tuple[Symptom, ...] = ()
     interactive: bool = False
     one_node: bool = False  # Every rank of the job is known to be on this rank's node.
     loop: TrainingLoop = field(default_factory=TrainingLoop)

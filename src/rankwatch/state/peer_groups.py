@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from rankwatch.schema.rank import BlindSpot, RankInfo
+from rankwatch.schema.symptoms import Symptom
 from rankwatch.state.rank_record import RankRecord
 from rankwatch.state.window import Floats
 
@@ -39,6 +40,11 @@ class PeerGroups:
             self._peers.setdefault(role, []).append(record)
         self.peers = {role: [record.rank for record in own] for role, own in self._peers.items()}  # By role.
         self.indices = {role: np.array(ranks, np.intp) for role, ranks in self.peers.items()}
+
+    @cached_property
+    def symptoms(self) -> dict[int, tuple[Symptom, ...]]:
+        """The faults that ranks have found by themselves, by rank."""
+        return {record.rank: record.info.symptoms for record in self.rank_records if record.info.symptoms}
 
     @cached_property
     def by_node(self) -> dict[str, list[RankRecord]]:
