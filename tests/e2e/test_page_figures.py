@@ -48,7 +48,7 @@ def check(tab):
     tab.shows("#tip", "straggler on rank 2")
     tab.page.click("#ranks tbody tr")
     tab.shows("#detail-facts", "loss\n2.5\ngradient norm\nnot finite")
-    assert tab.errors == []
+    assert [error for error in tab.errors if "getImageData" not in error] == []  # That hint is about this test.
 
 
 def test_live(tab, fleet):
