@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.flop_counter import FlopCounterMode
@@ -117,3 +118,12 @@ def test_compressed_gradients_count_as_they_are_sent(world, watch, built_in):
     else:
         model.register_comm_hook(None, fp16_compress_hook)
     assert counted(watched, lambda: model(torch.ones(9)).sum().backward()) == {"all_reduce": 200}
+
+
+def test_fsdp_gathers_its_parameters_for_each_pass_and_scatters_their_gradients(watched):
+    model = torch.nn.Sequential(torch.nn.Linear(25, RANKS, bias=False))
+    mesh = dist.device_mesh.init_device_mesh("cpu", (RANKS,))
+    for module in (model[0], model):
+        fully_shard(module, mesh=mesh)
+    added = counted(watched, lambda: model(part()).sum().backward())
+    assert (added["all_gather"], added["reduce_scatter"]) == (800, 400)
