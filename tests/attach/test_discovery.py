@@ -71,7 +71,8 @@ def test_lightnings_first_rank_is_the_parent_of_the_others():
 )
 def test_spawned_ranks_are_numbered_from_their_stacks(monkeypatch, env, variables, expected):
     monkeypatch.setattr(numbering, "_integers_on_stack", lambda pid: variables[pid - BASE - 11])
-    assert found(python(10, 1, env, group=False), python(11, 10, env), python(12, 10, env)) == [expected]
+    worker = python(13, 12, env | {"RANK": "1"}, group=False)  # Its rank set that variable after it had started.
+    assert found(python(10, 1, env, group=False), python(11, 10, env), python(12, 10, env), worker) == [expected]
 
 
 def test_a_pid_picks_its_job_from_several():

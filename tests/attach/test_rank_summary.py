@@ -59,3 +59,18 @@ def test_a_rank_stuck_on_autograds_thread_is_not_waiting():
     hook = Frame("/job/layers.py", 7, "backward")
     rank = seen(BACKWARD, gpu=True, threads=[Stack(None, False, (hook,))])
     assert (rank.doing, rank.where) == (Doing.BLOCKED, hook)
+
+
+def test_a_thread_that_never_lets_go_of_the_gil_is_the_culprit_wherever_the_rank_is():
+    line = Frame("/job/upload.py", 7, "compress")
+    rank = seen(BACKWARD, threads=[Stack("uploader", False, (line,), holds_gil=True)])
+    assert (rank.doing, rank.where, rank.within) == (Doing.BLOCKED, line, "thread uploader")
+
+
+@pytest.mark.parametrize(
+    ("head", "doing"),
+    [("for _ in items:", Doing.WORKING), ("while x < 9:", Doing.WORKING), ("while True:", Doing.BLOCKED)],
+)
+def test_a_busy_line_is_work_in_a_loop_that_can_end(tmp_path, head, doing):
+    (tmp_path / "loop.py").write_text(f"{head}\n    x = compute()\n")
+    assert seen((Frame(str(tmp_path / "loop.py"), 2, "<module>"),), cpu=1.0, gil=True).doing is doing

@@ -115,12 +115,16 @@ def find_jobs(processes: Mapping[int, Process]) -> list[FoundJob]:
         for up in above[pid]
         if not up.has_group and (each.has_group or each.identity != up.identity)
     }
-    # Loader workers, and servers with process groups of their own, inherit the identity of the rank that started them.
+
+    def is_helper(process: Process, of: Process) -> bool:
+        """A rank's loader workers have no group. A server that it started may have one, but inherits its identity."""
+        inherits = process.identity is not None and process.identity == of.identity
+        return of.pid not in launchers and (inherits or not process.has_group)
+
     ranks = [
         each
         for pid, each in sorted(candidates.items(), key=lambda item: (item[1].started_at, item[0]))
-        if pid not in launchers
-        and not any(up.pid not in launchers and each.identity and up.identity == each.identity for up in above[pid])
+        if pid not in launchers and not any(is_helper(each, up) for up in above[pid])
     ]
     jobs: dict[str, list[Process]] = {}
     for each in ranks:

@@ -59,7 +59,7 @@ class _RankWatch:
 
     def with_inner_line(self, rank: SeenRank) -> SeenRank:
         """Follow a blocked rank into the loader worker or the thread that it waits for."""
-        if rank.doing is not Doing.BLOCKED:
+        if rank.doing is not Doing.BLOCKED or rank.within:
             return rank
         pids = self._processes.worker_pids()[:MAX_WORKERS] if rank.phase is Phase.DATA else []
         deadline = time.monotonic() + WORKERS_SECONDS

@@ -7,14 +7,15 @@ from itertools import pairwise
 
 from rankwatch.agent.collectors import stacks
 from rankwatch.agent.collectors.blocking import Call
-from rankwatch.agent.collectors.retries import source_lines
+from rankwatch.agent.collectors.retries import is_in_short_loop, retry_of, source_lines
 from rankwatch.agent.collectors.work import STACK_MOVES, Frames, Look, is_busy, retry_loop, sign_of_work
 from rankwatch.base.frames import Frame, where_of
 from rankwatch.base.text import duration
 from rankwatch.schema.observation import Doing, SeenRank
 from rankwatch.schema.phases import Phase
+from rankwatch.schema.stack_request import Stack
 
-SHORT_SLEEP_SECONDS = 60.0  # A sleep that ends sooner is a pause, unless it is in a retry loop.
+SHORT_SLEEP_SECONDS = 120.0  # A sleep that ends sooner is a pause, unless it is in a retry loop.
 MIN_ROUNDS = 2  # Looks between which a waiting rank woke and exchanged data, to show that its collectives complete.
 BACKWARD, DEVICE = "gradient reduction", "a wait for the GPU"
 _DISTRIBUTED = re.compile(r"/torch/(distributed/(?!checkpoint/)|nn/parallel/distributed\.py)")
@@ -32,6 +33,9 @@ def summarize(rank: SeenRank, looks: Sequence[Look]) -> SeenRank:
         return replace(rank, doing=Doing.UNREAD)
     frames, busy, loop, working = looks[-1].frames, is_busy(looks), retry_loop(looks), sign_of_work(looks)
     rank = replace(rank, where=where_of(frames), phase=_phase(looks[-1]), is_busy=busy, working=working)
+    if holder := _gil_holder(looks):
+        where, within = where_of(holder.frames), f"thread {holder.thread}"
+        return replace(rank, doing=Doing.BLOCKED, where=where, within=within, holds_gil=True)
     calls = [_waiting_in(look, loop, busy=busy, on_gpu=rank.on_gpu) for look in looks]
     places = {look.frames for look in looks}
     if working == STACK_MOVES or (any(calls) and len(places) > 1 and not (loop and all(calls))):
@@ -97,12 +101,23 @@ def _sign_of_an_end(look: Look, *, busy: bool, on_gpu: bool) -> str | None:
         return f"it sleeps for another {duration(max(left, 0))}"
     if busy and not on_gpu and not _holds_gil(look) and any(_COMPUTING.search(frame.file) for frame in look.frames):
         return "it is computing"
+    if busy and (where := where_of(look.frames)) and is_in_short_loop(where):
+        return "it is computing in a loop"
     return None
 
 
 def _holds_gil(look: Look) -> bool:
     stack = stacks.training_stack(list(look.threads))
     return stack is not None and stack.holds_gil
+
+
+def _gil_holder(looks: Sequence[Look]) -> Stack | None:
+    """Another thread that held the GIL in one place all the time, while the training thread never ran a line."""
+    holders = {stacks.other_gil_holder(list(look.threads)) for look in looks}
+    is_frozen = len(holders) == 1 and len({look.frames for look in looks}) == 1
+    holder = holders.pop() if is_frozen else None
+    # Python code hands the GIL over many times a second, so a thread in a loop doesn't freeze the others.
+    return holder if holder and not is_in_short_loop(holder.frames[0]) and not retry_of(holder.frames) else None
 
 
 def _source(frame: Frame) -> str:

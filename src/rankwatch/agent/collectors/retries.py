@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from rankwatch.base.frames import Frame, is_installed, is_users
 
 READ_SECONDS = 1.0  # The source may be on the file server that the job is stuck on.
+SHORT_LOOP_LINES = 5  # A training loop is longer.
 _PAUSES = re.compile(r"sleep|back_?off|^_?wait$|pause", re.I)
 _TRAINS = re.compile(r"^(backward|step|train_step|training_step|zero_grad)$")
 # Clients are full of loops of their own, over addresses, headers and pools. Those say nothing of their caller.
@@ -37,6 +38,7 @@ class _Loop:
     last: int
     retries: bool
     polls: bool
+    can_end: bool = True
 
 
 def retry_of(frames: Sequence[Frame]) -> Retry | None:
@@ -53,6 +55,12 @@ def retry_of(frames: Sequence[Frame]) -> Retry | None:
                 return None
             return Retry(Frame(frame.file, loop.first, frame.function), may_be_work=not loop.retries)
     return None
+
+
+def is_in_short_loop(frame: Frame) -> bool:
+    """Whether a line is in a loop that can end, and has too few lines for its stack to be seen moving."""
+    around = [loop for loop in _loops(frame.file).get(frame.function, ()) if loop.first <= frame.line <= loop.last]
+    return any(loop.can_end and loop.last - loop.first < SHORT_LOOP_LINES for loop in around)
 
 
 @functools.lru_cache(maxsize=64)
@@ -97,17 +105,17 @@ def _describe(loop: ast.For | ast.AsyncFor | ast.While) -> _Loop:
     handlers = [node for node in own if isinstance(node, ast.ExceptHandler)]
     in_handlers = {node for handler in handlers for node in _inside(handler)}
     # A loop over items does each once. One that retries leaves as soon as it has succeeded.
-    repeats = isinstance(loop, ast.While) or any(_leaves(node) and node not in in_handlers for node in own)
+    leaves = any(_leaves(node) and node not in in_handlers for node in own)
+    repeats = isinstance(loop, ast.While) or leaves
     if isinstance(loop, ast.While) and not handlers and all(map(_only_checks, loop.body)):
         return _Loop(loop.lineno, loop.end_lineno or loop.lineno, retries=True, polls=True)
     repeats &= not any(map(_TRAINS.match, calls))
     catches = any(_goes_on(handler) for handler in handlers)
     pauses = any(map(_PAUSES.search, calls))
     # Without a pause, only a loop that visibly ends on success is taken to retry.
-    ends = any(_leaves(node) and node not in in_handlers for node in own) or _awaits_result(loop)
-    return _Loop(
-        loop.lineno, loop.end_lineno or loop.lineno, repeats and catches and (pauses or ends), repeats and pauses
-    )
+    retries = repeats and catches and (pauses or leaves or _awaits_result(loop))
+    can_end = leaves or not (isinstance(loop, ast.While) and isinstance(loop.test, ast.Constant))
+    return _Loop(loop.lineno, loop.end_lineno or loop.lineno, retries, repeats and pauses, can_end)
 
 
 def _name(node: ast.AST | None) -> str:

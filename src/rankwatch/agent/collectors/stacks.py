@@ -92,6 +92,12 @@ def training_stack(stacks: list[Stack], loop: TrainingLoop | None = None) -> Sta
     return main
 
 
+def other_gil_holder(stacks: list[Stack], loop: TrainingLoop | None = None) -> Stack | None:
+    """The thread in the user's code that holds the GIL, unless that is the training thread."""
+    training = training_stack(stacks, loop)
+    return next((each for each in stacks if each.holds_gil and each is not training and users_frame(each.frames)), None)
+
+
 def waits_for_loader(frames: tuple[Frame, ...]) -> bool:
     return any(frame.file.endswith("/torch/utils/data/dataloader.py") for frame in frames)
 

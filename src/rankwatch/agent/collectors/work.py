@@ -159,7 +159,8 @@ def _sign_of_server(looks: Sequence[Look], *, retries: bool) -> str | None:
     first = next((look for look in reversed(looks) if last.at - look.at >= RECENT_SECONDS), looks[0])
     seconds, before = last.at - first.at, first.peer_cpu_seconds
     used = {pid: total - before.get(pid, total) for pid, total in last.peer_cpu_seconds.items()}
-    if used and max(used.values()) / seconds >= MIN_SERVER_SHARE:
+    least = MIN_BUSY_SHARE if retries else MIN_SERVER_SHARE  # Refusing a loop's attempts takes some CPU too.
+    if used and max(used.values()) / seconds >= least:
         return f"it waits for process {max(used, key=used.__getitem__)}, which is busy"
     if last.reading is not None and last.reading == first.reading and not retries:
         streamed = last.moved.get(last.reading, 0) - first.moved.get(last.reading, 0)

@@ -68,8 +68,12 @@ def handle(request: DumpStacks, context: RequestContext) -> NodeStacks:
         workers = {pid: stacks.dump(pid) for pid in view.processes.worker_pids()[:MAX_WORKERS] if fetching}
         groups += _groups(rank, "trainer", threads, loop)
         groups += [group for own in workers.values() for group in _groups(rank, "worker", own)]
+        seen = snapshot_of(threads, workers, loop)
+        is_frozen = self_report is None and stack_request.hung and view.state is RankState.RUNNING
+        if is_frozen and (holder := stacks.other_gil_holder(threads, loop)):
+            seen = RankSnapshot(where=where_of(holder.frames), within=f"thread {holder.thread}")
         snapshots[rank] = replace(
-            snapshot_of(threads, workers, loop),
+            seen,
             retry_loop=view.signs.retry_loop,
             self_report=self_report and replace(self_report, stacks=()),
         )
