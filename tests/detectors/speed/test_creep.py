@@ -45,6 +45,12 @@ def test_one_rank_that_creeps_is_a_straggler(ranks, stages, slow):
     ]
 
 
+@pytest.mark.parametrize("start", [0, 70, 100])
+def test_a_fast_creep_in_data_is_not_also_input_bound(start):
+    simulation = Simulation(start, 2, start + 120, seconds=0.05).creep(EVERYONE, 6, Phase.DATA, start=start)
+    assert simulation.judge().only().kind is Kind.SLOWDOWN
+
+
 def test_a_network_that_creeps():
     simulation = Simulation(5, 4, 150, seconds=0.2)
     simulation.network += np.linspace(0, 0.15, 150)

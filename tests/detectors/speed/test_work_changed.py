@@ -34,6 +34,14 @@ def test_lengths_that_vary_hide_neither_their_growth_nor_a_fault(seed):
     assert [each.kind for each in varied().slow(EVERYONE, 0.7, start=100).judge().findings] == [Kind.SLOWDOWN]
 
 
+def test_longer_sequences_in_batches_of_as_many_tokens():
+    simulation = job().scale_work(np.repeat([1, 1.5], 100), tokens=False)
+    simulation.levels[Column.SAMPLES] = np.repeat([8.0, 2.0], 100)
+    (finding,) = simulation.judge().findings
+    assert (finding.cause, finding.step) == ("sequence_length", 101)
+    assert finding.summary.startswith("sequences grew by 300% at step 101")
+
+
 def test_work_that_alternates_gives_no_warning():
     assert (
         job(steps=300).scale_work(np.tile(np.repeat([1.0, 2.0, 1.0, 1.4], [60, 30, 25, 35]), 2)).judge().warnings == []

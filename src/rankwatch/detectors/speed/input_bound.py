@@ -14,6 +14,7 @@ from rankwatch.state.step_times import blocks
 
 SHARE, STILL_OPEN_SHARE = 0.25, 0.20  # Of the step, to open a finding and to keep it open. The gap avoids flapping.
 MIN_ROWS, MIN_SECONDS = 16, 10.0  # Longer than `slowdown` needs, so that it reports first if loading used to be fast.
+GROWING_RATIO = 1.5  # A wait that grows by this much within the window is a `slowdown` that creeps.
 _ADVICE = (
     "Make the batches ahead of time, in more DataLoader workers or a prefetch thread, and move the data to faster "
     "storage or preprocess it once."
@@ -39,6 +40,9 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undeci
     shares = [fetching.sum(axis=1).min() / max(stepping.sum(), 1e-9) for fetching, stepping in pairs]
     if min(shares) <= SHARE:
         return UNDECIDED if max(shares) > STILL_OPEN_SHARE else []
+    waits = [float(block.mean()) for block in blocks(data)]
+    if before is None and waits == sorted(waits) and waits[-1] > GROWING_RATIO * waits[0]:
+        return UNDECIDED
     lost = float(data.mean(axis=1).min())
     ratio = step_times.ratio(lost, rows)
     pinned = shared_cores(job, int(step_times.ranks[suspect]))

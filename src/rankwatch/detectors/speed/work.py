@@ -20,8 +20,8 @@ SIDE_ROWS, SIGMAS = (8, 32), 6.0
 # Larger batches explain a rise up to this many times what they would cost if all of a step grew with their square.
 SIZE_ALLOWANCE = 2.0
 # Logging and metrics add operations to the graph too, but no backward pass runs them. So more operations count only if
-# that pass has changed by this much.
-MIN_BACKWARD_CHANGE = 1.05
+# that pass has changed by this factor, and by this share of the change in step time.
+MIN_BACKWARD_CHANGE, MIN_BACKWARD_SHARE = 1.05, 0.2
 # A compiled model is a few operations. If they multiply by more than this, it has fallen back to eager mode.
 MAX_OPERATIONS_GROWTH = 20.0
 
@@ -33,6 +33,7 @@ class Measure(str, Enum):
     PARAMETERS = "parameters"
     MICRO_BATCHES = "micro_batches"
     BATCH_SIZE = "batch_size"
+    SEQUENCE_LENGTH = "sequence_length"
     INPUT_SIZE = "input_size"
     OPERATIONS = "operations"
     ROLLOUTS = "rollouts"
@@ -45,7 +46,7 @@ _COLUMNS = {
     Measure.INPUT_SIZE: Column.INPUT_ELEMENTS,
     Measure.OPERATIONS: Column.GRAPH_OPERATIONS,
 }
-_SIZES = (Measure.BATCH_SIZE, Measure.INPUT_SIZE)
+_SIZES = (Measure.BATCH_SIZE, Measure.SEQUENCE_LENGTH, Measure.INPUT_SIZE)
 _COUNTED = {
     Measure.OPTIMIZERS: "the optimizers' parameter groups",
     Measure.PARAMETERS: "a rank's trainable parameters",
@@ -53,6 +54,7 @@ _COUNTED = {
 }
 _SIZED = {
     Measure.BATCH_SIZE: "batches",
+    Measure.SEQUENCE_LENGTH: "sequences",
     Measure.INPUT_SIZE: "the model's inputs",
     Measure.OPERATIONS: "the model's operations",
     Measure.ROLLOUTS: "rollouts",
@@ -125,12 +127,15 @@ def levels(step_times: StepTimes, rows: slice) -> dict[str, float]:
 @lru_cache(maxsize=1)
 def _series(step_times: StepTimes) -> list[tuple[Measure, Floats]]:
     """Each measure that is known, with its mean over the ranks in each row."""
-    found = []
-    for measure in Measure if len(step_times) else ():
-        if measure is not Measure.ROLLOUTS:
-            values = step_times.work if measure is Measure.BATCH_SIZE else step_times.column(_COLUMNS[measure])
-            found.append((measure, values.sum(axis=0, dtype=np.float64) / len(values)))
-    return [(measure, series) for measure, series in found if series.max() > 0]
+    if not len(step_times):
+        return []
+    columns = {measure: step_times.column(index) for measure, index in _COLUMNS.items()}
+    columns |= {Measure.BATCH_SIZE: step_times.work, Measure.SEQUENCE_LENGTH: step_times.column(Column.SAMPLES)}
+    means = {measure: values.sum(axis=0, dtype=np.float64) / len(values) for measure, values in columns.items()}
+    # Sequences can grow while the tokens in a batch stay the same, and attention then costs more.
+    samples = means[Measure.SEQUENCE_LENGTH]
+    means[Measure.SEQUENCE_LENGTH] = means[Measure.BATCH_SIZE] / np.where(samples > 0, samples, np.inf)
+    return [(measure, means[measure]) for measure in Measure if measure in means and means[measure].max() > 0]
 
 
 def _varying(step_times: StepTimes) -> list[tuple[Measure, Floats]]:
@@ -158,6 +163,9 @@ def _is_work(step_times: StepTimes, change: WorkChange, before: slice, after: sl
         return True
     backward = step_times.phase(Phase.BACKWARD)
     earlier, later = (float(np.median(backward[:, rows].mean(axis=0))) for rows in (before, after))
+    step_change = np.median(step_times.seconds[after]) - np.median(step_times.seconds[before])
+    if abs(later - earlier) < MIN_BACKWARD_SHARE * abs(step_change):
+        return False
     if change.ratio < 1:
         return earlier > MIN_BACKWARD_CHANGE * later
     return later > MIN_BACKWARD_CHANGE * earlier and change.ratio <= MAX_OPERATIONS_GROWTH
