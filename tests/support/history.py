@@ -6,7 +6,7 @@ from rankwatch.schema.finding import Finding, Kind, Severity
 from rankwatch.schema.history import AttemptRecord, LaunchRecord, SavedAttempts
 from rankwatch.schema.status import JobPhase, Outcome, Status
 
-EPOCH = 1_790_000_000.0
+EPOCH = 1_798_000_000.0
 DAY = 86400.0
 
 

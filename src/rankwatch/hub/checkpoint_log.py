@@ -61,9 +61,10 @@ class CheckpointLog:
         before = self._own.get(record.id)
         by_step = {each.step: each for each in (*(before.checkpoints if before else ()), *notes.checkpoints)}
         kept = tuple(each for each in by_step.values() if each.step > notes.start.step)[-MAX_CHECKPOINTS:]
-        losses = (before.losses if before else {}) | {
-            each.step: found for each in notes.checkpoints if (found := _losses_around(job, each.step))
-        }
+        losses = dict(before.losses) if before else {}
+        for each in notes.checkpoints:  # The newest is reported again with the steps after it.
+            if (each.step not in losses or each is notes.checkpoints[-1]) and (found := _losses_around(job, each.step)):
+                losses[each.step] = found
         self._own[record.id] = AttemptCheckpoints(
             process_started_at=process_started_at,
             start=notes.start,

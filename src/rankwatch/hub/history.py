@@ -65,8 +65,9 @@ class RunHistory:
         self._nodes = dict.fromkeys(self.launch.nodes)
         saved = read_small(path / ATTEMPTS, SavedAttempts)
         self._records = list(saved.attempts) if saved else []
-        is_slurms = self.launch.slurm and self.launch.named_by == NamedBy.SLURM
-        for run in runs_named(path.parent, self.launch.slurm.job if self.launch.slurm and is_slurms else self._run):
+        slurm = self.launch.slurm if self.launch.named_by == NamedBy.SLURM else None
+        # On NFS the folder may belong to another user than this process. A run's folders all have one owner.
+        for run in runs_named(path.parent, slurm.job if slurm else self._run, all_users=True):
             if path in (paths := [launch.path for launch in run]):
                 self._earlier = [replace(launch, is_running=False) for launch in run[: paths.index(path)]]
         self._checkpoints.record_in(recorder, self._earlier)

@@ -88,11 +88,11 @@ def _create(parent: Path, name: str, record: LaunchRecord) -> OpenedFolder:
     return OpenedFolder(run=run, record=record, path=str(path), is_new=True)
 
 
-def runs_named(parent: Path, *names: str) -> list[list[Launch]]:
-    """This user's runs in the folders that were named after any of these. The other folders aren't opened."""
-    pattern = "|".join(rf"{re.escape(run_folder.folder_name(name))}(-\d+)?" for name in names)
+def runs_named(parent: Path, name: str, *, all_users: bool = False) -> list[list[Launch]]:
+    """The runs in the folders that were given this name, with or without a number. The others aren't opened."""
+    pattern = rf"{re.escape(run_folder.folder_name(name))}(-\d+)?"
     try:
-        return list_runs(parent, wanted=re.compile(pattern).fullmatch).runs
+        return list_runs(parent, all_users=all_users, wanted=re.compile(pattern).fullmatch).runs
     except InputError:
         return []
 

@@ -96,7 +96,7 @@ def test_bad_folders_are_named_and_skipped(rankwatch, tmp_path):
         "other-tool": ("run.json", b'{"epochs": 3}'),
         "status": ("status.json", b"\0" * 9),
         "findings": ("findings.json", b"[]"),
-        "attempts": ("attempts.json", (good / "attempts.json").read_bytes().replace(b"1790000000.0", b"1e300")),
+        "attempts": ("attempts.json", (good / "attempts.json").read_bytes().replace(b"%r" % EPOCH, b"1e300")),
     }
     for name, (file, content) in damages.items():
         (launch(tmp_path, name, attempt("a", 0)) / file).write_bytes(content)
@@ -175,7 +175,10 @@ def suspects(runs):
         ({"kind": Kind.NODE_LOST}, True),
         ({"kind": Kind.HANG, "cause": "device"}, True),
         ({"kind": Kind.RANK_LOST, "evidence": {"error": "RuntimeError: CUDA error: uncorrectable ECC error"}}, True),
+        ({"kind": Kind.RANK_LOST, "cause": "signal", "evidence": {"signal": 9}}, True),
         ({"cause": "cpu_starved"}, True),
+        ({"kind": Kind.RANK_LOST, "cause": "oom", "evidence": {"signal": 9}}, False),
+        ({"kind": Kind.RANK_LOST, "cause": "signal", "evidence": {"signal": 11}}, False),
         ({"kind": Kind.RANK_LOST, "cause": "exception", "evidence": {"error": "ValueError: bad"}}, False),
         ({"kind": Kind.RANK_LOST, "evidence": {"error": "torch.OutOfMemoryError: CUDA out of memory"}}, False),
         ({"kind": Kind.HANG, "cause": "blocked"}, False),

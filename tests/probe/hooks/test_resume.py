@@ -31,14 +31,14 @@ ALL = frozenset({"model", "optimizer", "scheduler", "epoch", "position"})
 
 
 class Script:
-    def __init__(self, watched, path, form="torch", kind=torch.optim.AdamW, shuffle=True, seed=0):
+    def __init__(self, watched, path, form="torch", kind=torch.optim.AdamW, shuffle=True, seed=0, seconds=0.3):
         torch.manual_seed(seed)
         self.watched, self.path, self.form = watched, path, form
         self.model = torch.nn.Sequential(torch.nn.Linear(4, 64), torch.nn.Linear(64, 4))
         self.optimizer = kind(self.model.parameters(), lr=0.01)
         self.scheduler = torch.optim.lr_scheduler.LambdaLR(self.optimizer, lambda step: min((step + 1) / 15, 1))
         self.loader = DataLoader(DATA, 8, sampler=DistributedSampler(DATA, 1, 0, shuffle))
-        self.epoch = self.position = 0
+        self.epoch, self.position, self.seconds = 0, 0, seconds
 
     def train(self, steps, save_after=()):
         made = count(1)
@@ -46,7 +46,7 @@ class Script:
             self.loader.sampler.set_epoch(self.epoch)
             for index, (inputs, targets) in enumerate(self.loader):
                 if index >= self.position:
-                    self.watched.spend("forward", 0.3)
+                    self.watched.spend("forward", self.seconds)
                     self.optimizer.zero_grad()
                     torch.nn.functional.mse_loss(self.model(inputs), targets).backward()
                     self.optimizer.step()
@@ -162,6 +162,12 @@ def test_what_was_not_restored_is_the_cause(script, steps, forgotten, causes):
     assert judge(first, script().load(ALL - set(forgotten.split())).train(4)) == (30, causes)
 
 
+@pytest.mark.parametrize(("forgotten", "causes"), [(set(), []), ({"epoch", "position"}, ["data_order"])])
+def test_steps_so_short_that_most_hooks_are_skipped(script, forgotten, causes):
+    first = script(seconds=0.001).train(115, save_after=(110,))
+    assert judge(first, script(seconds=0.001).load(ALL - forgotten).train(4), steps=115) == (110, causes)
+
+
 def test_an_optimizer_that_distributed_checkpointing_only_primed_is_empty(script):
     first = script(form="distributed").train(35, save_after=(30,))
     assert judge(first, script(form="distributed").load(ALL - {"optimizer"}).train(4)) == (30, ["optimizer_state"])
@@ -208,6 +214,45 @@ def test_trial_steps_before_the_load_are_not_the_start(script):
 def test_a_jump_in_loss_must_be_large_and_last(script, after, causes):
     first, second = script().train(12, save_after=(10,)), script().load().train(4)
     assert judge(first, second, losses_before=(2.0, 2.1, 1.9, 2.05), losses_after=after) == (10, causes)
+
+
+@pytest.mark.parametrize(("restores", "causes"), [(True, []), (False, ["data_order"])])
+@pytest.mark.parametrize("wrapped", [False, True], ids=["plain", "in DDP"])
+def test_batches_that_no_loader_makes(script, world, wrapped, restores, causes):
+    def train(own, steps, generator):
+        model = torch.nn.parallel.DistributedDataParallel(own.model) if wrapped else own.model
+        for step in range(1, steps + 1):
+            inputs = torch.randn(8, 4, generator=generator)
+            own.watched.spend("forward", 0.3)
+            loss = model(inputs).square().mean()
+            own.optimizer.zero_grad()
+            loss.backward()
+            own.optimizer.step()
+            own.scheduler.step()
+            if step == 30:
+                own.save()
+                states.append(generator.get_state())
+        return own.end()
+
+    states, generator = [], torch.Generator()
+    first = train(script(), 36, generator.manual_seed(0))
+    second = train(script().load(), 6, generator.set_state(states[0]) if restores else generator.manual_seed(0))
+    assert judge(first, second) == (30, causes)
+
+
+def test_with_no_optimizer_the_file_shows_the_checkpoint(watch, tmp_path):
+    def train(steps, load=None):
+        watched = watch()
+        weights = torch.load(tmp_path / load) if load else torch.zeros(4)
+        for step in range(1, steps + 1):
+            watched.spend("forward", 0.3)
+            rankwatch.step()
+            if step % 10 == 0:
+                torch.save(weights + step, tmp_path / f"{step}.pt")
+        watched.probe._turn_off()
+        return watched.context.info.checkpoints
+
+    assert judge(train(25), train(5, load="10.pt")) == (10, [])
 
 
 def test_it_never_waits_for_the_gpu(script):

@@ -1,6 +1,7 @@
 """Leaves the job's command line in the node folder, without its secrets, for the hub to keep with the run."""
 
 import json
+import multiprocessing
 import os
 import re
 import sys
@@ -39,7 +40,7 @@ def _command(context: HookContext) -> Command:
     script = Path(sys.argv[0] if sys.argv else "").absolute()
     # A module that was installed says nothing of the user's code.
     folders = [script.parent] if script.is_file() and "site-packages" not in script.parts else []
-    words = words or list(sys.orig_argv)
+    words = words or _own_words(context)
     return Command(
         line=encodable(safe_command([Path(words[0]).name, *words[1:]] if words else [], known)),
         script=launch.script,
@@ -47,6 +48,13 @@ def _command(context: HookContext) -> Command:
         folders=tuple(encodable(str(path)) for path in (*folders, context.launch_folder or Path.cwd())),
         launched_at=launched_at,
     )
+
+
+def _own_words(context: HookContext) -> list[str]:
+    """The script's command line. A worker of Ray or `mp.spawn` has another one, which says nothing of the job."""
+    if script := context.script_name():
+        return [script]
+    return [sys.executable, *map(str, sys.argv)] if multiprocessing.parent_process() else list(sys.orig_argv)
 
 
 def _launcher_words(launcher: ProcessId | None) -> list[str]:

@@ -24,6 +24,7 @@ from rankwatch.probe.resume.batch_tap import BatchTap
 from rankwatch.probe.resume.notes import Notes
 from rankwatch.probe.resume.readings import INDEX_FILE
 from rankwatch.probe.timing.timeline import optimizer_depth
+from rankwatch.schema.checkpoints import FOLLOWED_STEPS
 from rankwatch.schema.phases import Phase
 
 WARM_UP_STEPS = 100  # A script may make this many trial steps, as to compile, before it loads its checkpoint.
@@ -149,20 +150,24 @@ class _Watch:
 
     def after_step(self) -> None:
         """Publish, and stop following once the steps are noted. Torch isn't running its hooks now, so one can go."""
-        is_first = self._context.info.rank == 0
-        if is_first and not cuda.is_capturing():
-            self._notes.publish()
-        if _HOOK_KEY in self._step_hooks and not (is_first and self._notes.wants_steps):
-            del self._step_hooks[_HOOK_KEY]
+        context, notes = self._context, self._notes
+        if context.info.rank == 0 and not cuda.is_capturing():
+            if notes.start is None and context.timeline.ended_by_hand and context.timeline.steps > FOLLOWED_STEPS:
+                notes.begin_without_optimizer()
+            notes.publish()
+        if context.info.rank or context.info.infers or not notes.wants_steps:
             self._tap.turn_off()
-        elif self._notes.start is None and self._context.timeline.steps > WARM_UP_STEPS:
-            self._tap.turn_off()  # No optimizer's step is seen, as when it is compiled whole.
+            # If the optimizer's step is compiled whole, the hook is in that graph, and removing it would recompile.
+            if not context.info.infers and (notes.has_optimizer or not context.timeline.ended_by_hand):
+                self._step_hooks.pop(_HOOK_KEY, None)
 
     def close(self, _failed: bool) -> None:
         self._notes.publish(at_once=True)
 
     def _before_update(self, optimizer: Optimizer, _args: object, _kwargs: object) -> None:
         notes = self._notes
+        if notes.start is not None and not notes.has_optimizer and self._is_starting():
+            notes.start_again()  # A loss scaler had skipped the first steps.
         if self._context.info.rank or not notes.wants_steps or cuda.is_capturing():
             return
         if notes.start is None:

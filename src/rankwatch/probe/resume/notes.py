@@ -37,6 +37,7 @@ MAX_OPTIMIZERS = 4  # Some scripts have one for each parameter.
 MAX_FILES = 8  # The largest are kept.
 MIN_LABELS = 8  # With fewer in a batch, the labels of three batches can repeat by chance.
 PUBLISH_SECONDS = 0.25  # For a script that saves in every step. Writing the notes takes about a millisecond.
+EPOCH_SECONDS = 0.1  # Of shorter epochs only some are followed, since each costs three digests.
 
 
 @dataclass
@@ -44,7 +45,8 @@ class _Record:
     """A start, a checkpoint or the beginning of an epoch, while the steps after it are being added."""
 
     step: int
-    steps_left: int = FOLLOWED_STEPS
+    steps: int = 0  # Those that have been added.
+    seen_batches: int = 0
     weights: list[int] = field(default_factory=list)
     optimizers: dict[str, OptimizerState] = field(default_factory=dict)
     whole: list[int] = field(default_factory=list)
@@ -55,6 +57,11 @@ class _Record:
     seconds: float = 0.0
     epoch: "_Record | None" = None
     is_mid_epoch: bool = False
+
+    @property
+    def is_complete(self) -> bool:
+        """Without a `DataLoader`, the first step's batch isn't seen. One step more then makes up for it."""
+        return self.steps >= FOLLOWED_STEPS + (0 < self.seen_batches < FOLLOWED_STEPS)
 
     @property
     def batches(self) -> BatchDigests:
@@ -79,6 +86,7 @@ class Notes:
         self.start: _Record | None = None
         self._checkpoints: deque[_Record] = deque(maxlen=SENT_CHECKPOINTS)
         self._epoch: _Record | None = None
+        self._epoch_at = -math.inf
         self._new_epochs: WeakKeyDictionary[Any, None] = WeakKeyDictionary()  # Iterators begun since the last step.
         self._iterator: ref[Any] | None = None  # The one that the job trains on.
         self._open: list[_Record] = []
@@ -87,7 +95,15 @@ class Notes:
 
     @property
     def wants_steps(self) -> bool:
-        return self.start is None or bool(self._open or self._new_epochs)
+        return self.start is None or (self._main is not None and bool(self._open or self._new_epochs))
+
+    @property
+    def has_optimizer(self) -> bool:
+        return self._main is not None
+
+    def begin_without_optimizer(self) -> None:
+        """Start for a script whose updates no hook sees. Its files alone then show which checkpoint it loaded."""
+        self.start, self._start_loads, self._has_news = _Record(0, files=self._loaded), self.model_loads, True
 
     def add_loaded_file(self, target: Any) -> None:
         if (file := readings.mark_file(target)) is not None:
@@ -98,7 +114,11 @@ class Notes:
         self.start, self._open = None, []
 
     def begin_epoch(self, iterator: Any) -> None:
-        self._new_epochs[iterator] = None
+        """Note a loader's new iterator. It begins an epoch if the next step trains on it."""
+        if self._context.timeline.clock.at - self._epoch_at >= EPOCH_SECONDS:
+            self._new_epochs[iterator] = None
+        else:
+            self._open, self._epoch = [record for record in self._open if record is not self._epoch], None
 
     def before_update(self, optimizer: Any) -> None:
         name = self._name_of(optimizer)
@@ -108,7 +128,7 @@ class Notes:
         if main is None or (optimizer is not main and self._has_replaced_main(name)):
             self._main, main = ref(optimizer), optimizer
         if optimizer is main:
-            self._open = [record for record in self._open if record.steps_left]
+            self._open = [record for record in self._open if not record.is_complete]
             self._add_step(optimizer)
         for record in self._open:
             if record is not self._epoch and name:
@@ -120,7 +140,7 @@ class Notes:
     def begin_save(self) -> None:
         """Note a save. All those between two steps are one checkpoint."""
         step, main = self._context.timeline.steps, self._main and self._main()
-        if self.start is None or main is None or (self._checkpoints and self._checkpoints[-1].step == step):
+        if self.start is None or (self._checkpoints and self._checkpoints[-1].step == step):
             return
         process = ProcessId.of(os.getpid())
         self._count_seconds()
@@ -131,9 +151,12 @@ class Notes:
             epoch=self._epoch,
             is_mid_epoch=has_batches_left(self._iterator and self._iterator()),
         )
-        self._add_weights(record, main)
+        if main is not None:
+            self._add_weights(record, main)
+        if not self._checkpoints or record.age_seconds - self._checkpoints[-1].age_seconds > PUBLISH_SECONDS:
+            self._published_at = -math.inf  # The process may be killed as soon as it has saved.
         self._checkpoints.append(record)
-        self._open.append(record)
+        self._open += [record] if self._main is not None else []
         self._has_news = True
 
     def add_saved_file(self, target: Any) -> None:
@@ -178,13 +201,13 @@ class Notes:
             self._iterator = ref(iterator)
             if iterator in self._new_epochs:
                 self._open = [record for record in self._open if record is not self._epoch]
-                self._epoch = _Record(self._context.timeline.steps)
+                self._epoch, self._epoch_at = _Record(self._context.timeline.steps), self._context.timeline.clock.at
                 self._open.append(self._epoch)
         self._new_epochs.clear()
         for record in self._open:
-            if record.steps_left == FOLLOWED_STEPS and record is not self._epoch:
+            if not record.steps and record is not self._epoch:
                 self._add_weights(record, optimizer)
-            record.steps_left -= 1
+            record.steps += 1
         if self._open and (fields := sample_fields(batch)) is not None:
             self._add_batch(list(self._open), fields)
 
@@ -199,6 +222,8 @@ class Notes:
             self._outbox.fetch(samples, add)
 
     def _add_batch(self, records: list[_Record], fields: list[Any]) -> None:
+        for record in records:
+            record.seen_batches += 1
         has_labels = isinstance(fields[-1], torch.Tensor) and fields[-1].numel() >= MIN_LABELS
         plain = [part if isinstance(part, bytes) else None for part in fields]
 
@@ -228,7 +253,7 @@ class Notes:
 
     def _has_replaced_main(self, name: str | None) -> bool:
         """Whether this optimizer has made all the steps of a record while the main one made none."""
-        waiting = (record.optimizers.get(name or "") for record in self._open if record.steps_left == FOLLOWED_STEPS)
+        waiting = (record.optimizers.get(name or "") for record in self._open if not record.steps)
         return any(known is not None and len(known.rates) > FOLLOWED_STEPS for known in waiting)
 
 

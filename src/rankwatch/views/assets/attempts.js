@@ -69,5 +69,8 @@ function attemptsView(run, linkOf = () => null) {
 // On the page of one launch, if its run has more attempts than one.
 function drawAttempts({ history: run }) {
   byId("attempts").hidden = !run;
-  if (run) fill(byId("attempts"), attemptsView(run), note(`Over all of them, goodput is ${percent(run.goodput_ratio)}. The rest of this page is about one launch.`));
+  if (!run) return;
+  const [heading, line, list] = attemptsView(run); // The list is folded, so that the ranks stay on the first screen.
+  const summary = `Goodput is ${percent(run.goodput_ratio)} over all of them. The rest of this page is about one launch.`;
+  fill(byId("attempts"), heading, line, el("details", { "data-key": "attempts" }, el("summary", {}, summary), list));
 }
