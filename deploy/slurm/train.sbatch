@@ -5,6 +5,8 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
+# Without this, a requeue erases the output, and the last attempt's verdict with it.
+#SBATCH --open-mode=append
 set -euo pipefail
 : "${1:?give the training script after train.sbatch}"
 
