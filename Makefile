@@ -60,6 +60,7 @@ benchmarks: .venv/installed-dev
 	$(BIN)/python benchmarks/chaos.py
 	$(BIN)/python benchmarks/profiler_cost.py
 	$(BIN)/python benchmarks/page.py
+	$(BIN)/python benchmarks/history.py
 	$(BIN)/python benchmarks/leaks.py
 	$(BIN)/python benchmarks/checks.py
 	$(BIN)/python benchmarks/recompute.py
