@@ -24,6 +24,7 @@ pytestmark = pytest.mark.skipif(sys.version_info < (3, 11), reason="lines are fo
 PLAIN = {"data": 1, "forward": 2, "backward": 4, "optimizer": 8}
 LOGGED = PLAIN | {"other": 16}
 STEPS = 6
+get_tool = sys.monitoring.get_tool if sys.version_info >= (3, 12) else str
 
 
 def make_job(watched, wrap=lambda model: model, spend=None):
@@ -422,6 +423,25 @@ def test_a_generator_of_heavy_python_runs_untraced_under_ddp(world, watched):
     for x in islice(batches(), STEPS):
         job.log(train_step(job.model, job.optimizer, x))
     assert (tracers[2:], watched.milliseconds(STEPS)) == ([None] * (STEPS - 2), LOGGED)
+
+
+@pytest.mark.parametrize("fetches_after", [False, True])
+def test_a_long_loop_is_followed_only_if_something_for_the_model_comes_after_it(watched, job, fetches_after):
+    is_traced = []
+    for _ in range(STEPS):
+        if not fetches_after:
+            x = job.get_batch()
+        elif not is_traced:
+            x = torch.ones(BATCH, WIDTH)
+        job.model(x).sum().backward()
+        for _ in range(60):
+            pass
+        is_traced.append(sys.gettrace() is not None or "rankwatch" in map(get_tool, (3, 4)))
+        if fetches_after:
+            x = job.get_batch()
+        job.optimizer.step()
+    assert is_traced[-2:] == [fetches_after] * 2
+    assert (watched.milliseconds(STEPS), watched.size(STEPS)[0]) == (PLAIN, BATCH)
 
 
 def test_following_resumes_after_a_traceback_kept_a_frame(watched, job):

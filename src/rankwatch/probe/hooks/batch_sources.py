@@ -25,11 +25,13 @@ from rankwatch.probe.timing.line_events import line_events
 from rankwatch.probe.timing.strides import next_multiple, stride_for
 from rankwatch.probe.timing.timeline import NEVER
 
-# An event costs about a microsecond. Between two forward passes, allow 1% of a step's time, and at least the minimum.
+# Between two forward passes, allow this many events for each second of a step, and at least the minimum. An event costs
+# one to three microseconds.
 EVENTS_PER_SECOND, MIN_EVENTS = 10_000, 300
 # Without DDP or FSDP, only the lines show where forward begins. So they are followed far beyond the allowance, and
-# given up only after this many forward passes in a row that took several times as much.
-UNWRAPPED_FACTOR, COSTLY_FACTOR, MAX_COSTLY_PASSES = 300, 5, 8
+# given up only after this many forward passes in a row that took more than both the factor and the events here.
+UNWRAPPED_FACTOR, COSTLY_FACTOR, COSTLY_EVENTS, MAX_COSTLY_PASSES = 300, 1.5, 1000, 8
+IDLE_LINES = 32  # More lines in a row that give the model nothing are a loop, as over collectives or parameters.
 # The most calls to search through. The first search begins as the optimizer is built, so it may run into other setup.
 FIRST_SEARCH_EVENTS, SEARCH_EVENTS = 100_000, 2_000_000
 STACK_WALK_EVENTS = 100  # What it costs to walk the stack.
@@ -42,6 +44,8 @@ REVIEW_STEPS, REVIEW_SECONDS = (
 PREPARING_SHARE = 0.1  # Follow a job with a `DataLoader` if this much of a step lies between the fetch and the model.
 
 _MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
+# A run of lines that give the model nothing: the statement before it, and the step's backward passes until then.
+_Stretch = tuple[Statement, int]
 
 
 def install(context: HookContext, hook: Hook) -> None:
@@ -81,6 +85,9 @@ class _Follower:
         self._searches = self._search_at = self._misses = self._costly_passes = 0
         self._reviewed = (0, 0.0)  # The step and the time.
         self._allowance = self._allowance_given = MIN_EVENTS
+        self._idle_lines, self._last_active = 0, UNRELATED  # The lines since the last statement that has a role.
+        self._stretch: _Stretch | None = None  # The one under way, once it is `IDLE_LINES` long.
+        self._ends_step: dict[_Stretch, int | None] = {}  # The step's backward passes, or None if it doesn't always.
 
     def see_dynamo(self, eval_frame: Any) -> None:
         """Treat a compiled function as a model. Whatever runs inside it is never followed."""
@@ -104,6 +111,7 @@ class _Follower:
 
     def _search(self, allowance: int) -> None:
         self._path, self.lines.allowance = None, allowance
+        self._ends_step.clear()
         self.lines.start(())
 
     def _follow(self) -> None:
@@ -137,6 +145,7 @@ class _Follower:
         if self._path is not None and self._path.has_changed:
             before, self._data_lines = self._data_lines, self._path.data_lines()
             self._context.report_data_lines(self._data_lines, before)
+        self._end_stretch(timeline.batches.last_passes)
         has_called, self._has_called = self._has_called, False
         is_wanted = self._is_wanted(step_seconds)
         stride = max(stride_for(REVIEW_SECONDS, step_seconds or REVIEW_SECONDS), REVIEW_STEPS)
@@ -220,7 +229,7 @@ class _Follower:
         # If the script calls DDP's `forward` directly, the first module comes after DDP's hook has seen the batch.
         if DistributedDataParallel._active_ddp_module is None:
             self._inputs.see_model(inputs, is_new=is_new)
-        is_costly = self._allowance_given - self.lines.allowance > COSTLY_FACTOR * self._allowance
+        is_costly = self._allowance_given - self.lines.allowance > max(COSTLY_FACTOR * self._allowance, COSTLY_EVENTS)
         self._costly_passes = self._costly_passes + 1 if is_costly else 0
         self._renew_allowance()
 
@@ -259,12 +268,31 @@ class _Follower:
         statement = statements.get(line, UNRELATED)
         continues = statement is statements.get(caller.line) and instruction > caller.instruction
         caller.line, caller.instruction = line, instruction
-        if not continues and not (statement is self._statement is UNRELATED):
+        if statement is self._statement is UNRELATED:
+            self._idle_lines += 1
+            if self._idle_lines == IDLE_LINES:
+                self._begin_stretch()
+        elif not continues:
             self._enter(statement)
             self._owner = id(frame) if statement.role is Role.FETCH else 0
 
+    def _begin_stretch(self) -> None:
+        """Skip the rest of the step's lines, if the last time that the loop got here none of them mattered."""
+        self._stretch = self._last_active, self._timeline.batches.backward_passes
+        if self._has_called and self._ends_step.get(self._stretch) is not None:
+            self.lines.stop()
+
+    def _end_stretch(self, passes: int | None) -> None:
+        """At the step's end, with its number of backward passes, or with None at a statement that has a role."""
+        stretch, self._stretch, self._idle_lines = self._stretch, None, 0
+        if stretch is not None and self._ends_step.setdefault(stretch, passes) != passes:
+            self._ends_step[stretch] = None
+
     def _enter(self, statement: Statement) -> None:
         previous, self._statement = self._statement, statement
+        if statement is not UNRELATED:
+            self._end_stretch(None)
+            self._last_active = statement
         if previous.fetches:
             if self._work_before != (graph_nodes(), self._inputs.generations):  # It ran a model after all.
                 previous.fetches = False
