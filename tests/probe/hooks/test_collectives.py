@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import rankwatch
 from rankwatch.schema.rank import BlindSpot
-from rankwatch.schema.slot import Column
+from rankwatch.schema.slot import Column, Live
 
 COMPUTE = {"forward": 2, "backward": 4, "optimizer": 8}
 STEPS = 4
@@ -53,6 +53,20 @@ def test_a_collective_still_overlaps_with_compute(world, watch, single_queue, ph
     assert watched.change(STEPS)[Column.SECONDS] == pytest.approx(0.005 + 0.030 + 0.014)
     assert measured == COMPUTE | phases
     assert list(watched.context.info.blind_spots) == spots
+
+
+def test_a_launch_that_does_not_hold_up_the_compute_stream_records_no_event(world, watch, monkeypatch):
+    watched = watch(gpu=True, world_size=2, nccl=True)
+    train(watched)
+    device, marks = watched.device, []
+    monkeypatch.setattr(watched.context.timeline.clock.device, "mark", lambda *mark: marks.append(mark))
+    work = all_reduce(1, async_op=True)
+    with device.on(device.extra_stream):
+        all_reduce(1)
+    assert not marks and not watched.live[Live.OPERATION]
+    work.wait()
+    all_reduce(1)
+    assert len(marks) == 4
 
 
 def test_a_single_queue_changes_nothing_without_overlap(world, watch):
