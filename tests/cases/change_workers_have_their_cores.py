@@ -29,9 +29,9 @@ def pin(_worker):
     os.sched_setaffinity(0, [cores[-rank]])
 
 
-model = DistributedDataParallel(Layer(0.010, 0.020))
+model = DistributedDataParallel(Layer(0.040, 0.080))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-batches = Batches(360, 0.01, decode, seed=rank)
+batches = Batches(100, 0.03, decode, seed=rank)
 for batch in DataLoader(batches, batch_size=None, num_workers=2, worker_init_fn=pin):
     train_step(model, optimizer, batch)
 dist.destroy_process_group()

@@ -34,6 +34,14 @@ def test_lengths_that_vary_hide_neither_their_growth_nor_a_fault(seed):
     assert [each.kind for each in varied().slow(EVERYONE, 0.7, start=100).judge().findings] == [Kind.SLOWDOWN]
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_inputs_that_vary_and_are_read_only_now_and_then_are_no_change(seed):
+    simulation = job(seed, 450, seconds=0.02).slow(EVERYONE, 0.7, start=200)
+    simulation.tokens *= simulation.random.uniform(0.5, 1.5, simulation.steps)
+    simulation.levels[Column.INPUT_ELEMENTS] = np.repeat(simulation.tokens[0, ::10], 10)
+    assert [each.kind for each in simulation.judge().findings] == [Kind.SLOWDOWN]
+
+
 def test_longer_sequences_in_batches_of_as_many_tokens():
     simulation = job().scale_work(np.repeat([1, 1.5], 100), tokens=False)
     simulation.levels[Column.SAMPLES] = np.repeat([8.0, 2.0], 100)

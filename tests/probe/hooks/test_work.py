@@ -18,13 +18,14 @@ def work(watched):
 
 
 @pytest.mark.usefixtures("world")
-def test_each_change_in_the_work_shows_within_4_seconds(watched):
-    frozen = Layer(0.1, spend=watched.spend).requires_grad_(False)
+@pytest.mark.parametrize("seconds", [0.1, 0.015])
+def test_each_change_in_the_work_shows_within_4_seconds(watched, seconds):
+    frozen = Layer(seconds, spend=watched.spend).requires_grad_(False)
     model = DistributedDataParallel(nn.Sequential(frozen, Layer(spend=watched.spend)))
     optimizer, batches = torch.optim.SGD(model.parameters(), lr=0.01), iter(loader(spend=watched.spend))
 
     def train(rows=BATCH, then=lambda _batch: None):
-        for _ in range(40):
+        for _ in range(round(4 / seconds)):
             batch = next(batches)
             train_step(model, optimizer, batch[:rows])
             then(batch)

@@ -81,6 +81,8 @@ def changes_between(step_times: StepTimes, before: slice, after: slice) -> list[
     """How the work differs between two runs of rows."""
     changes = []
     for measure, series in _varying(step_times):
+        if measure is Measure.INPUT_SIZE and _follows_batches(step_times, before, after):
+            continue
         # The mean shows work that is done in some steps only. The median shows what a typical step has.
         earlier, later = series[before].tolist(), series[after].tolist()
         pairs = (fmean(earlier), fmean(later)), (median(earlier), median(later))
@@ -111,7 +113,7 @@ def last_change(step_times: StepTimes) -> int:
     latest = 0
     for measure, series in _varying(step_times):
         for side in SIDE_ROWS:
-            if at := _last_jump(series, side):
+            if at := _last_jump(series, side, is_sampled=measure is Measure.INPUT_SIZE):
                 before, after = slice(at - side, at), slice(at, at + side)
                 change = WorkChange(measure, float(series[before].mean()), float(series[after].mean()))
                 latest = max(latest, at if _is_work(step_times, change, before, after) else 0)
@@ -142,7 +144,16 @@ def _varying(step_times: StepTimes) -> list[tuple[Measure, Floats]]:
     return [(measure, series) for measure, series in _series(step_times) if series.max() > SAME_WORK * series.min()]
 
 
-def _last_jump(series: Floats, side: int) -> int:
+def _follows_batches(step_times: StepTimes, before: slice, after: slice) -> bool:
+    """Whether the batches vary so much that occasional readings of the model's input would differ by chance."""
+    means = dict(_series(step_times))
+    if (batches := means.get(Measure.BATCH_SIZE)) is None:
+        return False
+    earlier, later = (means[Measure.INPUT_SIZE][rows].mean() for rows in (before, after))
+    return bool(abs(later - earlier) * batches[before].mean() < earlier * batches[before].std())
+
+
+def _last_jump(series: Floats, side: int, *, is_sampled: bool) -> int:
     """The last row at which the series moves to another level, by more than its noise explains, or 0."""
     if len(series) < 2 * side:
         return 0
@@ -150,6 +161,8 @@ def _last_jump(series: Floats, side: int) -> int:
     before, after = medians[:-side], medians[side:]
     low, jump = np.minimum(before, after), np.abs(after - before)
     least = np.maximum((SAME_WORK - 1) * low, SIGMAS * noise_of(series) * np.sqrt(2 / side))
+    if is_sampled:  # With short steps, one reading stands for several rows, and their median is no steadier.
+        least = np.maximum(least, SIGMAS * np.median(np.abs(series[side:] - series[:-side])))
     if not len(found := np.flatnonzero((jump > least) & (low > 0))):
         return 0
     # Medians differ for several rows around the jump. Means differ most at the jump itself.

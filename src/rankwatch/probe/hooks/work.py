@@ -11,6 +11,7 @@ import torch
 
 from rankwatch.probe.context import HookContext
 from rankwatch.probe.guard import Hook
+from rankwatch.probe.timing.strides import next_multiple, stride_for
 from rankwatch.schema.measurements import measurement_index
 
 PARAMETERS, PASSES, OPERATIONS, INPUT_ELEMENTS = map(
@@ -38,11 +39,14 @@ class _Work:
 
     def reset(self) -> None:
         self._optimizers: WeakSet[Any] = WeakSet()
+        self._flags: list[list[bool]] | None = None  # Each parameter's `requires_grad`, as of the last count.
+        self._parameters = 0
         self._step = self._operations = 0  # As of the last look.
         self._counted_step, self._counted_at, self._count_due = 0, 0.0, 0
 
     def see_optimizer(self, optimizer: Any) -> None:
         self._optimizers.add(optimizer)
+        self._flags = None
 
     def look(self) -> None:
         timeline, inputs = self._context.timeline, self._context.inputs
@@ -57,14 +61,15 @@ class _Work:
             self._plan_count(step, timeline.clock.at)
 
     def _count_parameters(self) -> int:
-        groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
+        """The trainable elements. Their sizes are read again only if a flag has changed, since that costs most."""
+        groups = [group["params"] for optimizer in self._optimizers for group in optimizer.param_groups]
         with torch._C.DisableTorchFunction():  # Neither a tensor subclass nor a mode may see the probe's calls.
-            return sum(sum(map(torch.Tensor.numel, filter(_is_trainable, group["params"]))) for group in groups)
+            if (flags := [list(map(_is_trainable, group)) for group in groups]) != self._flags:
+                self._flags = flags
+                self._parameters = sum(sum(map(torch.Tensor.numel, filter(_is_trainable, group))) for group in groups)
+        return self._parameters
 
     def _plan_count(self, step: int, at: float) -> None:
         """Count again at a multiple of a power of two, so that all ranks pause in the same step."""
-        step_seconds = (at - self._counted_at) / max(step - self._counted_step, 1)
-        stride = 1
-        while stride * step_seconds < COUNT_SECONDS and 2 * stride <= step:
-            stride *= 2
-        self._counted_step, self._counted_at, self._count_due = step, at, (step // stride + 1) * stride
+        stride = stride_for(COUNT_SECONDS, (at - self._counted_at) / max(step - self._counted_step, 1), most=step)
+        self._counted_step, self._counted_at, self._count_due = step, at, next_multiple(step, stride)
