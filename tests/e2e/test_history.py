@@ -86,6 +86,17 @@ def test_each_cause_of_resume_mismatch_after_a_launch_that_was_killed_whole(jobs
         assert listed("runs", copy / "runs")[0]["attempt_details"][0]["redone_steps"] == killed["steps"] - 100
 
 
+@pytest.mark.parametrize("stack", ["trainer", "lightning", "fsdp"])
+def test_a_frameworks_own_resume_is_found_and_silent(jobs, tmp_path, stack):
+    settings = {"RANKWATCH_DIR": tmp_path / "runs", "RANKWATCH_RUN": "r", "HF_HUB_OFFLINE": 1}
+    start = jobs.torchrun if stack == "fsdp" else jobs.python
+    for _ in range(2):
+        job = start("resumable_stacks", stack, tmp_path / "saved", **settings).finish()
+    [run] = listed("runs", tmp_path / "runs")
+    assert (run["attempt_details"][0]["redone_steps"], run["attempt_details"][1]["resumed_step"]) == (6, 24)
+    assert not job.said("RESUME_MISMATCH") and not job.said("turned off"), job.console
+
+
 def test_a_node_that_is_slow_in_three_runs_is_the_only_suspect(jobs, tmp_path):
     runs = tmp_path / "runs"
     for number, names in enumerate([("gpu-1", "gpu-7"), ("gpu-7", "gpu-2"), ("gpu-2", "gpu-7")]):

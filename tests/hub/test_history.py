@@ -82,6 +82,17 @@ def test_a_start_from_the_beginning_despite_a_checkpoint_is_said(tmp_path, caplo
     assert caplog.text.count(said) == 1
 
 
+def test_small_saves_neither_push_out_checkpoints_nor_set_their_cost(tmp_path):
+    job = ElasticJob(tmp_path).launch("a").run(5)
+    saves = [
+        Checkpoint(step=step, age_seconds=step, seconds=0.5 if step % 100 == 1 else 0.001) for step in range(1, 300)
+    ]
+    note(job, Start(step=0), *saves)
+    job.run(3).hub.recorder.flush(10)
+    [record] = list_runs(tmp_path).runs[0][0].attempts
+    assert (record.save_seconds, record.save_every_seconds) == (0.5, 99.5)
+
+
 @pytest.fixture
 def start(tmp_path, monkeypatch):
     """Opens a launch's folder as a hub does."""

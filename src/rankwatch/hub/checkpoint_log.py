@@ -60,7 +60,7 @@ class CheckpointLog:
         self._taken = notes
         before = self._own.get(record.id)
         by_step = {each.step: each for each in (*(before.checkpoints if before else ()), *notes.checkpoints)}
-        kept = tuple(each for each in by_step.values() if each.step > notes.start.step)[-MAX_CHECKPOINTS:]
+        kept = _thinned([each for each in by_step.values() if each.step > notes.start.step])
         losses = dict(before.losses) if before else {}
         for each in notes.checkpoints:  # The newest is reported again with the steps after it.
             if (each.step not in losses or each is notes.checkpoints[-1]) and (found := _losses_around(job, each.step)):
@@ -129,6 +129,15 @@ def _full_saves(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
     seconds = sorted(each.seconds for each in checkpoints)
     slow = seconds[-2 if len(seconds) > 2 else -1] if seconds else 0.0  # The slowest may be a one-off, as the first is.
     return [each for each in checkpoints if each.seconds > MIN_SAVE_RATIO * slow]
+
+
+def _thinned(checkpoints: list[Checkpoint]) -> tuple[Checkpoint, ...]:
+    """At most `MAX_CHECKPOINTS`. Small saves go first, so that they don't push out the real ones. The newest stays."""
+    if len(checkpoints) <= MAX_CHECKPOINTS:
+        return tuple(checkpoints)
+    full = {each.step for each in (*_full_saves(checkpoints), checkpoints[-1])}
+    kept = sorted(checkpoints, key=lambda each: (each.step in full, each.step))[-MAX_CHECKPOINTS:]
+    return tuple(sorted(kept, key=lambda each: each.step))
 
 
 def _with_costs(record: AttemptRecord, checkpoints: Sequence[Checkpoint]) -> AttemptRecord:

@@ -112,8 +112,7 @@ class Script:
 
 
 @pytest.fixture
-def script(watch, tmp_path, monkeypatch):
-    monkeypatch.setattr("rankwatch.probe.hooks.resume.COPY_SECONDS", 0)
+def script(watch, tmp_path):
     return lambda gpu=False, **options: Script(watch(gpu=gpu), tmp_path / "checkpoint", **options)
 
 
@@ -253,6 +252,21 @@ def test_with_no_optimizer_the_file_shows_the_checkpoint(watch, tmp_path):
         return watched.context.info.checkpoints
 
     assert judge(train(25), train(5, load="10.pt")) == (10, [])
+
+
+def test_a_script_that_logs_from_state_dict_soon_stops_counting_as_saving(script):
+    own = script()
+    own.scheduler.step = own.optimizer.state_dict
+    assert own.train(40, save_after=(35,)).checkpoints[-2].step == 16
+
+
+def test_the_hook_stays_if_another_thread_may_be_running_the_hooks(script):
+    own = script()
+    other = threading.Thread(target=torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1).step)
+    other.start()
+    other.join()
+    own.train(10)
+    assert -1 in import_module("torch.optim.optimizer")._global_optimizer_pre_hooks
 
 
 def test_it_never_waits_for_the_gpu(script):

@@ -9,7 +9,6 @@ from importlib import import_module
 from itertools import islice
 from pathlib import Path
 from threading import get_ident
-from time import monotonic
 from traceback import walk_stack
 from typing import Any
 
@@ -28,7 +27,9 @@ from rankwatch.schema.checkpoints import FOLLOWED_STEPS
 from rankwatch.schema.phases import Phase
 
 WARM_UP_STEPS = 100  # A script may make this many trial steps, as to compile, before it loads its checkpoint.
-COPY_SECONDS = 1.0  # Of the calls of `state_dict` alone, one in this long counts as a save. Some scripts log from it.
+# Some scripts read their learning rate from `state_dict()`. So only this many calls count as saves, unless a thread of
+# the script turns out to write them.
+MAX_COPIES = 16
 _CALLER_FRAMES = 12  # From the hook to whatever called the optimizer, through torch's and a scheduler's wrappers.
 _HOOK_KEY = -1  # In torch's table of hooks. With a new key each time, Dynamo would compile again each time.
 
@@ -104,7 +105,8 @@ class _Watch:
     def reset(self) -> None:
         self._tap = BatchTap(self._context, self._hook)
         self._notes = Notes(self._context, self._tap)
-        self._copied_at = -COPY_SECONDS
+        self._copies = 0
+        self._is_pinned = False  # Whether the optimizer hook stays, since another thread steps an optimizer.
         self._step_hooks[_HOOK_KEY] = self._on_step
 
     def see_new_optimizer(self, *_: object) -> None:
@@ -132,8 +134,8 @@ class _Watch:
 
     def see_state_dict(self, *_: object) -> None:
         """The script is about to save, though perhaps in a format or on a thread that no other hook sees."""
-        if monotonic() - self._copied_at >= COPY_SECONDS and self._notes.start is not None:
-            self._copied_at = monotonic()
+        if self._copies < MAX_COPIES and self._notes.start is not None:
+            self._copies += 1
             self.before_save()
 
     def before_save(self, *_: object) -> bool:
@@ -145,7 +147,9 @@ class _Watch:
     def after_save(self, target: Any, result: object) -> None:
         if result is not RAISED:
             self._notes.add_saved_file(target)
-        if self._is_training_thread() and not cuda.is_capturing():
+        if not self._is_training_thread():
+            self._copies = 0
+        elif not cuda.is_capturing():
             self._notes.publish()
 
     def after_step(self) -> None:
@@ -158,7 +162,8 @@ class _Watch:
         if context.info.rank or context.info.infers or not notes.wants_steps:
             self._tap.turn_off()
             # If the optimizer's step is compiled whole, the hook is in that graph, and removing it would recompile.
-            if not context.info.infers and (notes.has_optimizer or not context.timeline.ended_by_hand):
+            may_be_compiled = context.timeline.ended_by_hand and not notes.has_optimizer
+            if not (context.info.infers or may_be_compiled or self._is_pinned):
                 self._step_hooks.pop(_HOOK_KEY, None)
 
     def close(self, _failed: bool) -> None:
@@ -166,6 +171,9 @@ class _Watch:
 
     def _before_update(self, optimizer: Optimizer, _args: object, _kwargs: object) -> None:
         notes = self._notes
+        if not self._context.timeline.is_training_flow():
+            self._is_pinned = True
+            return
         if notes.start is not None and not notes.has_optimizer and self._is_starting():
             notes.start_again()  # A loss scaler had skipped the first steps.
         if self._context.info.rank or not notes.wants_steps or cuda.is_capturing():
