@@ -250,6 +250,28 @@ def test_a_value_belongs_to_the_step_whose_batch_it_describes(script):
     assert script.curve("value/before") == script.curve("value/after") == {1: 1, 2: 2, 3: 3}
 
 
+def test_a_value_keeps_its_step_in_a_long_run_of_equal_short_steps(script):
+    for number in DataLoader(range(1, 301), batch_size=None):
+        rankwatch.log(before=number if number % 33 == 0 else None)
+        one_pass(script)
+        script.step(0.001)
+        rankwatch.log(after=number if number % 33 == 0 else None)
+    assert script.curve("value/before") == script.curve("value/after") == {step: step for step in range(33, 301, 33)}
+
+
+def test_an_evaluation_before_training_does_not_hide_the_first_losses(watched):
+    model = torch.nn.Linear(2, 1)
+    with torch.no_grad():
+        for batch in DataLoader(torch.ones(100, 2)):
+            model(batch)
+    assert watched.steps > 90
+    script = Script(watched)
+    for _ in range(3):
+        one_pass(script)
+        script.step()
+    assert script.curve() == {1: 3.0, 2: 3.0, 3: 3.0}
+
+
 def test_log_takes_any_real_number(script):
     numbers = [2, 2.0, np.float32(2), np.array([2]), torch.tensor([[2]]), torch.tensor(2.0, requires_grad=True).half()]
     rankwatch.log(**{f"eval/é {index}": number for index, number in enumerate(numbers)}, done=True, loss=-math.inf)

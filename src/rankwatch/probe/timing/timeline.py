@@ -291,7 +291,7 @@ class Timeline:
         """Go back to before the first step."""
         self.clock.reset()
         self.batches = Batches(self.clock)
-        self.review_at = 1
+        self.review_at = self.figures_at = 1
         self.steps, self.exhausted_after, self._chores_at, self.stated = 0, None, 0.0, None
 
     def leave_world(self) -> None:
