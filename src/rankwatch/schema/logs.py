@@ -25,6 +25,7 @@ class Event:
     writer: Writer
     file: str
     line: int
+    order: int  # Rises through the file. A line has many events if carriage returns divide it.
     progress: int  # How many lines of training progress came before it. Long stretches of them count as a few.
     step: int | None = None  # The last one printed before it.
     time: str | None = None  # The line's timestamp, as text that sorts.

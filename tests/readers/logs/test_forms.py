@@ -38,6 +38,7 @@ SAVED = {
     "title": lambda text: f"Here is the log, from last night:\n```\n{text}```".encode(),
     "blank rows": lambda text: text.replace("\n", "\n\n").encode(),
     "trailing spaces": lambda text: text.replace("\n", "  \n").encode(),
+    "from a web page": lambda text: text.replace(" ", "\xa0").encode(),
     "zeros": lambda text: b"\0" * 300_000 + text.encode(),
     "gzip": lambda text: gzip.compress(text.encode()),
     "gzip, cut short": lambda text: gzip.compress(text.encode())[:-8],
@@ -48,7 +49,7 @@ SAVED = {
 
 @pytest.mark.parametrize("save", SAVED.values(), ids=SAVED)
 def test_a_log_as_people_save_it(tmp_path, save):
-    for lines, expected in ((crash()[30:], CRASH), (hang(), HANG)):
+    for lines, expected in ((crash()[30:], CRASH), ([*hang()[:36], *traceback(0, "OSError: x"), *hang()[36:]], HANG)):
         (tmp_path / "log").write_bytes(save("\n".join(lines) + "\n"))
         assert verdicts(tmp_path / "log") == expected
 

@@ -190,7 +190,7 @@ def _numbered(log: Log, launches: list[Launch], names: _RankNames) -> Iterator[t
         rank, own = event.writer.rank, launches
         if rank is not None and (index := bisect_right(first_ranks, rank)):
             own = series[first_ranks[index - 1]]
-        before = bisect_right(own, event.line, key=lambda launch: launch.end.line)
+        before = bisect_right(own, event.order, key=lambda launch: launch.end.order)
         if log.attempt is not None or not before:
             yield log.attempt or 0, event
             continue

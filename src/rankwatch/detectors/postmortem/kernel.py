@@ -26,8 +26,8 @@ LISTED = 4  # The most rows of GPUs in a finding, and the most Xids in a note.
 # Torch names its threads, and Ray its workers. The kernel shows that name in place of the program's.
 _TRAINING_PROCESS = re.compile(r"python|pt_|torchrun|ray::|deepspeed|accelerate|train")
 _ADVICE = (
-    "Exclude that node until its GPU has been reset and tested, and resume from a checkpoint before the fault. "
-    "A kernel log goes back to the last boot, so check that this happened during your job."
+    "Exclude that node until its GPU is reset and tested, and resume from a checkpoint before the fault. "
+    "Check the line's time: a kernel log goes back to the last boot."
 )
 
 

@@ -56,7 +56,7 @@ def launches_of(log: Log, *, is_only_log: bool) -> list[Launch]:
     """The launches that ended in this log, in order."""
     launches = _from_launcher_lines(log)
     launches += _add_closing_tables(log, launches)
-    launches.sort(key=lambda launch: launch.end.line)
+    launches.sort(key=lambda launch: launch.end.order)
     _guess_first_ranks(log, launches, is_only_log)
     previous: dict[object, Launch] = {}
     for launch in launches:
@@ -80,7 +80,7 @@ def _from_launcher_lines(log: Log) -> list[Launch]:
         launch.end, ending[event.launcher] = event, launch
         if isinstance(event, Exited):
             del ending[event.launcher]
-    return sorted(launches, key=lambda launch: launch.end.line)
+    return sorted(launches, key=lambda launch: launch.end.order)
 
 
 def _add_closing_tables(log: Log, launches: list[Launch]) -> list[Launch]:
@@ -100,11 +100,11 @@ def _add_closing_tables(log: Log, launches: list[Launch]) -> list[Launch]:
     waiting, new = launches[::-1], []
     for table in tables:
         first = next(iter(table.values()))
-        while waiting and waiting[-1].end.line < _last(table).line:
+        while waiting and waiting[-1].end.order < _last(table).order:
             ended[waiting[-1].stream, waiting[-1].end.writer.pid] = waiting[-1]
             waiting.pop()
         keys = [key for entry in table.values() if (key := (entry.writer.stream, entry.writer.pid)) in ended]
-        launch = ended.pop(keys[0]) if keys else Launch(f"{first.writer.stream} {first.line}", first)
+        launch = ended.pop(keys[0]) if keys else Launch(f"{first.writer.stream} {first.order}", first)
         new += [] if keys else [launch]
         launch.events += table.values()
         launch.first_rank = max((first.writer.rank or 0) - (first.writer.local_rank or 0), 0)

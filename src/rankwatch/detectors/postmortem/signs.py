@@ -71,7 +71,7 @@ class Signs:
         self.first_signs: dict[int, Event] = {}  # What each rank said first. Its later errors follow from that.
         self.timeouts: list[Event] = []
         signs: list[Raised | Waited] = [*(event for event in raised if id(event) in fatal), *self.waits]
-        for event in sorted(signs, key=lambda event: (event.file, event.line)):
+        for event in sorted(signs, key=lambda event: (event.file, event.order)):
             self._add(event)
         self._nodes: dict[int | None, range] = {rank: each.ranks for each in attempt.launches for rank in each.ranks}
         self._first_timeouts = _first_by_stream(self.timeouts)
@@ -80,7 +80,7 @@ class Signs:
         """Whether the job had been told to stop. With `explained`, only a stop with a reason counts."""
         stops = self._first_stops.get(event.writer.stream), self._first_cancels.get(event.file)
         return any(
-            stop.file == event.file and stop.line < event.line and (stop.is_explained or not explained)
+            stop.file == event.file and stop.order < event.order and (stop.is_explained or not explained)
             for stop in stops
             if stop is not None and event.progress - stop.progress < TRAINED_LINES
         )
@@ -88,7 +88,7 @@ class Signs:
     def follows_timeout(self, event: Event) -> bool:
         """Whether a rank had timed out before this event. Lines of different nodes may be in any order."""
         first = self._first_timeouts.get(event.writer.stream)
-        if first is None or first.file != event.file or first.line > event.line:
+        if first is None or first.file != event.file or first.order > event.order:
             return False
         node = self._nodes.get(first.writer.rank)
         return node is None or event.writer.rank is None or event.writer.rank in node

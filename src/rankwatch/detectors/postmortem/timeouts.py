@@ -200,8 +200,8 @@ def _absent_advice(is_heard: bool) -> str:
     if not is_heard:
         return "None of its output is here. Check whether its node is up, and read that node's dmesg."
     return (
-        "Look for work that only this rank does, such as saving or evaluating, or that can block, as loading can. "
-        f"The log doesn't show its line. {NEXT_TIME}"
+        "Look for work that only this rank does, such as saving, or for a read that blocks. "
+        "To get its line, run `rankwatch attach` during the next hang, or set RANKWATCH_AUTO=1."
     )
 
 

@@ -119,7 +119,7 @@ def _with_gpu_faults(lead: Finding, faults: list[Finding]) -> tuple[Finding, lis
     is_certain = bool(lead.nodes and near.nodes)
     lead = _with_row(lead, "gpu", near.summary)
     node = "" if is_certain or not lead.ranks else " on the culprit's node"
-    lead = replace(lead, advice=f"If that GPU failed{node} during this job, it is the cause. Otherwise: {lead.advice}")
+    lead = replace(lead, advice=f"If that GPU failed{node} during this job, it is the cause: exclude its node.")
     blamed = replace(near, ranks=lead.ranks, places=lead.places) if is_certain else near
     return lead, [blamed if fault is near else fault for fault in faults]
 

@@ -75,7 +75,7 @@ class _Parser:
         self._printed: deque[Event] = deque(maxlen=max(self._limit // 16, MIN_EVENTS))
         self._last_progress = ""
         self._complaint: Line | None = None
-        self._kernel_lines = 0
+        self._kernel_lines = self._parsed = 0
 
     @property
     def wants_next_line(self) -> bool:
@@ -101,7 +101,7 @@ class _Parser:
     def finish(self) -> Log:
         log = self._log
         self._tracebacks.finish()
-        log.events = sorted([*log.events, *self._last_events, *self._printed], key=lambda event: event.line)
+        log.events = sorted([*log.events, *self._last_events, *self._printed], key=lambda event: event.order)
         log.writers.add(self._of_file)
         log.is_kernel |= self._kernel_lines >= MIN_SIGNS
         log.is_console |= bool(log.events) or log.attempt is not None or log.progress >= MIN_SIGNS
@@ -109,6 +109,7 @@ class _Parser:
 
     def _parse(self, line: Line) -> None:
         text, log = line.text, self._log
+        self._parsed += 1
         summary = self._summaries.get(line.writer.stream)
         if summary is not None and text.lstrip().startswith("traceback : Traceback"):
             self._tracebacks.expect(line, line._replace(writer=summary.entry))
@@ -150,6 +151,7 @@ class _Parser:
             "writer": line.writer,
             "file": self._log.file,
             "line": line.number,
+            "order": self._parsed,
             "progress": self._log.progress,
             "step": int(step[1]) if step else None,
             "time": line.time,

@@ -19,7 +19,7 @@ READS = "a job's console log; a kernel log"
 SOURCE = CONSOLE
 IS_FALLBACK = True
 # How many lines are parsed before the readers skip ahead, in all files together. It takes about 15 s, and has room
-# for a watchdog's timeout and a traceback from each of 16,384 ranks.
+# for a traceback of 100 lines from each of 7,000 ranks.
 ALLOWANCE_LINES = 700_000
 MIN_ALLOWANCE_LINES = 200  # For each file: a traceback or two.
 MAX_BINARY_SHARE = 0.1  # Of a file's first characters, more than this share undecodable means that it is no text.
