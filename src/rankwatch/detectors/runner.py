@@ -69,7 +69,8 @@ class DetectorRunner:
         everything = [verdict for own in verdicts.values() for verdict in own]
         # A verdict that has an id is an open finding that was carried over, and not detected in this tick.
         job.check_results.note(verdict for verdict in everything if not verdict.id)
-        resolved, holding = [], []
+        resolved: list[Change] = []
+        holding: list[Change] = []
         for run, own in zip(self._runs, verdicts.values(), strict=True):
             detector = run.detector
             known = [finding for finding in opened if finding.kind in detector.kinds]

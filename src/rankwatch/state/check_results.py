@@ -7,16 +7,19 @@ import math
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 
-from rankwatch.schema.checks import Count, Topic, Weight
+from rankwatch.schema.checks import LISTING_RANKS, Count, Reduction, Topic, Weight
 from rankwatch.schema.finding import Finding, Kind
 from rankwatch.schema.report import Check
+from rankwatch.state.sample_copies import SampleCopies
 
 MAX_PENDING = 32  # The most rounds to keep while some rank has yet to report them.
 MAX_IN_ROUND = 256  # The most checks from one rank in a round. A probe writes fewer.
 KEPT_ROUNDS = 8  # More than any detector looks back.
 MAX_PARAMETERS = 4096  # Parameters to track, which bounds memory in a large model.
 MAX_LOADERS = 8  # For each rank.
+LISTED_SIDES = 3  # Keeps a finding's line short.
 # As a share of a parameter's norm. Kernels that sum in a different order leave float32 replicas closer than this.
 TOLERANCE = 1e-5
 
@@ -37,12 +40,14 @@ class Divergence:
 
     name: str
     position: int
-    inferred: bool  # The parameter is outside DDP, and is only inferred to be replicated.
+    inferred: bool  # Neither DDP nor a DTensor says that the parameter is replicated.
     first_step: int
     last_step: int
     ranks: tuple[int, ...]  # All ranks that hold the parameter.
     odd_ranks: tuple[int, ...]  # Those that differ from a majority, if there is one.
     gap_ratio: float
+    reduction: Reduction = Reduction.REDUCED
+    sides: tuple[tuple[int, ...], ...] = ()  # The first few sets of ranks with equal values, if the group is too small.
 
 
 @dataclass(frozen=True)
@@ -72,7 +77,8 @@ class _Pending:
             return
         self.taken[rank] = taken + 1
         if check.topic is Topic.WEIGHT:
-            if (replicas := self.weights.get(key := (check.group, check.key))) is None:
+            # A check with no group is compared on all ranks that do the same work.
+            if (replicas := self.weights.get(key := (check.group or hash(role), check.key))) is None:
                 replicas = self.weights[key] = _Replicas(check.name)
             replicas.copies.setdefault(check.values, []).append(rank)
         elif check.topic is Topic.BATCH:
@@ -95,6 +101,7 @@ class CheckResults:
         # By rank: the step since which another rank has had the same batch in every round.
         self.shared_since: dict[int, int] = {}
         self.epochs: dict[int, dict[int, Epoch]] = {}  # The latest, by rank and loader.
+        self.samples = SampleCopies()
         # The kinds found in this attempt. Some faults leave the weights diverged after they end.
         self.kinds_found: set[Kind] = set()
 
@@ -105,6 +112,8 @@ class CheckResults:
         for check in checks:
             if check.topic is Topic.EPOCH:
                 self._add_epoch(rank, check)
+            elif check.topic is Topic.SAMPLES:
+                self.samples.add(rank, check)
             elif check.topic is Topic.AVERAGED:
                 self.averaged = True
                 self.diverged.clear()
@@ -136,6 +145,10 @@ class CheckResults:
         # Drop cohorts whose ranks number their steps differently, since their checks can't be compared.
         alike = [cohort for cohort in cohorts if len({check.key for check in cohort.values()}) == 1]
         self.rounds.append(Round(step, now, alike, batches))
+        listing = range(LISTING_RANKS)
+        self.samples.complete(
+            step, {r: role for (_, role), own in pending.cohorts.items() for r in listing if r in own}
+        )
         if batches:
             holders = Counter(check.key for check in batches.values())
             shared = (rank for rank, check in batches.items() if holders[check.key] > 1)
@@ -143,6 +156,10 @@ class CheckResults:
         in_phase = {rank for cohort in alike if is_in_phase(cohort) for rank in cohort}
         for key, replicas in pending.weights.items():
             ranks = set().union(*replicas.copies.values())
+            spans_groups = next(iter(replicas.copies))[Weight.REDUCTION] == Reduction.SMALL_GROUP
+            # Ranks that share a batch hold parts of one model, which may have begun equal.
+            if spans_groups and len({batches[rank].key for rank in ranks if rank in batches}) < len(ranks):
+                continue
             if len(ranks) > 1 and ranks <= in_phase and not self.averaged:
                 self._compare(key, step, replicas, ranks)
 
@@ -164,15 +181,21 @@ class CheckResults:
         if not odd:
             self.healed_at = step if self.diverged.pop(key, None) else self.healed_at
         elif (known := self.diverged.get(key)) or len(self.diverged) < MAX_PARAMETERS:
+            reduction = Reduction(int(first[Weight.REDUCTION]) or bool(first[Weight.ORIGIN]) * Reduction.OUTSIDE)
             divergence = Divergence(
                 name=replicas.name,
                 position=int(first[Weight.POSITION]),
-                inferred=bool(first[Weight.ORIGIN]),
+                inferred=reduction not in (Reduction.REDUCED, Reduction.FROZEN_AT_WRAPPING),
                 first_step=step,
                 last_step=step,
                 ranks=tuple(sorted(ranks)),
-                odd_ranks=odd if 2 * len(odd) < len(ranks) else (),
+                odd_ranks=odd if 2 * len(odd) < len(ranks) and reduction is not Reduction.SMALL_GROUP else (),
                 gap_ratio=max(gaps.values()),
+                reduction=reduction,
+                sides=tuple(
+                    tuple(sorted(set(own)))
+                    for own in islice(copies.values(), LISTED_SIDES if reduction is Reduction.SMALL_GROUP else 0)
+                ),
             )
             self.diverged[key] = replace(divergence, first_step=known.first_step) if known else divergence
 

@@ -57,17 +57,17 @@ def _finding(job: Job, found: dict[int, Symptom], before: Finding | None) -> Fin
         summary=f"on {name_ranks(ranks)}, {summary}" if ranks else summary,
         advice=advice,
         details=(*[("culprit", locate(job, ranks))] * bool(ranks), *details),
-        evidence={
-            "optimizer": first.optimizer or None,
-            "at_step": first.found_step,
-            "affected_ranks": len(found),
-            **{
-                Cause.ZERO_RATE: {"rate": first.rate, "highest_rate": first.highest_rate},
-                Cause.SKIPPED_STEPS: {"skipped": first.count, "loss_scale": first.loss_scale},
-                Cause.STALE_OPTIMIZER: {"parameter": first.parameter, "untrained_parameters": first.count},
-            }[first.cause],
-        },
+        evidence={"optimizer": first.optimizer or None, "at_step": first.found_step, "affected_ranks": len(found)}
+        | _figures(first),
     )
+
+
+def _figures(symptom: Symptom) -> dict[str, object]:
+    if symptom.cause is Cause.ZERO_RATE:
+        return {"rate": symptom.rate, "highest_rate": symptom.highest_rate}
+    if symptom.cause is Cause.SKIPPED_STEPS:
+        return {"skipped": symptom.count, "loss_scale": symptom.loss_scale}
+    return {"parameter": symptom.parameter, "untrained_parameters": symptom.count}
 
 
 def _spares_others(job: Job, found: dict[int, Symptom]) -> bool:

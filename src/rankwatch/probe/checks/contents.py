@@ -28,6 +28,20 @@ def digest_fields(fields: list[bytes | None], copies: list[torch.Tensor]) -> lis
     return [digest(next(contents) if field is None else field) for field in fields]
 
 
+def tensors_in(item: Any, depth: int = 0) -> list[torch.Tensor]:
+    """The tensors of a batch that can be read and may hold samples, with any token ids first."""
+    if isinstance(item, torch.Tensor):
+        item = getattr(item, "_local_tensor", item)
+        return [item] if is_readable(item) and item.dim() and item.numel() and item.dtype is not torch.bool else []
+    if not isinstance(item, list | tuple):
+        if isinstance(item, Mapping):
+            item = [item.get("input_ids"), *islice(item.values(), MAX_FIELDS)]
+        else:
+            item = [getattr(item, name, None) for name in getattr(item, "__dataclass_fields__", ())]
+    parts = islice(item, MAX_FIELDS if depth < MAX_DEPTH else 0)
+    return [tensor for part in parts for tensor in tensors_in(part, depth + 1)]
+
+
 def _collect(item: Any, fields: list[Field], depth: int) -> bool:
     """Append samples of an item's fields. Returns False if one can't be read."""
     if item is None or len(fields) >= MAX_FIELDS:

@@ -1,27 +1,35 @@
 """Takes digests of training batches.
 
 One in each round finds ranks that train on the same data. The first few of each shuffled epoch find an epoch that
-repeats an earlier one's order.
+repeats an earlier one's order. It also passes batches on to `samples.py` and `reuse.py`.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from threading import get_ident
 from typing import Any
 
 import torch
 from torch.utils import data
 
 from rankwatch.probe.checks.contents import digest_fields, sample_fields
+from rankwatch.probe.checks.loaders import Loader
 from rankwatch.probe.checks.outbox import Outbox, digest
+from rankwatch.probe.checks.reuse import Reuse
+from rankwatch.probe.checks.samples import Samples
+from rankwatch.probe.checks.symptoms import Symptoms
 from rankwatch.probe.timing.batch_size import batch_size
 from rankwatch.probe.timing.batches import MODEL_INPUT
 from rankwatch.probe.timing.timeline import Timeline
-from rankwatch.schema.checks import Topic
+from rankwatch.schema.checks import LISTING_RANKS, Topic
+from rankwatch.schema.rank import RankInfo
 
 EPOCH_BATCHES = 4  # This many don't repeat by chance, and a look at one batch before training isn't an epoch.
 MIN_LABELS = 8  # With fewer labels in a batch, four batches of binary labels can repeat by chance.
 MAX_INPUTS = 4  # The most calls of the model whose inputs are held for one backward pass, to bound the memory.
+MAX_LOADERS = 16  # Some loops build a new loader for each epoch.
+_UNKNOWN = Loader()
 _SHUFFLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 
 
@@ -37,14 +45,50 @@ class _Epoch:
 class Data:
     """Holds a batch from its fetch until the next backward pass, which shows whether it was used for training."""
 
-    def __init__(self, timeline: Timeline, outbox: Outbox) -> None:
-        self._timeline, self._outbox = timeline, outbox
-        self.wanted = False  # Whether this step's round needs a batch.
+    def __init__(
+        self, timeline: Timeline, outbox: Outbox, symptoms: Symptoms, rank_info: Callable[[], RankInfo]
+    ) -> None:
+        self._timeline, self._outbox, self._rank_info = timeline, outbox, rank_info
+        self.wanted = False  # Whether the hooks should pass on the next batch, and the model's next inputs.
         self.epoch_source: int | None = None  # The loader whose epoch has just begun.
         self.holding = False
+        self._finds_copies = self._for_round = False
+        self._samples = Samples(timeline, outbox)
+        self._reuse = Reuse(outbox, symptoms, self._update_wanted)
+        self._loaders: dict[int, Loader] = {}  # By source.
         self._epoch = _Epoch(0, 0)
         self._batch: tuple[int, Any] | None = None
         self._inputs: list[Any] = []
+
+    def find_copies(self, is_on: bool) -> None:
+        """Turn the search for duplicate data on or off."""
+        self._finds_copies = self._samples.is_open = is_on
+        self._update_wanted()
+
+    def prepare_round(self, *, compares: bool) -> None:
+        """Ask for the next step's batch. `compares` says whether the hub compares it with other ranks'."""
+        if self._finds_copies:
+            self._for_round, self._reuse.passes = compares, 2
+            self._samples.see_round()
+            self._update_wanted()
+
+    def end_step(self) -> None:
+        self._for_round = False
+        self.release()
+        self._update_wanted()
+
+    def see_loader(self, loader: Any) -> None:
+        if self._finds_copies and get_ident() == self._timeline.thread and isinstance(loader, data.DataLoader):
+            source = id(loader._index_sampler)
+            self._loaders.pop(source, None)
+            self._loaders[source] = Loader.of(loader)
+            if len(self._loaders) > MAX_LOADERS:
+                del self._loaders[next(own for own in self._loaders if own != self._timeline.batches.last_claimed)]
+
+    def begin_pass(self, index_sampler: Any) -> None:
+        if (loader := self._loaders.get(id(index_sampler))) is not None:
+            self._samples.begin_pass(id(index_sampler), loader)
+            self._update_wanted()
 
     def begin_epoch(self, index_sampler: Any) -> None:
         sampler = getattr(index_sampler, "sampler", index_sampler)
@@ -55,6 +99,12 @@ class Data:
             self._epoch = _Epoch(self._timeline.steps + 1, length)
 
     def hold_batch(self, source: int, batch: Any) -> None:
+        if self._samples.is_open:
+            self._samples.see_fetch(source)
+            if not self._samples.is_open:
+                self._update_wanted()
+                self.release()
+                return
         self._batch, self._inputs, self.holding = (source, batch), [], True
 
     def hold_input(self, inputs: Any) -> None:
@@ -64,20 +114,34 @@ class Data:
     def release(self) -> None:
         self._batch, self._inputs, self.holding = None, [], False
 
-    def take(self, group: int) -> None:
-        """As a backward pass begins: digest the held batch if the pass trains on it, and release it."""
+    def take(self, group: int) -> bool:
+        """As a backward pass begins: digest the held batch if the pass trains on it, and release it.
+
+        Returns whether that was a part of a round's work.
+        """
         (source, batch), inputs = self._batch or (MODEL_INPUT, None), self._inputs
         self.release()
-        if source != self._timeline.batches.last_claimed:
-            return
-        if self.wanted:
-            self.wanted = False
-            parts = [part for part in inputs if batch is None or _is_slice(part, batch)]
-            self._digest([*parts, batch], partial(self._write_batch, self._timeline.steps + 1, group))
-        if source == self.epoch_source:
-            self._epoch.taken += 1
-            self.epoch_source = source if self._epoch.taken < EPOCH_BATCHES else None
-            self._digest(batch, partial(self._add_to_epoch, self._epoch))
+        step, training, info = self._timeline.steps + 1, self._timeline.batches.last_claimed, self._rank_info()
+        loader, is_round = self._loaders.get(training, _UNKNOWN), self._for_round or self._reuse.passes > 0
+        if self._reuse.passes > 0:
+            fetched = batch if source == training else None
+            self._reuse.see(step, fetched, inputs, loader if training else None, info.world_size)
+        if source == training:
+            if self._for_round:
+                self._for_round = False
+                parts = [part for part in inputs if batch is None or _is_slice(part, batch)]
+                self._digest([*parts, batch], partial(self._write_batch, step, group, loader.shard()))
+            if source == self.epoch_source:
+                self._epoch.taken += 1
+                self.epoch_source = source if self._epoch.taken < EPOCH_BATCHES else None
+                self._digest(batch, partial(self._add_to_epoch, self._epoch))
+            if self._samples.is_open and info.rank < LISTING_RANKS:
+                self._samples.add(source, loader, inputs if batch is None else batch, group)
+        self._update_wanted()
+        return is_round
+
+    def _update_wanted(self) -> None:
+        self.wanted = self._for_round or self._reuse.passes > 0 or self._samples.is_open
 
     def _digest(self, batch: Any, then: Callable[[int, int], None]) -> None:
         """Call `then` with the digests of the whole batch and of its last field, which is usually its labels."""
@@ -93,8 +157,8 @@ class Data:
 
         self._outbox.fetch(tensors, on_copied)
 
-    def _write_batch(self, step: int, group: int, whole: int, _labels: int) -> None:
-        self._outbox.write(Topic.BATCH, step, group, whole)
+    def _write_batch(self, step: int, group: int, shard: tuple[int, ...], whole: int, _labels: int) -> None:
+        self._outbox.write(Topic.BATCH, step, group, whole, *shard)
 
     def _add_to_epoch(self, epoch: _Epoch, whole: int, labels: int) -> None:
         epoch.batches.append(whole)

@@ -5,13 +5,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import chain, compress, starmap, tee
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from rankwatch.probe.checks.outbox import digest
+from rankwatch.schema.checks import Reduction
 
 # Names of a mesh's dimension along which ranks share a batch and each work on a part of its sequences.
 _SEQUENCE_WORDS = {"cp", "sp", "context", "seq", "sequence", "ring", "ulysses"}
@@ -37,9 +38,16 @@ class ParameterIndex:
 
     names: dict[int, str] = field(default_factory=dict)
     groups: dict[int, int] = field(default_factory=dict)  # For each parameter that DDP reduces, its set of ranks.
+    # For each that is inside DDP and that DDP doesn't know of: DDP's set of ranks, and the reason.
+    unreduced: dict[int, tuple[int, Reduction]] = field(default_factory=dict)
     ignored: set[int] = field(default_factory=set)  # Those that DDP was told to leave alone.
     widest: tuple[int, int] = (0, 0)  # The size and digest of the largest DDP group.
     splits_sequences: bool = False
+    version: int = -1  # `Built.version` when it was made.
+
+    def name_of(self, parameter: Any) -> str | None:
+        """A parameter's name, which is the same with and without `torch.compile`."""
+        return self.names.get(id(parameter), "").replace("_orig_mod.", "") or None
 
 
 class Built:
@@ -47,36 +55,47 @@ class Built:
 
     def __init__(self) -> None:
         self._items: WeakValueDictionary[int, Any] = WeakValueDictionary()
+        self.version = 0  # Goes up whenever a module or a parameter is set on a module.
+        # For each DDP wrapper, whether each parameter that it found needed gradients, by id. It reduces only those.
+        self.wrapped: WeakKeyDictionary[Any, dict[int, bool]] = WeakKeyDictionary()
 
     def add(self, item: Any) -> None:
         self._items[id(item)] = item
+        self.version += 1
+
+    def add_wrapper(self, wrapper: DistributedDataParallel) -> None:
+        self.add(wrapper)
+        self.wrapped[wrapper] = {id(each): each.requires_grad for each in getattr(wrapper, "_module_parameters", ())}
 
     def search(self) -> None:
         """Find those that were built before `init()`. It costs about as much as one full garbage collection."""
         for item in instances_of(nn.Module, dist.DeviceMesh):
             self.add(item)
+            if _is_wrapper(item) and item not in self.wrapped:
+                self.add_wrapper(item)
 
     def items(self) -> list[Any]:
         return [item for reference in self._items.valuerefs() if (item := reference()) is not None]
+
+    def roots(self) -> list[nn.Module]:
+        """The modules that are no part of another."""
+        modules = [item for item in self.items() if isinstance(item, nn.Module) and "_modules" in vars(item)]
+        children = {id(child) for module in modules for child in module._modules.values()}
+        return [module for module in modules if id(module) not in children]
 
 
 def index_parameters(built: Built) -> ParameterIndex:
     found = built.items()
     parameter_index = ParameterIndex(
-        splits_sequences=any(_splits_sequences(item) for item in found if not isinstance(item, nn.Module))
+        splits_sequences=any(_splits_sequences(item) for item in found if not isinstance(item, nn.Module)),
+        version=built.version,
     )
-    modules = [item for item in found if isinstance(item, nn.Module) and "_modules" in vars(item)]
-    children = {id(child) for module in modules for child in module._modules.values()}
-    for root in modules:
-        if id(root) not in children:
-            # A lone layer's parameters would be just "weight" and "bias".
-            prefix = "" if root._modules else type(root).__name__
-            parameter_index.names |= {
-                id(parameter): name for name, parameter in nn.Module.named_parameters(root, prefix)
-            }
-    for wrapper in modules:
-        if isinstance(wrapper, DistributedDataParallel) and "reducer" in vars(wrapper):
-            _add_ddp(parameter_index, wrapper)
+    for root in built.roots():
+        # A lone layer's parameters would be just "weight" and "bias".
+        prefix = "" if root._modules else type(root).__name__
+        parameter_index.names |= {id(parameter): name for name, parameter in nn.Module.named_parameters(root, prefix)}
+    for wrapper in filter(_is_wrapper, found):
+        _add_ddp(parameter_index, wrapper, built.wrapped.get(wrapper))
     return parameter_index
 
 
@@ -104,7 +123,13 @@ def _splits_sequences(mesh: Any) -> bool:
     )
 
 
-def _add_ddp(parameter_index: ParameterIndex, wrapper: DistributedDataParallel) -> None:
+def _is_wrapper(item: Any) -> bool:
+    return isinstance(item, DistributedDataParallel) and "reducer" in vars(item)
+
+
+def _add_ddp(
+    parameter_index: ParameterIndex, wrapper: DistributedDataParallel, wrapped: dict[int, bool] | None
+) -> None:
     if not (group := group_of_process_group(wrapper.process_group)):
         return
     parameter_index.widest = max(parameter_index.widest, (wrapper.process_group.size(), group))
@@ -112,5 +137,9 @@ def _add_ddp(parameter_index: ParameterIndex, wrapper: DistributedDataParallel) 
         parameter_index.names[id(parameter)] = name
         if name in wrapper.parameters_to_ignore:
             parameter_index.ignored.add(id(parameter))
-        else:
+        elif not wrapped or wrapped.get(id(parameter)):
             parameter_index.groups[id(parameter)] = group
+        elif id(parameter) in wrapped:
+            parameter_index.unreduced[id(parameter)] = group, Reduction.FROZEN_AT_WRAPPING
+        elif "expert" not in name.lower():  # Some scripts attach each rank's experts afterwards, to hide them from DDP.
+            parameter_index.unreduced[id(parameter)] = group, Reduction.ADDED_AFTER_WRAPPING

@@ -114,7 +114,7 @@ class _Optimizers:
             timeline.on_training()
         if not context.joined:
             context.join()
-        if (main is None or main.optimizer() is not optimizer) and context.info.world_size > 1:
+        if main is None or main.optimizer() is not optimizer:
             context.checks.see_optimizer(optimizer)
         self._depth = 1
         self._resume = timeline.begin_optimizer()

@@ -1,0 +1,96 @@
+"""Finds a loop that trains on one batch again and again, though it has more.
+
+Each round compares two backward passes in a row, by the loader's batch and by the model's input. Only if either is the
+same are further passes compared.
+"""
+
+import ctypes
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from weakref import ref
+
+import torch
+
+from rankwatch.probe.checks.contents import digest_fields, sample_fields, tensors_in
+from rankwatch.probe.checks.loaders import Loader
+from rankwatch.probe.checks.outbox import Outbox, digest
+from rankwatch.probe.checks.symptoms import Symptoms
+from rankwatch.schema.symptoms import Cause, Symptom
+
+MIN_STEPS = 100  # Reinforcement learning makes up to about 80 updates on one batch, on purpose.
+MIN_CHANGES = 3  # A batch that was new in this many passes shows that there is more data.
+MIN_BATCHES = 4  # So does a batch that is a view of a tensor with this many batches for each rank.
+MIN_VALUES = 3  # A batch with fewer distinct values is a placeholder or a mask.
+
+
+@dataclass
+class _Run:
+    """The latest passes that had one digest."""
+
+    in_loader: bool
+    digest: int = 0
+    since_step: int = 0
+    last_step: int = 0
+    steps: int = 0  # In which it was seen.
+    changes: int = 0  # Since the start: how often a batch was followed at once by another.
+
+
+class Reuse:
+    def __init__(self, outbox: Outbox, symptoms: Symptoms, on_wanted: Callable[[], object]) -> None:
+        self._outbox, self._symptoms, self._on_wanted = outbox, symptoms, on_wanted
+        self.passes = 0  # How many more backward passes to compare.
+        self._batches, self._inputs = _Run(in_loader=True), _Run(in_loader=False)
+        self._last_input: Callable[[], object] | None = None
+
+    def see(self, step: int, batch: Any, inputs: list[Any], loader: Loader | None, world_size: int) -> None:
+        """`batch` is None unless the training loader gave one for this pass. `loader` is None if there is none."""
+        self.passes -= 1
+        if batch is not None and loader is not None:
+            self._digest(self._batches, step, batch, has_more=loader.has_several_batches)
+        if inputs:
+            has_more = loader.has_several_batches if loader else self._is_drawn(inputs, world_size)
+            self._digest(self._inputs, step, inputs, has_more=has_more)
+
+    def _is_drawn(self, inputs: list[Any], world_size: int) -> bool:
+        """Whether the input is made anew for each pass or cut from more data, as a benchmark's fixed batch isn't."""
+        if (tensor := max(tensors_in(inputs), key=torch.Tensor.numel, default=None)) is None:
+            return False
+        whole = tensor if tensor._base is None else tensor._base
+        last, self._last_input = self._last_input, ref(whole)
+        return (last is not None and last() is not whole) or whole.numel() >= MIN_BATCHES * world_size * tensor.numel()
+
+    def _digest(self, run: _Run, step: int, item: Any, *, has_more: bool) -> None:
+        if (fields := sample_fields(item)) is None:
+            return
+        plain = [part if isinstance(part, bytes) else None for part in fields]
+        tensors = [part for part in fields if isinstance(part, torch.Tensor)]
+        self._outbox.fetch(tensors, partial(self._compare, run, step, plain, has_more))
+
+    def _compare(
+        self, run: _Run, step: int, plain: list[bytes | None], has_more: bool, copies: list[torch.Tensor]
+    ) -> None:
+        key = Cause.STALE_BATCH, run.in_loader
+        if (whole := digest(digest_fields(plain, copies))) != run.digest:
+            run.changes += run.steps == 1
+            run.digest, run.since_step, run.last_step, run.steps = whole, step, step, 1
+            self._symptoms.remove(key)
+            return
+        run.steps += step != run.last_step
+        run.last_step = step
+        if not (has_more or run.changes >= MIN_CHANGES) or not any(map(_holds_data, copies)):
+            return
+        if run.steps < MIN_STEPS:
+            self.passes = 2
+            self._on_wanted()
+        else:
+            found = Symptom(
+                cause=Cause.STALE_BATCH, since_step=run.since_step, found_step=step, in_loader=run.in_loader
+            )
+            self._symptoms.add(key, found)
+
+
+def _holds_data(copy: torch.Tensor) -> bool:
+    contents, size = ctypes.string_at(copy.data_ptr(), copy.nbytes), copy.element_size()
+    return len({contents[at : at + size] for at in range(0, len(contents), size)}) >= MIN_VALUES
