@@ -1,4 +1,4 @@
-"""The time that the checks of agreement add to a 50 ms step of a model with 100 million parameters.
+"""The time that the checks add to a 50 ms step of a model with 100 million parameters, in 5,000 tensors or fewer.
 
 A CPU can't train that model in 50 ms. So every parameter is in DDP and in the optimizer, one layer computes, and the
 rest of the step reads through memory, which leaves the probe's code as cold as real work does. The process is one of
@@ -19,7 +19,7 @@ import time
 from collections import Counter
 from statistics import median
 
-LAYERS, WIDTH = 96, 1024
+PARAMETERS, BATCH = 100_000_000, 32
 STEP_SECONDS = 0.050
 WARM_UP_STEPS = 128
 EVICTED_BYTES = 64 << 20
@@ -46,7 +46,7 @@ class Stopwatch:
         return call
 
 
-def work(steps: int) -> None:
+def work(steps: int, tensors: int) -> None:
     import torch
     import torch.distributed as dist
     from torch import nn
@@ -56,12 +56,15 @@ def work(steps: int) -> None:
     import rankwatch
     from rankwatch import api
     from rankwatch.probe.guard import Hook
-    from rankwatch.schema.checks import CheckLive
+    from rankwatch.schema.checks import LISTED_BATCHES, CheckLive
+
+    layers = tensors // 2
+    width = round((PARAMETERS / layers) ** 0.5)
 
     class Model(nn.Module):
         def __init__(self) -> None:
             super().__init__()
-            self.layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS))
+            self.layers = nn.ModuleList(nn.Linear(width, width) for _ in range(layers))
 
         def forward(self, x: torch.Tensor) -> torch.Tensor:
             return self.layers[0](x)
@@ -83,9 +86,11 @@ def work(steps: int) -> None:
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     ballast, context = torch.ones(EVICTED_BYTES // 4), api._probe and api._probe.context
     if context:
-        context.checks.data.take = stopwatch.timed("checks", context.checks.data.take)
-        context.timeline.check = stopwatch.timed("checks", context.timeline.check)
-    loader = DataLoader(torch.randn(8 * (WARM_UP_STEPS + steps), WIDTH), 8, shuffle=True)
+        data, skips = context.checks.data, context.checks.skips
+        for owner, name in ((data, "take"), (data, "hold_batch"), (data, "hold_input"), (skips, "see_pass")):
+            setattr(owner, name, stopwatch.timed("checks", getattr(owner, name)))
+        context.timeline.check = stopwatch.timed("checks", context.timeline.check, "round")
+    loader = DataLoader(torch.randn(BATCH * (WARM_UP_STEPS + steps), width), BATCH, shuffle=True)
     began = ended = time.perf_counter()
     for step, batch in enumerate(loader, 1):
         if context:
@@ -110,20 +115,25 @@ def work(steps: int) -> None:
     if context:
         if context.info.broken_hooks or context.slot.live[CheckLive.WRITTEN] < WARM_UP_STEPS:
             raise SystemExit("the checks didn't run")
-        print(f"parameters              {sum(p.numel() for p in model.parameters()) / 1e6:6.1f} million")
+        millions = sum(p.numel() for p in model.parameters()) / 1e6
+        print(f"parameters              {millions:6.1f} million, in {2 * layers:,} tensors")
         print(f"step                    {seconds * 1e3:6.1f} ms")
-        report(stopwatch.steps[WARM_UP_STEPS:-1], seconds)
+        once = sum(step["checks"] for step in stopwatch.steps[:WARM_UP_STEPS])
+        print(f"the first {WARM_UP_STEPS} steps     {once * 1e3:6.1f} ms in all, apart from naming the parameters")
+        report("while samples are listed", stopwatch.steps[WARM_UP_STEPS:LISTED_BATCHES], seconds)
+        report("afterwards", stopwatch.steps[LISTED_BATCHES:-1], seconds)
 
 
-def report(steps: list[Counter], step_seconds: float) -> None:
-    rounds = [step["checks"] for step in steps[1::2] if step["checks"]]
+def report(title: str, steps: list[Counter], step_seconds: float) -> None:
+    rounds = [step["round"] for step in steps[1::2] if step["round"]]
     in_rounds = sum(step["checks"] for step in steps) / len(steps)
     pairs = zip(steps[::2], steps[1::2], strict=False)
     losses = median(read[BACKWARD] - unread[BACKWARD] for unread, read in pairs)
     others = median(step["probe"] for step in steps[::2])
+    print(f"{title}:")
     print(f"a round                 {median(rounds) * 1e6:6.0f} µs, in one step of {len(steps) / len(rounds):.0f}")
     for name, seconds in (
-        ("rounds", in_rounds),
+        ("rounds and batches", in_rounds),
         ("losses", losses),
         ("all checks", in_rounds + losses),
         ("the probe's other hooks", others),
@@ -133,18 +143,21 @@ def report(steps: list[Counter], step_seconds: float) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=512)
+    parser.add_argument("--steps", type=int, default=768, help="after the warm-up; at least 512")
+    parser.add_argument("--tensors", type=int, default=5000)
     parser.add_argument("--work", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
+    if options.steps < 512 or options.tensors < 2:
+        parser.error("it needs at least 512 steps and 2 tensors")
     if options.work:
-        work(options.steps)
+        work(options.steps, options.tensors)
         return
     outputs = []
     with tempfile.TemporaryDirectory() as folder:
         for off in ("false", "true"):
             settings = {"RANKWATCH_DIR": folder, "RANKWATCH_LISTEN": "127.0.0.1:0", "RANKWATCH_DISABLE": off}
             settings["RANKWATCH_LISTEN_AGENTS"] = "127.0.0.1:0"
-            command = [sys.executable, __file__, "--work", f"--steps={options.steps}"]
+            command = [sys.executable, __file__, "--work", f"--steps={options.steps}", f"--tensors={options.tensors}"]
             done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
             if done.returncode:
                 raise SystemExit(done.stderr)
