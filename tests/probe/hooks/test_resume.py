@@ -269,6 +269,17 @@ def test_the_hook_stays_if_another_thread_may_be_running_the_hooks(script):
     assert -1 in import_module("torch.optim.optimizer")._global_optimizer_pre_hooks
 
 
+def test_a_second_optimizer_takes_over_from_one_that_steps_no_more(script):
+    own = script()
+    first = own.optimizer
+    own.model(torch.ones(1, 4)).sum().backward()
+    first.step()
+    own.optimizer = torch.optim.AdamW(own.model.parameters())
+    [checkpoint] = own.train(35, save_after=(30,)).checkpoints
+    assert [(each.name, each.steps) for each in checkpoint.optimizers] == [("AdamW-2", 30)]
+    assert -1 not in import_module("torch.optim.optimizer")._global_optimizer_pre_hooks
+
+
 def test_it_never_waits_for_the_gpu(script):
     """The `watch` fixture fails a test in which the simulated device is misused."""
     assert judge(script(gpu=True).train(15, save_after=(10,)), script().load().train(4)) == (10, [])

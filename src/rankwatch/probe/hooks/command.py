@@ -17,6 +17,7 @@ from rankwatch.base.text import encodable
 from rankwatch.probe.context import HookContext
 from rankwatch.probe.guard import Hook
 from rankwatch.schema.history import COMMAND_FILE, Command
+from rankwatch.schema.slot import Launch
 
 _LAUNCHERS = r"torchrun|torch\.distributed\.(run|launch)|accelerate"
 _LAUNCHER_WORDS = 4  # Its name is among the first words, as in `python -u -m torch.distributed.run`.
@@ -25,15 +26,13 @@ _LAUNCHER_WORDS = 4  # Its name is among the first words, as in `python -u -m to
 def install(context: HookContext, hook: Hook) -> None:
     def write(folder: NodeFolder) -> None:
         with suppress(OSError):  # The folder is full, or the working directory has been removed.
-            if folder.read(COMMAND_FILE) is None:
-                folder.write(COMMAND_FILE, json.dumps(asdict(_command(context))).encode())
+            if context.launch is not None and folder.read(COMMAND_FILE) is None:
+                folder.write(COMMAND_FILE, json.dumps(asdict(_command(context, context.launch))).encode())
 
     context.on_join.append(hook.guarded(write))
 
 
-def _command(context: HookContext) -> Command:
-    launch = context.launch
-    assert launch is not None
+def _command(context: HookContext, launch: Launch) -> Command:
     known = [*secrets_of(os.environ), *context.settings.secrets()]
     words = _launcher_words(launch.launcher)
     launched_at = time.time() - launch.launcher.age_seconds() if words and launch.launcher else None

@@ -34,6 +34,7 @@ from rankwatch.schema.checkpoints import (
 
 SENT_CHECKPOINTS = 4  # An agent reports once a second, and hardly any script saves more often than this.
 MAX_OPTIMIZERS = 4  # Some scripts have one for each parameter.
+TAKEOVER_STEPS = 8  # A GAN's critic makes up to five steps for each of the generator's.
 MAX_FILES = 8  # The largest are kept.
 MIN_LABELS = 8  # With fewer in a batch, the labels of three batches can repeat by chance.
 PUBLISH_SECONDS = 0.25  # For a script that saves in every step. Writing the notes takes about a millisecond.
@@ -81,6 +82,7 @@ class Notes:
         self._outbox = Outbox(context.slot)
         self._names: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
         self._main: ref[Any] | None = None  # The first optimizer to step. Its calls count the steps here.
+        self._other_calls: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # Since the main one's last.
         self._loaded: list[FileMark] = []
         self.model_loads = self._start_loads = 0
         self.start: _Record | None = None
@@ -125,9 +127,10 @@ class Notes:
         if self.start is None:
             self._begin(optimizer)
         main = self._main and self._main()
-        if main is None or (optimizer is not main and self._has_replaced_main(name)):
+        if main is None or (optimizer is not main and self._has_replaced_main(optimizer)):
             self._main, main = ref(optimizer), optimizer
         if optimizer is main:
+            self._other_calls.clear()
             self._open = [record for record in self._open if not record.is_complete]
             self._add_step(optimizer)
         for record in self._open:
@@ -251,10 +254,14 @@ class Notes:
             self._names[optimizer] = next(name for name in names if name not in self._names.values())
         return self._names.get(optimizer)
 
-    def _has_replaced_main(self, name: str | None) -> bool:
-        """Whether this optimizer has made all the steps of a record while the main one made none."""
-        waiting = (record.optimizers.get(name or "") for record in self._open if not record.steps)
-        return any(known is not None and len(known.rates) > FOLLOWED_STEPS for known in waiting)
+    def _has_replaced_main(self, optimizer: Any) -> bool:
+        """Count a call of another optimizer. Once it has taken over, the main one is no part of a checkpoint."""
+        calls = self._other_calls[optimizer] = self._other_calls.get(optimizer, 0) + 1
+        if calls > TAKEOVER_STEPS and (main := self._main and self._main()) is not None:
+            name = self._names.pop(main, "")
+            for record in self._open:
+                record.optimizers.pop(name, None)
+        return calls > TAKEOVER_STEPS
 
 
 def _largest(files: list[FileMark]) -> list[FileMark]:
