@@ -150,4 +150,4 @@ class Log:
     is_console: bool = False
     is_kernel: bool = False
     skipped_bytes: int = 0  # Of a log that is full of errors, the middle is only searched for the decisive ones.
-    lost_events: bool = False  # Some of those were left out too, so a rank's silence proves nothing.
+    whole_from: int = 0  # If some of those were left out too, the `order` from which none is.

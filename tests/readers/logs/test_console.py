@@ -123,6 +123,8 @@ CASES = {
     "SIGTERM to one rank": (torchrun(3, 1, -15), lost((1,), "signal")),
     "a status": ([*cut_off(0), *torchrun(2, 1, 3)], lost((1,), "exit")),
     "a rank leaves early": ([*cut_off(0, 2), *torchrun(3, 0, finished=[1])], lost((1,), "exit")),
+    "a rank is ended in its finally": (["world_size=3", *cut_off(0, 1), *torchrun(3, 0)], lost((2,), None)),
+    "or the culprit is on another node": ([*cut_off(0, 1), *torchrun(3, 0)], lost(())),
     "a segfault's stack": ([*SEGFAULT, *torchrun(4, 1, -11)], lost((1,), "signal", 12)),
     "a segfault after a caught error": ([*traceback(None, BAD), *torchrun(4, 1, -11)], lost((1,), "signal")),
     "a CUDA error in the watchdog": (

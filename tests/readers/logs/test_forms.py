@@ -98,6 +98,16 @@ def test_a_failure_in_the_middle_of_noise(tmp_path, monkeypatch, noise):
     assert verdicts(write(tmp_path / "log", [filler, *crash(), filler])) == CRASH
 
 
+def test_past_the_allowance_only_whole_attempts_show_who_is_absent(tmp_path, monkeypatch):
+    monkeypatch.setattr(reader, "ALLOWANCE_LINES", 2000)
+    monkeypatch.setattr(files, "BLOCK_BYTES", 4096)
+    monkeypatch.setattr(scan, "BLOCK_BYTES", 4096)
+    assert verdicts(write(tmp_path / "log", hang() * 300)) == HANG
+    # Rank 2 did time out, in a part that is skipped.
+    repeated = [*watchdog(0), *watchdog(1), *watchdog(3)] * 500
+    assert verdicts(write(tmp_path / "log", [*repeated, *watchdog(2), *repeated])) == [("hang", (), None, None)]
+
+
 def test_limits(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "MAX_FILE_BYTES", 1 << 20)
     (tmp_path / "bomb.gz").write_bytes(gzip.compress(b"step 1 loss 2\n" * 200_000))

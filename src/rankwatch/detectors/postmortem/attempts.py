@@ -24,6 +24,7 @@ class Attempt:
     events: list[Event] = field(default_factory=list)
     launches: list[Launch] = field(default_factory=list)
     was_restarted: bool = False
+    is_whole: bool = True  # None of its events was left out, so a rank's silence is evidence.
     ends: dict[str, Event] = field(default_factory=dict)  # Where it ends in each stream, if a launcher says so.
 
     def progress_after(self, event: Event) -> int:
@@ -96,7 +97,13 @@ def attempts_of(logs: Sequence[Log]) -> list[Attempt]:
     for each in attempts.values():
         gave_up = any(launch.gave_up for launch in each.launches)
         each.was_restarted = each.number < last or (each.was_restarted and not gave_up)
-    numbers = sorted(attempts)
+    for log in logs:
+        if log.whole_from:
+            ends = [launch for launch in launches[log.file] if launch.end.order >= log.whole_from]
+            first_whole = min((launch.number + 1 for launch in ends), default=last + 1)
+            for each in attempts.values():
+                each.is_whole &= each.number >= first_whole
+    numbers = sorted(number for number, each in attempts.items() if each.is_whole) or sorted(attempts)
     chosen = [attempts[number] for number in sorted({*numbers[:1], *numbers[-MAX_ATTEMPTS:]})]
     for each in chosen:
         names.find_processes(each)
@@ -181,10 +188,10 @@ def _numbered(log: Log, launches: list[Launch], names: _RankNames) -> Iterator[t
             series.setdefault(launch.first_rank, []).append(launch)
     first_ranks = sorted(series)
     for event in log.events:
-        if (launch := launch_of.get(id(event))) is not None:
-            local_rank, first = event.writer.local_rank, launch.first_rank
+        if (ended := launch_of.get(id(event))) is not None:
+            local_rank, first = event.writer.local_rank, ended.first_rank
             rank = None if local_rank is None or first is None else first + local_rank
-            yield launch.number, replace(event, writer=event.writer._replace(rank=rank))
+            yield ended.number, replace(event, writer=event.writer._replace(rank=rank))
             continue
         event = names.named(event)
         rank, own = event.writer.rank, launches

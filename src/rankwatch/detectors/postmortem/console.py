@@ -6,7 +6,7 @@ from pathlib import PurePath
 
 from rankwatch.base.text import plural
 from rankwatch.detectors.liveness.rank_lost import explain_ending
-from rankwatch.detectors.postmortem import deaths, timeouts
+from rankwatch.detectors.postmortem import deaths, silence, timeouts
 from rankwatch.detectors.postmortem.attempts import attempts_of, split_jobs
 from rankwatch.detectors.postmortem.signs import Signs
 from rankwatch.detectors.postmortem.words import first_line
@@ -76,7 +76,7 @@ def _judge_attempt(signs: Signs) -> tuple[Finding | None, Event | None]:
     # Slurm also cancels the rest of a job, with no reason given, because one of its tasks has failed.
     failed_first = bool(signs.exits) and all(stop.by_scheduler and not stop.is_explained for stop in signs.stops[:1])
     if cut_off and (not was_stopped or (signs.stops and failed_first)):
-        return deaths.vanished(signs), cut_off[0]
+        return silence.vanished(signs), cut_off[0]
     return None, None
 
 

@@ -9,7 +9,7 @@ from rankwatch.base.text import name_ranks, plural
 from rankwatch.detectors.liveness import cuda_errors
 from rankwatch.detectors.liveness.rank_lost import MAX_ERROR_SHOWN, explain_ending
 from rankwatch.detectors.postmortem.signs import Signs
-from rankwatch.detectors.postmortem.words import RECORD_ADVICE, describe, first_line, placed, root_cause_row
+from rankwatch.detectors.postmortem.words import describe, first_line, placed, root_cause_row
 from rankwatch.detectors.words import verb
 from rankwatch.schema.ending import STOP_SIGNALS, Ending
 from rankwatch.schema.finding import Finding, Kind, Severity
@@ -165,42 +165,3 @@ def _in_brief(death: Death) -> str:
     failure = death.ending.failure
     what = f"raised {first_line(failure.error)}" if failure else explain_ending(death.ending)[1]
     return f"rank {death.rank} {what}"[:MAX_ERROR_SHOWN]
-
-
-def vanished(signs: Signs) -> Finding:
-    """The finding for ranks that lost their connections, when no rank says why: the one that said nothing is gone."""
-    attempt, cut_off = signs.attempt, signs.errors[ExitKind.CUT_OFF]
-    launched = (rank for launch in attempt.launches for rank in launch.ranks)
-    ended = {rank for rank in launched if attempt.processes[rank].pid}  # They lived until the launcher ended them.
-    silent = [rank for rank in range(attempt.world_size) if rank not in signs.first_signs and rank not in ended]
-    unheard = [rank for rank in silent if rank not in attempt.heard]
-    suspects = [rank for rank in silent if rank in attempt.heard] or unheard
-    error = cut_off[0]
-    error_row = ("error", f"{describe(error.writer) or 'a rank'}: {first_line(error.failure.error)}")
-    finding = Finding(
-        kind=Kind.RANK_LOST,
-        severity=Severity.CRITICAL,
-        cause="exception",
-        summary="ranks lost their connections, and none is seen to have failed first",
-        advice=f"Suspect a node whose log is not here, or the network. {RECORD_ADVICE}",
-        details=(
-            error_row,
-            *([("suspects", f"{name_ranks(suspects)} printed no error")] if suspects and suspects != unheard else []),
-            *([("missing", f"the output of {name_ranks(unheard)}")] if unheard else []),
-        ),
-        evidence={"missing_ranks": unheard},
-    )
-    if len(suspects) != 1 or not signs.is_silence_telling(cut_off):
-        return placed(finding, attempt, error)
-    # A launcher reports every rank that it ends or that fails, so one that it doesn't mention had exited with 0.
-    left_early = len(attempt.launches) == 1 and attempt.launches[0].first_rank == 0
-    cause, what, advice = explain_ending(Ending(), left_early=left_early, vanished=True)
-    if not left_early:
-        advice = "It printed no error. The launcher's own output names the signal, and dmesg shows a kill for memory."
-    ranks = tuple(suspects)
-    victims = ("victims", f"{plural(len(signs.first_signs), 'other rank')} lost the connection to it")
-    details = ("culprit", attempt.locate(ranks)), victims, *root_cause_row(signs, ranks)
-    summary = f"{name_ranks(ranks)} {what.rstrip(',')}"
-    return placed(
-        replace(finding, ranks=ranks, cause=cause, summary=summary, advice=advice, details=details), attempt, error
-    )

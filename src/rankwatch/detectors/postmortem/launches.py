@@ -103,7 +103,7 @@ def _add_closing_tables(log: Log, launches: list[Launch]) -> list[Launch]:
         while waiting and waiting[-1].end.order < _last(table).order:
             ended[waiting[-1].stream, waiting[-1].end.writer.pid] = waiting[-1]
             waiting.pop()
-        keys = [key for entry in table.values() if (key := (entry.writer.stream, entry.writer.pid)) in ended]
+        keys = [own for entry in table.values() if (own := (entry.writer.stream, entry.writer.pid)) in ended]
         launch = ended.pop(keys[0]) if keys else Launch(f"{first.writer.stream} {first.order}", first)
         new += [] if keys else [launch]
         launch.events += table.values()

@@ -98,7 +98,7 @@ class Signs:
         named = {event.writer.rank for event in reports}
         # NCCL repeats a timeout without the rank's prefix as it aborts.
         nameless = any(event.writer.rank is None and not isinstance(event, Waited) for event in reports)
-        return named != {None} and not nameless and not any(log.lost_events for log in self.attempt.logs.values())
+        return named != {None} and not nameless and self.attempt.is_whole
 
     def victims(self) -> set[int]:
         """The ranks that are known to have ended, or to have waited."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from rankwatch.base.text import encodable
 from rankwatch.readers.files import blocks_of, start_of
 from rankwatch.readers.logs import kernel, launchers, watchdog
 from rankwatch.readers.logs.prefixes import Line, rank_of, split_line
@@ -50,7 +51,6 @@ def read_log(path: Path, allowance: int, *, is_one_of_many: bool) -> Log:
     scanner.scan(blocks_of(path) if recorded is None else [recorded])
     log = parser.finish()
     log.lines, log.skipped_bytes = scanner.lines, scanner.skipped_bytes
-    log.lost_events |= scanner.skipped_decisive
     return log
 
 
@@ -80,6 +80,9 @@ class _Parser:
     @property
     def wants_next_line(self) -> bool:
         return self._tracebacks.wants_next_line
+
+    def note_loss(self) -> None:
+        self._log.whole_from = self._parsed + 1
 
     def expect_traceback(self) -> None:
         line = Line("", 1, self._of_file)
@@ -166,7 +169,8 @@ class _Parser:
         elif len(self._log.events) < self._limit:
             self._log.events.append(event)
         else:
-            self._log.lost_events |= len(self._last_events) == self._limit
+            if len(self._last_events) == self._limit:
+                self._log.whole_from = max(self._log.whole_from, self._last_events[0].order + 1)
             self._last_events.append(event)
 
 
@@ -175,6 +179,7 @@ def _named(path: Path, is_one_of_many: bool) -> tuple[Log, Writer]:
 
     A lone file with a rank in its name is often the whole job's console, so that name isn't trusted.
     """
+    path = Path(encodable(str(path)))
     if match := _LOG_DIR.fullmatch(path.absolute().as_posix()):
         return Log(file=str(path), job=match[1], attempt=int(match[2])), Writer(match[1], local_rank=int(match[3]))
     stem = str(path.with_name(path.name.removesuffix(".gz").removesuffix(".out").removesuffix(".err") or path.name))

@@ -52,6 +52,9 @@ class Parser(Protocol):
 
     def feed(self, text: str, number: int) -> None: ...
 
+    def note_loss(self) -> None:
+        """Decisive lines before the next one were skipped."""
+
 
 class Scanner:
     """Feeds a log to a parser. `allowance` is about how many lines it may parse before it skips ahead."""
@@ -59,7 +62,7 @@ class Scanner:
     def __init__(self, parser: Parser, allowance: int) -> None:
         self.lines = 0
         self.skipped_bytes = 0
-        self.skipped_decisive = False
+        self._skipped_decisive = False
         self._parser, self._allowance, self._spent = parser, allowance, 0
         self._first_lines = min(FIRST_LINES, allowance // 2)
 
@@ -82,9 +85,9 @@ class Scanner:
                 if _is_decisive(leaving[1]) or _is_decisive(last[0][1]):  # The traceback may be in the block before.
                     decisive.append(leaving)
                 if len(decisive) > 2 + late_bytes // BLOCK_BYTES:
-                    self.skipped_decisive |= _is_decisive(decisive.popleft()[1])
-        for kept in (decisive, last):
-            self._parse_end(kept, late_bytes)
+                    self._skipped_decisive |= _is_decisive(decisive.popleft()[1])
+        self._parse_end(decisive, late_bytes)
+        self._parse_end(last, late_bytes)
 
     def _parse_end(self, blocks: deque[tuple[int, bytes]], limit_bytes: int) -> None:
         """Parses the end of these blocks, up to the limit. Very short lines count for more than their bytes."""
@@ -92,9 +95,11 @@ class Scanner:
         for first_line, block in reversed(blocks):
             cost = len(block) + (block.count(b"\n") + block.count(b"\r")) * BYTES_AS_ONE_LINE // 2
             start = 0 if cost <= left else len(block) - len(block) * max(left, 0) // cost
-            self.skipped_decisive |= _is_decisive(block[:start])
+            self._skipped_decisive |= _is_decisive(block[:start])
             chosen.append((first_line + block.count(b"\n", 0, start), block[start:]))
             left -= cost
+        if self._skipped_decisive:
+            self._parser.note_loss()
         for first_line, block in reversed(chosen):
             self.skipped_bytes -= len(block)
             self._parse(block, first_line, math.inf)
