@@ -72,6 +72,17 @@ def test_a_pipe_leads_to_its_writer_and_a_socket_that_is_only_open_leads_nowhere
     os.close(out), os.close(into)
 
 
+@pytest.mark.parametrize(
+    ("code", "call"), [("os.read(fds[0], 1)", Call.TRANSFER), ("select.select(fds, [], [])", Call.POLL)]
+)
+def test_a_named_pipe_leads_to_its_writer(tmp_path, code, call):
+    os.mkfifo(tmp_path / "answers")
+    end = os.open(tmp_path / "answers", os.O_RDWR)
+    with process("time.sleep(600)", end) as writer, process(code, end) as client:
+        assert peers(client, call) == {writer}
+    os.close(end)
+
+
 def test_a_server_that_is_too_busy_to_accept_is_found():
     with (
         socket.create_server(("127.0.0.1", 0)) as listener,

@@ -4,7 +4,7 @@ import platform
 import re
 import struct
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from pathlib import Path
 
@@ -51,6 +51,7 @@ class Blocking:
     call: Call
     descriptors: tuple[int, ...] = ()
     sleep_seconds: float | None = None  # The most that is left of a sleep.
+    on_pipe: bool = False  # It reads or writes a pipe, which for a named one the descriptor doesn't show.
 
 
 @dataclass(frozen=True)
@@ -79,9 +80,18 @@ def blocking_of(pid: int, thread: int) -> Blocking:
         number, *words = Path(f"/proc/{pid}/task/{thread}/syscall").read_text().split()
         if number == "running":
             return Blocking(Call.RUNNING)
-        return _decode(pid, _NAMES.get(int(number)), [int(word, 16) for word in words])
+        blocking = _decode(pid, _NAMES.get(int(number)), [int(word, 16) for word in words])
+        return replace(blocking, on_pipe=_is_on_pipe(pid, thread)) if blocking.call is Call.TRANSFER else blocking
     except (OSError, ValueError, IndexError, OverflowError, struct.error):
         return Blocking(Call.UNKNOWN)
+
+
+def _is_on_pipe(pid: int, thread: int) -> bool:
+    """This asks where the kernel has parked the thread, since `stat` blocks on a file server that is down."""
+    try:
+        return "pipe" in Path(f"/proc/{pid}/task/{thread}/wchan").read_text()
+    except OSError:
+        return False
 
 
 def _decode(pid: int, name: str | None, arguments: list[int]) -> Blocking:

@@ -16,11 +16,12 @@ MAX_PEERS = 64  # Processes that are measured for one rank.
 MAX_THREADS = 256  # Of one process, that are asked what they wait for.
 SCAN_LASTS_SECONDS = 5.0  # A scan reads every descriptor on the node, so the node's ranks share it for this long.
 _CHANNELS = ("socket:", "pipe:")
+_NO_NAMED_PIPES = ("/dev/nvidia", "/dev/infiniband/", "/dev/pts/", "/dev/tty", "/proc/", "/sys/")
 _CONSOLE = (0, 1, 2)  # Whatever reads a rank's output doesn't work for it.
 
 
 class ProcessScan:
-    """Which process holds each socket and pipe, and each process's children. It is made only when it is needed."""
+    """Which process holds each socket, pipe and file, and each process's children. It is made only when needed."""
 
     def __init__(self) -> None:
         self._at = -SCAN_LASTS_SECONDS
@@ -36,7 +37,7 @@ class ProcessScan:
             with suppress(psutil.Error):
                 if files := open_files(pid):  # Kernel threads and other users' processes have none that can be read.
                     children.setdefault(psutil.Process(pid).ppid(), []).append(pid)
-                for name in {name for name in files.values() if name.startswith(_CHANNELS)}:
+                for name in set(files.values()):
                     holders.setdefault(name, []).append(pid)
         self.holders, self.children, self._at = holders, children, time.monotonic()  # Other threads may be reading.
 
@@ -48,23 +49,32 @@ class _Descriptors:
         self.pid = pid
 
     @cached_property
-    def channels(self) -> dict[int, str]:
-        files = open_files(self.pid)
-        return {fd: name for fd, name in files.items() if name.startswith(_CHANNELS) and fd not in _CONSOLE}
+    def files(self) -> dict[int, str]:
+        return {descriptor: name for descriptor, name in open_files(self.pid).items() if descriptor not in _CONSOLE}
+
+    @property
+    def channels(self) -> list[str]:
+        return [name for name in self.files.values() if name.startswith(_CHANNELS)]
 
     @cached_property
     def tcp(self) -> TcpTable:
         return TcpTable(self.pid)
 
     def awaited(self, blockings: Iterable[Blocking]) -> set[str]:
-        return {self.channels[fd] for blocking in blockings for fd in blocking.descriptors if fd in self.channels}
+        found = set()
+        for blocking in blockings:
+            names = [self.files.get(descriptor, "") for descriptor in blocking.descriptors]
+            found |= {name for name in names if name.startswith(_CHANNELS)}
+            if blocking.on_pipe or blocking.call is Call.POLL:  # Polling a plain file never blocks.
+                found |= {name for name in names if name.startswith("/") and not name.startswith(_NO_NAMED_PIPES)}
+        return found
 
     def awaited_by_any_thread(self) -> set[str]:
         return self.awaited(blocking_of(self.pid, thread) for thread in thread_ids(self.pid)[:MAX_THREADS])
 
     def far_ends(self, names: Iterable[str]) -> set[str]:
         ends = (
-            name if name.startswith("pipe:") else self.tcp.far_end(name) if name in self.tcp else unix_far_end(name)
+            (self.tcp.far_end(name) if name in self.tcp else unix_far_end(name)) if name.startswith("socket:") else name
             for name in names
         )
         return {end for end in ends if end}
@@ -83,10 +93,7 @@ class PeerFinder:
         """
         own = _Descriptors(self._pid)
         ranks = {self._pid, *ranks}
-        if blocking.call is Call.UNKNOWN:
-            ends = own.far_ends(own.channels.values())
-        else:
-            ends = own.far_ends(own.awaited([blocking]))
+        ends = own.far_ends(own.channels if blocking.call is Call.UNKNOWN else own.awaited([blocking]))
         if polls:
             closed = own.tcp.closed_connections()
             new = closed - self._closed if self._closed is not None else set()
