@@ -12,7 +12,8 @@ from support.slurm import Slurm
 def test_the_culprit_of_a_slurm_job_is_named_from_outside_it(jobs, tmp_path):
     slurm = Slurm(jobs, tmp_path / "slurm")
     folder, python = slurm.daemons.folder, shlex.quote(sys.executable)
-    task = f"RANK=$SLURM_PROCID WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT=29500 exec {python} {script_path('unwatched')}"
+    variables = "RANK=$SLURM_PROCID WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT=29500"
+    task = f"{variables} exec {python} {script_path('unwatched')}"
     job = slurm.run("sbatch", "--parsable", "--ntasks=2", "--wrap", f"srun sh -c {shlex.quote(task)}")
     slurm.daemons.until((folder / "pid-0.json").exists, "the first steps")
     os.mkfifo(folder / "gil")

@@ -74,7 +74,8 @@ def _by_job(reports: list[RasReport]) -> list[list[RasReport]]:
 def _notes(reports: list[RasReport], finding: Finding | None) -> list[str]:
     last = reports[-1]
     if finding is not None:
-        rows = [f"Behind: {text}." for label, text in finding.details if label == "culprit"]
+        named = ", ".join(text for label, text in finding.details if label == "culprit")
+        rows = [f"Out of step: {named}."] if named else []
         return [*rows, finding.advice] if finding.kind is Kind.STALL else []  # A stall is printed as one line.
     if last.is_cut_short:
         return ["RAS's table flags a communicator, but the details below it are missing. Save the whole report."]
