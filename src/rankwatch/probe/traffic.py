@@ -24,6 +24,16 @@ LARGE_BYTES = 256 * 1024
 SETTLING_PASSES = 3  # DDP rebuilds its buckets after the first pass, or with a static graph after the second.
 
 
+class _Factors(dict[int, float]):
+    """A collective's `bus_factor`, by the group's size."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __missing__(self, ranks: int) -> float:
+        return self.setdefault(ranks, bus_factor(self._name, ranks))
+
+
 class Collective:
     """What is needed to count one kind of collective, worked out once so that a call only looks it up."""
 
@@ -35,7 +45,7 @@ class Collective:
         # Which argument of a ProcessGroup's method shows the size. The group is 0, and outputs come before inputs.
         self.position = 2 if name in ("all_to_all", "gather", "reduce_scatter") else 1
         self.is_one_share = name in ("gather", "scatter")  # Only the root has the whole buffer.
-        self.factors: dict[int, float] = {}  # `bus_factor` by the group's size.
+        self.factors = _Factors(name)
 
 
 BY_NAME = {name: Collective(name) for name in COLLECTIVES}
@@ -76,18 +86,16 @@ class Traffic:
             return 0
         if collective.is_one_share:
             size *= ranks
+        clock = self._timeline.clock
+        clock.slot.live[collective.at] += size
         overlaps = is_async or (size >= LARGE_BYTES and self._is_aside())
-        self.count(collective, size, ranks, ASYNCHRONOUS if overlaps else BLOCKING)
+        clock.counts[ASYNCHRONOUS if overlaps else BLOCKING] += size * collective.factors[ranks]
         return size
 
     def count(self, collective: Collective, size: int, ranks: int, measurement: int) -> None:
-        try:
-            factor = collective.factors[ranks]
-        except KeyError:
-            factor = collective.factors[ranks] = bus_factor(collective.name, ranks)
         clock = self._timeline.clock
         clock.slot.live[collective.at] += size
-        clock.counts[measurement] += size * factor
+        clock.counts[measurement] += size * collective.factors[ranks]
 
     def expect_gradients(self, model: Any) -> None:
         """Note the forward pass of a DDP model that will reduce its gradients, from C++, where no hook sees it."""

@@ -6,12 +6,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.compiler import is_dynamo_compiling
 
 from rankwatch.probe import cuda
 from rankwatch.probe.context import HookContext
 from rankwatch.probe.guard import Hook
-from rankwatch.probe.hooks.disguises import NativeOnly, SameOperator
+from rankwatch.probe.hooks.disguises import NativeOnly, SameOperator, unless_traced
 from rankwatch.probe.timing.device_clock import DeviceClock
 from rankwatch.probe.timing.timeline import Resume
 from rankwatch.probe.traffic import BY_NAME, Collective
@@ -52,6 +51,7 @@ _POLLS_IN_A_STEP, _POLLING_STEPS = 3, 3
 _UNNAMED, _ALL_REDUCE, _ALL_TO_ALL, _BARRIER = map(
     OPERATIONS.index, ("a collective", "all_reduce", "all_to_all", "barrier")
 )
+_UNTIMED = object()
 
 
 def install(context: HookContext, hook: Hook) -> None:
@@ -66,6 +66,7 @@ def install(context: HookContext, hook: Hook) -> None:
     waits.wrap_call(dist.ProcessGroup, "_end_coalescing", None, None, NativeOnly)
     waits.wrap_wait()
     context.on_device_clock.append(hook.guarded(waits.see_device_clock))
+    context.chores.append(waits.forget_all_reduces)
     context.background_tasks.append(hook.guarded(lambda: context.groups.refresh()))
     hook.bracket(torch._C.Future, "wait", waits.before_work, waits.after)
     for name in ("wait", "get"):  # Scripts build barriers of their own from these.
@@ -73,8 +74,8 @@ def install(context: HookContext, hook: Hook) -> None:
     hook.bracket(dist.Work, "is_completed", lambda *_: True, waits.after_poll, NativeOnly)
     hook.bracket(torch._C.Future, "done", lambda *_: True, waits.after_poll)
     # DDP broadcasts its buffers and verifies its parameters from C++, which bypasses the methods above.
-    waits.wrap_call(dist, "_broadcast_coalesced", "broadcast", BY_NAME["broadcast"])
-    waits.wrap_call(dist, "_verify_params_across_processes", "broadcast", None)
+    waits.wrap_call(dist, "_broadcast_coalesced", "broadcast", BY_NAME["broadcast"], unless_traced)
+    waits.wrap_call(dist, "_verify_params_across_processes", "broadcast", None, unless_traced)
     # DTensor waits in this operator, whether it is eager or compiled.
     wait_tensor = torch.ops._c10d_functional.wait_tensor
     for operator in (wait_tensor, wait_tensor.default):
@@ -95,97 +96,104 @@ class _Waits:
     def __init__(self, context: HookContext, hook: Hook) -> None:
         self._context, self._hook = context, hook
         self._last_operation = _UNNAMED
-        self._seen = (-1, 0, 0)  # The step, the bucket and the bytes of the last all-reduce that the checks saw.
+        self._checked_bytes = 0  # Of the largest all-reduce that the checks have seen lately.
         self._polled_step = self._misses = self._polling_steps = 0
         self._sees_reducer = False
         self._side_streams: set[Any] = set()  # Those that have run a collective. Torch has a fixed pool of streams.
 
     def wrap_call(
-        self, owner: object, name: str, operation: str | None, collective: Collective | None, disguise: Any = None
+        self, owner: object, name: str, operation: str | None, collective: Collective | None, disguise: Any
     ) -> None:
         """Count and time a function that launches a collective on the group that is its first argument.
 
         With no `operation`, it launches those that were called last. A step may make thousands of these calls, so the
-        wrapper guards itself, and calls few other functions.
+        wrapper guards itself, and calls few other functions. The `disguise` must keep it from Dynamo.
         """
-        original, context, hook = getattr(owner, name), self._context, self._hook
-        index, is_exchange = OPERATIONS.index(operation or ""), operation in ("send", "recv", "all_to_all")
+        original, index = getattr(owner, name), OPERATIONS.index(operation or "")
+        is_exchange = operation in ("send", "recv", "all_to_all")
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling() or not hook.on or not args:
+            if not (self._hook.on and args):
                 return original(*args, **kwargs)
-            timeline, resume, result = context.timeline, None, None
+            context = self._context
+            timeline, token, result = context.timeline, None, None
             device = timeline.clock.device
             try:
-                is_async, size = getattr(args[-1], "asyncOp", None), 0  # Sends and receives have no options.
+                is_async = getattr(args[-1], "asyncOp", None)  # Sends and receives have no options.
+                known = context.groups.known.get(id(args[0]))
                 if collective is not None:
-                    known = context.groups.known.get(id(args[0]))
                     ranks = args[0].size() if known is None else known.ranks
                     size = context.traffic.count_call(collective, args, ranks, is_async is not False)
-                if is_ours := get_ident() == timeline.thread or timeline.is_training_flow():
                     if is_exchange:
                         self._see_exchange(index, args)
-                    elif index == _ALL_REDUCE and (seen := (timeline.steps, timeline.clock.bucket, size)) != self._seen:
-                        self._seen = seen  # The checks would learn nothing from another like it.
-                        context.checks.see_all_reduce(args)
-                    self._last_operation = waits_in = index or self._last_operation
-                    waits = device is None or self._holds_up(device, index, is_async)
-                    resume = timeline.begin_wait(waits_in) if waits else None
-                    is_shown = not waits and timeline.begin_launch(waits_in)
+                    elif size > self._checked_bytes and index == _ALL_REDUCE:
+                        self._check_all_reduce(args, size)
+                if device is None:
+                    token = timeline.begin_call(index or self._last_operation)
+                else:
+                    token = self._begin_on_device(device, index or self._last_operation, is_async)
             except Exception as error:
-                hook.fail(error)
-                is_ours = False
+                self._hook.fail(error)
+                return original(*args, **kwargs)
             try:
                 result = original(*args, **kwargs)
                 return result
             finally:
-                if is_ours:
-                    try:
-                        if device is not None and device.in_flight is not None:
-                            self._note_stream(device)
-                            # Older releases of torch return a Work from a synchronous call too.
-                            if isinstance(result, dist.Work) and is_async is not False:
-                                device.in_flight.add(result)
-                        if resume is not None:
-                            timeline.end_wait(resume)
-                        elif is_shown:
-                            timeline.slot.live[Live.OPERATION] = 0
+                try:
+                    if token is not None or timeline.is_training_flow():
+                        self._last_operation = index or self._last_operation
+                        if device is not None:
+                            self._end_on_device(device, token, None if is_async is False else result)
+                        elif token is not None:
+                            timeline.end_call(token)
                         context.groups.update(args[0])
-                    except Exception as error:
-                        hook.fail(error)
+                except Exception as error:
+                    self._hook.fail(error)
 
-        hook.replace(owner, name, call, disguise)
+        self._hook.replace(owner, name, call, disguise)
 
     def wrap_wait(self) -> None:
         """Time `Work.wait`, which is called as often as the functions above."""
-        original, context, hook = dist.Work.wait, self._context, self._hook
+        original = dist.Work.wait
 
-        def wait(work: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling() or not hook.on:
-                return original(work, *args, **kwargs)
-            timeline, resume = context.timeline, None
+        def wait(*args: Any, **kwargs: Any) -> Any:
+            if not self._hook.on:
+                return original(*args, **kwargs)
+            timeline, token = self._context.timeline, None
             try:
-                if context.info.world_size > 1:
-                    resume = timeline.begin_wait(self._last_operation)
+                if self._context.info.world_size > 1:
+                    token = timeline.begin_call(self._last_operation)
             except Exception as error:
-                hook.fail(error)
+                self._hook.fail(error)
             try:
-                return original(work, *args, **kwargs)
+                return original(*args, **kwargs)
             finally:
                 try:
                     if (device := timeline.clock.device) is not None and timeline.is_training_flow():
                         self._note_stream(device)
                         if device.in_flight is not None:
-                            device.in_flight.remove(work)
-                    if resume is not None:
-                        timeline.end_wait(resume)
+                            device.in_flight.remove(args[0])
+                    if token is not None:
+                        timeline.end_call(token)
                 except Exception as error:
-                    hook.fail(error)
+                    self._hook.fail(error)
 
-        hook.replace(dist.Work, "wait", wait, NativeOnly)
+        self._hook.replace(dist.Work, "wait", wait, NativeOnly)
+
+    def _check_all_reduce(self, args: tuple[Any, ...], size: int) -> None:
+        """The checks look for a large all-reduce outside the backward pass. They needn't see smaller ones after it."""
+        if get_ident() == self._context.timeline.thread and torch._C._current_graph_task_id() == -1:
+            self._context.checks.see_all_reduce(args)
+            first = args[1][0] if isinstance(args[1], list | tuple) else args[1]
+            self._checked_bytes = size if first.is_floating_point() else self._checked_bytes
+
+    def forget_all_reduces(self) -> None:
+        self._checked_bytes = 0
 
     def _see_exchange(self, index: int, args: tuple[Any, ...]) -> None:
         context = self._context
+        if not context.timeline.is_training_flow():
+            return
         if index == _ALL_TO_ALL:
             context.checks.see_all_to_all()
             return
@@ -194,12 +202,28 @@ class _Waits:
         if not context.timeline.steps:
             context.topology.see_transfer(OPERATIONS[index])
 
-    def _holds_up(self, device: DeviceClock, index: int, is_async: bool | None) -> bool:
-        """Whether a launch can keep the compute stream waiting. If not, it isn't worth two CUDA events."""
-        if device.in_flight is not None:  # This is the last chance for an event.
-            return True
-        is_aside = self._note_stream(device)
-        return is_async is None or index == _BARRIER or not (is_async or is_aside)
+    def _begin_on_device(self, device: DeviceClock, index: int, is_async: bool | None) -> Any:
+        """Only a launch that can keep the compute stream waiting is worth two CUDA events."""
+        timeline = self._context.timeline
+        if not timeline.is_training_flow():
+            return None
+        if device.in_flight is None:  # Otherwise this is the last chance for an event.
+            is_aside = self._note_stream(device)
+            if is_async is not None and index != _BARRIER and (is_async or is_aside):
+                return _UNTIMED if timeline.begin_launch(index) else None
+        return timeline.begin_call(index)
+
+    def _end_on_device(self, device: DeviceClock, token: Any, work: object) -> None:
+        """`work` is the result of a call that isn't synchronous. Older releases of torch return one from any call."""
+        timeline = self._context.timeline
+        if device.in_flight is not None:
+            self._note_stream(device)
+            if isinstance(work, dist.Work):
+                device.in_flight.add(work)
+        if token is _UNTIMED:
+            timeline.slot.live[Live.OPERATION] = 0
+        elif token is not None:
+            timeline.end_call(token)
 
     def _note_stream(self, device: DeviceClock) -> bool:
         """Note that the current stream waits for a collective, and return whether it is a side stream."""

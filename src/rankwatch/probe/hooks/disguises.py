@@ -1,6 +1,7 @@
 """Stand-ins for torch's native callables, for where a plain Python wrapper would change what torch does."""
 
 from collections.abc import Callable
+from functools import wraps
 from types import MethodType
 from typing import Any
 
@@ -33,6 +34,16 @@ class SameOperator:
         return getattr(self._original, name)
 
 
+def unless_traced(wrapper: Callable[..., Any], original: Any) -> Callable[..., Any]:
+    """Replaces a function, but is the original while Dynamo traces it."""
+
+    @wraps(original)
+    def choose(*args: Any, **kwargs: Any) -> Any:
+        return (original if is_dynamo_compiling() else wrapper)(*args, **kwargs)
+
+    return choose
+
+
 class NativeOnly:
     """Replaces a virtual method of a C++ class, but leaves the original in place for Python subclasses.
 
@@ -46,5 +57,6 @@ class NativeOnly:
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         if instance is None:
             return self._original
-        plain = is_dynamo_compiling() or hasattr(instance, "__dict__")
-        return MethodType(self._original if plain else self._wrapper, instance)
+        if is_dynamo_compiling() or hasattr(instance, "__dict__"):
+            return MethodType(self._original, instance)
+        return MethodType(self._wrapper, instance)

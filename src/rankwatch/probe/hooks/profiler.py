@@ -204,7 +204,7 @@ class _Profiler:
             leave(RowKind.WAIT)
             end(resume)
 
-        vars(timeline).update(begin_wait=begin_wait, end_wait=end_wait)
+        vars(timeline).update(begin_wait=begin_wait, end_wait=end_wait, begin_call=begin_wait, end_call=end_wait)
 
     def _check_size(self) -> None:
         """End a window that has grown too large, unless a backward pass is running."""
@@ -248,7 +248,7 @@ class _Profiler:
         window, self.window = self.window, None
         self._context.profile_ranges = None
         if window is not None:
-            for name in ("begin_wait", "end_wait"):
+            for name in ("begin_wait", "end_wait", "begin_call", "end_call"):
                 vars(self._context.timeline).pop(name, None)
             window.stop(wait=wait)
             self._mark_profiled_steps(self._context.timeline.steps)

@@ -36,7 +36,7 @@ class Clock:
         slot.live[Live.STEPS] = slot.live[Live.PUBLISHED] = 0
         self.device: DeviceClock | None = None
         self.bucket = self.shown = STARTUP
-        self.at = monotonic()  # The time of the last switch.
+        self.at = monotonic()  # The time of the last switch, plus any waits that have been charged since.
         self.seconds = [0.0] * buckets.COUNT
         self.counts = [0.0] * len(MEASUREMENTS)
         slot.live[Live.PHASE] = self.shown

@@ -141,7 +141,8 @@ class DeviceClock:
         for event, _, arguments in tuple(self._queue):
             if event is not None and not event.query():
                 return arguments[1] in (WAIT, OVERLAP)
-        return True if bucket == WAIT or (self._in_overlap and not self.stream.query()) else None
+        is_blocked = bucket == WAIT or self._slot.live[Live.OPERATION]
+        return True if is_blocked or (self._in_overlap and not self.stream.query()) else None
 
     def _end_overlap(self, in_flight: InFlight) -> None:
         """At a step's end, record the event that was left out. An overlap that goes on counts in the next step."""

@@ -206,6 +206,30 @@ class Timeline:
         live[Live.OPERATION] = operation
         return resume
 
+    def begin_call(self, operation: int) -> Any:
+        """Like `begin_wait`, for a wait that is one call into torch's C++. A step may have thousands of those.
+
+        Nothing can begin inside it, so the clock stays in its bucket, and `end_call` takes the time out of that.
+        """
+        clock, live = self.clock, self.slot.live
+        if live[Live.OPERATION] or not (get_ident() == self.thread or self.is_training_flow()):
+            return None
+        live[Live.MARK_AT] = now = monotonic()
+        if clock.device is not None:
+            clock.device.mark(clock.bucket, now)
+        live[Live.OPERATION] = operation
+        return now
+
+    def end_call(self, began_at: Any) -> None:
+        clock, live = self.clock, self.slot.live
+        live[Live.OPERATION] = 0.0
+        live[Live.MARK_AT] = now = monotonic()
+        bucket, seconds = _WAITS_IN[clock.bucket], now - began_at
+        clock.seconds[bucket] += seconds
+        clock.at += seconds
+        if clock.device is not None:
+            clock.device.mark(bucket, now)
+
     def begin_launch(self, operation: int) -> bool:
         """Show an operation that returns without waiting, in case it hangs all the same. Its time stays own work.
 
