@@ -15,7 +15,7 @@ import rankwatch
 STEPS, TOKENS, EXPERTS = 40, 128, 8
 
 mode = sys.argv[1]
-rankwatch.init()
+rankwatch.init(ignore="not_learning")
 gpu = 1 if mode == "stuck on GPU 1" else int(os.environ["LOCAL_RANK"])
 torch.cuda.set_device(gpu)
 dist.init_process_group("nccl", device_id=torch.device("cuda", gpu))

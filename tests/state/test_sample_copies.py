@@ -87,6 +87,18 @@ def test_a_rank_with_a_shard_of_its_own_and_ranks_that_share_each_batch_are_not_
     assert [copied.readers for copied in copies.between_ranks.values()] == [(0, 1)]
 
 
+def test_short_epochs_whose_last_batches_are_filled_up_from_their_first_are_no_overlap():
+    copies, ranks, batch, steps = SampleCopies(), 8, 16, 5
+    for epoch in range(40):
+        order = shuffled(ranks * batch * (steps - 1) + batch + 5, epoch) * 2
+        for at in range(ranks * steps):
+            step, values = epoch * steps + at // ranks + 1, (epoch * steps + 1, Order.EPOCHS, 0, 0, 1.0)
+            name = pack_hashes([0, *order[at * batch : (at + 1) * batch]])
+            copies.add(at % ranks, Check(Topic.SAMPLES, step, 1, step, values, name))
+    copies.complete(40 * steps, {})
+    assert copies.between_ranks == {}
+
+
 def test_a_full_listing_fits_in_a_name():
     hashes = [2**32 - 1 - at for at in range(LISTED_SAMPLES + 1)]
     assert len(pack_hashes(hashes)) <= MAX_NAME_BYTES and unpack_hashes(pack_hashes(hashes)) == hashes

@@ -97,7 +97,7 @@ class Readers:
         return _Counts(
             earlier.samples + counts.samples,
             earlier.copies + max(counts.copies - padding, 0),
-            earlier.pairs + max(counts.pairs - padding, 0),
+            earlier.pairs + max(counts.pairs - 2 * padding, 0),  # A batch of padding may straddle two others.
             earlier.own_pairs + counts.own_pairs,
         )
 
