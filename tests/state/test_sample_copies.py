@@ -4,7 +4,10 @@ import random
 from itertools import count, islice
 
 import pytest
+from support.reports import job_of, rank
 
+from rankwatch.detectors.consistency import duplicate_data
+from rankwatch.detectors.detector import UNDECIDED
 from rankwatch.schema.checks import LISTED_SAMPLES, MAX_NAME_BYTES, Order, Topic, pack_hashes, unpack_hashes
 from rankwatch.schema.report import Check
 from rankwatch.state.sample_copies import SampleCopies
@@ -77,12 +80,27 @@ def test_a_wrong_division_names_all_who_take_part(name):
         assert found == [readers], seed
 
 
+@pytest.mark.parametrize(("collectives", "found"), [(80, ["overlap"]), (3, [])])
+def test_ranks_with_no_wrapper_are_one_model_if_they_meet_in_every_step(collectives, found):
+    def report(number):
+        names = {
+            step: pack_hashes([0, *range(4 * number + 8 * step, 4 * number + 8 * step + 8)]) for step in range(1, 80)
+        }
+        checks = [
+            Check(Topic.SAMPLES, step, 0, step, (1, Order.STREAM, 0, 0, 1.0), name) for step, name in names.items()
+        ]
+        return rank(number, 2, steps=80, sequences=(collectives,), checks=(*checks, Check(Topic.COUNTS, 80, 0, 1)))
+
+    verdicts = duplicate_data.detect(job_of(report(0), report(1)), [])
+    assert [finding.cause for finding in ([] if verdicts is UNDECIDED else verdicts)] == found
+
+
 def test_a_rank_with_a_shard_of_its_own_and_ranks_that_share_each_batch_are_not_named():
     copies = SampleCopies()
     for step in range(1, 80):
-        for rank, start in enumerate((0, 4, 10**6, 10**6)):
+        for number, start in enumerate((0, 4, 10**6, 10**6)):
             name = pack_hashes([0, *range(start + 8 * step, start + 8 * step + 8)])
-            copies.add(rank, Check(Topic.SAMPLES, step, 1, step, (1, Order.STREAM, 0, 0, 1.0), name))
+            copies.add(number, Check(Topic.SAMPLES, step, 1, step, (1, Order.STREAM, 0, 0, 1.0), name))
     copies.complete(80, {})
     assert [copied.readers for copied in copies.between_ranks.values()] == [(0, 1)]
 

@@ -83,6 +83,11 @@ def test_samples_that_rightly_come_again(run, batches_of):
     assert verdicts(run(fed(batches_of, steps=30))) == []
 
 
+def test_ranks_that_each_train_a_model_of_their_own_may_read_the_same_data(run):
+    assert verdicts(run(fed(lambda number: DataLoader(shuffled(number, 200), 8), wrapped=False))) == []
+    assert run.job.check_results.samples.between_ranks
+
+
 # Workers
 
 

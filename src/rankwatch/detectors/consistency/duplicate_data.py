@@ -97,7 +97,10 @@ def _workers(job: Job) -> Finding | None:
 
 
 def _overlap(job: Job) -> Finding | None:
-    if not (found := list(job.check_results.samples.between_ranks.values())):
+    groups = job.check_results.samples.between_ranks.items()
+    if not (
+        found := [copied for (group, _), copied in groups if group or _meets_in_every_step(job, copied.readers[0])]
+    ):
         return None
     ranks = tuple(sorted({rank for copied in found for rank in copied.readers}))
     step, share = min(copied.first_step for copied in found), max(copied.share for copied in found)
@@ -112,6 +115,12 @@ def _overlap(job: Job) -> Finding | None:
         "ranges or lists of files, check their bounds.",
         evidence={"copied_ratio": share},
     )
+
+
+def _meets_in_every_step(job: Job, rank: int) -> bool:
+    """Whether a rank with no wrapper averages its gradients by hand. If not, it may train a model of its own."""
+    report = job.ranks[rank].report
+    return sum(report.sequences) >= report.steps
 
 
 def _only_first_ranks(job: Job) -> str:
