@@ -13,8 +13,11 @@ class Flow(Message, frozen=True, kw_only=True):
     bytes_per_second: tuple[float, ...]
     sending_ratios: tuple[float, ...]  # The share of time with data on its way that the receiver had room for.
     round_trip_seconds: float
+    # That, less its mean deviation. A queue or a delay lengthens every round trip, and shows here. A receiver that
+    # delays its acknowledgement of a message's end lengthens only a few, and doesn't.
+    steady_round_trip_seconds: float = 0.0
     segments: int = 0
-    retransmits: int = 0
+    retransmits: int = 0  # Without those of which the receiver had the data already.
     queued_bytes: int = 0  # The longest that a socket's send queue was seen to be.
 
 

@@ -39,7 +39,20 @@ class Node:
     def sockets(self):
         self.reads += 1
         return [
-            TcpSocket(inode, HERE, remote, 7, self.busy * 10**6, 0, self.busy * 100, self.busy, self.busy * share, 0.01)
+            TcpSocket(
+                inode,
+                HERE,
+                remote,
+                7,
+                self.busy * 10**6,
+                0,
+                self.busy * 100,
+                self.busy,
+                self.busy * share,
+                0.01,
+                0.002,
+                0,
+            )
             for inode, remote, share in ((1, THERE, 0.5), (2, THERE, 0.25), (3, HERE, 1), (4, THERE, 1))
         ]
 
@@ -57,6 +70,7 @@ def test_a_flow_is_the_ranks_own_sockets_to_one_address(monkeypatch):
     assert (reading.addresses, flow.address, reading.qdisc) == (("10.0.0.1",), "10.0.0.2", None)
     assert (flow.bytes_per_second, flow.sending_ratios) == ((2e6,) * 3, (0.5,) * 3)
     assert (flow.retransmits, flow.segments, flow.queued_bytes) == (18, 1800, 7)
+    assert (flow.round_trip_seconds, flow.steady_round_trip_seconds) == (0.01, 0.008)
     assert node.run(3, limited=True).qdisc is None
     assert node.run(3, limited=True).qdisc == "tbf"
 

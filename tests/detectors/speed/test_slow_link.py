@@ -29,6 +29,7 @@ class Ring:
         self.far = set()  # Pairs of nodes with long round trips.
         self.lossy = set()  # Flows, as (sender, receiver).
         self.qdiscs, self.links, self.has_sockets, self.is_hidden = set(), {}, True, False
+        self.delays_acks = False
         self.totals, self.now, self.history, self.readings = [0.0] * Column.SIZE, 0, [], {}
 
     def throttle(self, bad, way, factor=20):
@@ -92,6 +93,7 @@ class Ring:
                     bytes_per_second=tuple(share * BYTES / step for _, step in parts),
                     sending_ratios=tuple(noise * HEALTHY_SECONDS * slow.get(number, 1) / step for slow, step in parts),
                     round_trip_seconds=(0.02 if {number, peer} in self.far else 5e-4) * self.random.uniform(0.5, 1.5),
+                    steady_round_trip_seconds=0.01 if {number, peer} in self.far and not self.delays_acks else 0.0,
                     segments=1000,
                     retransmits=50 if (number, peer) in self.lossy else self.random.randint(0, 2),
                     queued_bytes=10**6 if number in self.slow else 0,
@@ -162,6 +164,13 @@ def test_a_burst_and_a_link_that_compute_hides_are_no_finding():
     hidden = Ring(3).throttle(1, "egress")
     hidden.is_hidden = True
     assert hidden.run(15).warnings() == []
+
+
+def test_a_receiver_that_delays_its_acknowledgements_is_no_slow_link():
+    """The last message of a burst then stays in flight for up to 40 ms, as between the stages of a pipeline."""
+    ring = Ring(4).throttle(1, "ingress", 5)
+    ring.delays_acks = True
+    assert ring.run(15).warnings() == []
 
 
 def test_if_it_is_ignored_the_slowdown_is_reported():

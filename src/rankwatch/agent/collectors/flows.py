@@ -33,7 +33,8 @@ class _Sent:
 
     bytes: int = 0
     sending_seconds: float = 0.0  # Connections send at the same time, so this is of the one that took longest.
-    round_trip_seconds: float = math.inf  # Of the same connection.
+    round_trip_seconds: float = math.inf  # These two are of the same connection.
+    deviation_seconds: float = 0.0
     segments: int = 0
     retransmits: int = 0
     queued_bytes: int = 0
@@ -129,10 +130,12 @@ def _sent(before: dict[int, netlink.TcpSocket], after: dict[int, netlink.TcpSock
         sent = by_address.setdefault(now.remote, _Sent())
         sent.bytes += now.acked_bytes - then.acked_bytes
         sent.segments += (now.segments - then.segments) % 2**32
-        sent.retransmits += (now.retransmits - then.retransmits) % 2**32
+        needless = (now.needless_retransmits - then.needless_retransmits) % 2**32
+        sent.retransmits += max((now.retransmits - then.retransmits) % 2**32 - needless, 0)
         sent.queued_bytes = max(sent.queued_bytes, now.queued_bytes)
         if (seconds := max(now.sending_seconds - then.sending_seconds, 0.0)) >= sent.sending_seconds:
             sent.sending_seconds, sent.round_trip_seconds = seconds, now.round_trip_seconds
+            sent.deviation_seconds = now.round_trip_deviation_seconds
     return by_address
 
 
@@ -155,6 +158,9 @@ def _flow(address: bytes, parts: list[list[_Interval]]) -> Flow:
         bytes_per_second=tuple(sum(sent.bytes for sent in own) / seconds for own, seconds in by_part),
         sending_ratios=tuple(sum(sent.sending_seconds for sent in own) / seconds for own, seconds in by_part),
         round_trip_seconds=median_low(sent.round_trip_seconds for sent in every),
+        steady_round_trip_seconds=median_low(
+            max(sent.round_trip_seconds - sent.deviation_seconds, 0) for sent in every
+        ),
         segments=sum(sent.segments for sent in every),
         retransmits=sum(sent.retransmits for sent in every),
         queued_bytes=max(sent.queued_bytes for sent in every),

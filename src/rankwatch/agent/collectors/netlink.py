@@ -19,8 +19,9 @@ _ATTRIBUTE = struct.Struct("=HH")
 _ATTRIBUTE_TYPE = 0x3FFF  # The other bits are flags.
 _SOCKET_REQUEST = struct.Struct("=BBBxI48x")
 _SOCKET = struct.Struct("=8x16s16s20xI4xI")  # inet_diag_msg: both addresses, the send queue and the inode.
-# tcp_info: rtt, total_retrans, bytes_acked, bytes_received, data_segs_out, busy_time and rwnd_limited.
-_TCP_INFO = struct.Struct("=68xI28xI16xQQ20xI8xQQ")
+# tcp_info: rtt, rttvar, total_retrans, bytes_acked, bytes_received, data_segs_out, busy_time, rwnd_limited and
+# dsack_dups.
+_TCP_INFO = struct.Struct("=68xII24xI16xQQ20xI8xQQ32xI")
 _QDISC = struct.Struct("=4xi4xI4x")  # tcmsg: the interface and the parent.
 _QUEUE = struct.Struct("=4xII4xI")  # gnet_stats_queue: backlog, drops and overlimits.
 _MAPPED_IPV4 = bytes(10) + b"\xff\xff"
@@ -38,6 +39,8 @@ class TcpSocket(NamedTuple):
     # How long it has had data in flight or waiting to be sent, less the time in which the receiver had no room for it.
     sending_seconds: float
     round_trip_seconds: float  # The kernel's moving average.
+    round_trip_deviation_seconds: float
+    needless_retransmits: int  # Those of which the receiver said that it had the data already.
 
 
 class Qdisc(NamedTuple):
@@ -58,10 +61,11 @@ def tcp_sockets(states: int = ESTABLISHED) -> Iterator[TcpSocket]:
             local, remote, queued, inode = _SOCKET.unpack_from(message)
             # An older kernel has fewer fields. Without `busy_time`, from before 4.10, no socket seems slow.
             fields = _TCP_INFO.unpack_from(info.ljust(_TCP_INFO.size, b"\0"))
-            round_trip, retransmits, acked, received, segments, busy, no_room = fields
+            round_trip, deviation, retransmits, acked, received, segments, busy, no_room, needless = fields
             local, remote = local[:length].removeprefix(_MAPPED_IPV4), remote[:length].removeprefix(_MAPPED_IPV4)
-            sending, round_trip = (busy - no_room) / 1e6, round_trip / 1e6
-            yield TcpSocket(inode, local, remote, queued, acked, received, segments, retransmits, sending, round_trip)
+            seconds = (busy - no_room) / 1e6, round_trip / 1e6, deviation / 1e6
+            counts = queued, acked, received, segments, retransmits
+            yield TcpSocket(inode, local, remote, *counts, *seconds, needless)
 
 
 def qdiscs() -> Iterator[Qdisc]:

@@ -16,14 +16,17 @@ from rankwatch.schema.network import PARTS, Flow, NetworkReading
 BULK_SHARE = 1 / 3  # Only flows with this share of the largest one's bytes are compared. Small messages cost more each.
 SLOW_FACTOR = 3.0  # Healthy flows' times for a byte differ by up to half on a busy machine.
 MIN_EXCESS_RATIO = 0.1  # A slow flow takes this share of all time more than it would at the usual rate.
-# Loss shows in the retransmits, so a flow that has more than both of these needs to be only a little slower.
-LOSS_RATIO, LOSS_FACTOR, LOSSY_SLOW_FACTOR = 0.005, 4.0, 1.3
+# A flow that retransmits more than this share, and this many times the usual flow's, is at fault however little slower
+# it is. What loss costs varies, so it must take the first share of time in every interval, and the second in most.
+LOSS_RATIO, LOSS_FACTOR = 0.005, 4.0
+MIN_LOSSY_EXCESS_RATIO, USUAL_LOSSY_EXCESS_RATIO = 0.02, 0.05
+STEADY_ROUND_TRIP_SHARE = 0.2  # Behind a queue a third or more of a round trip is steady, and otherwise none of it.
 MIN_RETRANSMITS = 5  # Fewer say nothing about a rate of loss.
 # The end with the fault has round trips to third nodes that are this many times the other end's, and this share of the
 # slow flow's own.
 ROUND_TRIP_FACTOR, ROUND_TRIP_SHARE = 3.0, 0.2
 STEADY_SHARE = 0.7  # If the first interval has less of the last one's excess, the fault began during it.
-QUEUED_BYTES = 128 * 1024  # A delayed acknowledgement leaves at most 64 KiB in a send queue. More is a real backlog.
+QUEUED_BYTES = 128 * 1024  # A send queue this long shows a limit on the rate, and not only a longer path.
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,10 @@ class Path:
     @property
     def loss_ratio(self) -> float:
         return self.flow.retransmits / self.flow.segments if self.flow.retransmits >= MIN_RETRANSMITS else 0.0
+
+    @property
+    def has_steady_round_trips(self) -> bool:
+        return self.flow.steady_round_trip_seconds >= STEADY_ROUND_TRIP_SHARE * self.flow.round_trip_seconds
 
     def seconds_per_byte(self, part: int) -> float:
         return self.flow.sending_ratios[part] / self.flow.bytes_per_second[part]
@@ -85,8 +92,8 @@ class Flows:
         found = []
         for last in lately:
             parts = [*(part[id(last.path)] for part in earlier if id(last.path) in part), last]
-            if len(parts) == PARTS:
-                middle = sorted(parts, key=lambda slow: slow.excess_ratio)[PARTS // 2]
+            middle = sorted(parts, key=lambda slow: slow.excess_ratio)[len(parts) // 2]
+            if len(parts) == PARTS and middle.excess_ratio >= USUAL_LOSSY_EXCESS_RATIO:
                 found.append(replace(middle, is_steady=parts[0].excess_ratio >= STEADY_SHARE * last.excess_ratio))
         return sorted(found, key=lambda slow: -slow.excess_ratio)
 
@@ -131,7 +138,12 @@ class Flows:
             cost = path.seconds_per_byte(part)
             excess = (cost - usual_cost) * path.flow.bytes_per_second[part]
             is_lossy = path.loss_ratio >= max(LOSS_RATIO, LOSS_FACTOR * usual.loss_ratio)
-            if excess >= MIN_EXCESS_RATIO and cost >= (LOSSY_SLOW_FACTOR if is_lossy else SLOW_FACTOR) * usual_cost:
+            # A flow also seems to be sending while its receiver delays an acknowledgement, as in a healthy pipeline.
+            is_held_up = (
+                path.has_steady_round_trips or path.loss_ratio >= LOSS_RATIO or self._readings[path.sender].qdisc
+            )
+            is_slow = is_held_up and excess >= MIN_EXCESS_RATIO and cost >= SLOW_FACTOR * usual_cost
+            if is_slow or (is_lossy and excess >= MIN_LOSSY_EXCESS_RATIO):
                 found.append(SlowPath(path, excess, 1 / cost, 1 / usual_cost if usual_cost else math.inf))
         return found
 
@@ -149,6 +161,8 @@ class Flows:
             return None
         near, far = sorted(seconds, key=seconds.__getitem__)
         if seconds[far] < max(ROUND_TRIP_FACTOR * seconds[near], ROUND_TRIP_SHARE * path.flow.round_trip_seconds):
+            return None
+        if not any(each.has_steady_round_trips for each in self._with_third_nodes(far, path)):
             return None
         own, other = duration(seconds[far]), duration(seconds[near])
         return far, f"its round trips to other nodes take {own}, and those of {near} take {other}"
@@ -183,7 +197,7 @@ class Flows:
         """
         # The sender's own figures are as new as the slow flow's. The other nodes' may be older than the fault.
         sent = [each for each in self._with_third_nodes(path.sender, path) if each.sender == path.sender]
-        own = min((each.flow.round_trip_seconds for each in sent), default=0.0)
+        own = min((each.flow.steady_round_trip_seconds for each in sent), default=0.0)
         others = [each.flow.round_trip_seconds for each in self._with_third_nodes(path.receiver, path)]
         if self._readings[path.sender].qdisc or own > ROUND_TRIP_FACTOR * min(others, default=math.inf):
             return False
