@@ -10,15 +10,19 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 from support.elastic_job import ElasticJob
+from support.jobs import LOCAL
 from support.metrics import Metrics
+from support.serving import serving
 
 from rankwatch.base.node_folder import NodeFolder
+from rankwatch.hub.http.routes import public_app
 from rankwatch.hub.launch_folder import open_folder
 from rankwatch.runs.goodput import summarize
 from rankwatch.runs.launches import list_runs
 from rankwatch.schema.checkpoints import Checkpoint, CheckpointNotes, Start
-from rankwatch.schema.history import COMMAND_FILE, Command, NamedBy
+from rankwatch.schema.history import COMMAND_FILE, Command, LaunchRecord, NamedBy
 from rankwatch.schema.hub_files import HubAddresses, HubPlan
+from rankwatch.schema.overview import OVERVIEW_ROUTE, Overview
 from rankwatch.schema.settings import Address, Settings
 
 
@@ -59,6 +63,16 @@ def test_an_elastic_restart_is_an_attempt_with_its_steps_redone(tmp_path, monkey
     metrics = Metrics(job.hub.scrape().decode())
     assert metrics.get("run_attempts") == 2
     assert metrics.get("run_goodput_ratio") == pytest.approx(run.goodput_ratio, abs=0.01)
+
+
+def test_the_live_page_gets_the_attempts_but_not_the_command(tmp_path):
+    job = ElasticJob(tmp_path).launch("a").run(8).crash().run(2).launch("a").run(8)
+    job.hub.history.launch = LaunchRecord(command="python private.py")
+    with serving(public_app(job.hub, "the-token")) as (url, _), LOCAL.open(url + OVERVIEW_ROUTE) as reply:
+        body = reply.read()
+    attempts = msgspec.json.decode(body, type=Overview).history.attempt_details
+    assert [(each.outcome, each.folder) for each in attempts] == [("failed", "elastic"), ("running", "elastic")]
+    assert b"private.py" not in body
 
 
 def test_a_hang_is_time_stopped_whether_it_ends_or_not(tmp_path):
