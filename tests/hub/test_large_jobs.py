@@ -51,7 +51,8 @@ def test_faults_are_named_and_series_are_those_of_nodes_and_culprits(monkeypatch
 
     hub = cluster.hub
     ahead = hub.scrape()
-    fresh = metrics.render(hub.job, hub.findings.all, run="run", wall_time=0, advice=hub.advice.current())
+    advice, facts = hub.advice.current(), hub.run_facts()
+    fresh = metrics.render(hub.job, hub.findings.all, run="run", wall_time=0, advice=advice, facts=facts)
     assert [line for line in ahead.splitlines() if b"_age_" not in line] == [
         line for line in fresh.splitlines() if b"_age_" not in line
     ]
