@@ -149,6 +149,16 @@ def test_a_routine_step_shows_the_wait_for_gradients_and_the_first_nan(world, wa
     assert script.watched.live[CheckLive.NONFINITE_STEP] == step + 1
 
 
+def test_the_checks_see_the_passes_of_a_routine_step_that_never_ends(watch, monkeypatch):
+    script, losses = Script(watch(), ddp=False), []
+    while not script.watched.context.timeline.is_routine:
+        script.step()
+    monkeypatch.setattr(script.watched.context.checks, "see_backward", losses.append)
+    for _ in range(10):
+        script.step("skipped update")
+    assert len(losses) == 9
+
+
 def test_steps_of_ordinary_length_always_go_through_the_hooks(watch):
     script = Script(watch(), ddp=False)
     for _ in range(SETTLED_STEPS):

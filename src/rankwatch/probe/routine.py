@@ -1,7 +1,7 @@
 """A short path through the hooks, for a short step that repeats the one before it.
 
 Most of what the hooks do is to find out what kind of step this is. Between torch's own work their code is out of the
-CPU's caches, so that each Python call costs about 2 µs, and a step makes a hundred. Once a step has been seen to be
+CPU's caches, so each Python call costs over a microsecond, and a step makes a hundred. Once a step has been seen to be
 batches of one `DataLoader`, each with a backward pass, and then one optimizer call, the next steps are routine: the
 functions here stand in front of the hooks, and make only the changes that the hooks would make for such a step.
 
@@ -52,13 +52,16 @@ class Routine:
         "_deadline",
         "_full_step",
         "_gradients",
+        "_groups",
         "_hook",
         "_in_backward",
+        "_inputs",
         "_is_stepping",
         "_last_full",
         "_optimizer",
         "_read_rates",
         "_timeline",
+        "_traffic",
         "_updates",
         "_waits",
     )
@@ -92,6 +95,7 @@ class Routine:
         self._deadline = clock.at + 4 * FULL_STEP_SECONDS
         self._timeline, self._clock, self._batches = timeline, clock, batches
         self._optimizer, self._updates, self._read_rates = ref(optimizer), updates, read_rates
+        self._inputs, self._traffic, self._groups = context.inputs, context.traffic, context.groups
         self._waits = context.info.world_size > 1
         gradients = context.traffic.last
         self._gradients: Gradients | None = gradients if gradients and gradients.passes == SETTLING_PASSES else None
@@ -110,8 +114,7 @@ class Routine:
                 is_usual = batches.backward_passes and batches.synced_passes == batches.usual_passes
                 try:
                     if is_usual and clock.bucket == GAP and (clock.device is None or not cuda.is_capturing()):
-                        clock.switch(OPTIMIZER, OPTIMIZER)
-                        clock.move(GAP, OTHER)
+                        clock.switch_from(OTHER, OPTIMIZER, OPTIMIZER)
                         self._is_stepping = True
                         return None
                 except Exception as error:
@@ -166,19 +169,16 @@ class Routine:
             timeline, clock, batches = self._timeline, self._clock, self._batches
             try:
                 sampler = iterator._index_sampler
-                # An epoch's first two fetches and its last are timed for advice.
                 is_usual = (
                     id(sampler) == batches.last_claimed
                     and clock.bucket == GAP
                     and get_ident() == timeline.thread
                     and is_grad_enabled()
-                    and iterator._num_yielded > 1
-                    and getattr(iterator, "_tasks_outstanding", 1)
+                    and getattr(iterator, "_tasks_outstanding", True)  # Advice needs the time that workers take to end.
                 )
                 if is_usual:
                     timeline.passes += 1
-                    clock.switch(FETCH, DATA)
-                    clock.move(GAP, OTHER)
+                    clock.switch_from(OTHER, FETCH, DATA)
                     if clock.device is not None:
                         clock.device.read()
             except Exception as error:
@@ -212,15 +212,14 @@ class Routine:
         def pre_forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling() or not self._timeline.is_routine:
                 return hooked(model, *args, **kwargs)
-            gradients, clock, context = self._gradients, self._clock, self._context
-            syncs, expected = model.require_backward_grad_sync, context.traffic.expected
+            gradients, clock, syncs = self._gradients, self._clock, model.require_backward_grad_sync
             if gradients is None or gradients.model() is not model or clock.bucket != WORK or not is_grad_enabled():
                 return hooked(model, *args, **kwargs)
-            context.inputs.preparing_seconds += clock.since_switch()
+            self._inputs.preparing_seconds += clock.since_switch()
             if gradients.ranks > 1:
                 self._batches.will_sync = syncs
-            if syncs and gradients not in expected:
-                expected.append(gradients)
+            if syncs and gradients not in self._traffic.expected:
+                self._traffic.expected.append(gradients)
             return original(model, *args, **kwargs)
 
         return pre_forward
@@ -233,13 +232,14 @@ class Routine:
                 queue_callback(at_own_end)
 
         def at_own_end() -> None:
-            clock, context = self._clock, self._context
-            live = clock.slot.live
+            clock = self._clock
             try:
                 if clock.bucket == BACKWARD:
-                    context.update_reducing_groups()
+                    for gradients in self._traffic.expected:
+                        if (group := gradients.group()) is not None:
+                            self._groups.update(group)
                     clock.switch(WAIT, BACKWARD)
-                    live[Live.OPERATION] = _REDUCTION
+                    clock.slot.live[Live.OPERATION] = _REDUCTION
             except Exception as error:
                 self._hook.fail(error)
 
@@ -257,6 +257,7 @@ class Routine:
                 # The arguments are the roots, their gradients, and whether to keep the graph, as `backward` gives them.
                 is_usual = (
                     clock.bucket == WORK
+                    and batches.backward_passes < batches.last_passes  # The checks must see skipped updates.
                     and len(args) == 5
                     and not args[2]
                     and kwargs.get("accumulate_grad")
@@ -268,10 +269,8 @@ class Routine:
                 if is_usual and size is not None:
                     if device is not None:
                         device.follow_stream()
-                    clock.switch(BACKWARD, BACKWARD)
-                    clock.move(GAP, FORWARD)
+                    clock.switch_from(FORWARD, BACKWARD, BACKWARD)
                     clock.move(FETCH, DATA)
-                    clock.move(WORK, FORWARD)
                     total = batches.step_size
                     if total is not NOTHING:
                         size = total[0] + size[0], total[1] + size[1], total[2] + size[2]
@@ -299,7 +298,7 @@ class Routine:
                 self._in_backward = False
                 try:
                     clock.slot.live[Live.OPERATION] = 0
-                    self._context.traffic.count_gradients()
+                    self._traffic.count_gradients()
                     if timeline.is_routine:
                         clock.switch(GAP, OTHER)
                     else:

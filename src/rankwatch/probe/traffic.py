@@ -11,6 +11,7 @@ from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 from rankwatch.probe import cuda
+from rankwatch.probe.identity.groups import KnownGroup
 from rankwatch.probe.timing.timeline import Timeline
 from rankwatch.schema.collectives import COLLECTIVES, bus_factor
 from rankwatch.schema.measurements import measurement_index
@@ -74,21 +75,24 @@ class Traffic:
         self.expected: list[Gradients] = []  # Of the models that will reduce in the next backward pass.
         self.last: Gradients | None = None  # Of the model that was called last.
 
-    def count_call(self, collective: Collective, args: tuple[Any, ...], ranks: int, is_async: bool) -> int:
+    def count_call(
+        self, collective: Collective, args: tuple[Any, ...], group: KnownGroup | None, is_async: bool | None
+    ) -> int:
         """Count a call of a ProcessGroup's method, on any thread, and return its bytes. `args` begin with the group."""
         size: int
         try:
             tensors = args[collective.position]
-            size = tensors[0].nbytes if type(tensors) is list and len(tensors) == 1 else size_of(tensors)
-        except AttributeError:  # A list of lists, as in `all_gather`.
+            size = (tensors[0] if type(tensors) is list and len(tensors) == 1 else tensors).nbytes
+        except AttributeError:  # Several tensors, or a list of lists as in `all_gather`.
             size = size_of(tensors)
         except (IndexError, RuntimeError):  # Tensors passed by keyword, or sparse ones, which have no `nbytes`.
             return 0
+        ranks = args[0].size() if group is None else group.ranks
         if collective.is_one_share:
             size *= ranks
         clock = self._timeline.clock
         clock.slot.live[collective.at] += size
-        overlaps = is_async or (size >= LARGE_BYTES and self._is_aside())
+        overlaps = is_async is not False or (size >= LARGE_BYTES and self._is_aside())
         clock.counts[ASYNCHRONOUS if overlaps else BLOCKING] += size * collective.factors[ranks]
         return size
 

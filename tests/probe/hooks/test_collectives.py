@@ -69,6 +69,26 @@ def test_a_launch_that_does_not_hold_up_the_compute_stream_records_no_event(worl
     assert len(marks) == 4
 
 
+def test_synchronous_gloo_collectives_have_finished_when_they_return(world, watch):
+    watch(world_size=2)
+    one = torch.arange(1.0, 100_001)
+    for call in (
+        lambda out: dist.all_gather([out], one),
+        lambda out: dist.all_gather_into_tensor(out, one),
+        lambda out: dist.reduce_scatter_tensor(out, one),
+        lambda out: dist.all_to_all_single(out, one),
+        lambda out: dist.gather(one, [out]),
+        lambda out: dist.scatter(out, [one]),
+        lambda out: dist.all_reduce(out.copy_(one)),
+        lambda out: dist.broadcast(out.copy_(one), 0) or dist.reduce(out, 0) or dist.barrier(),
+    ):
+        out = torch.zeros_like(one)
+        assert call(out) is None and torch.equal(out, one)
+    options = dist.AllreduceOptions()
+    options.asyncOp = False
+    assert isinstance(dist.group.WORLD.allreduce([one], options), dist.Work)  # A script gets torch's own result.
+
+
 def test_a_single_queue_changes_nothing_without_overlap(world, watch):
     watched = watch(gpu=True, world_size=2, nccl=True, single_queue=True)
     assert train(watched, lambda: all_reduce(5)) == COMPUTE | {"wait": 5}

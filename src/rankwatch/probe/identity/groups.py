@@ -35,10 +35,9 @@ class Groups:
         self.known: dict[int, KnownGroup] = {}  # By the group's id, for as long as it lives.
         self.has_news = True  # Whether torch may have a group that isn't known yet.
 
-    def update(self, group: Any) -> None:
+    def update(self, group: Any, known: KnownGroup | None = None) -> None:
         """Write one group's sequence number to the slot. Only the training flow may call this."""
-        known = self.known.get(id(group))
-        if known is None or self.has_news:
+        if self.has_news or (known is None and (known := self.known.get(id(group))) is None):
             self.discover()
             known = self.known.get(id(group)) or self._remember(group)
         if known.position:

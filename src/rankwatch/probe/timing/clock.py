@@ -55,6 +55,21 @@ class Clock:
         self.bucket = bucket
         self.shown = shown
 
+    def switch_from(self, phase: int, bucket: int, shown: int) -> None:
+        """Switch, where the bucket that ends has turned out to be `phase`. It is `switch` and `move` in one call."""
+        now, seconds, live = monotonic(), self.seconds, self.slot.live
+        if self.device is not None:
+            self.device.mark(self.bucket, now)
+            self.device.move(self.bucket, phase)
+        if seconds[self.bucket]:
+            seconds[phase] += seconds[self.bucket]
+            seconds[self.bucket] = 0.0
+        live[Live.PHASE] = self.shown = shown
+        live[Live.MARK_AT] = now
+        seconds[phase] += now - self.at
+        self.at = now
+        self.bucket = bucket
+
     def since_switch(self) -> float:
         return monotonic() - self.at
 
