@@ -91,8 +91,8 @@ def main():
         for shape in options.shapes:
             if shape == "bomb":
                 path.write_bytes(gzip.compress(b"step 1 loss 2.0\n" * (4 << 20)) * 1600)
-                output, seconds, megabytes = analyze(path)
-                print(f"{shape:<14} 100 GiB refused in {seconds:.1f} s and {megabytes:.0f} MB", flush=True)
+                output, seconds, _ = analyze(path)
+                print(f"{shape:<14} 100 GiB refused in {seconds:.1f} s", flush=True)
                 checks["bomb: refused within 10 s"] = "more than the limit" in output and seconds < 10
                 continue
             write(path, shape, options.megabytes * 100_000)
