@@ -14,7 +14,11 @@ from torch.distributed.fsdp import fully_shard
 
 import rankwatch
 
-CASE = {"ranks": 2, "expect": {"kind": "not_learning", "cause": "zero_rate", "ranks": []}, "says": "or less since step"}
+CASE = {
+    "ranks": 2,
+    "expect": {"kind": "not_learning", "cause": "zero_rate", "ranks": []},
+    "says": "almost 0 since step",
+}
 TWIN = "TWIN" in os.environ
 
 rankwatch.init()

@@ -10,6 +10,7 @@ from support.fake_ranks import WIDTH, ddp, net, sgd
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, get_worker_info
 
 from rankwatch.probe.checks import reuse, samples
+from rankwatch.schema.checks import Topic
 from rankwatch.state import sample_copies
 
 DATA = torch.randn(960, WIDTH, generator=torch.Generator().manual_seed(0))
@@ -83,6 +84,22 @@ def test_samples_that_rightly_come_again(run, batches_of):
     assert verdicts(run(fed(batches_of, steps=30))) == []
 
 
+@pytest.mark.parametrize("form", [lambda x: x, lambda x: [x[:, :1], x], lambda x: {"x": x.repeat(1, 100)}])
+def test_a_batch_is_listed_alike_at_its_fetch_and_at_its_backward_pass(run, monkeypatch, form):
+    def script(rank):
+        model = net()
+        optimizer = sgd(model)
+        for _ in DataLoader(DATA[:288], 24, collate_fn=lambda rows: form(torch.stack(rows))):
+            rank.train(model, optimizer, DATA[:2])
+
+    listings = []
+    for known in (2, 99):
+        monkeypatch.setattr(samples, "KNOWN_BATCHES", known)
+        run(script, ranks=1)
+        listings.append([c for report in run.ranks[0].reports for c in report.checks if c.topic is Topic.SAMPLES])
+    assert listings[0] == listings[1] and len({check.name for check in listings[0]}) == 12
+
+
 def test_ranks_that_each_train_a_model_of_their_own_may_read_the_same_data(run):
     assert verdicts(run(fed(lambda number: DataLoader(shuffled(number, 200), 8), wrapped=False))) == []
     assert run.job.check_results.samples.between_ranks
@@ -124,6 +141,7 @@ def test_threads_that_make_the_batches(run, monkeypatch, splits):
         threads[:] = [threading.Thread(target=produce, args=(queues[at], number, at)) for at in range(2)]
         for thread in threads:
             thread.start()
+            thread.join()
         return (queues[step % 2].get() for step in count())
 
     assert verdicts(run(fed(batches_of, steps=32))) == [("workers", (0, 1))] * (not splits)

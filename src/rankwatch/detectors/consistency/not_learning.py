@@ -91,11 +91,11 @@ def _onset(job: Job, symptom: Symptom, rank: int) -> int:
 def _describe(symptom: Symptom, step: int) -> tuple[str, str, list[tuple[str, str]]]:
     """The summary, the advice and the details."""
     if symptom.cause is Cause.ZERO_RATE:
-        rate = f"{symptom.rate:.1g} or less" if symptom.rate else "0"
+        rate = "almost 0" if symptom.rate else "0"
         summary = f"the learning rate of {symptom.optimizer} has been {rate} since step {step}, so no weight changes"
         if not symptom.highest_rate:
             return summary, _NEVER_ROSE, []
-        return summary, _FELL, [("before", f"it was as high as {symptom.highest_rate:.3g}")]
+        return summary, _FELL, [("rate", f"it fell from {symptom.highest_rate:.3g} to {symptom.rate:.2g}")]
     if symptom.cause is Cause.SKIPPED_STEPS:
         since = f"since step {step}" if step > 1 else "since the start"
         if symptom.loss_scale is None:

@@ -7,7 +7,7 @@ at its multiples. All ranks then check at the multiples of the largest of those 
 from collections import deque
 from statistics import median_low
 
-STEP_SHARE = 0.001  # The largest share of the time that rounds may take: half of what all the checks may cost.
+STEP_SHARE = 0.0007  # The largest share of the time that rounds may take: a third of what all the checks may cost.
 MIN_SECONDS = 0.25  # The shortest time between rounds. The slot's ring of checks is sized for it.
 # The longest time between rounds that their cost can cause. A kernel launch spins while the device's queue is full,
 # which looks like a high cost though the job loses no time.

@@ -53,6 +53,8 @@ class Data:
         self.epoch_source: int | None = None  # The loader whose epoch has just begun.
         self.holding = False
         self._finds_copies = self._for_round = False
+        self._compares = False  # Whether a round, or a suspicion, wants the next batch and inputs.
+        self._is_listed = False  # Whether the last batch was listed as it was fetched.
         self._samples = Samples(timeline, outbox)
         self._reuse = Reuse(outbox, symptoms, self._update_wanted)
         self._loaders: dict[int, Loader] = {}  # By source.
@@ -74,6 +76,7 @@ class Data:
 
     def end_step(self) -> None:
         self._for_round = False
+        self._samples.flush()
         self.release()
         self._update_wanted()
 
@@ -100,15 +103,17 @@ class Data:
 
     def hold_batch(self, source: int, batch: Any) -> None:
         if self._samples.is_open:
-            self._samples.see_fetch(source)
+            self._is_listed = self._samples.see_fetch(source, batch)
             if not self._samples.is_open:
                 self._update_wanted()
-                self.release()
+            if (self._is_listed or not self.wanted) and not self._compares and source != self.epoch_source:
+                if self.holding:
+                    self.release()
                 return
         self._batch, self._inputs, self.holding = (source, batch), [], True
 
     def hold_input(self, inputs: Any) -> None:
-        if torch.is_grad_enabled():
+        if (self._compares or not self._timeline.batches.last_claimed) and torch.is_grad_enabled():
             self._inputs, self.holding = [*self._inputs[1 - MAX_INPUTS :], inputs], True
 
     def release(self) -> None:
@@ -122,7 +127,7 @@ class Data:
         (source, batch), inputs = self._batch or (MODEL_INPUT, None), self._inputs
         self.release()
         step, training, info = self._timeline.steps + 1, self._timeline.batches.last_claimed, self._rank_info()
-        loader, is_round = self._loaders.get(training, _UNKNOWN), self._for_round or self._reuse.passes > 0
+        loader, is_round = self._loaders.get(training, _UNKNOWN), self._compares
         if self._reuse.passes > 0:
             fetched = batch if source == training else None
             self._reuse.see(step, fetched, inputs, loader if training else None, info.world_size)
@@ -135,13 +140,14 @@ class Data:
                 self._epoch.taken += 1
                 self.epoch_source = source if self._epoch.taken < EPOCH_BATCHES else None
                 self._digest(batch, partial(self._add_to_epoch, self._epoch))
-            if self._samples.is_open and info.rank < LISTING_RANKS:
+            if self._samples.is_open and (batch is None or not self._is_listed) and info.rank < LISTING_RANKS:
                 self._samples.add(source, loader, inputs if batch is None else batch, group)
         self._update_wanted()
         return is_round
 
     def _update_wanted(self) -> None:
-        self.wanted = self._for_round or self._reuse.passes > 0 or self._samples.is_open
+        self._compares = self._for_round or self._reuse.passes > 0
+        self.wanted = self._compares or self._samples.is_open
 
     def _digest(self, batch: Any, then: Callable[[int, int], None]) -> None:
         """Call `then` with the digests of the whole batch and of its last field, which is usually its labels."""
