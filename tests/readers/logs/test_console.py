@@ -274,7 +274,7 @@ def test_it_says_what_is_missing_and_how_to_get_it(tmp_path):
 
 def test_a_bare_exit_is_shown_with_the_complaint_before_it(tmp_path):
     complaint = "CUDA error (attention.h:9): no kernel image is available for execution on the device"
-    [finding] = analyze(write(tmp_path / "train.log", [*steps(), complaint, *torchrun(4, 1)])).findings
+    [finding] = analyze(write(tmp_path / "train.log", [*steps(), complaint, *cut_off(0), *torchrun(4, 1)])).findings
     assert (finding.cause, dict(finding.details)["before"]) == ("exit", complaint)
     assert "no code for this GPU" in finding.advice
 

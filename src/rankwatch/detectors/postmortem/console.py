@@ -85,12 +85,12 @@ def _no_fault(signs: Signs) -> list[str]:
         stop = max(signs.stops, key=lambda each: (each.is_explained, each.by_scheduler))
         after = "" if stop.step is None else f", after step {stop.step}"
         return [
-            f"The job was {stop.reason}{after} ({stop.file}:{stop.line}). No rank had failed before that. "
+            f"The job was {stop.reason}{after} ({stop.file}:{stop.line}). No rank of that attempt had failed. "
             "If it had stopped making progress, run `rankwatch attach` next time while it hangs."
         ]
     if interrupted := signs.errors[ExitKind.STOPPED]:
         where = interrupted[0].failure.where
-        return [f"The job was interrupted{f' in {where}' if where else ''}. No rank had failed before that."]
+        return [f"The job was interrupted{f' in {where}' if where else ''}. No rank of that attempt had failed."]
     if signs.survived:
         last = signs.survived[-1]
         what = "ended a thread" if last.in_thread else "seems to have been caught"

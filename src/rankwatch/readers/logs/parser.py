@@ -132,7 +132,7 @@ class _Parser:
         elif not line.from_excepthook and _PROGRESS.search(text, 0, 400):
             log.progress += 1
             self._last_progress, self._complaint = text, None
-        elif _COMPLAINT.search(text, 0, 400) and "arning" not in text:
+        elif not line.from_excepthook and _COMPLAINT.search(text, 0, 400) and "arning" not in text:
             self._complaint = line
         if "ank" in text or "orld" in text or "WORLD" in text or "processes" in text:
             self._note_ranks(line)
