@@ -104,7 +104,7 @@ class Flows:
             for node in (path.sender, path.receiver):
                 self._by_node.setdefault(node, []).append(path)
         blamed: dict[str, Blame] = {}
-        for rule in (self._by_round_trips, self._by_losses, self._by_qdisc):
+        for rule in (self._by_losses, self._by_round_trips, self._by_qdisc):
             for slow in _unexplained(slow_paths, blamed):
                 if found := rule(slow.path):
                     blamed.setdefault(found[0], Blame(slow, found[1]))
