@@ -1,4 +1,6 @@
 import pickle
+import shutil
+from pathlib import Path
 
 import pytest
 from support.flights import play
@@ -75,3 +77,74 @@ def test_a_damaged_file_costs_only_itself(tmp_path):
     analysis = analyze(tmp_path)
     assert [finding.ranks for finding in analysis.findings] == [(2,)]
     assert "old.log.gz is a damaged gzip file" in analysis.notes[-1]
+
+
+@pytest.mark.parametrize(
+    ("stamp", "when", "is_cause"),
+    [
+        (
+            "[Sun Mar  1 10:10:00 2026]",
+            "Mar  1 10:10:00 2026. The job's log has its failure at 2026-03-01 10:20:35",
+            True,
+        ),
+        ("[Sun Feb  1 10:10:00 2026]", "Feb  1 10:10:00 2026, 28 days before the job failed", False),
+        ("2026-03-11T11:00:00,123456+00:00", "2026-03-11T11:00:00, 10 days after the job failed", False),
+        ("Dec 31 10:00:00 node-a kernel:", "Dec 31 10:00:00, 60 days before the job failed", False),
+        ("2026-13-45T11:00:00,123456+00:00", "2026-13-45T11:00:00", True),
+        ("[  812.345678]", None, True),
+    ],
+)
+def test_an_xid_of_another_week_is_not_the_cause(tmp_path, stamp, when, is_cause):
+    write(tmp_path / "train.log", [*traceback(1, "RuntimeError: CUDA error: unknown error"), *torchrun(4, 1)])
+    write(tmp_path / "dmesg.txt", [f"{stamp} {XID_79}"])
+    findings = analyze(tmp_path).findings
+    fault, death = findings if is_cause else findings[::-1]
+    assert (fault.kind.value, dict(fault.details).get("when")) == ("gpu_fault", when)
+    assert ("gpu" in dict(death.details)) == is_cause
+
+
+def test_a_clusters_own_job_summary_is_no_ras_report(tmp_path):
+    analysis = analyze(write(tmp_path / "slurm-7.out", [*crash(), "Job summary", "===========", "CPU time: 01:00:00"]))
+    assert [finding.ranks for finding in analysis.findings] == [(2,)]
+    assert not any("RAS" in note for note in analysis.notes)
+
+
+RAS_REPORT = [
+    "NCCL version 2.26.2 compiled with CUDA 12.6",
+    "Communicators... (2.00s)",
+    "#0-0 (ab) INCOMPLETE",
+    "  Missing communicator data from 1 rank",
+    "  The missing rank: 2",
+]
+
+
+def test_a_ras_report_inside_a_log_is_judged_with_it(tmp_path):
+    [finding] = analyze(write(tmp_path / "slurm-7.out", [*RAS_REPORT, *crash()])).findings
+    assert (finding.kind.value, finding.ranks) == ("rank_lost", (2,))
+    assert dict(finding.details)["agrees"].startswith("NCCL RAS")
+
+
+@pytest.mark.parametrize("prefix", ["", "0: ", "[pod/train-0/main] ", "2026-03-01T10:00:00Z ", "\x1b[0m"])
+def test_a_ras_report_with_prefixes(tmp_path, prefix):
+    analysis = analyze(write(tmp_path / "ras.txt", [prefix + line for line in RAS_REPORT]))
+    assert [(finding.kind.value, finding.ranks) for finding in analysis.findings] == [("hang", (2,))]
+    assert not any("console" in note for note in analysis.notes)
+
+
+def test_two_nodes_answers_at_one_moment_do_not_prove_a_hang(tmp_path):
+    gap = [
+        "#0-0 (ab) MISMATCH",
+        "  Communicator ranks have different AllReduce operation counts",
+        "  3 ranks have launched up to operation 9",
+        "  Rank 2 has launched up to operation 8 -- GPU 2 managed by process 7 on node 10.0.0.1",
+    ]
+    path = write(tmp_path / "ras.txt", [f"{task}: {line}" for line in gap for task in (0, 1)])
+    assert verdicts(path) == [("stall", (2,), "blocked", None)]
+
+
+@pytest.mark.parametrize(("run", "left_out"), [("run", "train.log"), ("rankwatch-runs/run", "rankwatch-runs")])
+def test_a_note_names_what_is_left_out_where_a_run_and_a_log_meet(tmp_path, run, left_out):
+    shutil.copytree(Path(__file__).parents[1] / "released_runs" / "format-1", tmp_path / run)
+    assert not any("Left out:" in note for note in analyze((tmp_path / run).parent).notes)
+    write(tmp_path / "train.log", crash())
+    assert analyze(tmp_path).notes[-1].startswith(f"Left out: {tmp_path / left_out}")

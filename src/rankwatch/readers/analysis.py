@@ -18,6 +18,7 @@ A reader of files that may lie among others in a folder defines these in place o
   turn out not to be.
 - `SOURCE`, a few words that name those files in a joint verdict.
 - Optionally `IS_FALLBACK`, to be asked last.
+- Optionally `MAY_BE_IN_A_LOG`, if a job can print this kind into its log. The fallback then reads those files too.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -28,9 +29,9 @@ from typing import Any
 
 from rankwatch.base.errors import InputError
 from rankwatch.base.plugins import modules_with
-from rankwatch.base.text import encodable
+from rankwatch.base.text import encodable, plural
 from rankwatch.detectors.postmortem.verdict import one_verdict
-from rankwatch.readers.files import copy_of_pipe, files_in, holds_runs, sort_files
+from rankwatch.readers.files import copy_of_pipe, files_in, holds_runs, runs_below, sort_files
 from rankwatch.schema.advice import AdviceReport
 from rankwatch.schema.finding import Finding
 from rankwatch.schema.traces import RankTimes
@@ -68,7 +69,7 @@ def _analyze(path: Path) -> Analysis:
     whole = next((reader for reader in readers if reader.accepts(path)), None)
     if whole is not None and (path.is_file() or holds_runs(path)):
         analysis: Analysis = whole.read(path)
-        return analysis
+        return replace(analysis, notes=(*analysis.notes, *_beside_runs(path))) if path.is_dir() else analysis
     sorted_files, problems = sort_files(files_in(path) if path.is_dir() else [path])
     jobs: list[_Job] = [(reader, reader.read_files, paths) for reader, paths in sorted_files.items()]
     if whole is not None:
@@ -82,12 +83,26 @@ def _analyze(path: Path) -> Analysis:
                 parts[getattr(reader, "SOURCE", reader.__name__)] = part
         except InputError as error:
             problems.insert(0, str(error))
+    if path.is_dir() and (runs := runs_below(path)):
+        problems.append(f"{runs} holds what rankwatch itself recorded. Give that folder to have it judged")
     if parts:
         return _joined(parts, problems)
     if problems:
         raise InputError(problems[0])
     inputs = "; ".join(reader.READS for reader in modules_with("READS", "rankwatch.readers"))
     raise InputError(f"{_problem_with(path, readers)}. These can be read: {inputs}")
+
+
+def _beside_runs(folder: Path) -> list[str]:
+    """A note on the files that lie beside run folders. They may be of any of those runs, so they aren't judged."""
+    try:
+        others = files_in(folder)
+    except InputError:
+        return ["Left out: the many files beside the run. To have some of them judged, give a folder of only those."]
+    if not others:
+        return []
+    which = f"{plural(len(others), 'file')} beside the run, such as {others[0]}" if others[1:] else str(others[0])
+    return [encodable(f"Left out: {which}. To have a log judged, give its path, or a folder that holds no run.")]
 
 
 def _in_subfolder(folder: Path, readers: list[ModuleType]) -> list[_Job]:

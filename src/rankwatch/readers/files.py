@@ -86,8 +86,13 @@ def files_in(folder: Path) -> list[Path]:
 
 
 def holds_runs(folder: Path) -> bool:
-    """Whether this is a run folder or the folder above one. A run's own record needs no other evidence."""
+    """Whether this is a run folder or the folder above one."""
     return (folder / MANIFEST).is_file() or any(folder.glob(f"*/{MANIFEST}"))
+
+
+def runs_below(folder: Path) -> Path | None:
+    """The first subfolder that is the folder above a run, as `rankwatch-runs` is."""
+    return next((manifest.parents[1] for manifest in sorted(folder.glob(f"*/*/{MANIFEST}"))), None)
 
 
 def sort_files(paths: Sequence[Path]) -> tuple[dict[ModuleType, list[Path]], list[str]]:
@@ -106,6 +111,8 @@ def sort_files(paths: Sequence[Path]) -> tuple[dict[ModuleType, list[Path]], lis
         else:
             if reader := next((reader for reader in readers if reader.recognizes(start)), None):
                 sorted_files.setdefault(reader, []).append(path)
+                if getattr(reader, "MAY_BE_IN_A_LOG", False):
+                    sorted_files.setdefault(readers[-1], []).append(path)
     if sum(path.stat().st_size for own in sorted_files.values() for path in own) > MAX_FOLDER_BYTES:
         raise InputError(f"the files hold more than the limit of {size(MAX_FOLDER_BYTES)}. Give the folder of one job")
     return sorted_files, problems

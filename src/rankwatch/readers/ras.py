@@ -1,5 +1,6 @@
 """Reads saved output of NCCL's RAS, as text or as JSON. A file may hold several reports, and a folder several jobs'."""
 
+import re
 from contextlib import closing
 from pathlib import Path
 
@@ -8,17 +9,38 @@ from rankwatch.base.text import plural, size
 from rankwatch.detectors.liveness.ras import ras_finding, stands_still
 from rankwatch.readers.analysis import Analysis
 from rankwatch.readers.files import as_text, blocks_of
+from rankwatch.readers.logs.prefixes import split_line
 from rankwatch.schema.finding import Finding, Kind
+from rankwatch.schema.logs import Writer
 from rankwatch.schema.ras import MAX_RAS_BYTES, RasReport
 from rankwatch.schema.ras_json import is_json, parse_json
 from rankwatch.schema.ras_text import is_text, parse_text
 
 READS = "NCCL RAS output"
 SOURCE = "NCCL RAS"
+MAY_BE_IN_A_LOG = True  # A batch script may run `ncclras` beside the job.
+# A report has one of these. Only then is it worth taking the prefixes off each line.
+_HINTS = ('"communicators"', "Communicators...", ") MISMATCH", ") INCOMPLETE", ") ERROR", "PEER_DEAD")
+_BARE_JSON = re.compile(r'^[ \t]{0,8}(\{.{0,500})?"communicators"', re.M)
 
 
 def recognizes(start: str) -> bool:
-    return is_json(start) or is_text(start)
+    return _is_report(start) or _is_report(_without_prefixes(start))
+
+
+def _is_report(text: str) -> bool:
+    return is_json(text) or is_text(text)
+
+
+def _without_prefixes(text: str) -> str:
+    """Takes off colours, timestamps and labels. Every node reports on the whole job, so one node's lines are kept."""
+    if not any(hint in text for hint in _HINTS) or is_text(text) or _BARE_JSON.search(text):
+        return text
+    streams: dict[str, list[str]] = {}
+    for raw in text.splitlines():
+        line = next(split_line(raw, 0, Writer()))
+        streams.setdefault(line.writer.stream, []).append(line.text)
+    return next(filter(_is_report, map("\n".join, streams.values())), text)
 
 
 def read_files(paths: list[Path]) -> Analysis:
@@ -45,7 +67,7 @@ def _read(path: Path) -> list[RasReport]:
             content += block
             if len(content) > MAX_RAS_BYTES:
                 raise InputError(f"{path} is over the limit of {size(MAX_RAS_BYTES)} for RAS output. Keep two reports")
-    text = as_text(bytes(content))
+    text = _without_prefixes(as_text(bytes(content)))
     try:
         reports = parse_json(text) if is_json(text) else parse_text(text)
     except InputError as error:

@@ -16,9 +16,10 @@ import numpy as np
 from rankwatch.base.text import plural
 from rankwatch.detectors.speed.sampling import keep_line
 from rankwatch.readers.analysis import Analysis
+from rankwatch.readers.files import holds_runs
 from rankwatch.readers.replay import TOO_SHORT, RecordedJob, replay, too_short
 from rankwatch.readers.saved_advice import advice_of
-from rankwatch.runs.run_folder import MANIFEST, Run, open_run
+from rankwatch.runs.run_folder import Run, open_run
 from rankwatch.runs.saved import entries_of
 from rankwatch.runs.step_log import Entry
 from rankwatch.schema.finding import Finding, Kind, Place, State
@@ -37,7 +38,7 @@ RESTART_GAP_SECONDS = 5.0
 
 
 def accepts(path: Path) -> bool:
-    return path.is_dir() and ((path / MANIFEST).is_file() or any(path.glob(f"*/{MANIFEST}")))
+    return path.is_dir() and holds_runs(path)
 
 
 def read(path: Path) -> Analysis:

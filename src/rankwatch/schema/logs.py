@@ -144,6 +144,8 @@ class Log:
     lines: int = 0
     progress: int = 0
     gpu_errors: dict[GpuError, int] = field(default_factory=dict)  # With the number of lines of each.
+    gpu_error_times: dict[GpuError, str] = field(default_factory=dict)  # Of each one's last line, as written there.
+    failed_at: str | None = None  # The date and time of a console's last event, if the log gives them.
     gpu_uuids: dict[str, str] = field(default_factory=dict)  # By host and PCI address, with a space between.
     oom_kills: list[OomKill] = field(default_factory=list)
     has_torchrun: bool = False

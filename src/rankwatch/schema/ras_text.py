@@ -11,8 +11,9 @@ _N = r"(\d{1,19})"
 _SECTIONS = (r"NCCL version \d", "Job summary$", r"Communicators\.\.\.", r"Group +Comms ", "Errors$", "Warnings$")
 _SECTION = re.compile("|".join(f"({heading})" for heading in _SECTIONS))
 _SUMMARY, _TABLE = 2, 4
+# Some clusters end every job's log with a "Job summary" of their own, so that heading alone proves nothing.
 _SIGNATURE = re.compile(
-    r"^[ \t]*(Job summary\s+===|Communicators\.\.\. \(\d|Group +Comms +Nodes +Ranks"
+    r"^[ \t]*(Job summary\s+=+\s+Nodes +Processes|Communicators\.\.\. \(\d|Group +Comms +Nodes +Ranks"
     r"|#\d+-\d+ \([0-9a-f]+\) (MISMATCH|INCOMPLETE|ERROR)|RAS Monitor Mode|(\[.{19}\] )?PEER_DEAD: Process"
     r"|\d+ job process(es are| is) considered dead|Missing communicator data from \d)",
     re.M,

@@ -67,3 +67,19 @@ def test_a_line(tmp_path, line, expected):
 def test_each_node_has_one_finding(tmp_path):
     lines = [f"Mar 01 10:00:00 {host} kernel: {xid(number)}" for host in ("a1", "b1") for number in (48, 79)]
     assert [each.nodes for each in analyze(write(tmp_path / "syslog", lines)).findings] == [("a1",), ("b1",)]
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "0: [  812.345678] {}",
+        "[pod/debug-0/shell] [  812.345678] {}",
+        "    [  812.345678] {}",
+        "\x1b[32m[  812.345678] \x1b[0m{}",
+    ],
+)
+def test_a_kernel_log_that_came_through_a_launcher_or_a_terminal(tmp_path, form):
+    quiet = [form.format("eth0: link up"), form.format("usb 1-1: new device")]
+    assert found(tmp_path, quiet) == []
+    coloured = XID_79.replace("NVRM: ", "\x1b[33mNVRM: \x1b[0m")  # As `dmesg --color=always` prints it.
+    assert found(tmp_path, [*quiet, form.format(coloured)]) == [("gpu_fault", "xid")]

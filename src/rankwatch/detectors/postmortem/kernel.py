@@ -3,11 +3,13 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import PurePath
 
 from rankwatch.base.text import plural, size
 from rankwatch.detectors.hardware.gpu_fault import HARDWARE_XIDS
 from rankwatch.detectors.liveness.rank_lost import explain_ending
+from rankwatch.detectors.postmortem.kernel_times import When, when_of
 from rankwatch.schema.ending import Ending
 from rankwatch.schema.finding import Finding, Kind, Severity
 from rankwatch.schema.logs import GpuError, Log, OomKill
@@ -25,14 +27,14 @@ RECOVERY_XID = 154  # The driver's own verdict after another Xid.
 LISTED = 4  # The most rows of GPUs in a finding, and the most Xids in a note.
 # Torch names its threads, and Ray its workers. The kernel shows that name in place of the program's.
 _TRAINING_PROCESS = re.compile(r"python|pt_|torchrun|ray::|deepspeed|accelerate|train")
-_ADVICE = (
-    "Exclude that node until its GPU is reset and tested, and resume from a checkpoint before the fault. "
-    "Check the line's time: a kernel log goes back to the last boot."
-)
+_ADVICE = "Exclude that node until its GPU is reset and tested, and resume from a checkpoint before the fault."
+_CHECK_TIME = "Check that it happened during your job: a kernel log goes back to the last boot."
+_UNRELATED_ADVICE = "It didn't happen when this job failed. Have that GPU reset and tested, unless that has been done."
 
 
-def judge_kernel(logs: Sequence[Log]) -> tuple[list[Finding], list[str]]:
-    """The findings and the notes. There is one `gpu_fault` for each node."""
+def judge_kernel(logs: Sequence[Log], failures: Sequence[str]) -> tuple[list[Finding], list[str]]:
+    """The findings and the notes. There is one `gpu_fault` for each node. `failures` are the times of the job's."""
+    stamps: dict[tuple[str | None, str], list[str]] = {}
     faults: dict[tuple[str | None, str], Counter[GpuError]] = {}
     harmless: Counter[int] = Counter()
     for log in logs:
@@ -40,10 +42,13 @@ def judge_kernel(logs: Sequence[Log]) -> tuple[list[Finding], list[str]]:
             if _fault(error) is not None:
                 file = "" if error.host or len(logs) == 1 else log.file
                 faults.setdefault((error.host, file), Counter())[error] += count
+                stamps.setdefault((error.host, file), []).extend(filter(None, [log.gpu_error_times.get(error)]))
             elif error.xid is not None and not error.on_switch:
                 harmless[error.xid] += count
     uuids = {key: uuid for log in logs for key, uuid in log.gpu_uuids.items()}
-    findings = [_gpu_fault(host, file, errors, uuids) for (host, file), errors in faults.items()]
+    findings = [
+        _dated(_gpu_fault(*key, errors, uuids), when_of(stamps[key], failures)) for key, errors in faults.items()
+    ]
     kills = [kill for log in logs for kill in log.oom_kills]
     ranks = [kill for kill in kills if _TRAINING_PROCESS.search(kill.name)]
     notes = [] if findings else _about_xids(harmless)
@@ -92,7 +97,7 @@ def _gpu_fault(host: str | None, file: str, errors: Counter[GpuError], uuids: di
         nodes=(host,) if host else (),
         cause=faults[0][1],
         summary=texts[0],
-        advice=_ADVICE,
+        advice=f"{_ADVICE} {_CHECK_TIME}",
         details=(
             *([("uuid", uuid)] if uuid else []),
             *([("log", "/".join(PurePath(file).parts[-2:]))] if file else []),
@@ -106,6 +111,14 @@ def _gpu_fault(host: str | None, file: str, errors: Counter[GpuError], uuids: di
             ],
         },
     )
+
+
+def _dated(fault: Finding, when: When | None) -> Finding:
+    if when is None:
+        return fault
+    advice = _UNRELATED_ADVICE if when.is_unrelated else _ADVICE if when.is_compared else fault.advice
+    evidence = fault.evidence | ({"at_another_time": True} if when.is_unrelated else {})
+    return replace(fault, details=(("when", when.text), *fault.details), advice=advice, evidence=evidence)
 
 
 def _about_xids(counts: Counter[int]) -> list[str]:

@@ -40,10 +40,10 @@ def one_verdict(by_source: Mapping[str, Sequence[Finding]]) -> list[Finding]:
         lead = replace(lead, evidence=lead.evidence | {"sources": [best, *witnesses]})
     if lead.ranks and best != DUMPS:  # That some dumps are missing no longer matters.
         rest = [each for each in rest if not (each.kind is Kind.NOT_MEASURING and "missing_ranks" in each.evidence)]
-    faults = [each for each in rest if each.kind is Kind.GPU_FAULT]
+    faults = [each for each in rest if _may_be_the_cause(each)]
     if faults and _may_be_hardware(lead):
         lead, faults = _with_gpu_faults(lead, faults)
-    return numbered([*faults, lead, *(each for each in rest if each.kind is not Kind.GPU_FAULT)])
+    return numbered([*faults, lead, *(each for each in rest if not _may_be_the_cause(each))])
 
 
 def numbered(findings: Sequence[Finding]) -> list[Finding]:
@@ -103,6 +103,10 @@ def _with_oom_kill(lead: Finding, kill: Finding) -> Finding:
     summary += "" if lead.step is None else f" after step {lead.step}"
     lead = replace(lead, kind=Kind.RANK_LOST, cause=cause, summary=summary, advice=advice)
     return _with_row(lead, "agrees", f"{KERNEL}: {kill.summary}")
+
+
+def _may_be_the_cause(finding: Finding) -> bool:
+    return finding.kind is Kind.GPU_FAULT and not finding.evidence.get("at_another_time")
 
 
 def _may_be_hardware(finding: Finding) -> bool:

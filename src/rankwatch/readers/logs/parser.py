@@ -11,15 +11,14 @@ import msgspec
 from rankwatch.base.text import encodable
 from rankwatch.readers.files import blocks_of, start_of
 from rankwatch.readers.logs import kernel, launchers, watchdog
-from rankwatch.readers.logs.prefixes import Line, rank_of, split_line
+from rankwatch.readers.logs.prefixes import Line, plain, rank_of, split_line
 from rankwatch.readers.logs.scan import Scanner
 from rankwatch.readers.logs.tracebacks import MAX_ERROR_CHARACTERS, Tracebacks
 from rankwatch.schema.logs import Event, Exited, Log, Raised, Writer
 from rankwatch.schema.rank import MAX_RANKS
 
-LINES_PER_EVENT = (
-    16  # A file keeps one event for this many lines of its allowance from its start, and one from its end.
-)
+# For this many lines of its allowance, a file keeps one event from its start and one from its end.
+LINES_PER_EVENT = 16
 MIN_EVENTS = 16  # A rank's own file has fewer.
 ERROR_FILE = "error.json"  # Under --log-dir.
 COMPLAINT_WITHIN_LINES = 30  # Before a launcher's word of an exit. Its own lines about the other ranks come between.
@@ -30,7 +29,11 @@ _PROGRESS = re.compile(
 )
 _COMPLAINT = re.compile(r"[Ee]rror|ERROR|can't open|Assertion|[Ff]atal|FATAL|invalid pointer|corrupt|No module named")
 _STEP = re.compile(r"(?i)(?<![a-z])(?:step|iter|iteration)['\"]?[:= ]{1,10}(\d{1,9})(?![.\d])")
-_TORCH = re.compile(r"NCCL (?:INFO|WARN|version)|torch[./]distributed|\[Gloo\] Rank|OMP_NUM_THREADS|\[rankwatch\] ")
+_TORCH = re.compile(
+    r"NCCL (?:INFO|WARN|version (?!\S+ compiled))"  # With "compiled", it is the first line of a RAS report.
+    r"|torch[./]distributed|\[Gloo\] Rank|OMP_NUM_THREADS|\[rankwatch\] "
+)
+_FAILED_AT = re.compile(r"\s{0,8}time\s{1,8}: (\d{4}-\d\d-\d\d)_(\d\d:\d\d:\d\d)")  # In torchrun's closing table.
 _WORLD_SIZE = re.compile(
     r"\bn[rR]anks (\d{1,5})\b|Starting with (\d{1,5}) processes|is connected to (?P<peers>\d{1,5}) peer ranks"
     r"|(?:^|[,:(\[|] ?|dist_|using |with )(?:world[_ ]size|WORLD_SIZE)(?:: ?|=)(\d{1,5})\b"
@@ -90,12 +93,12 @@ class _Parser:
 
     def feed(self, text: str, number: int) -> None:
         log = self._log
-        if kernel.HINT.search(text) and kernel.parse(text, log):
+        if kernel.HINT.search(text) and kernel.parse(plain(text), log):
             log.is_kernel = True
             return
-        if self._kernel_lines < MIN_SIGNS and kernel.is_kernel_line(text):
-            self._kernel_lines += 1
         for line in split_line(text, number, self._of_file):
+            if self._kernel_lines < MIN_SIGNS and kernel.is_kernel_line(text, line.text):
+                self._kernel_lines += 1
             if line.writer is not self._of_file and len(log.writers) < self._limit:
                 log.writers.add(line.writer)
             if line.text:
@@ -119,6 +122,8 @@ class _Parser:
         if self._tracebacks.feed(line):
             return
         if " : " in text:
+            if failed := _FAILED_AT.match(text):
+                log.failed_at = f"{failed[1]} {failed[2]}"
             if summary is None and len(self._summaries) < self._limit:
                 summary = self._summaries[line.writer.stream] = launchers.Summary()
             if summary is not None and (fields := summary.feed(text, line.writer)):
@@ -161,7 +166,7 @@ class _Parser:
         }
 
     def _record(self, event: Event) -> None:
-        said = self._complaint
+        said, self._log.failed_at = self._complaint, event.time or self._log.failed_at
         if isinstance(event, Exited) and said is not None and event.line - said.number <= COMPLAINT_WITHIN_LINES:
             event = replace(event, complaint=said.text.strip()[:MAX_ERROR_CHARACTERS])
         if isinstance(event, Raised) and not event.is_uncaught:

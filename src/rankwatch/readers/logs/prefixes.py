@@ -40,9 +40,14 @@ class Line(NamedTuple):
     from_excepthook: bool = False
 
 
+def plain(text: str) -> str:
+    """The line without colours, and with ordinary spaces where a web page had others."""
+    return _ESCAPES.sub("", text).replace("\xa0", " ")
+
+
 def split_line(text: str, number: int, of_file: Writer) -> Iterator[Line]:
     """The parts of a line, one for each process that wrote to it. `of_file` is what the file's name says."""
-    text, writer, time = _ESCAPES.sub("", text).replace("\xa0", " "), of_file, None
+    text, writer, time = plain(text), of_file, None
     for _ in range(MAX_WRITERS_ON_A_LINE):
         prefixes = _PREFIXES.match(text)
         assert prefixes is not None

@@ -46,7 +46,7 @@ def read_files(paths: list[Path]) -> Analysis | None:
     if consoles:  # A rank's own file counts even if it is empty, since its silence is evidence.
         consoles = [log for log in logs if log.is_console or (log.is_of_one_rank and not log.is_kernel)]
     found, notes = judge_console(consoles) if consoles else ([], [])
-    faults, kernel_notes = judge_kernel(kernels)
+    faults, kernel_notes = judge_kernel(kernels, [log.failed_at for log in consoles if log.failed_at and found])
     if consoles and not found and not notes:
         notes = ["No rank's error, timeout or exit is in the log. If the job hangs now, run `rankwatch attach` on it."]
     read = [_amount(kind, own) for kind, own in (("console log", consoles), ("kernel log", kernels)) if own]
