@@ -115,3 +115,10 @@ def test_a_damaged_trace_gives_what_it_has(tmp_path):
     (tmp_path / "t.json").write_text('{"traceEvents": []}')
     with pytest.raises(InputError, match="no events"):
         analyze(tmp_path)
+
+
+def test_a_trace_beside_its_unpacked_copy_counts_once(tmp_path):
+    content = trace(0, [("kernel", "ncclDevKernel_AllReduce", 0, 1000)]).encode()
+    (tmp_path / "rank0.json").write_bytes(content)
+    (tmp_path / "rank0.json.gz").write_bytes(gzip.compress(content))
+    assert [each.communication_seconds for each in analyze(tmp_path).ranks] == [pytest.approx(0.001)]

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from rankwatch.agent.collectors import stacks
@@ -100,7 +101,9 @@ def observe(job: FoundJob, seconds: float) -> SeenJob:
             time.sleep(LOOK_EVERY_SECONDS / 2)
         judged = JUDGED_SHARE * (time.monotonic() - started_at)
         if not is_healthy:
-            ranks = [watch.with_inner_line(watch.summary(judged)) for watch in watches]
+            # All at once, since a file server that hangs blocks every rank, and each may take `WORKERS_SECONDS`.
+            with ThreadPoolExecutor(len(watches) or 1) as pool:
+                ranks = list(pool.map(lambda watch: watch.with_inner_line(watch.summary(judged)), watches))
     finally:
         done.set()
     if ras.ident is not None and not is_healthy:

@@ -19,10 +19,8 @@ T = TypeVar("T")
 GRACE_SECONDS = 2.0  # After a test's timeout, how long its rank has to report that.
 PLANNING_SECONDS = 5.0  # If the rank that is planning takes longer, another takes over.
 FAREWELL_SECONDS = 3.0
-MIN_POLL_SECONDS, POLLS_PER_SECOND = (
-    0.05,
-    10_000,
-)  # The second is for all ranks together, and the store serves it easily.
+MIN_POLL_SECONDS = 0.05
+POLLS_PER_SECOND = 10_000  # By all ranks together. The store serves that easily.
 
 _decode_results = msgspec.json.Decoder(Result).decode_lines
 

@@ -58,7 +58,10 @@ def recognizes(start: str) -> bool:
 def read_files(paths: list[Path]) -> Analysis:
     timelines: list[Timeline] = []
     problems, cut = [], 0
+    given = set(paths)
     for path in paths:
+        if path.suffix == ".gz" and path.with_suffix("") in given:  # Its unpacked copy is read, and counts once.
+            continue
         try:
             trace = _Reader(path).read()
         except InputError as error:
