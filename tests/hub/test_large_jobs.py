@@ -63,6 +63,15 @@ def test_faults_are_named_and_series_are_those_of_nodes_and_culprits(monkeypatch
     assert cluster.run(24)[1:] == [("hang-1", (47,))]
 
 
+def test_the_simulated_agents_send_the_figures_that_real_ones_do():
+    cluster = Cluster()
+    assert cluster.run(20) == []
+    curve = cluster.hub.job.curves.by_name["loss"]
+    assert (curve[-1].step, curve[-1].count) == (20, RANKS)
+    for name in (b"loss", b"gradient_norm", b"collective_bytes_total", b"bus_bandwidth_bytes_per_second"):
+        assert b"\nrankwatch_%s{" % name in cluster.hub.scrape()
+
+
 def test_a_restarted_hub_keeps_a_finding_about_gpus(monkeypatch, tmp_path):
     monkeypatch.setattr("rankwatch.state.job.FULL_SCAN_RANKS_PER_SECOND", RANKS // 8)
     cluster = Cluster()

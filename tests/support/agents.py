@@ -12,9 +12,12 @@ import msgspec
 import numpy as np
 
 from rankwatch.base.frames import Frame
-from rankwatch.schema.checks import Topic
+from rankwatch.schema.checks import LISTED_BATCHES, LISTING_RANKS, Order, Topic, pack_hashes
+from rankwatch.schema.collectives import COLLECTIVES
+from rankwatch.schema.figures import BUILT_IN
 from rankwatch.schema.flight import Call, Flight
 from rankwatch.schema.hardware import GpuRoom, RankMemory
+from rankwatch.schema.network import PARTS, Flow, NetworkReading
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.rank import AllocatorMemory, Group, RankInfo, Setup
 from rankwatch.schema.report import (
@@ -37,7 +40,7 @@ from rankwatch.schema.requests import (
     SampleStacks,
     StackSamples,
 )
-from rankwatch.schema.slot import Column
+from rankwatch.schema.slot import RECORD_NAMES, Column
 from rankwatch.schema.stack_request import RankSnapshot, SelfReport, StackGroup
 from rankwatch.state.window import column
 
@@ -45,18 +48,24 @@ GIB, GPUS = 2**30, 8
 SECONDS = {Phase.DATA: 0.02, Phase.FORWARD: 0.28, Phase.BACKWARD: 0.55, Phase.OPTIMIZER: 0.05}
 NETWORK_SECONDS = 0.1  # With the phases, a step is one second.
 ROUND_RANKS_PER_SECOND, WEIGHTS_IN_A_ROUND = 256, 16  # As in the probe.
+FIGURE_RANK_STEPS_PER_SECOND, STEPS_PER_FIGURE_STRIDE = 4096, 16  # So are these.
+GRADIENT_BYTES = 2 * GIB  # Reduced in each step.
 STACK_REQUEST_SECONDS = 1.0  # Eight dumps by py-spy, and the ranks' own accounts.
 CULPRIT_LINE, VICTIM_LINE = Frame("/src/loader.py", 88, "read_shard"), Frame("/src/train.py", 140, "main")
 TORCH_FRAMES = tuple(Frame("/lib/site-packages/torch/nn/modules/module.py", line, "_call_impl") for line in range(30))
-NO_HARDWARE = {"gpus": (), "links": (), "omits_hardware": True}
+NO_HARDWARE = {"gpus": (), "links": (), "network": None, "omits_hardware": True}
 
 _decode_reply = msgspec.msgpack.Decoder(Reply).decode
 
 
 class Training:
-    """The job's steps. Set `slow` to a rank to add 30% to its work, and `stuck` to a rank to hang the job."""
+    """The job's steps. Set `slow` to a rank to add 30% to its work, and `stuck` to a rank to hang the job.
 
-    def __init__(self, ranks):
+    A `bare` job reports no loss, gradient norm, bytes of collectives, connections or samples.
+    """
+
+    def __init__(self, ranks, bare=False):
+        self.bare = bare
         self.ranks, self.step, self.step_at = ranks, 0, time.monotonic()
         self.slow = self.stuck = None
         self.totals = {0: np.zeros((ranks, Column.SIZE))}  # Of the last steps.
@@ -74,7 +83,14 @@ class Training:
         change[:, column(Phase.WAIT)] = change[:, Column.SECONDS] - own
         change[:, Column.HOST_BOUND] = change[:, column(Phase.DATA)]  # The device starves for it.
         change[:, [Column.STEP, Column.TIMED_STEPS, Column.SAMPLES, Column.TOKENS]] = 1, 1, 8, 8 * 4096
+        if not self.bare:
+            change[:, RECORD_NAMES.index("gradient_bus_bytes")] = 2 * GRADIENT_BYTES
         return change
+
+    def has_figures(self, step):
+        """Whether the ranks read the loss in this step. A large job reads fewer steps as it goes on."""
+        most = min(2 * self.ranks / FIGURE_RANK_STEPS_PER_SECOND - 1e-9, step / STEPS_PER_FIGURE_STRIDE)
+        return step % (1 << int(math.log2(max(most, 1)))) == 0
 
     def end_step(self, change, now):
         self.totals[self.step + 1] = self.totals[self.step] + change
@@ -103,6 +119,7 @@ class Agent:
             gpus=tuple(map(_gpu, numbers)),
             memory=NodeMemory(1500 * GIB, 2000 * GIB, 900 * GIB, 1000 * GIB),
             links=tuple(_link(f"mlx5_{index}") for index in range(GPUS)),
+            network=None if training.bare or training.ranks == GPUS else _network(number, training.ranks // GPUS),
             has_console=number == 0,
         )
         self._report = msgspec.to_builtins(report)
@@ -122,6 +139,8 @@ class Agent:
             rank["records"] = [_record(totals[step][index], step) for step in steps]
             rank["newest"] = _record(totals[job.step][index], job.step) if job.step and not steps else None
             rank["checks"] = [check for step in rounds for check in _round(step, rank["rank"])]
+        if not job.bare:
+            self._add_figures(steps, now)
         self._report["answers"] = [self._answer(request) for request, at in self._requests.values() if now >= at]
         self._omits_hardware = now < self._hardware_at
         return msgspec.msgpack.encode(self._report | (NO_HARDWARE if self._omits_hardware else {}))
@@ -152,6 +171,20 @@ class Agent:
                 await asyncio.sleep(min(sent_at + reply.report_seconds, answer_at) - now)
         finally:
             writer.close()
+
+    def _add_figures(self, steps, now):
+        job = self.training
+        figures = _figures(job.step) if job.step else None
+        moved = [job.step * GRADIENT_BYTES * (name == "all_reduce") for name in COLLECTIVES] if job.step else ()
+        for rank in self._report["ranks"]:
+            rank["figures"], rank["collective_bytes"] = figures, moved
+            if rank["rank"] < LISTING_RANKS:
+                rank["checks"] += [_listing(step, rank["rank"]) for step in steps if step <= LISTED_BATCHES]
+        self._report["points"] = [
+            (name, step, max(now - job.step_at, 0.0) + job.step - step, value, 0.9 * value, 1.1 * value, GPUS)
+            for step in filter(job.has_figures, steps)
+            for name, value in _figures(step).items()
+        ]
 
     def _answer(self, request):
         if isinstance(request, SampleStacks):
@@ -237,6 +270,29 @@ def _link(name):
     return Link(
         name=name, sent_bytes=2**48, received_bytes=2**48, errors=0, speed_bytes_per_second=5e10, bytes_per_second=2e10
     )
+
+
+def _network(number, nodes):
+    """The collectives go over InfiniBand, so the connections to the node's neighbours carry only heartbeats."""
+
+    def address(node):
+        return f"10.0.{node % nodes // 256}.{node % nodes % 256}"
+
+    flows = tuple(
+        Flow(address=peer, bytes_per_second=(200.0,) * PARTS, sending_ratios=(0.0,) * PARTS, round_trip_seconds=1e-4)
+        for peer in sorted({address(number - 1), address(number + 1)})
+    )
+    return NetworkReading(addresses=(address(number),), flows=flows)
+
+
+def _figures(step):
+    return dict(zip(BUILT_IN, (2 + 8 / math.sqrt(step), 1 + 1 / step), strict=True))
+
+
+def _listing(step, rank):
+    name = pack_hashes([0, *((step * LISTING_RANKS + rank) * 8 + sample for sample in range(8))])
+    values = 0.0, float(Order.RANDOM_EPOCHS), float(step % 4), 4.0, 1.0
+    return {"topic": Topic.SAMPLES, "step": step, "group": 7, "key": step, "values": values, "name": name}
 
 
 def _record(totals, step):

@@ -35,7 +35,7 @@ class ScriptedJob:
     """A job whose steps take about a second. Each agent reports, and the hub ticks, twice a second."""
 
     def __init__(self, ranks=GPUS, **settings):
-        self.now, self.training = 1000.0, Training(ranks)
+        self.now, self.training = 1000.0, Training(ranks, bare=True)
         self.training.step_at = self.now
         self.agents = [Agent(self.training, number) for number in range(ranks // GPUS)]
         self.edit_node = self.edit_rank = lambda report: report  # Scenarios replace these to plant a fault.

@@ -136,7 +136,7 @@ def test_a_last_step_that_only_the_victims_ended_is_charted_before_the_hang(job,
 
 def test_a_hang_that_a_restart_ended_is_charted_at_zero(job, tmp_path):
     job.hang(40).run(3, training=False)
-    job.training = Training(GPUS)
+    job.training = Training(GPUS, bare=True)
     job.training.step_at, job.agents = job.now, [Agent(job.training, 0)]
     job.edit_rank = lambda rank: replace(rank, pid=rank.pid + 100, process_age_seconds=job.now - began_at)
     began_at = job.now
