@@ -55,7 +55,10 @@ def find_origin(start: Start, earlier: Sequence[Earlier]) -> tuple[Origin | None
     )
     if found is None and (origin := next(_by_count(count, earlier), None)):
         return origin, None
-    if found := found or best(has_file(lambda file: file.name), has_file(lambda file: file.size_bytes)):
+    # A pretrained model of the same architecture has the same size. It gives other weights, and no optimizer state.
+    may_be_pretrained = bool(start.weights) and _is_as_empty(start, beginning)
+    by_size = [] if may_be_pretrained else [has_file(lambda file: file.size_bytes)]
+    if found := found or best(has_file(lambda file: file.name), *by_size):
         return found
     loaded_nothing_new = len(files) == 0 and start.model_loads <= beginning.model_loads
     is_fresh = not count and (is_initial or (loaded_nothing_new and _is_as_empty(start, beginning)))

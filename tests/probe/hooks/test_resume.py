@@ -1,11 +1,14 @@
 """Two attempts of a real training loop: the second's checkpoint is found, and a bad resume gets its cause."""
 
 import gc
+import os
 import pickle
+import shutil
 import threading
 import weakref
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from itertools import count
 
@@ -187,6 +190,39 @@ def test_a_rate_that_was_lowered_on_purpose_is_no_finding(script):
     first, second = script().train(35, save_after=(30,)), script().load()
     second.scheduler.base_lrs[0] = second.optimizer.param_groups[0]["lr"] = 0.005
     assert judge(first, second.train(4)) == (30, [])
+
+
+def test_a_decay_that_passes_the_rates_of_the_warm_up_is_no_finding(script):
+    def decaying():
+        own = script()
+        own.scheduler.lr_lambdas[0] = lambda step: min((step + 1) / 15, (38 - step) / 40)
+        return own
+
+    first = decaying().train(30, save_after=(30,))  # As on preemption, so no step after the save was seen.
+    assert judge(first, decaying().load().train(4), steps=30) == (30, [])
+
+
+@pytest.mark.parametrize("seeds", [(1, 2), (1, 1)], ids=["another model", "the same model, downloaded again"])
+def test_a_pretrained_model_as_large_as_the_checkpoint_is_not_the_checkpoint(script, tmp_path, seeds):
+    def fine_tune(name, seed, steps):
+        torch.manual_seed(seed)
+        (path := tmp_path / name / "model.safetensors").parent.mkdir()
+        save_file(torch.nn.Sequential(torch.nn.Linear(4, 64), torch.nn.Linear(64, 4)).state_dict(), path)
+        own = script(form="safetensors")
+        own.model.load_state_dict(load_file(path))
+        return own.train(steps, save_after=(10,))
+
+    first, second = fine_tune("one", seeds[0], 12), fine_tune("other", seeds[1], 4)
+    assert second.start.files[0].size_bytes == first.checkpoints[0].files[0].size_bytes
+    assert judge(first, second) == (Origin() if seeds[0] == seeds[1] else None)
+
+
+def test_a_copy_of_the_checkpoint_is_known_by_its_size_if_it_restored_the_optimizer(script, tmp_path):
+    kind = partial(torch.optim.SGD, momentum=0.9)  # It keeps no count of steps.
+    first, second = script(kind=kind).train(12, save_after=(10,)), script(kind=kind)
+    second.path = shutil.copytree(second.path, tmp_path / "copy", copy_function=shutil.copy)
+    os.utime(second.path / "state", (0, 0))
+    assert judge(first, second.load(ALL - {"model"}).train(4)) == (10, ["loss"])
 
 
 @pytest.mark.parametrize("seed", [0, 1])

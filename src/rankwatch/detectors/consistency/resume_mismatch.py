@@ -78,11 +78,13 @@ def _learning_rate(resumption: Resumption) -> str | None:
             (min(saved.rates) - slack) * (1 - OTHER_RATE_RATIO),
             (max(saved.rates) + slack) * (1 + OTHER_RATE_RATIO),
         )
+        before, last = (now.rates[0], *now.rates)[-2:]
+        if first and first[-1] > first[0] and last < before:  # Near its end, a decay passes the warm-up's rates.
+            continue
         # An optimizer's state holds its rate. So with a new scheduler, only the second step shows the fault.
         for rate in (rate for rate in now.rates if not low <= rate <= high):
             if first and min(first) * (1 - SAME_RATE_RATIO) <= rate <= max(first) * (1 + SAME_RATE_RATIO):
                 return f"the learning rate is back at {rate:.3g}, as when training began, and was {saved.rates[0]:.3g}"
-        before, last = (now.rates[0], *now.rates)[-2:]
         if WARM_UP_GROWTH * before < last < WARM_UP_RATIO * low:
             return f"the learning rate is warming up again from {before:.3g}, and was {saved.rates[0]:.3g}"
     return None
