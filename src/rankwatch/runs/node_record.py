@@ -37,6 +37,8 @@ def blamed_nodes(finding: Finding, nodes: int, world_size: int) -> tuple[str, ..
         # Rank 0 is the one that logs. If its neighbours on the node keep up, that is what it is slow at.
         is_logging = finding.ranks == (0,) and finding.phase is Phase.OTHER and world_size > nodes
         return () if is_logging or finding.cause in _CODE_CAUSES else finding.nodes
+    if finding.cause == "oom":  # Under Kubernetes that is a `node_lost`, since the agent is killed too.
+        return ()
     is_signalled = finding.kind is Kind.RANK_LOST and finding.cause == "signal" and nodes > 1
     is_killed = is_signalled and finding.evidence.get("signal") in (signal.SIGKILL, signal.SIGBUS)
     return finding.nodes if _is_hardware(finding) or is_killed else ()

@@ -181,6 +181,7 @@ def suspects(runs):
         ({"kind": Kind.RANK_LOST, "cause": "signal", "evidence": {"signal": 11}}, False),
         ({"kind": Kind.RANK_LOST, "cause": "exception", "evidence": {"error": "ValueError: bad"}}, False),
         ({"kind": Kind.RANK_LOST, "evidence": {"error": "torch.OutOfMemoryError: CUDA out of memory"}}, False),
+        ({"kind": Kind.NODE_LOST, "cause": "oom"}, False),
         ({"kind": Kind.HANG, "cause": "blocked"}, False),
         ({"kind": Kind.LR_MISMATCH}, False),
         ({"kind": Kind.MEMORY_LEAK}, False),
