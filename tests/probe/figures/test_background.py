@@ -134,6 +134,23 @@ def test_a_tracker_that_is_down_is_named_once_and_later_gets_what_it_missed(cont
     assert capfd.readouterr().err.count("can't write to mlflow (ConnectionError: refused)") == 1
 
 
+def test_figures_go_on_after_a_restart_has_set_the_step_back(context, tracker):
+    tracker.run = "run-1"
+    for count, step in enumerate((500, 3, 4), 1):  # The first was left by the attempt before.
+        context.folder.write(TRACKER_FILE, json.dumps({"step": step}).encode())
+        wait_for(lambda count=count: len(tracker.got) == count, "an update")
+    assert [update.step for _, update in tracker.got] == [500, 3, 4]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_that_ends_a_run_does_not_wait_for_its_parents_thread(tracker):
+    if not (child := os.fork()):
+        threading.Condition.wait_for = lambda *_: os._exit(1)
+        tracker.feed.flush()
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+
+
 def test_a_tracker_that_never_answers_does_not_keep_the_rank(context, tracker, monkeypatch):
     monkeypatch.setattr(feed, "LAST_SECONDS", 0.05)
     context.folder.write(TRACKER_FILE, b'{"step": 5}')

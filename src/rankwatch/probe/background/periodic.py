@@ -19,6 +19,8 @@ class Periodic:
 
     def run_now(self, timeout_seconds: float) -> None:
         """Begin a round, and wait for its end. Time that a slow round has taken already counts towards the timeout."""
+        if not self.thread.is_alive():  # A forked child has no such thread, and may have inherited its lock held.
+            return
         with self._changed:
             self._wanted = wanted = self._begun + 1
             self._changed.notify_all()

@@ -67,7 +67,7 @@ class Feed:
             self._context.slot.live[FIGURES_AT + FigureArea.TRACKED] = 1  # The agent then asks the hub for updates.
             update, sent = self._latest(), self._sent
             findings = {key: text for key, text in update.findings.items() if sent.findings.get(key) != text}
-            if findings or update.step > sent.step:
+            if findings or update.step not in (0, sent.step):  # The step falls when torchrun restarts the ranks.
                 self._tracker.send(run, Update(update.step, update.numbers, findings))
                 self._sent, self._has_failed = update, False
         except Exception as error:
