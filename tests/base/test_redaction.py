@@ -15,6 +15,9 @@ SECRET = "s3cr3tValue9"
         "--hf-token={}",
         "--wandb_api_key {}",
         "--apiKey {}",
+        "--api-key-prod {}",
+        "HF_TOKEN_WRITE={}",
+        "--token2 {}",
         "--password '{} and more'",
         "'--password=two {}'",
         "-password -{}",
@@ -50,7 +53,8 @@ def test_the_value_of_a_secret_variable_is_hidden_wherever_it_is():
 def test_ordinary_arguments_stay_as_they_were_typed():
     line = (
         "train.py --max-tokens 512 --tokenizer gpt2 --key-dim 64 --pad_token_id 0 --use-auth-token --lr=3e-4 "
-        "--keyword 'a b' --json-keys text --passes 3 --data s3://bucket/task-shards-of-the-pile-0001 --author ada"
+        "--keyword 'a b' --json-keys text --passes 3 --data s3://bucket/task-shards-of-the-pile-0001 --author ada "
+        "--api-key-file keys/ada"
     )
     assert safe_command(shlex.split(line)) == line
 

@@ -16,8 +16,9 @@ MAX_COMMAND_CHARACTERS = 8000  # Megatron's longest command lines are about half
 # The patterns are compiled on first use, since only one process on a node needs them.
 _SECRET_NAME = (
     r"(secrets?|password|passwd|passphrase|credentials?|apikey|authorization|bearer|webhook)(_|$)"
-    r"|(token|(^|_)(key|keys|pass|pwd|pw|auth|pat|dsn|cookie|sig|signature|sas))(_id|_value)?$"
+    r"|(token|(^|_)(key|keys|pass|pwd|pw|auth|pat|dsn|cookie|sig|signature|sas))(_id|_value|_?\d+)?$"
     r"|(api|access|private|account|secret)key$|connection_string$"
+    r"|(^|_)(api|access|private|auth|hf|hub)_(key|token)_(?!file$|path$)"  # As in HF_TOKEN_WRITE.
 )
 # These end like a secret's name, but are about a tokenizer or a dataset.
 _HARMLESS_NAME = r"(^|_)((pad|eos|bos|unk|sep|cls|mask|per|stop)_token(_id)?|(text|label|input|sort|json)_keys?)$"
