@@ -112,7 +112,7 @@ def main():
     parser.add_argument("--rows", nargs="+", choices=known, default=known, help="the rows to measure (default: all)")
     parser.add_argument("--launches", type=int, default=3, help="each figure is the median of this many (default: 3)")
     parser.add_argument("--seconds", type=float, default=3, help="how long a launch's jobs take turns (default: 3)")
-    parser.add_argument("--cpu-seconds", type=float, default=40, help="how long the row cpu is measured (default: 40)")
+    parser.add_argument("--cpu-seconds", type=float, default=30, help="how long the row cpu is measured (default: 30)")
     options = parser.parse_args()
     if min(options.launches, options.seconds, options.cpu_seconds) < 1:
         parser.error("--launches, --seconds and --cpu-seconds must be at least 1")

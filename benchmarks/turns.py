@@ -1,5 +1,6 @@
 """Launches one job under several tools, which take turns at bursts of steps so that all meet the same noise."""
 
+import math
 import os
 import select
 import sys
@@ -15,7 +16,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 from support.jobs import Jobs, free_port
 
 SCRIPT = Path(__file__).with_name("overhead_job.py")
-WARM_UP_STEPS = 16  # DDP has rebuilt its buckets by then, and the compiler has finished.
+FIRST_STEPS = 6  # DDP has rebuilt its buckets by then, and the compiler has finished.
+# The probe hashes a job's first 512 batches at most, which is no part of a long run's cost. Beside a longer step that
+# costs too little to wait for.
+WARM_UP_STEPS, WARM_UP_SECONDS = 600, 2.0
 POLL_SECONDS = 0.5
 
 
@@ -76,11 +80,17 @@ class Trainer:
 
 def take_turns(trainers, seconds, burst_seconds):
     """Each trainer's bursts over about this many seconds. Every other round goes in reverse order."""
-    for trainer in trainers:
-        trainer.order(WARM_UP_STEPS)
-    for trainer in trainers:
-        trainer.answer()
-    steps = max(round(burst_seconds / min(trainer.run(WARM_UP_STEPS // 4).wall for trainer in trainers)), 1)
+
+    def run_all(steps):
+        for trainer in trainers:
+            trainer.order(steps)
+        for trainer in trainers:
+            trainer.answer()
+
+    run_all(FIRST_STEPS)
+    step_seconds = min(trainer.run(1).wall for trainer in trainers * 3)
+    run_all(min(math.ceil(WARM_UP_SECONDS / step_seconds), WARM_UP_STEPS))
+    steps = math.ceil(burst_seconds / step_seconds)
     bursts, order, end = {trainer: [] for trainer in trainers}, list(trainers), time.monotonic() + seconds
     while True:
         for trainer in order:
