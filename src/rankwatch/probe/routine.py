@@ -35,9 +35,8 @@ from rankwatch.probe.traffic import SETTLING_PASSES, Gradients
 from rankwatch.schema.phases import OPERATIONS
 from rankwatch.schema.slot import Live
 
-# A step goes through the hooks anyway, for the chores that follow it, at intervals of one to two of these. If steps
-# slow down suddenly, it is after four.
-FULL_STEP_SECONDS = 0.125
+# A step goes through the hooks anyway, for the chores that follow it, at intervals of one to two of these.
+FULL_STEP_SECONDS = 0.25
 _REDUCTION = OPERATIONS.index("gradient reduction")
 
 Function = Callable[..., Any]
@@ -92,7 +91,7 @@ class Routine:
         due = [timeline.check_at, timeline.figures_at, timeline.review_at, timeline.wake_at]
         due += [next_step() for next_step in context.full_steps]
         self._full_step = min(next_multiple(step, stride_for(FULL_STEP_SECONDS, step_seconds)), *due)
-        self._deadline = clock.at + 4 * FULL_STEP_SECONDS
+        self._deadline = clock.at + 2 * FULL_STEP_SECONDS
         self._timeline, self._clock, self._batches = timeline, clock, batches
         self._optimizer, self._updates, self._read_rates = ref(optimizer), updates, read_rates
         self._inputs, self._traffic, self._groups = context.inputs, context.traffic, context.groups

@@ -1,5 +1,6 @@
 """The loss, the gradient norm and logged values, as the agent reads them from the slot."""
 
+import gc
 import math
 import threading
 
@@ -260,6 +261,7 @@ def test_a_value_keeps_its_step_in_a_long_run_of_equal_short_steps(script):
 
 
 def test_an_evaluation_before_training_does_not_hide_the_first_losses(watched):
+    gc.collect()  # An optimizer that an earlier test left behind would make this a training job from the start.
     model = torch.nn.Linear(2, 1)
     with torch.no_grad():
         for batch in DataLoader(torch.ones(100, 2)):

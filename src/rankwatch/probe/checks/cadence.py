@@ -7,6 +7,8 @@ at its multiples. All ranks then check at the multiples of the largest of those 
 from collections import deque
 from statistics import median_low
 
+from rankwatch.probe.timing.strides import next_multiple, stride_for
+
 STEP_SHARE = 0.0007  # The largest share of the time that rounds may take: a third of what all the checks may cost.
 MIN_SECONDS = 0.25  # The shortest time between rounds. The slot's ring of checks is sized for it.
 # The longest time between rounds that their cost can cause. A kernel launch spins while the device's queue is full,
@@ -28,8 +30,5 @@ class Cadence:
         seconds = min(max(median_low(self._costs) / STEP_SHARE, MIN_SECONDS), MAX_SECONDS)
         seconds = max(seconds, world_size / RANKS_PER_SECOND)
         step_seconds = (at - self._at) / (step - self._step)
-        stride = 1
-        while stride * step_seconds < seconds and 2 * stride <= step:
-            stride *= 2
         self._step, self._at = step, at
-        self.due = (step // stride + 1) * stride
+        self.due = next_multiple(step, stride_for(seconds, step_seconds, step))

@@ -63,13 +63,14 @@ class Samples:
         self._kinds: set[tuple[object, ...]] = set()
         self._passes: dict[int, _Pass] = {MODEL_INPUT: _Pass(1)}  # By source.
         self._written = self._listed = self._fetched = self._opened_at_step = 0
-        self._settled_at = 0.0
+        self._quick, self._listed_at = 0, 0.0
         self._unwritten: list[tuple[int, int, tuple[int, ...], int, _Rows]] = []
         self._producers: int | None = None
         self._last_input: Callable[[], object] = lambda: None
 
     def open(self) -> None:
         self.is_open, self._listed, self._fetched, self._opened_at_step = True, 0, 0, self._timeline.steps
+        self._quick = 0
 
     def close(self) -> None:
         self.is_open = False
@@ -146,9 +147,9 @@ class Samples:
     def _count_batch(self) -> None:
         self._listed += 1
         at = self._timeline.clock.at
-        if self._listed == SETTLED_BATCHES:
-            self._settled_at = at
-        is_quick = at - self._settled_at < MIN_BATCH_SECONDS * (QUICK_BATCHES - SETTLED_BATCHES)
+        self._quick += at - self._listed_at < MIN_BATCH_SECONDS
+        self._listed_at = at
+        is_quick = 2 * self._quick > self._listed  # Most of them are, whatever pauses came between.
         if self._listed >= LISTED_BATCHES or (self._listed == QUICK_BATCHES and is_quick):
             self.close()
         elif len(self._unwritten) >= MAX_UNWRITTEN:

@@ -37,10 +37,7 @@ FIRST_SEARCH_EVENTS, SEARCH_EVENTS = 100_000, 2_000_000
 STACK_WALK_EVENTS = 100  # What it costs to walk the stack.
 MAX_MISSES = 3  # Searches that find no model, or steps that don't call it. Each search waits 4 times longer.
 MIN_STEP_SECONDS = 0.005  # Following costs some tens of microseconds a step, which is over 1% of a shorter one.
-REVIEW_STEPS, REVIEW_SECONDS = (
-    8,
-    0.125,
-)  # Whether to follow a job that isn't is decided again after the longer of these.
+REVIEW_STEPS, REVIEW_SECONDS = 8, 0.25  # The least time between looks at whether to begin following a job.
 PREPARING_SHARE = 0.1  # Follow a job with a `DataLoader` if this much of a step lies between the fetch and the model.
 
 _MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
