@@ -20,6 +20,7 @@ _TRAINS = re.compile(r"^(backward|step|train_step|training_step|zero_grad)$")
 # Clients are full of loops of their own, over addresses, headers and pools. Those say nothing of their caller.
 _CLIENT = re.compile(r"-packages/(urllib3|requests|httpx|httpcore|h11|aiohttp|anyio|botocore|grpc|redis|zmq)/")
 _NO_FAILURES = {"StopIteration", "StopAsyncIteration", "KeyboardInterrupt"}
+_COUNTERS = {"range", "count", "repeat", "cycle"}
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
@@ -110,10 +111,10 @@ def _describe(loop: ast.For | ast.AsyncFor | ast.While) -> _Loop:
     if isinstance(loop, ast.While) and not handlers and all(map(_only_checks, loop.body)):
         return _Loop(loop.lineno, loop.end_lineno or loop.lineno, retries=True, polls=True)
     repeats &= not any(map(_TRAINS.match, calls))
-    catches = any(_goes_on(handler) for handler in handlers)
+    catches = any(map(_goes_on, handlers)) or any(map(_suppresses, own))
     pauses = any(map(_PAUSES.search, calls))
     # Without a pause, only a loop that visibly ends on success is taken to retry.
-    retries = repeats and catches and (pauses or leaves or _awaits_result(loop))
+    retries = repeats and catches and (pauses or leaves or _awaits_result(loop)) and not _takes_items(loop)
     can_end = leaves or not (isinstance(loop, ast.While) and isinstance(loop.test, ast.Constant))
     return _Loop(loop.lineno, loop.end_lineno or loop.lineno, retries, repeats and pauses, can_end)
 
@@ -131,6 +132,20 @@ def _goes_on(handler: ast.ExceptHandler) -> bool:
     return _name(handler.type) not in _NO_FAILURES and not isinstance(
         handler.body[-1], ast.Raise | ast.Return | ast.Break
     )
+
+
+def _suppresses(node: ast.AST) -> bool:
+    """Whether this is a call of `contextlib.suppress` for a failure."""
+    if not isinstance(node, ast.Call) or _name(node.func) != "suppress":
+        return False
+    return not _NO_FAILURES.issuperset(map(_name, node.args))
+
+
+def _takes_items(loop: ast.For | ast.AsyncFor | ast.While) -> bool:
+    """Whether a loop goes through items and leaves only on a condition, as one that stops at a limit does."""
+    if isinstance(loop, ast.While) or (isinstance(loop.iter, ast.Call) and _name(loop.iter.func) in _COUNTERS):
+        return False
+    return not any(map(_leaves, _inside(loop, (*_SCOPES, *_LOOPS, ast.If, ast.ExceptHandler))))
 
 
 def _awaits_result(loop: ast.AST) -> bool:

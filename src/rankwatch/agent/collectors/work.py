@@ -16,7 +16,7 @@ from rankwatch.agent.collectors import stacks
 from rankwatch.agent.collectors.blocking import Blocking, Call, ThreadUse, blocking_of, use_of
 from rankwatch.agent.collectors.peers import PeerFinder, ProcessScan
 from rankwatch.agent.collectors.processes import ProcessWatch
-from rankwatch.agent.collectors.retries import retry_of
+from rankwatch.agent.collectors.retries import is_in_short_loop, retry_of
 from rankwatch.agent.collectors.sockets import open_files
 from rankwatch.agent.collectors.traffic import moved_bytes
 from rankwatch.base.frames import Frame, TrainingLoop, users_frame
@@ -31,6 +31,7 @@ MIN_STACKS_SEEN = 3  # Distinct stacks that show progress. A polling loop often 
 RECENT_SECONDS = 1.5  # A server is judged on at least this much of the latest looks, so that its stopping shows soon.
 MAX_WORKERS_READ = 4  # Running loader workers whose stacks are read in one look.
 STACK_MOVES = "its stack is moving"
+_SERVES = "/socketserver.py"
 
 Frames = tuple[Frame, ...]
 
@@ -170,16 +171,27 @@ def _sign_of_server(looks: Sequence[Look], *, retries: bool) -> str | None:
 
 
 def _sign_of_thread(looks: Sequence[Look]) -> str | None:
-    """A busy thread whose stack moves, while the training thread waits on a future, a queue or an event."""
+    """A busy thread that gets on with its work, while the training thread waits on a future, a queue or an event.
+
+    While the training thread reads a socket, a thread counts if it is serving a request.
+    """
     last = looks[-1]
-    if not last.frames or not last.frames[0].file.endswith("/threading.py"):
-        return None
+    awaits_thread = bool(last.frames) and last.frames[0].file.endswith("/threading.py")
     for thread, (stack, cpu_seconds) in last.helpers.items():
+        if not (awaits_thread or (last.reading and any(each.file.endswith(_SERVES) for each in stack.frames))):
+            continue
         seen = [look for look in looks if thread in look.helpers]
         busy = cpu_seconds - seen[0].helpers[thread][1] >= MIN_BUSY_SHARE * (last.at - seen[0].at)
-        if busy and count_stacks((look.helpers[thread][0].frames for look in seen), busy=True) >= MIN_STACKS_SEEN:
+        if busy and _gets_on([look.helpers[thread][0].frames for look in seen]):
             return f"its thread {stack.thread or thread} is busy"
     return None
+
+
+def _gets_on(samples: Sequence[Frames]) -> bool:
+    """Whether a busy thread's stack moves, or is in a loop that can end and is too short for it to be seen moving."""
+    if count_stacks(samples, busy=True) >= MIN_STACKS_SEEN:
+        return True
+    return len(samples) > 1 and all(own and is_in_short_loop(own[0]) and not retry_of(own) for own in samples)
 
 
 def _running_workers(pids: list[int]) -> tuple[Frames, ...]:
