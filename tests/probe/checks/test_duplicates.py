@@ -3,6 +3,7 @@
 import queue
 import threading
 from itertools import count, islice
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from support.fake_ranks import WIDTH, ddp, net, sgd
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, get_worker_info
 
 from rankwatch.probe.checks import reuse, samples
+from rankwatch.probe.checks.loaders import Loader
 from rankwatch.schema.checks import Topic
 from rankwatch.state import sample_copies
 
@@ -205,6 +207,18 @@ def test_one_batch_in_a_job_of_one_process(run):
 )
 def test_batches_that_are_rightly_used_again(run, batches_of):
     assert verdicts(run(fed(batches_of))) == []
+
+
+@pytest.mark.parametrize(("batches", "steps", "found"), [(4, 200, False), (1, 28, True)])
+def test_a_loop_with_three_passes_for_each_batch_and_a_round_in_every_eighth_step(batches, steps, found):
+    symptoms, outbox = mock.Mock(), mock.Mock(fetch=lambda tensors, then: then([each.clone() for each in tensors]))
+    check = reuse.Reuse(outbox, symptoms, lambda: None)
+    for step in range(1, steps):
+        check.passes = check.passes if step % 8 else 2
+        for batch in (DATA.split(8)[step % batches], None, None):
+            if check.passes > 0:
+                check.see(step, batch, [], Loader(), 1)
+    assert symptoms.add.called == found
 
 
 def test_the_hooks_are_asked_for_batches_only_at_the_start_and_in_rounds(watch):

@@ -115,12 +115,12 @@ def test_only_optimizers_that_are_in_use_count(run, monkeypatch, ranks, retired,
 # Skipped steps
 
 
-def overflowing(is_bad, *, fused=False, scaler_of=None, passes=1):
+def overflowing(is_bad, *, fused=False, scaler_of=None, passes=1, scale=64.0):
     """The loss is always finite. In a bad step, its gradient isn't."""
 
     def script(rank):
         model, batches = net(), iter(rank.batches(STEPS * passes))
-        optimizer, kept = torch.optim.Adam(model.parameters(), fused=fused), torch.amp.GradScaler("cpu")
+        optimizer, kept = torch.optim.Adam(model.parameters(), fused=fused), torch.amp.GradScaler("cpu", scale)
         for step in range(1, STEPS + 1):
             scaler = scaler_of(kept) if scaler_of else None
             optimizer.zero_grad()
@@ -165,6 +165,10 @@ def test_a_scaler_that_is_built_anew_in_each_step_is_told_so(run):
 @pytest.mark.parametrize("options", [{"scaler_of": kept}, {"scaler_of": kept, "fused": True}, {}, {"passes": 12}])
 def test_a_few_skips_at_the_start_and_now_and_then(run, options):
     assert causes(run(overflowing(lambda step: step < 7 or step % 4 == 1, **options), ranks=1)) == []
+
+
+def test_a_scaler_that_begins_far_too_high_may_skip_until_it_has_found_its_scale(run):
+    assert causes(run(overflowing(lambda step: step < 20, scaler_of=kept, scale=2.0**32), ranks=1)) == []
 
 
 def test_skips_that_end_resolve_the_finding(run):

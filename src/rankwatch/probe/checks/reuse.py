@@ -23,6 +23,8 @@ MIN_STEPS = 100  # Reinforcement learning makes up to about 80 updates on one ba
 MIN_CHANGES = 3  # A batch that was new in this many passes shows that there is more data.
 MIN_BATCHES = 4  # So does a batch that is a view of a tensor with this many batches for each rank.
 MIN_VALUES = 3  # A batch with fewer distinct values is a placeholder or a mask.
+# A loop may make several passes for each batch, as a GAN's does. The loader's next batch is awaited for this many.
+MAX_AWAITED_PASSES = 64
 
 
 @dataclass
@@ -76,13 +78,14 @@ class Reuse:
             run.changes += run.steps == 1
             run.digest, run.since_step, run.last_step, run.steps = whole, step, step, 1
             self._symptoms.remove(key)
+            self.passes = min(self.passes, 2) if run.in_loader else self.passes
             return
         run.steps += step != run.last_step
         run.last_step = step
         if not (has_more or run.changes >= MIN_CHANGES) or not any(map(_holds_data, copies)):
             return
         if run.steps < MIN_STEPS:
-            self.passes = 2
+            self.passes = max(self.passes, MAX_AWAITED_PASSES if run.in_loader else 2)
             self._on_wanted()
         else:
             found = Symptom(

@@ -22,8 +22,9 @@ from rankwatch.probe.guard import Hook
 from rankwatch.probe.timing.timeline import Timeline
 from rankwatch.schema.symptoms import Cause, Symptom
 
-# Skips in a row. A scaler halves its scale at each, so by then any scale that it may have begun with is far below 1.
+# Skips in a row. A scaler halves its scale at each, so by then any usual first scale is far below 1.
 MIN_SKIPS = 64
+MAX_SEARCH_SKIPS = 512  # A scaler whose scale is above 1 and still falling gets this many to find one that fits.
 LOOK_CALLS = 16  # While updates go through, the scaler's verdict is read in one call of this many.
 RETIRED_STEPS = 512  # An optimizer that no scaler has been asked to step for this long is no longer in use.
 MAX_OPTIMIZERS = 16  # Some scripts build an optimizer for each task.
@@ -37,6 +38,7 @@ class _Skips:
     looked_at_step: int = 0
     in_a_row: int = 0
     since_step: int = 0
+    scale: float = 0.0  # At the last look.
 
     def count(self, step: int, *, skipped: bool) -> None:
         self.since_step = self.since_step if self.in_a_row else step
@@ -139,9 +141,10 @@ class SkippedSteps:
     def _judge_scaled(self, key: int, name: str, skips: _Skips, step: int, copies: list[torch.Tensor]) -> None:
         scale, *found = (copy.item() for copy in copies)
         skips.count(step, skipped=any(found))
+        is_searching, skips.scale = 1 < scale < skips.scale and skips.in_a_row < MAX_SEARCH_SKIPS, scale
         if not skips.in_a_row:
             self._symptoms.remove((Cause.SKIPPED_STEPS, key))
-        elif skips.in_a_row < MIN_SKIPS:
+        elif skips.in_a_row < MIN_SKIPS or is_searching:
             skips.look_at = 0
         elif key in self._scaled:
             symptom = _symptom(skips, step, name, scale if math.isfinite(scale) else 0.0)
