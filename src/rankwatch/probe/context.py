@@ -87,6 +87,7 @@ class HookContext:
         self.on_fork: list[Callable[[], object]] = []  # Called in the forked child of a rank, after `reset`.
         self.on_close: list[Callable[[bool], object]] = []  # Called at exit, with whether the rank has failed.
         self.background_tasks: list[Callable[[], object]] = []  # Called about twice a second, on the probe's thread.
+        self.on_section: list[Callable[[object], object]] = []  # Called with its name, before a section begins.
         self.on_device_clock: list[Callable[[DeviceClock], object]] = []  # Called as the GPU's clock takes over.
         # Each gives the number of the next step that a hook must see. Those before it may skip it: see `routine.py`.
         self.full_steps: list[Callable[[], float]] = []

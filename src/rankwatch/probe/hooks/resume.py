@@ -91,6 +91,7 @@ def install(context: HookContext, hook: Hook) -> None:
     )
     context.chores.append(hook.guarded(watch.after_step))
     context.on_close.append(hook.guarded(watch.close))
+    context.on_section.append(hook.guarded(watch.see_section))
     context.on_fork.append(watch.reset)
 
 
@@ -99,7 +100,6 @@ class _Watch:
         self._context, self._hook = context, hook
         self._step_hooks = import_module("torch.optim.optimizer")._global_optimizer_pre_hooks
         self._on_step = hook.guarded(self._before_update)
-        self._sees_sections = False
         self.reset()
 
     def reset(self) -> None:
@@ -183,22 +183,13 @@ class _Watch:
             callers = islice(walk_stack(sys._getframe()), _CALLER_FRAMES)
             if any(frame.f_code.co_name == "_init_optim_state" for frame, _ in callers):
                 return
-            self._watch_sections()
             self._tap.turn_on()
         notes.before_update(optimizer)
 
-    def _watch_sections(self) -> None:
+    def see_section(self, name: object) -> None:
         """Take `rankwatch.section("checkpoint")` for a save, whatever it writes."""
-        calls = self._context.script_calls
-        enter, before_save = calls.enter_section, self._hook.guarded(self.before_save)
-
-        def enter_section(name: object) -> None:
-            if isinstance(name, str) and name == Phase.CHECKPOINT:
-                before_save()
-            enter(name)
-
-        if not self._sees_sections:
-            calls.enter_section, self._sees_sections = enter_section, True
+        if isinstance(name, str) and name == Phase.CHECKPOINT:
+            self.before_save()
 
     def _follow(self) -> None:
         # Inside an optimizer's step, torch may be going through its hooks, and adding one would make it raise.

@@ -45,6 +45,8 @@ class _Sections:
         return [section.name for section in self._open]
 
     def enter(self, name: object) -> None:
+        for on_section in self._context.on_section:
+            on_section(name)
         timeline = self._context.timeline
         if get_ident() != timeline.thread:
             return
