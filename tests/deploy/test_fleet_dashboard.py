@@ -88,7 +88,6 @@ def test_a_node_is_suspect_for_faults_in_several_runs_whoever_ran_them(fleet):
         ({"tag": "team=speech"}, {"llama"}),
         ({"user": "ada", "tag": "team=vision"}, {"vit"}),
     ],
-    ids=str,
 )
 def test_every_query_shows_only_the_chosen_runs(fleet, chosen, runs):
     view = fleet(**chosen)
