@@ -4,7 +4,7 @@ INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 # On every core, unlike pip. Some packages ship files for a newer Python, which is no failure.
 COMPILE := $(BIN)/python -W ignore -m compileall -qq -j0 .venv/lib || true
 
-.PHONY: demo test test-all test-gpu test-torch test-stacks test-trackers lint benchmarks generated
+.PHONY: demo test test-all test-first-half test-second-half test-gpu test-torch test-stacks test-trackers lint benchmarks generated
 
 # `make demo DEMO=advice` runs another scenario of `rankwatch demo`.
 demo: .venv/installed
@@ -13,8 +13,16 @@ demo: .venv/installed
 # Real jobs run afterwards and alone, since a rank that shares its core with other tests really is slow.
 test: JOBS := --core-jobs
 test test-all: .venv/installed-dev
-	$(BIN)/pytest -m "not real_job" --numprocesses=auto --maxprocesses=8 --dist=loadfile $(PYTEST_FLAGS)
+	$(MAKE) --jobs=2 --output-sync --keep-going test-first-half test-second-half
 	$(BIN)/pytest -m real_job --durations=10 $(JOBS) $(PYTEST_FLAGS)
+
+# The other tests run in two halves, one for each core. The halves are fixed, so that the order is the same every time.
+FIRST_HALF := tests/probe tests/planning tests/profiling tests/e2e tests/deploy
+test-first-half:
+	$(BIN)/pytest -m "not real_job" $(FIRST_HALF) $(PYTEST_FLAGS)
+
+test-second-half:
+	$(BIN)/pytest -m "not real_job" $(addprefix --ignore=,$(FIRST_HALF)) $(PYTEST_FLAGS)
 
 test-gpu: .venv/installed-dev
 	$(BIN)/pytest tests/gpu -s

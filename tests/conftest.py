@@ -57,14 +57,6 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if item not in left_out]
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport():
-    """xdist's workers send reports as UTF-8, and some tests log text that has no such form."""
-    report = yield
-    report.sections = [(title, text.encode(errors="backslashreplace").decode()) for title, text in report.sections]
-    return report
-
-
 def pytest_runtest_logreport(report):
     if report.skipped and not report.nodeid.startswith("tests/gpu/"):
         _skipped.append(report.nodeid)

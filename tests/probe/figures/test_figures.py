@@ -1,6 +1,5 @@
 """The loss, the gradient norm and logged values, as the agent reads them from the slot."""
 
-import gc
 import math
 import threading
 
@@ -260,8 +259,10 @@ def test_a_value_keeps_its_step_in_a_long_run_of_equal_short_steps(script):
     assert script.curve("value/before") == script.curve("value/after") == {step: step for step in range(33, 301, 33)}
 
 
-def test_an_evaluation_before_training_does_not_hide_the_first_losses(watched):
-    gc.collect()  # An optimizer that an earlier test left behind would make this a training job from the start.
+def test_an_evaluation_before_training_does_not_hide_the_first_losses(watch, monkeypatch):
+    # An optimizer that an earlier test left behind would make this a training job from the start.
+    monkeypatch.setattr("rankwatch.probe.hooks.inference.was_built", lambda _kind: False)
+    watched = watch()
     model = torch.nn.Linear(2, 1)
     with torch.no_grad():
         for batch in DataLoader(torch.ones(100, 2)):
