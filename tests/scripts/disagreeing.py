@@ -18,7 +18,8 @@ rank = training.join()
 model = DistributedDataParallel(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, WIDTH)))
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
 scaler = torch.amp.GradScaler("cpu", init_scale=2.0**24, growth_interval=10)
-rankwatch.init(ignore="straggler,imbalance,slowdown")  # Its steps are too short to be timed on a busy machine.
+# Its steps are too short to be timed on a busy machine.
+rankwatch.init(ignore="straggler,imbalance,slowdown,work_changed")
 faults, step, overflows = set(), 0, 0
 
 

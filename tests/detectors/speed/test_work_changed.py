@@ -78,3 +78,11 @@ def test_a_slowdown_that_is_open_as_the_work_grows_keeps_its_cost_and_can_end(st
     simulation = job(steps=220).slow(EVERYONE, 0.5, Phase.OTHER, start=60, stop=stop)
     finding = simulation.change_on_purpose("unfreezing", 120).judge().only()
     assert (finding.state, finding.slowdown_ratio) == (state, pytest.approx(1.45, abs=0.1))
+
+
+@pytest.mark.parametrize(("early_passes", "kinds"), [([2, 1, 2, 3, 2], []), ([2] * 5, [Kind.WORK_CHANGED])])
+def test_a_loss_scalers_first_overflows_are_no_change_but_less_accumulation_is(early_passes, kinds):
+    passes = np.concatenate([np.tile(early_passes, 10), np.ones(150)])
+    simulation = job().scale_work(passes, tokens=False)
+    simulation.levels[Column.BACKWARD_PASSES] = passes
+    assert [each.kind for each in simulation.judge().findings] == kinds

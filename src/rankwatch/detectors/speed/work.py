@@ -172,6 +172,10 @@ def _last_jump(series: Floats, side: int, *, is_sampled: bool) -> int:
 
 
 def _is_work(step_times: StepTimes, change: WorkChange, before: slice, after: slice) -> bool:
+    if change.measure is Measure.MICRO_BATCHES and change.ratio < 1:
+        # While a loss scaler finds its scale, some steps have extra passes. Those without a skipped update stay alike.
+        passes = dict(_series(step_times))[Measure.MICRO_BATCHES]
+        return bool(passes[before].min() > SAME_WORK * passes[after].min())
     if change.measure is not Measure.OPERATIONS:
         return True
     backward = step_times.phase(Phase.BACKWARD)
