@@ -1,6 +1,8 @@
 """The real hooks on real torch, in this process and in virtual time, so that every figure is exact."""
 
 import gc
+import sys
+import traceback
 from collections import OrderedDict
 from dataclasses import replace
 from importlib import import_module
@@ -98,6 +100,8 @@ def watch(monkeypatch):
         return watched
 
     yield start
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        frame.f_trace_opcodes = False  # The probe marks pytest's own frames, and the next test's would find that.
     for lines in followed:
         lines.stop()
     gc.callbacks[:] = callbacks

@@ -263,7 +263,7 @@ def test_an_evaluation_before_training_does_not_hide_the_first_losses(watch, mon
     # An optimizer that an earlier test left behind would make this a training job from the start.
     monkeypatch.setattr("rankwatch.probe.hooks.inference.was_built", lambda _kind: False)
     watched = watch()
-    model = torch.nn.Linear(2, 1)
+    model = torch.nn.Sequential(torch.nn.Linear(2, 1))  # The probe stops watching a class once it has been a layer.
     with torch.no_grad():
         for batch in DataLoader(torch.ones(100, 2)):
             model(batch)
