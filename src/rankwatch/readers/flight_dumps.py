@@ -9,13 +9,13 @@ from rankwatch.base.text import name_ranks, plural
 from rankwatch.detectors.liveness.hang_words import Culprit, hang_finding, in_call, stuck_device
 from rankwatch.detectors.liveness.waits import Cause, Position, WaitAnalysis, analyse_waits
 from rankwatch.detectors.postmortem.verdict import DUMPS
-from rankwatch.readers.analysis import Analysis
-from rankwatch.readers.flight_files import DEFAULT_GROUP, Dump, has_dump, read_folder, skipped_files
+from rankwatch.readers.analysis import LISTED_PROBLEMS, Analysis
+from rankwatch.readers.flight_files import Dump, has_dump, read_folder, skipped_files
 from rankwatch.schema.finding import Finding, Kind, Place, Severity
+from rankwatch.schema.logs import DEFAULT_GROUP
 
 READS = "a folder of Flight Recorder dumps"
 SOURCE = DUMPS
-LISTED_PROBLEMS = 3  # Unreadable dumps usually share one cause, so a few show it.
 
 
 def accepts(path: Path) -> bool:

@@ -13,11 +13,11 @@ from typing import Any
 from rankwatch.base.errors import InputError
 from rankwatch.runs.run_folder import MANIFEST
 from rankwatch.schema.flight import HOOKED_BACKENDS, Flight, backend_of, read_flight
+from rankwatch.schema.logs import DEFAULT_GROUP
 from rankwatch.schema.rank import MAX_RANKS
 
 MAX_DUMP_BYTES = 64 * 1024 * 1024  # Torch's 2,000 entries, each with a deep stack, make a few MB.
 _NUMBERED = re.compile(r"(.*?)(\d+)((?:\.[a-z]+)*)", re.I | re.S)
-DEFAULT_GROUP = "0"
 # A dump's top-level keys, in a pickle or in JSON. Only short values come before the first of them.
 _DUMP_KEY = re.compile(rb"pg_config|pg_status|nccl_comm_state|[\"\x07]entries")
 _KEY_WITHIN_BYTES = 64 * 1024

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
+from rankwatch.advice.saved import RESTART_GAP_SECONDS
 from rankwatch.base.text import plural
 from rankwatch.detectors.speed.sampling import keep_line
 from rankwatch.readers.analysis import Analysis
@@ -33,8 +34,6 @@ SHOWN_BY_STEPS = frozenset({Kind.STRAGGLER, Kind.SLOWDOWN, Kind.IMBALANCE, Kind.
 # merged into few entries, and a damaged log lacks some.
 MIN_ENTRIES_TO_OVERRULE = 32  # Twice the steps that a straggler must last in a long, steady table.
 MIN_SHARE_TO_OVERRULE = 0.9  # The last few steps of a killed job are often unsaved.
-# A run folder does not mark restarts. Steps reach the hub within 2 seconds, and new ranks take longer to start.
-RESTART_GAP_SECONDS = 5.0
 
 
 def accepts(path: Path) -> bool:

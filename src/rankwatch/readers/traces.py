@@ -14,7 +14,7 @@ from rankwatch.advice.traces.advise import advise_on_traces
 from rankwatch.advice.traces.timeline import Timeline, timeline_of
 from rankwatch.base.errors import InputError
 from rankwatch.base.text import plural, size
-from rankwatch.readers.analysis import Analysis
+from rankwatch.readers.analysis import LISTED_PROBLEMS, Analysis
 from rankwatch.readers.files import as_text, blocks_of
 from rankwatch.schema.rank import MAX_RANKS
 from rankwatch.schema.traces import Trace
@@ -71,7 +71,7 @@ def read_files(paths: list[Path]) -> Analysis:
             cut += not trace.is_whole
     if not timelines:
         raise InputError(problems[0])
-    notes = [f"Left out: {problem}." for problem in problems[:3]]
+    notes = [f"Left out: {problem}." for problem in problems[:LISTED_PROBLEMS]]
     notes += [f"{plural(cut, 'trace')} ended early or had damaged events. The figures are of the rest."] if cut else []
     if nameless := [index for index, each in enumerate(timelines) if each.rank is None]:
         taken = {each.rank for each in timelines}

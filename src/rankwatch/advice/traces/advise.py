@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
+from rankwatch.advice.evidence import RECURRING_SHARE
 from rankwatch.advice.traces.timeline import Timeline
 from rankwatch.advice.traces.waiting import Split, split_waiting
 from rankwatch.base.text import duration, name_ranks, plural
@@ -10,7 +11,6 @@ from rankwatch.schema.advice import MIN_SPEEDUP_RATIO, Advice, AdviceReport, Ver
 from rankwatch.schema.traces import RankTimes
 
 MIN_MATCHED_SHARE = 0.5  # With less of its NCCL time matched to its peers', a rank's waiting is unknown.
-RECURRING_SHARE = 0.4  # As for a live job: this share of a loss must be left without its longest instance.
 # One rank is named as late only if it causes this share of the waiting, over enough steps to be no accident.
 LATE_SHARE, LATE_STEPS = 0.8, 3
 MAX_LOST_SHARE = 0.95  # Keeps a prediction finite for a trace that holds almost no computation.

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from rankwatch.base.text import amount, duration, name_ranks
 from rankwatch.detectors.detector import UNDECIDED, Detector, Undecided
+from rankwatch.detectors.hardware.memory_leak import URGENT_WATCHED_SHARE
 from rankwatch.detectors.words import locate
 from rankwatch.schema.descriptors import OpenFiles
 from rankwatch.schema.finding import Finding, Kind, Severity, first_of
@@ -12,7 +13,6 @@ from rankwatch.state.job import Job
 # A data set that opens its shards one by one looks like a leak until it has them all. So growth is watched for this
 # long and for this share of the time left, which is an hour if the limit is a day away.
 MIN_SECONDS, MIN_WATCHED_SHARE = 40.0, 0.04
-URGENT_WATCHED_SHARE = 0.5  # Report anyway after this share of the time left. Two thirds of the total time then remain.
 CLEAR_SECONDS = 30.0  # Long enough for a restarted agent to see the growth again.
 
 _ADVICE = {

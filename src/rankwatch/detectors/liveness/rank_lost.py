@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from rankwatch.base.text import name_ranks, plural
 from rankwatch.detectors.detector import UNDECIDED, Detector, Undecided
 from rankwatch.detectors.liveness import cuda_errors, outside_stop
-from rankwatch.detectors.words import verb
+from rankwatch.detectors.words import MAX_ERROR_SHOWN, first_line, line_row, verb
 from rankwatch.schema.ending import Ending, signal_name
 from rankwatch.schema.finding import Finding, Kind, Severity
 from rankwatch.schema.phases import Phase
@@ -20,7 +20,6 @@ from rankwatch.state.rank_exit import ExitKind, RankExit
 SETTLE_SECONDS = 1.0  # Wait this long after the first exit, for the other nodes' reports. Agents send exits at once.
 CLEANUP_AFTER_SECONDS = 2.0  # A SIGKILL this long after the first exit is the launcher cleaning up.
 TIE_SECONDS = 0.05  # Ends this close together can't be put in order.
-MAX_ERROR_SHOWN = 300  # Characters, so that an error takes at most a few lines of the console.
 
 _SIGNAL_ADVICE: dict[int | None, str] = {
     signal.SIGKILL: "Something outside the process killed it: look at dmesg, and at the scheduler's limits and log.",
@@ -81,13 +80,13 @@ def _own_failures(ends: list[RankExit], *, all_heard: bool) -> list[RankExit]:
         return not (is_during_cleanup and (killed or first.kind in (ExitKind.STOPPED, ExitKind.TIMED_OUT)))
 
     failed = [end for end in ends if end.kind is ExitKind.FAILED and is_own_failure(end)]
-    return [end for end in failed if _failure_signature(end) == _failure_signature(failed[0])]
+    return [end for end in failed if failure_signature(end.ending) == failure_signature(failed[0].ending)]
 
 
-def _failure_signature(end: RankExit) -> object:
+def failure_signature(ending: Ending) -> object:
     """A key that is equal for ranks that failed in the same way: exception type and line, or signal and status."""
-    failure = end.ending.failure
-    return (failure.error.partition(":")[0], failure.where) if failure else (end.ending.signal, end.ending.status)
+    failure = ending.failure
+    return (failure.error.partition(":")[0], failure.where) if failure else (ending.signal, ending.status)
 
 
 def _silent_exits(job: Job, ends: list[RankExit]) -> list[RankExit]:
@@ -119,11 +118,11 @@ def _finding(job: Job, culprits: list[RankExit]) -> Finding:
     details = [("culprit", who + (f", the first of {name_ranks(ranks)}" if len(ranks) > 1 else ""))]
     where = failure.where if failure else report.where
     if failure is not None:
-        details.append(("error", failure.error.partition("\n")[0][:MAX_ERROR_SHOWN]))
+        details.append(("error", first_line(failure.error)))
         if failure.origin:
-            details.append(("after", failure.origin.partition("\n")[0][:MAX_ERROR_SHOWN]))
+            details.append(("after", first_line(failure.origin)))
     if where is not None:
-        details.append(("line", f"{where.file}:{where.line}, in {where.function}"))
+        details.append(line_row(where))
     if failure is not None and (explained := cuda_errors.explain(failure.error)):
         advice = explained
         details += [("gpu", cuda_errors.readings(first.gpu))] if first.gpu else []

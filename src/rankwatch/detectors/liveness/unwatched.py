@@ -10,7 +10,7 @@ from rankwatch.base.text import duration, name_ranks, plural
 from rankwatch.detectors.liveness.hang_words import RETRY_ADVICE, Culprit, hang_finding, retry_row
 from rankwatch.detectors.liveness.ras import ras_finding, with_ras
 from rankwatch.detectors.liveness.waits import Cause, WaitAnalysis
-from rankwatch.detectors.words import LISTED_NODES, verb
+from rankwatch.detectors.words import ranks_on_nodes, verb
 from rankwatch.schema.finding import Finding, Kind, Place, Severity
 from rankwatch.schema.observation import Doing, SeenJob, SeenRank
 from rankwatch.schema.phases import Phase
@@ -181,10 +181,7 @@ def _in_call(rank: SeenRank) -> str:
 def _locate(job: SeenJob, ranks: tuple[int, ...]) -> str:
     wanted = set(ranks)
     seen = [rank for rank in job.ranks if rank.rank in wanted]
-    nodes = sorted({rank.node for rank in seen})
-    parts = nodes if len(nodes) <= LISTED_NODES else [plural(len(nodes), "node")]
-    parts += [f"pid {seen[0].pid}"] if len(seen) == 1 else []
-    return f"{name_ranks(ranks)} ({', '.join(parts)})" if parts else name_ranks(ranks)
+    return ranks_on_nodes(ranks, (rank.node for rank in seen), [f"pid {seen[0].pid}"] if len(seen) == 1 else [])
 
 
 def _doing(job: SeenJob, *doing: Doing) -> list[SeenRank]:

@@ -9,7 +9,7 @@ from rankwatch.detectors.liveness.rank_lost import explain_ending
 from rankwatch.detectors.postmortem import deaths, silence, timeouts
 from rankwatch.detectors.postmortem.attempts import attempts_of, split_jobs
 from rankwatch.detectors.postmortem.signs import Signs
-from rankwatch.detectors.postmortem.words import first_line
+from rankwatch.detectors.words import first_line
 from rankwatch.schema.ending import Ending
 from rankwatch.schema.finding import Finding, Kind, Severity, State
 from rankwatch.schema.logs import Event, Log

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from rankwatch.base.frames import Frame
 from rankwatch.base.text import name_ranks, plural
 from rankwatch.detectors.liveness import cuda_errors
-from rankwatch.detectors.liveness.rank_lost import MAX_ERROR_SHOWN, explain_ending
+from rankwatch.detectors.liveness.rank_lost import explain_ending, failure_signature
 from rankwatch.detectors.postmortem.signs import Signs
-from rankwatch.detectors.postmortem.words import describe, first_line, placed, root_cause_row
-from rankwatch.detectors.words import verb
+from rankwatch.detectors.postmortem.words import describe, placed, root_cause_row
+from rankwatch.detectors.words import MAX_ERROR_SHOWN, first_line, line_row, verb
 from rankwatch.schema.ending import STOP_SIGNALS, Ending
 from rankwatch.schema.finding import Finding, Kind, Severity
 from rankwatch.schema.logs import Event, Exited, Raised
@@ -36,9 +36,7 @@ class Death:
 
     @property
     def signature(self) -> object:
-        """Equal for ranks that failed in the same way."""
-        failure = self.ending.failure
-        return (failure.error.partition(":")[0], failure.where) if failure else (self.ending.signal, self.ending.status)
+        return failure_signature(self.ending)
 
 
 def own_deaths(signs: Signs) -> list[Death]:
@@ -138,7 +136,7 @@ def rank_lost(signs: Signs, deaths: list[Death]) -> Finding:
         details.append(("before", first_line(first.event.complaint)))
         advice = (cause == "exit" and cuda_errors.explain(first.event.complaint)) or advice
     if first.where is not None:
-        details.append(("line", f"{first.where.file}:{first.where.line}, in {first.where.function}"))
+        details.append(line_row(first.where))
         advice = "Native code crashed under that line." if "PYTHONFAULTHANDLER" in advice else advice
     others = {each.signature: each for each in deaths if each.signature != first.signature and each.rank is not None}
     details += [("also", _in_brief(other)) for other in list(others.values())[:LISTED_OTHERS]]

@@ -5,7 +5,8 @@ from dataclasses import replace
 from rankwatch.base.text import name_ranks, plural
 from rankwatch.detectors.liveness.rank_lost import explain_ending
 from rankwatch.detectors.postmortem.signs import Signs
-from rankwatch.detectors.postmortem.words import RECORD_ADVICE, describe, first_line, placed, root_cause_row
+from rankwatch.detectors.postmortem.words import RECORD_ADVICE, describe, placed, root_cause_row
+from rankwatch.detectors.words import first_line
 from rankwatch.schema.ending import Ending
 from rankwatch.schema.finding import Finding, Kind, Severity
 from rankwatch.state.rank_exit import ExitKind

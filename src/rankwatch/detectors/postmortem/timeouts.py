@@ -9,7 +9,8 @@ from rankwatch.base.text import duration, name_ranks, plural
 from rankwatch.detectors.liveness.hang_words import LISTED, Culprit, hang_finding, in_call, stuck_device
 from rankwatch.detectors.liveness.waits import Cause, Position, WaitAnalysis, analyse_waits
 from rankwatch.detectors.postmortem.signs import Signs
-from rankwatch.detectors.postmortem.words import NEXT_TIME, RECORD_ADVICE, first_line, placed, root_cause_row
+from rankwatch.detectors.postmortem.words import NEXT_TIME, RECORD_ADVICE, placed, root_cause_row
+from rankwatch.detectors.words import first_line, line_row
 from rankwatch.schema.finding import Finding
 from rankwatch.schema.flight import Call, Flight
 from rankwatch.schema.logs import DEFAULT_GROUP, Raised, Waited
@@ -183,7 +184,7 @@ def _culprits(signs: Signs, analysis: WaitAnalysis) -> dict[int, Culprit]:
         else:
             error = later.get(rank) or printed.get(rank) or printed.get(None)
             where = (later[rank].failure.where if rank in later else None) or stacks.get(rank)
-            notes = [("line", f"{where.file}:{where.line}, in {where.function}")] if where else []
+            notes = [line_row(where)] if where else []
             if error is not None:
                 at = f", at {error.failure.where}" if error.failure.where and rank not in later else ""
                 notes.append(("later" if rank in later else "before", first_line(error.failure.error) + at))

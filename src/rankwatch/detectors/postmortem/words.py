@@ -3,7 +3,6 @@
 from dataclasses import replace
 from pathlib import PurePath
 
-from rankwatch.detectors.liveness.rank_lost import MAX_ERROR_SHOWN
 from rankwatch.detectors.postmortem.attempts import Attempt
 from rankwatch.detectors.postmortem.signs import Signs
 from rankwatch.schema.finding import Finding, Place
@@ -11,10 +10,6 @@ from rankwatch.schema.logs import Event, Exited, Writer
 
 RECORD_ADVICE = "Put every node's log and its `dmesg -T` in one folder, and analyze that."
 NEXT_TIME = "Next time, run the job with RANKWATCH_AUTO=1, or run `rankwatch attach` while it hangs."
-
-
-def first_line(error: str) -> str:
-    return error.partition("\n")[0][:MAX_ERROR_SHOWN]
 
 
 def describe(writer: Writer) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 
 from rankwatch.base.text import duration
 from rankwatch.detectors.hardware.cards import COOLING_ADVICE, throttling
+from rankwatch.detectors.speed.host_time import host_bound_column
 from rankwatch.detectors.speed.loaders import PINNED_ADVICE, shared_cores
 from rankwatch.detectors.speed.sampling import ON_DEVICE, line_search_evidence
 from rankwatch.detectors.speed.shift import Shift
@@ -15,7 +16,7 @@ from rankwatch.schema.phases import OWN_PHASES, Phase
 from rankwatch.schema.slot import Column
 from rankwatch.state.job import Job
 from rankwatch.state.step_times import StepTimes, lower_median
-from rankwatch.state.window import Floats, column
+from rankwatch.state.window import Floats
 
 NEARLY_ALL = 0.8  # If one phase has this share of the excess, the summary names only that phase.
 MIN_EXPLAINED_SHARE = 0.5  # A cause must account for this much of the excess.
@@ -84,8 +85,7 @@ def explain(
     by_phase = {phase: excess(step_times.phase(phase)) - (shared or {}).get(phase, 0.0) for phase in OWN_PHASES}
     phase, total = max(by_phase, key=by_phase.__getitem__), sum(by_phase.values())
     on_device = job.ranks[slow[0]].info.gpu_uuid is not None and (
-        excess(step_times.column(column(phase) - Column.PHASES + Column.HOST_BOUND))
-        < MIN_EXPLAINED_SHARE * by_phase[phase]
+        excess(step_times.column(host_bound_column(phase))) < MIN_EXPLAINED_SHARE * by_phase[phase]
     )
     cause, reason = _cause(job, step_times, slow, peer, phase, excess, total, on_device=on_device) or (None, None)
     pinned = shared_cores(job, slow[0]) if phase is Phase.DATA and cause in (None, "cpu_starved") else None

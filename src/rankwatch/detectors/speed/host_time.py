@@ -16,6 +16,11 @@ from rankwatch.state.window import column
 MIN_HOST_BOUND_SHARE = 0.5
 
 
+def host_bound_column(phase: Phase) -> int:
+    """The column with the part of a phase in which the GPU waited for the host."""
+    return column(phase) - Column.PHASES + Column.HOST_BOUND
+
+
 def shared_host_seconds(step_times: StepTimes, late: Indices, rows: int) -> dict[Phase, float]:
     """For each phase, the part of the late ranks' extra time per step that their peers' hosts spend too."""
     roles = [members for members in step_times.roles.values() if np.isin(members, late).any()]
@@ -26,7 +31,7 @@ def shared_host_seconds(step_times: StepTimes, late: Indices, rows: int) -> dict
 
     shared = {}
     for position, phase in enumerate(OWN_PHASES):
-        own, host_bound = mean(column(phase), late), mean(column(phase) - Column.PHASES + Column.HOST_BOUND, late)
+        own, host_bound = mean(column(phase), late), mean(host_bound_column(phase), late)
         if host_bound > MIN_HOST_BOUND_SHARE * own:
             hidden = mean(Column.HOST_AHEAD + position, peers)
             shared[phase] = max(min(hidden, host_bound, own - mean(column(phase), peers)), 0.0)

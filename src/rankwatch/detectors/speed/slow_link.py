@@ -25,7 +25,7 @@ MIN_LOST_RATIO = 0.05  # A link that costs less of the job's time, or that compu
 MAX_LOST_RATIO = 0.99
 USED_SHARE = 0.1  # A link with this share of the traffic of the node's busiest link is one that the job uses.
 NARROW_SHARE = 0.8  # A node whose links add up to less than this share of the usual speed has a slow or missing link.
-ERROR_FACTOR = 10  # A node is suspect with this many times the median node's errors, and at least this many.
+ERROR_FACTOR = 10  # A link is suspect with this many times the median number of errors, and at least this many.
 MANY_ERRORS = 1000  # With this many in a minute, a link is to blame even if it was as bad when the job started.
 ADVICE = "Exclude that node, and have its cable, switch port and any rate limit checked."
 

@@ -18,8 +18,6 @@ from rankwatch.schema.report import Link
 from rankwatch.state.job import Job
 from rankwatch.state.step_times import severity_of
 
-LINK_ERROR_FACTOR = 10  # A link is suspect with this many times the median link's errors, and at least this many.
-
 
 def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
     if before := first_of(Kind.SLOWDOWN, open_findings):
@@ -114,7 +112,7 @@ def _suspect_links(job: Job) -> dict[str, str]:
             if link.speed_bytes_per_second and link.speed_bytes_per_second < usual_speed:
                 own, usual = link.speed_bytes_per_second * 8e-9, usual_speed * 8e-9
                 odd[name] = f"{link.name} runs at {own:g} Gb/s, and others at {usual:g}"
-            elif link.recent_errors >= LINK_ERROR_FACTOR * max(usual_errors, 1):
+            elif link.recent_errors >= slow_link.ERROR_FACTOR * max(usual_errors, 1):
                 odd[name] = f"{link.name} had {plural(link.recent_errors, 'error')} in the last minute"
     return odd
 

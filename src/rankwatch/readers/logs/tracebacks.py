@@ -98,7 +98,7 @@ class Tracebacks:
 
     def feed(self, line: Line) -> bool:
         """Returns whether the line was part of a traceback."""
-        key = line.writer if line.writer.rank is None else line.writer.rank
+        key = _key_of(line)
         current, text = self._open.get(key), line.text
         if self._add_frame(key, current, line) or self._begin(key, current, line):
             self._patience = PATIENCE_LINES
@@ -190,8 +190,7 @@ class Tracebacks:
 
     def expect(self, line: Line, of_rank: Line) -> None:
         """Notes that the traceback which starts on this line is the one that a rank died of."""
-        key = line.writer if line.writer.rank is None else line.writer.rank
-        started = self._start(key, _Form.PYTHON, of_rank)
+        started = self._start(_key_of(line), _Form.PYTHON, of_rank)
         started.is_uncaught = started.is_quoted = True
 
     def _start(self, key: object, form: _Form, line: Line, *, replacing: bool = False) -> _Open:
@@ -241,6 +240,11 @@ class Tracebacks:
                     in_thread=done.in_thread,
                 )
             )
+
+
+def _key_of(line: Line) -> object:
+    """Whose traceback a line belongs to: its rank's or, if it names no rank, its writer's."""
+    return line.writer if line.writer.rank is None else line.writer.rank
 
 
 def _is_exception(text: str, *, strictly: bool) -> bool:
