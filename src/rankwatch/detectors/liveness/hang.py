@@ -8,30 +8,18 @@ those snapshots decide who is blamed.
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
-from rankwatch.base.text import duration, name_ranks
 from rankwatch.detectors.detector import UNDECIDED, Detector, Undecided
 from rankwatch.detectors.liveness import outside_stop, rank_lost
-from rankwatch.detectors.liveness.hang_timeout import MIN_HANG_TIMEOUT_SECONDS, hang_timeout, usual_seconds
-from rankwatch.detectors.liveness.hang_words import (
-    RETRY_ADVICE,
-    Culprit,
-    dead_thread_row,
-    hang_finding,
-    in_call,
-    retry_row,
-    stuck_device,
-)
+from rankwatch.detectors.liveness.hang_timeout import MIN_HANG_TIMEOUT_SECONDS, hang_timeout
+from rankwatch.detectors.liveness.live_hang_words import hang_alone, hang_of, late_start, stall_of
 from rankwatch.detectors.liveness.positions import who_waits
-from rankwatch.detectors.liveness.ras import with_ras
 from rankwatch.detectors.liveness.stuck_alone import stuck_alone
 from rankwatch.detectors.liveness.waits import Cause, WaitAnalysis
-from rankwatch.detectors.words import locate, verb
-from rankwatch.schema.finding import Finding, Kind, Severity
+from rankwatch.schema.finding import Finding, Kind
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.rank import RankState
-from rankwatch.schema.stack_request import RankSnapshot, SelfReport
+from rankwatch.schema.stack_request import RankSnapshot
 from rankwatch.state.job import Job
 from rankwatch.state.rank_exit import ExitKind
 from rankwatch.state.rank_record import RankRecord
@@ -130,7 +118,7 @@ def _judge(job: Job, asked: Mapping[int, RankSnapshot] | None) -> Finding | None
     if not alive:
         return None
     if alone := stuck_alone(job):
-        return _hang_alone(job, alone, snapshots)
+        return hang_alone(job, alone, snapshots)
     age = min(record.step_age(job.now) for record in alive)
     stopped = tuple(record.rank for record in alive if record.report.state is RankState.STOPPED)
     limit = hang_timeout(job)
@@ -140,7 +128,7 @@ def _judge(job: Job, asked: Mapping[int, RankSnapshot] | None) -> Finding | None
     if stopped and len(stopped) < len(alive):
         waiting = tuple(rank for rank in waits.waiting if rank not in stopped)
         missed = waits.missed if waits.late == stopped else frozenset()
-        return _hang(job, WaitAnalysis(Cause.STOPPED, stopped, waiting, waits.calls, missed), snapshots, age)
+        return hang_of(job, WaitAnalysis(Cause.STOPPED, stopped, waiting, waits.calls, missed), snapshots, age)
     waiting_records = [job.ranks[rank] for rank in waits.waiting]
     near_timeout = _near_timeout(waits, waiting_records)
     if age < limit:
@@ -150,7 +138,7 @@ def _judge(job: Job, asked: Mapping[int, RankSnapshot] | None) -> Finding | None
     idle = {record.rank for record in records if job.now - record.worked_at >= limit}
     if all(record.report.leaving for record in alive):
         stuck = tuple(record.rank for record in alive if record.rank in idle and not record.info.interactive)
-        return _hang(job, WaitAnalysis(Cause.BLOCKED, stuck, ()), snapshots, age) if stuck else None
+        return hang_of(job, WaitAnalysis(Cause.BLOCKED, stuck, ()), snapshots, age) if stuck else None
     past_training = (record.info.interactive or record.report.phase is Phase.EXIT for record in alive)
     done = len(alive) < len(records) or any(past_training)
     if done and not waits.waiting:  # Training is over and nobody waits, so a slow rank is no hang.
@@ -159,12 +147,13 @@ def _judge(job: Job, asked: Mapping[int, RankSnapshot] | None) -> Finding | None
     if waits.late and not suspects:
         # The suspects have never reported, so they may be late or only unmonitored. They are known to be late only if
         # the others wait in `init_process_group`.
-        if all(record.report.waiting_in == _INIT_PROCESS_GROUP for record in waiting_records) and idle >= set(
-            waits.waiting
-        ):
+        all_in_init = all(record.report.waiting_in == _INIT_PROCESS_GROUP for record in waiting_records)
+        if all_in_init and idle.issuperset(waits.waiting):
             seen = [snapshots.get(rank) for rank in waits.late]
             may_work = any(own.is_working if own else age < NO_AGENT_HANG_TIMEOUTS * limit for own in seen)
-            return _late_start(job, waits, age) if asked is not None and may_work else _hang(job, waits, snapshots, age)
+            return (
+                late_start(job, waits, age) if asked is not None and may_work else hang_of(job, waits, snapshots, age)
+            )
         if not near_timeout:
             return None
         waits = WaitAnalysis(Cause.TRANSPORT, (), waits.waiting, waits.calls)
@@ -175,11 +164,11 @@ def _judge(job: Job, asked: Mapping[int, RankSnapshot] | None) -> Finding | None
         busy_nodes = {record.agent for record in working}
         stuck = tuple(record.rank for record in suspects if record.agent not in busy_nodes)
         if late := stuck or tuple(record.rank for record in working if near_timeout):
-            return _hang(job, replace(waits, late=late), snapshots, age)
+            return hang_of(job, replace(waits, late=late), snapshots, age)
         suspects = working
     elif near_timeout or idle >= {record.rank for record in suspects or alive}:
-        return _hang(job, replace(waits, cause=Cause.STOPPED) if stopped else waits, snapshots, age)
-    return _stall(job, suspects or alive, waiting_records, age)
+        return hang_of(job, replace(waits, cause=Cause.STOPPED) if stopped else waits, snapshots, age)
+    return stall_of(job, suspects or alive, waiting_records, age)
 
 
 def _after_timeout(job: Job) -> list[Finding]:
@@ -192,7 +181,7 @@ def _after_timeout(job: Job) -> list[Finding]:
     if not settled or ends[0].kind is not ExitKind.TIMED_OUT or rank_lost.detect(job, ()) not in ([], UNDECIDED):
         return []
     waits = who_waits(job, {}, [end.rank for end in ends if end.kind in (ExitKind.TIMED_OUT, ExitKind.CUT_OFF)])
-    finding = _hang(job, waits, {}, max(ends[0].report.step_age_seconds - ends[0].ending.age_seconds, 0.0))
+    finding = hang_of(job, waits, {}, max(ends[0].report.step_age_seconds - ends[0].ending.age_seconds, 0.0))
     return [replace(finding, summary=f"{finding.summary}, and then a collective timed out")]
 
 
@@ -210,118 +199,6 @@ def _near_timeout(waits: WaitAnalysis, waiting: list[RankRecord]) -> bool:
     ]
     timeouts = [group.timeout_seconds for group in groups if group.timeout_seconds]
     return bool(timeouts) and max(record.report.mark_age_seconds for record in waiting) >= TIMEOUT_SHARE * min(timeouts)
-
-
-def _no_step(job: Job, age: float) -> tuple[str, int]:
-    """The start of the summary ("no step for ..."), and the last step that every rank finished."""
-    step = min(record.report.steps for record in job.rank_records)
-    usual = usual_seconds(job)
-    usually = f" (usually {duration(usual)})" if usual else ""
-    return f"no step for {duration(age)}{usually}, " + (f"after step {step}" if step else "since the start"), step
-
-
-def _hang(job: Job, waits: WaitAnalysis, snapshots: Mapping[int, RankSnapshot], age: float) -> Finding:
-    summary, step = _no_step(job, age)
-    finding = hang_finding(
-        waits,
-        {rank: _culprit(job.ranks.get(rank), snapshots.get(rank), waits, rank) for rank in waits.late},
-        summary=summary,
-        locate=partial(locate, job),
-        waiting_in={record.rank: record.report.waiting_in for record in job.rank_records},
-        step=step,
-        seconds=age,
-    )
-    return with_ras(finding, job.attempt.ras)
-
-
-def _hang_alone(job: Job, stuck: list[RankRecord], snapshots: Mapping[int, RankSnapshot]) -> Finding:
-    """The hang of ranks that no other rank waits for."""
-    is_stopped = all(record.report.state is RankState.STOPPED for record in stuck)
-    waits = WaitAnalysis(Cause.STOPPED if is_stopped else Cause.BLOCKED, tuple(record.rank for record in stuck), ())
-    age, step = min(record.step_age(job.now) for record in stuck), min(record.report.steps for record in stuck)
-    summary = f"no step on {name_ranks(waits.late)} for {duration(age)}, after step {step}"
-    finding = replace(_hang(job, waits, snapshots, age), summary=summary, step=step)
-    return (
-        finding if is_stopped else replace(finding, advice="See what it is waiting for. The job can't end without it.")
-    )
-
-
-def _culprit(record: RankRecord | None, seen: RankSnapshot | None, waits: WaitAnalysis, rank: int) -> Culprit:
-    """Describe what a late rank is doing and where, from its report and its snapshot."""
-    where = (seen.where if seen else None) or (record.report.where if record else None)
-    if record is None:
-        doing = "not yet at rankwatch.init()" + (f", but in {where}" if where else "")
-        return Culprit(doing=doing, where=where, phase=Phase.STARTUP, advice="Check that it started, and read its log.")
-    report, call = record.report, waits.calls.get(rank)
-    self_report = (seen.self_report if seen else None) or SelfReport()
-    notes, advice = [], None
-    if self_report.handling is not None:
-        notes.append(("raised", self_report.handling.error.partition("\n")[0] + f", at {self_report.handling.where}"))
-        advice = "Mend that error. The rank is stuck in cleaning up after it."
-    elif self_report.out_of_data and waits.waiting:
-        notes.append(("data", f"its loader ran out after step {report.steps}, and its peers' didn't"))
-        advice = "Give every rank the same number of batches, or train inside DDP's join()."
-    dead = self_report.dead_thread
-    if dead is not None:
-        notes.append(dead_thread_row(dead))
-    if seen and seen.retry_loop:
-        notes.append(retry_row(seen.retry_loop))
-        advice = advice or RETRY_ADVICE
-    place = str(where) if where else report.phase.value
-    if waits.cause is Cause.DEVICE:
-        return stuck_device(call)
-    if waits.cause is Cause.MISMATCH and call is not None:
-        where = call.where or where
-        doing = in_call(replace(call, where=where))
-    elif report.state is RankState.FINISHED and not report.alive:
-        doing = f"gone: it finished after step {report.steps}, and left the others behind"
-    elif report.state is RankState.STOPPED:
-        doing = f"stopped by a signal in {place}"
-    else:
-        doing = f"{'unable to exit, and ' if report.leaving else ''}blocked in {place}"
-        doing += f", in {seen.within}" if seen and seen.within else ""
-        doing += ", holding the GIL" if seen and seen.self_report is None and not report.leaving else ""
-        if dead is not None and dead.is_awaited and self_report.handling is None:
-            doing, where = f"{doing}, waiting for a thread that has died", dead.failure.where or where
-            advice = "Mend that error, and have the thread pass its exceptions on to the loop that waits for it."
-        if report.leaving and not waits.waiting:
-            advice = advice or "End that thread or handler before the script does, or make the thread a daemon."
-    return Culprit(doing=doing, where=where, phase=report.phase, notes=tuple(notes), advice=advice)
-
-
-def _stall(job: Job, late: list[RankRecord], waiting: list[RankRecord], age: float) -> Finding:
-    latest = max(late, key=lambda record: record.worked_at)
-    worker, idle_seconds = latest.report, job.now - latest.worked_at
-    ranks = tuple(record.rank for record in late) if waiting and len(late) < job.world_size else ()
-    who = f"{name_ranks(ranks)} {verb(ranks, 'is', 'are')}" if ranks else "the job is"
-    summary, step = _no_step(job, age)
-    return Finding(
-        kind=Kind.STALL,
-        severity=Severity.INFO,
-        ranks=ranks,
-        phase=worker.phase,
-        step=step,
-        where=worker.where,
-        summary=f"{summary}, but {who} at work in {worker.where or worker.phase.value}"
-        + (f" ({worker.working})" if worker.working else ""),
-        advice="Nothing, if that work is meant to take this long.",
-        evidence={"seconds": age, "idle_seconds": idle_seconds, "waiting_ranks": [record.rank for record in waiting]},
-    )
-
-
-def _late_start(job: Job, waits: WaitAnalysis, age: float) -> Finding:
-    """A stall for ranks that haven't reached `rankwatch.init()`, and may still be working."""
-    return Finding(
-        kind=Kind.STALL,
-        severity=Severity.INFO,
-        ranks=waits.late,
-        phase=Phase.STARTUP,
-        step=0,
-        summary=f"{_no_step(job, age)[0]}, as {name_ranks(waits.late)} {verb(waits.late, 'has', 'have')} yet to reach "
-        "rankwatch.init()",
-        advice="Nothing, if its start is meant to take this long.",
-        evidence={"seconds": age, "waiting_ranks": list(waits.waiting)},
-    )
 
 
 DETECTOR = Detector(kinds={Kind.HANG, Kind.STALL}, detect=detect, every_tick=True)

@@ -1,4 +1,7 @@
-"""Builds the text of a `hang` finding: which ranks are stuck and where, and which only wait for them."""
+"""Builds the text of a `hang` finding: which ranks are stuck and where, and which only wait for them.
+
+It is the same for a watched job, for `attach`, for logs and for dumps.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Mapping
