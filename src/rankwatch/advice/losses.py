@@ -1,4 +1,7 @@
-"""Divides the time that two kinds could both claim, so that one loss gets one piece of advice."""
+"""Divides the time that two kinds could both claim, so that one loss gets one piece of advice.
+
+Throughout this package, a loss is time that the job loses, and not the model's loss.
+"""
 
 import math
 import re

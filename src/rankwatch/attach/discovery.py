@@ -23,7 +23,7 @@ _GROUP_THREADS = (b"pt_gloo_runloop", b"gloo_tcp_loop", b"pt_nccl_")
 _LAUNCHERS = re.compile(
     r"(^|/)(torchrun|deepspeed|accelerate)$|^(torch\.distributed\.(run|launch)|deepspeed\.launcher\..*)$"
 )
-_OURS = re.compile(r"^rankwatch\.(agent|hub)\b")
+_AGENT_OR_HUB = re.compile(r"^rankwatch\.(agent|hub)\b")
 _LOOPBACK = re.compile(r"localhost|::1|127\..*")
 
 
@@ -135,7 +135,7 @@ def find_jobs(processes: Mapping[int, Process]) -> list[FoundJob]:
 
 
 def _may_be_rank(process: Process) -> bool:
-    if not process.is_python or process.pid == os.getpid() or any(map(_OURS.match, process.command[1:3])):
+    if not process.is_python or process.pid == os.getpid() or any(map(_AGENT_OR_HUB.match, process.command[1:3])):
         return False
     if process.has_group:
         return True

@@ -95,7 +95,7 @@ def _completes_collectives(looks: Sequence[Look]) -> bool:
 
 
 def _sign_of_an_end(look: Look, *, busy: bool, on_gpu: bool) -> str | None:
-    """Why a long stay in one place can be expected to end. A watched job's earlier steps would show that."""
+    """Why a long stay in one place can be expected to end. Without a probe, no earlier steps show what is usual."""
     left = look.blocking.sleep_seconds
     if look.blocking.call is Call.SLEEP and left is not None and left <= SHORT_SLEEP_SECONDS:
         return f"it sleeps for another {duration(max(left, 0))}"

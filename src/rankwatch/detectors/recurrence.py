@@ -15,11 +15,11 @@ GAP_FACTOR = 3  # The gaps of one fault vary, so it counts as over only after th
 MAX_HOLD_SECONDS = 1800.0  # So that a fault that has been mended is said to be over within half an hour.
 # Each hang or loss is an event with its own evidence, and each leak has its own baseline.
 _ONE_FINDING_EACH_TIME = {Kind.HANG, Kind.STALL, Kind.RANK_LOST, Kind.NODE_LOST, Kind.MEMORY_LEAK}
-_LABEL = "pattern"
+_LABEL = "pattern"  # Of the row in the details that counts the episodes.
 
 
 @dataclass
-class _Course:
+class _Gaps:
     gone_at: float | None = None  # When the present gap began, on the hub's clock.
     longest_gap_seconds: float = 0.0
 
@@ -28,27 +28,27 @@ class Recurrence:
     """Follows the gaps in the findings of one attempt."""
 
     def __init__(self) -> None:
-        self._courses: dict[str, _Course] = {}  # By id, for the findings that have had a gap.
+        self._gaps: dict[str, _Gaps] = {}  # By id, for the findings that have had a gap.
 
     def note_gone(self, finding: Finding, now: float) -> None:
         """Note that an open finding doesn't hold in this tick."""
         if finding.kind not in _ONE_FINDING_EACH_TIME and finding.severity is not Severity.INFO:
-            course = self._courses.setdefault(finding.id, _Course())
-            course.gone_at = now if course.gone_at is None else course.gone_at
+            gaps = self._gaps.setdefault(finding.id, _Gaps())
+            gaps.gone_at = now if gaps.gone_at is None else gaps.gone_at
 
     def hold_seconds(self, finding: Finding, usual_seconds: float) -> float:
         """How long the finding stays open after it last held: its kind's usual time, until a gap has been longer."""
-        course = self._courses.get(finding.id)
-        if course is None or course.longest_gap_seconds <= usual_seconds:
+        gaps = self._gaps.get(finding.id)
+        if gaps is None or gaps.longest_gap_seconds <= usual_seconds:
             return usual_seconds
-        return min(GAP_FACTOR * course.longest_gap_seconds, MAX_HOLD_SECONDS)
+        return min(GAP_FACTOR * gaps.longest_gap_seconds, MAX_HOLD_SECONDS)
 
     def resolved_before(self, verdict: Finding, findings: Iterable[Finding], wall_time: float) -> Finding | None:
         """The finding of the same fault that has lately resolved, if there is one."""
         candidates = [
             finding
             for finding in findings
-            if finding.id in self._courses
+            if finding.id in self._gaps
             and finding.resolved_at is not None
             and wall_time - finding.resolved_at <= RETURN_SECONDS
             and finding.phase is verdict.phase
@@ -60,9 +60,9 @@ class Recurrence:
     def note_holding(self, finding: Finding, before: Finding | None, now: float) -> Finding:
         """Note that a detector has just returned this finding. Returns it with its number of episodes, if several."""
         episodes = before.evidence.get("episodes", 1) if before else 1
-        if (course := self._courses.get(finding.id)) is not None and course.gone_at is not None:
-            course.longest_gap_seconds = max(course.longest_gap_seconds, now - course.gone_at)
-            course.gone_at, episodes = None, episodes + 1
+        if (gaps := self._gaps.get(finding.id)) is not None and gaps.gone_at is not None:
+            gaps.longest_gap_seconds = max(gaps.longest_gap_seconds, now - gaps.gone_at)
+            gaps.gone_at, episodes = None, episodes + 1
         if episodes == 1:
             return finding
         details = [row for row in finding.details if row[0] != _LABEL]
@@ -71,10 +71,10 @@ class Recurrence:
 
     def forget(self, findings: Iterable[Finding], wall_time: float) -> None:
         """Drop the findings that can no longer open again."""
-        if self._courses:
+        if self._gaps:
             kept = {
                 finding.id
                 for finding in findings
                 if finding.state is State.OPEN or wall_time - (finding.resolved_at or 0.0) <= RETURN_SECONDS
             }
-            self._courses = {name: course for name, course in self._courses.items() if name in kept}
+            self._gaps = {name: gaps for name, gaps in self._gaps.items() if name in kept}

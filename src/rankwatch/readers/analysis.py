@@ -1,6 +1,6 @@
 """Chooses the reader for a path, and has it read.
 
-A reader is a module in this folder. It is found by listing the folder, and defines:
+A reader is a module in this folder or below it. It is found by listing the folder, and defines:
 
 - `accepts(path) -> bool`: whether the path is its kind of input. Every reader is asked, so this looks only at names and
   at the start of a file.
@@ -8,6 +8,7 @@ A reader is a module in this folder. It is found by listing the folder, and defi
 - Optionally `READS`, a phrase that names its input in the error for a path that no reader accepts.
 - Optionally `check(path)`, which is called only if no reader accepts the path. It raises `InputError` if it can say
   what is wrong, such as a missing column.
+- Optionally `SOURCE`, as below.
 
 If several readers accept a path, the first in the order of their file names reads it.
 
@@ -37,7 +38,7 @@ from rankwatch.schema.finding import Finding
 from rankwatch.schema.traces import RankTimes
 
 LISTED_PROBLEMS = 3  # Files that can't be read usually share one cause.
-_Job = tuple[ModuleType, Callable[[Any], "Analysis | None"], Any]  # A reader, its function, and what that is to read.
+_Task = tuple[ModuleType, Callable[[Any], "Analysis | None"], Any]  # A reader, its function, and what that is to read.
 
 
 @dataclass(frozen=True)
@@ -71,13 +72,13 @@ def _analyze(path: Path) -> Analysis:
         analysis: Analysis = whole.read(path)
         return replace(analysis, notes=(*analysis.notes, *_beside_runs(path))) if path.is_dir() else analysis
     sorted_files, problems = sort_files(files_in(path) if path.is_dir() else [path])
-    jobs: list[_Job] = [(reader, reader.read_files, paths) for reader, paths in sorted_files.items()]
+    tasks: list[_Task] = [(reader, reader.read_files, paths) for reader, paths in sorted_files.items()]
     if whole is not None:
-        jobs.append((whole, whole.read, path))
+        tasks.append((whole, whole.read, path))
     elif path.is_dir():
-        jobs += _in_subfolder(path, readers)
+        tasks += _in_subfolder(path, readers)
     parts: dict[str, Analysis] = {}
-    for reader, read, source in jobs:
+    for reader, read, source in tasks:
         try:
             if (part := read(source)) is not None:
                 parts[getattr(reader, "SOURCE", reader.__name__)] = part
@@ -105,7 +106,7 @@ def _beside_runs(folder: Path) -> list[str]:
     return [encodable(f"Left out: {which}. To have a log judged, give its path, or a folder that holds no run.")]
 
 
-def _in_subfolder(folder: Path, readers: list[ModuleType]) -> list[_Job]:
+def _in_subfolder(folder: Path, readers: list[ModuleType]) -> list[_Task]:
     """A reader of whole folders, with the folder below this one that it accepts, such as `dumps/`."""
     folders = [path for path in sorted(folder.iterdir()) if path.is_dir() and not holds_runs(path)]
     return [(reader, reader.read, path) for path in folders for reader in readers if reader.accepts(path)][:1]

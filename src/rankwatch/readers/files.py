@@ -23,9 +23,9 @@ MAX_DEPTH = 6  # torchrun's --log-dir is three deep, and may lie in a folder for
 # After this much, the rate at which a gzipped file expands shows whether it will end far past the limit.
 PROJECT_AFTER_BYTES = 128 << 20
 _GZIP_MAGIC = b"\x1f\x8b"
-_NO_EVIDENCE = frozenset({"__pycache__", "node_modules", "site-packages"})
+_SKIPPED_FOLDERS = frozenset({"__pycache__", "node_modules", "site-packages"})
 # Source code, documents and data sets quote errors too.
-_NO_EVIDENCE_SUFFIXES = frozenset(
+_SKIPPED_SUFFIXES = frozenset(
     {".py", ".pyi", ".ipynb", ".sh", ".sbatch", ".c", ".cpp", ".cu", ".h", ".js", ".html", ".md", ".rst", ".diff"}
     | {".patch", ".yaml", ".yml", ".toml", ".csv", ".jsonl", ".bin", ".npy", ".pt", ".pth", ".safetensors", ".tar"}
 )
@@ -75,14 +75,14 @@ def files_in(folder: Path) -> list[Path]:
     for parent, folders, names in os.walk(folder):
         here = Path(parent)
         is_deepest = len(here.parts) - len(folder.parts) >= MAX_DEPTH
-        folders[:] = [name for name in folders if not (is_deepest or name.startswith(".") or name in _NO_EVIDENCE)]
+        folders[:] = [name for name in folders if not (is_deepest or name.startswith(".") or name in _SKIPPED_FOLDERS)]
         if MANIFEST in names:
             folders.clear()
             continue
         found += [here / name for name in names if not name.startswith(".")]
         if len(found) > MAX_FILES:
             raise InputError(f"{folder} has more than the limit of {MAX_FILES:,} files. Give the folder of one job")
-    return sorted(path for path in found if path.suffix not in _NO_EVIDENCE_SUFFIXES and path.is_file())
+    return sorted(path for path in found if path.suffix not in _SKIPPED_SUFFIXES and path.is_file())
 
 
 def holds_runs(folder: Path) -> bool:

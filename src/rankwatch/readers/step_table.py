@@ -25,12 +25,12 @@ _BLANK_IF_ZERO = {each.name for each in MEASUREMENTS if each.zero_is_unknown}
 
 
 def accepts(path: Path) -> bool:
-    """Any file with a table's header, whatever its name. Also a pipe, whose header can't be looked at in advance."""
+    """Any file with a table's header, whatever its name."""
     try:
         check(path)
     except InputError:
         return False
-    return not path.is_dir()
+    return path.is_file()
 
 
 def check(path: Path) -> None:

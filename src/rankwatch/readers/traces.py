@@ -98,9 +98,9 @@ class _Reader:
         for events in self._batches():
             count += len(events)
             for event in events:
-                if 0 <= event.dur < sys.maxsize and abs(event.ts) < sys.maxsize and (sort := _sort_of(event)):
-                    spans[sort].extend((event.ts, event.ts + event.dur))
-                    if sort == "communication":
+                if 0 <= event.dur < sys.maxsize and abs(event.ts) < sys.maxsize and (field := _field_of(event)):
+                    spans[field].extend((event.ts, event.ts + event.dur))
+                    if field == "communication":
                         key = _collective(event)
                         collectives.append(known.setdefault(key, key))
             if sum(map(len, spans.values())) > 2 * MAX_KEPT_EVENTS:
@@ -165,7 +165,7 @@ class _Reader:
         self._info = self._info or text.partition('"distributedInfo"')[2]
 
 
-def _sort_of(event: _Event) -> str | None:
+def _field_of(event: _Event) -> str | None:
     """The field of `Trace` that an event belongs in. Torch 1.x spelled the categories differently."""
     category, name = event.cat, event.name
     if category in ("kernel", "Kernel"):

@@ -98,9 +98,8 @@ def _workers(job: Job) -> Finding | None:
 
 def _overlap(job: Job) -> Finding | None:
     groups = job.check_results.samples.between_ranks.items()
-    if not (
-        found := [copied for (group, _), copied in groups if group or _meets_in_every_step(job, copied.readers[0])]
-    ):
+    found = [copied for (group, _), copied in groups if group or _syncs_in_every_step(job, copied.readers[0])]
+    if not found:
         return None
     ranks = tuple(sorted({rank for copied in found for rank in copied.readers}))
     step, share = min(copied.first_step for copied in found), max(copied.share for copied in found)
@@ -117,7 +116,7 @@ def _overlap(job: Job) -> Finding | None:
     )
 
 
-def _meets_in_every_step(job: Job, rank: int) -> bool:
+def _syncs_in_every_step(job: Job, rank: int) -> bool:
     """Whether a rank with no wrapper averages its gradients by hand. If not, it may train a model of its own."""
     report = job.ranks[rank].report
     return sum(report.sequences) >= report.steps
@@ -157,10 +156,9 @@ def _ranks_by_seed(checked: Round) -> list[list[int]]:
         by_seed: dict[float, list[int]] = {}
         for rank in ranks:
             by_seed.setdefault(checked.batches[rank].values[Shard.SEED], []).append(rank)
+        shards = {checked.batches[rank].values[Shard.REPLICA] for rank in ranks}
         # With more ranks than replicas, each node may divide a dataset of its own.
-        if len(by_seed) > 1 and len(ranks) == replicas == len(
-            {checked.batches[r].values[Shard.REPLICA] for r in ranks}
-        ):
+        if len(by_seed) > 1 and len(ranks) == replicas == len(shards):
             return list(by_seed.values())
     return []
 

@@ -1,6 +1,6 @@
 """`not_learning`: steps go by, and the weights that the loss depends on don't change.
 
-Each rank finds that by itself, and says so in its description.
+Each rank checks that by itself, and reports a `Symptom`.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,8 @@ from rankwatch.state.job import Job
 
 # If several hold, the first is reported. It would stop training even if the later ones were mended.
 _CAUSES = (Cause.STALE_OPTIMIZER, Cause.SKIPPED_STEPS, Cause.ZERO_RATE)
-_OWN_FINDINGS = {Cause.SKIPPED_STEPS: Kind.NONFINITE, Cause.ZERO_RATE: Kind.LR_MISMATCH}
+# If a finding of this kind holds, it already reports the same fault.
+_EXPLAINED_BY = {Cause.SKIPPED_STEPS: Kind.NONFINITE, Cause.ZERO_RATE: Kind.LR_MISMATCH}
 
 _FELL = (
     "Check that the schedule's length is in the unit that it is stepped in: one that is given in epochs and stepped "
@@ -71,7 +72,7 @@ def _figures(symptom: Symptom) -> dict[str, object]:
 
 
 def _spares_others(job: Job, found: dict[int, Symptom]) -> bool:
-    """Whether some ranks don't have the fault. Ranks look at different steps, so the others get two rounds to."""
+    """Whether some ranks don't have the fault. Ranks check at different steps, so wait two rounds for the others."""
     rounds, found_step = job.check_results.rounds, max(symptom.found_step for symptom in found.values())
     return len(found) < len(job.ranks) and len(rounds) > 1 and rounds[-2].step > found_step
 
@@ -112,7 +113,7 @@ def _describe(symptom: Symptom, step: int) -> tuple[str, str, list[tuple[str, st
 
 def _is_explained(finding: Finding, everything: Sequence[Finding]) -> bool:
     """A NaN loss makes a scaler skip, and a rate that is zero on some ranks only is a mismatch."""
-    return any(other.kind is _OWN_FINDINGS.get(Cause(finding.cause)) for other in everything)
+    return any(other.kind is _EXPLAINED_BY.get(Cause(finding.cause)) for other in everything)
 
 
 DETECTOR = Detector(kinds={Kind.NOT_LEARNING}, detect=detect, is_explained=_is_explained)

@@ -1,1 +1,1 @@
-"""Detectors of GPU and memory faults."""
+"""Detectors of GPU faults, and of memory or file descriptors that run out."""

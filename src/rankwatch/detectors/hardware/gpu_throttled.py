@@ -56,9 +56,8 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding]:
 def _is_explained(finding: Finding, verdicts: Sequence[Finding]) -> bool:
     """Whether a speed warning already blames throttling of these GPUs. That one also gives the cost, so it wins."""
     warnings = [each for each in verdicts if each.cause == "gpu_throttled" and each.severity is not Severity.INFO]
-    return any(not each.ranks for each in warnings) or {rank for each in warnings for rank in each.ranks} >= set(
-        finding.ranks
-    )
+    blamed = {rank for each in warnings for rank in each.ranks}
+    return any(not each.ranks for each in warnings) or blamed.issuperset(finding.ranks)
 
 
 def _step_seconds(card: UsedCard) -> float | None:

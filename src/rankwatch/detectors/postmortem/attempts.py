@@ -19,7 +19,7 @@ class Attempt:
     number: int  # From 0.
     logs: dict[str, Log]
     heard: set[int]  # The ranks whose output would be in these logs.
-    world_size: int  # At least.
+    world_size: int  # A lower bound, unless a log states it.
     processes: dict[int, Writer]  # Each rank's host and pid, where known.
     events: list[Event] = field(default_factory=list)
     launches: list[Launch] = field(default_factory=list)

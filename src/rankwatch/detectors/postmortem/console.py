@@ -68,8 +68,8 @@ def _judge_attempt(signs: Signs) -> tuple[Finding | None, Event | None]:
     if signs.had_oom_kill:
         return _out_of_memory(), next(iter(signs.ran_out_of_memory), None)
     cut_off = signs.errors[ExitKind.CUT_OFF]
-    heard_of_it = [event for event in signs.waits if event.is_frozen or event.enqueued is not None]
-    waited = signs.timeouts or ([] if cut_off else heard_of_it)
+    watchdog_reports = [event for event in signs.waits if event.is_frozen or event.enqueued is not None]
+    waited = signs.timeouts or ([] if cut_off else watchdog_reports)
     if waited and not signs.follows_stop(waited[0]):
         return timeouts.hang(signs), waited[0]
     was_stopped = bool(signs.stops or signs.errors[ExitKind.STOPPED])

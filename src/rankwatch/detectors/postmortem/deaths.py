@@ -32,7 +32,7 @@ class Death:
     rank: int | None
     ending: Ending
     where: Frame | None = None
-    noticed_at: str | None = None  # By its launcher.
+    noticed_at: str | None = None  # When its launcher saw that it had exited.
 
     @property
     def signature(self) -> object:
@@ -54,7 +54,7 @@ def own_deaths(signs: Signs) -> list[Death]:
         # With no prefix on the tracebacks, they are the failed ranks' only if no victim printed one too.
         victims = [*signs.errors[ExitKind.CUT_OFF], *signs.timeouts]
         is_clear = all(each.writer.rank is not None for each in victims)
-        error = _most_telling(nameless)
+        error = _likeliest_fatal(nameless)
         owners = [end for end in silent if (end.signal == signal.SIGABRT if error.is_native else end.signal is None)]
         if is_clear and owners:
             deaths += [replace(_raised(signs, error, end), rank=end.writer.rank) for end in owners]
@@ -75,12 +75,13 @@ def own_deaths(signs: Signs) -> list[Death]:
     return [death for sort in (clear, by_signal, vague, by_status) for death in _in_order(sort)]
 
 
-def _most_telling(errors: list[Raised]) -> Raised:
+def _likeliest_fatal(errors: list[Raised]) -> Raised:
     """Of tracebacks with no rank, the first that certainly ended a process, or else the last."""
     return next((error for error in errors if error.is_uncaught or error.is_from_top), errors[-1])
 
 
 def _is_own_exit(end: Exited, signs: Signs) -> bool:
+    """Whether a process exited for a reason of its own, with no traceback or timeout under its rank's name."""
     if end.writer.rank in signs.first_signs or signs.follows_timeout(end) or end.status == 0:
         return False
     if signs.timeouts or (signs.waits and end.signal == signal.SIGABRT):  # NCCL aborts all that hear of a timeout.

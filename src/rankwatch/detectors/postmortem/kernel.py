@@ -33,7 +33,7 @@ _UNRELATED_ADVICE = "It didn't happen when this job failed. Have that GPU reset 
 
 
 def judge_kernel(logs: Sequence[Log], failures: Sequence[str]) -> tuple[list[Finding], list[str]]:
-    """The findings and the notes. There is one `gpu_fault` for each node. `failures` are the times of the job's."""
+    """The findings and the notes, with one `gpu_fault` for each node. `failures` are the times when the job failed."""
     stamps: dict[tuple[str | None, str], list[str]] = {}
     faults: dict[tuple[str | None, str], Counter[GpuError]] = {}
     harmless: Counter[int] = Counter()

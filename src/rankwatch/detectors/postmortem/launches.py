@@ -10,7 +10,7 @@ from functools import cached_property
 
 from rankwatch.schema.logs import Closed, Event, Exited, Log
 
-TRAINED_LINES = 5  # This many lines of progress show that training went on. Fewer may be peers' last words.
+TRAINED_LINES = 5  # This many lines of progress show that training went on. Peers may print fewer as they die.
 
 
 @dataclass(eq=False)
@@ -24,7 +24,7 @@ class Launch:
     host: str | None = None
     gave_up: bool = False  # It printed its closing table, so it didn't restart the ranks.
     number: int = 0  # How many launches of the same ranks came before it in the file.
-    has_next: bool = False
+    has_next: bool = False  # The same ranks are launched again later in the file.
 
     @property
     def stream(self) -> str:

@@ -14,7 +14,7 @@ from rankwatch.state.rank_exit import ExitKind, kind_of_failure
 
 E = TypeVar("E", bound=Event)
 # A script that has died prints little more: its libraries' exit handlers, and a batch script's last commands.
-LAST_WORDS_LINES = 100
+LINES_AFTER_DEATH = 100
 # More errors that say only that a peer was late, or is gone. A live job has better evidence for these than their text.
 _TIMED_OUT = re.compile(
     r"wait timeout after \d+ms|retrieving ncclUniqueId.*[Tt]imeout|^(\w+\.)*RuntimeError: Socket Timeout"
@@ -38,7 +38,7 @@ def kind_of(failure: Failure) -> ExitKind:
 
 
 class Signs:
-    """All lists are in the order of the logs."""
+    """The evidence of one attempt, by what it shows. All lists are in the order of the logs."""
 
     def __init__(self, attempt: Attempt) -> None:
         self.attempt = attempt
@@ -48,7 +48,7 @@ class Signs:
         self._first_cancels = {stop.file: stop for stop in reversed(self.stops) if stop.by_scheduler}
         self.exits = self._failing_exits()
         self.had_oom_kill = bool(self.ran_out_of_memory) or any(end.oom_killed for end in self._all(Exited))
-        raised = [_first_own(event) for event in self._all(Raised)]
+        raised = [_with_original_error(event) for event in self._all(Raised)]
         self._has_victims = bool(self.waits) or any(
             event.is_uncaught and kind_of(event.failure) in (ExitKind.CUT_OFF, ExitKind.TIMED_OUT) for event in raised
         )
@@ -93,7 +93,7 @@ class Signs:
         node = self._nodes.get(first.writer.rank)
         return node is None or event.writer.rank is None or event.writer.rank in node
 
-    def is_silence_telling(self, reports: Sequence[Event]) -> bool:
+    def silence_is_evidence(self, reports: Sequence[Event]) -> bool:
         """Whether a rank that is in none of these reports really made none."""
         named = {event.writer.rank for event in reports}
         # NCCL repeats a timeout without the rank's prefix as it aborts.
@@ -154,11 +154,11 @@ class Signs:
             return False
         if log.attempt is not None and not self._has_victims:  # A rank's stderr ends with its last warning, too.
             return not self._has_trained
-        return self._has_victims or log.lines - event.line - event.length_lines <= LAST_WORDS_LINES
+        return self._has_victims or log.lines - event.line - event.length_lines <= LINES_AFTER_DEATH
 
 
-def _first_own(event: Raised) -> Raised:
-    """If a `finally` timed out while the rank's own exception was on its way, that exception is what counts."""
+def _with_original_error(event: Raised) -> Raised:
+    """If a `finally` block timed out or lost its peers while the rank's own exception was raised, use that one."""
     failure = event.failure
     if failure.origin is None or kind_of(replace(failure, origin=None)) is ExitKind.FAILED:
         return event

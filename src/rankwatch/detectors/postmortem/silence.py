@@ -1,11 +1,11 @@
-"""`rank_lost` when ranks lost their connections and no rank says why. The one that printed nothing is then gone."""
+"""`rank_lost` when ranks lost their connections and no rank says why. The suspect is the one that printed no error."""
 
 from dataclasses import replace
 
 from rankwatch.base.text import name_ranks, plural
 from rankwatch.detectors.liveness.rank_lost import explain_ending
 from rankwatch.detectors.postmortem.signs import Signs
-from rankwatch.detectors.postmortem.words import RECORD_ADVICE, describe, placed, root_cause_row
+from rankwatch.detectors.postmortem.words import ALL_LOGS_ADVICE, describe, placed, root_cause_row
 from rankwatch.detectors.words import first_line
 from rankwatch.schema.ending import Ending
 from rankwatch.schema.finding import Finding, Kind, Severity
@@ -34,11 +34,11 @@ def vanished(signs: Signs) -> Finding:
         severity=Severity.CRITICAL,
         cause="exception",
         summary="ranks lost their connections, and none is seen to have failed first",
-        advice=f"Suspect a node whose log is not here, or the network. {RECORD_ADVICE}",
+        advice=f"Suspect a node whose log is not here, or the network. {ALL_LOGS_ADVICE}",
         details=tuple(details),
         evidence={"missing_ranks": unheard},
     )
-    if len(suspects) != 1 or not signs.is_silence_telling(cut_off):
+    if len(suspects) != 1 or not signs.silence_is_evidence(cut_off):
         return placed(finding, attempt, error)
     cause: str | None
     if suspects[0] in ended:

@@ -9,7 +9,7 @@ from rankwatch.base.text import duration, name_ranks, plural
 from rankwatch.detectors.liveness.hang_words import LISTED, Culprit, hang_finding, in_call, stuck_device
 from rankwatch.detectors.liveness.waits import Cause, Position, WaitAnalysis, analyse_waits
 from rankwatch.detectors.postmortem.signs import Signs
-from rankwatch.detectors.postmortem.words import NEXT_TIME, RECORD_ADVICE, placed, root_cause_row
+from rankwatch.detectors.postmortem.words import ALL_LOGS_ADVICE, NEXT_TIME, placed, root_cause_row
 from rankwatch.detectors.words import first_line, line_row
 from rankwatch.schema.finding import Finding
 from rankwatch.schema.flight import Call, Flight
@@ -79,7 +79,7 @@ def hang(signs: Signs) -> Finding:
             doubt = f"The log doesn't say how many ranks there were. {more}"
     if doubt is not None:
         rows.append(("missing", doubt))
-        finding = replace(finding, cause=None, advice=f"{RECORD_ADVICE} {NEXT_TIME}" if unheard else _DUMP_ADVICE)
+        finding = replace(finding, cause=None, advice=f"{ALL_LOGS_ADVICE} {NEXT_TIME}" if unheard else _DUMP_ADVICE)
     evidence = finding.evidence | {"missing_ranks": unheard}
     first = (signs.timeouts or signs.waits)[0]
     summary = finding.summary if first.step is not None else finding.summary.rstrip(",")
@@ -156,7 +156,7 @@ def _weigh_silence(
     nobody = replace(analysis, late=())
     if any(event.is_folded for event in signs.waits):
         return nobody, "Ray folded the ranks' lines into one. Set RAY_DEDUP_LOGS=0 to see which rank is absent."
-    if not analysis.waiting or not signs.is_silence_telling(signs.timeouts):
+    if not analysis.waiting or not signs.silence_is_evidence(signs.timeouts):
         return nobody, "The log doesn't say which ranks timed out, so it can't show which one didn't."
     limit = len(analysis.waiting) * (1 if is_one_group else SUBGROUP_ABSENT_SHARE)
     if absent[0] in signs.attempt.heard or len(absent) == 1:

@@ -1,7 +1,7 @@
 """Joins the findings from several kinds of file into one verdict.
 
-A log, the dumps and a RAS report each see the same fault from another side, so they give one finding, which is that of
-the best witness. A GPU's fault stays a finding of its own, as it does in a live job.
+A log, the dumps and a RAS report all describe the same fault, so they give one finding. It is that of the most reliable
+source, with a row for what each other source says. A GPU's fault stays a finding of its own, as it does in a live job.
 """
 
 import re
@@ -16,28 +16,28 @@ from rankwatch.schema.ending import Ending, Failure
 from rankwatch.schema.finding import Finding, Kind, State
 
 CONSOLE, KERNEL, DUMPS = "the console log", "the kernel log", "the Flight Recorder"
-_STOPPAGES = (Kind.NODE_LOST, Kind.RANK_LOST, Kind.HANG, Kind.STALL)
+_STOPS_THE_JOB = (Kind.NODE_LOST, Kind.RANK_LOST, Kind.HANG, Kind.STALL)
 _WORKER_PID = re.compile(r"DataLoader worker \(pid(?:\(s\))? (\d{1,9})")
 _FROM_THE_GPU = re.compile(r"CUDA|NCCL|nccl|CUBLAS|CUDNN")
 
 
 def one_verdict(by_source: Mapping[str, Sequence[Finding]]) -> list[Finding]:
     """`by_source` has each kind of file's findings, under a few words that name it."""
-    witnesses: dict[str, Finding] = {}
+    reasons: dict[str, Finding] = {}  # Each source's first open finding on why the job stopped.
     rest: list[Finding] = []
     for source, findings in by_source.items():
         for finding in findings:
-            is_witness = finding.kind in _STOPPAGES and finding.state is State.OPEN
-            if not (is_witness and witnesses.setdefault(source, finding) is finding):
+            is_reason = finding.kind in _STOPS_THE_JOB and finding.state is State.OPEN
+            if not (is_reason and reasons.setdefault(source, finding) is finding):
                 rest.append(finding)
-    if not witnesses:
+    if not reasons:
         return numbered(rest)
-    best = max(witnesses, key=lambda source: _weight(source, witnesses[source]))
-    lead = witnesses.pop(best)
-    for source, other in witnesses.items():
-        lead = _with_oom_kill(lead, other) if source == KERNEL else _with_witness(lead, source, other)
-    if witnesses:
-        lead = replace(lead, evidence=lead.evidence | {"sources": [best, *witnesses]})
+    best = max(reasons, key=lambda source: _reliability(source, reasons[source]))
+    lead = reasons.pop(best)
+    for source, other in reasons.items():
+        lead = _with_oom_kill(lead, other) if source == KERNEL else _with_other_source(lead, source, other)
+    if reasons:
+        lead = replace(lead, evidence=lead.evidence | {"sources": [best, *reasons]})
     if lead.ranks and best != DUMPS:  # That some dumps are missing no longer matters.
         rest = [each for each in rest if not (each.kind is Kind.NOT_MEASURING and "missing_ranks" in each.evidence)]
     faults = [each for each in rest if _may_be_the_cause(each)]
@@ -56,15 +56,20 @@ def numbered(findings: Sequence[Finding]) -> list[Finding]:
     return result
 
 
-def _weight(source: str, finding: Finding) -> tuple[bool, ...]:
-    """A death explains a hang. The dumps see every group and the GPU's side, while a log can only show silence."""
+def _reliability(source: str, finding: Finding) -> tuple[bool, ...]:
+    """A sort key for the source to go by.
+
+    A rank's known death comes first, since it explains a hang. For a hang, the dumps come before the log: they show
+    every process group and the GPU's progress, while a log shows only which rank reported no timeout.
+    """
     has_reason = any(finding.evidence.get(key) for key in ("error", "signal", "status")) or finding.cause == "oom"
     died = source == CONSOLE and (has_reason or finding.kind is Kind.NODE_LOST)
     is_seen = not set(finding.ranks) & set(finding.evidence.get("missing_ranks", ()))
     return died, bool(finding.ranks), source == DUMPS and is_seen, source == CONSOLE, source == DUMPS
 
 
-def _with_witness(lead: Finding, source: str, other: Finding) -> Finding:
+def _with_other_source(lead: Finding, source: str, other: Finding) -> Finding:
+    """Adds what another source says: whether it agrees, and what it knows that the lead finding doesn't."""
     if not other.ranks:
         return _with_row(lead, "also", f"{source}: {other.summary}")
     if not lead.ranks:

@@ -8,7 +8,7 @@ from rankwatch.detectors.postmortem.signs import Signs
 from rankwatch.schema.finding import Finding, Place
 from rankwatch.schema.logs import Event, Exited, Writer
 
-RECORD_ADVICE = "Put every node's log and its `dmesg -T` in one folder, and analyze that."
+ALL_LOGS_ADVICE = "Put every node's log and its `dmesg -T` in one folder, and analyze that."
 NEXT_TIME = "Next time, run the job with RANKWATCH_AUTO=1, or run `rankwatch attach` while it hangs."
 
 

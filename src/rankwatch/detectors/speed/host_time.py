@@ -17,7 +17,7 @@ MIN_HOST_BOUND_SHARE = 0.5
 
 
 def host_bound_column(phase: Phase) -> int:
-    """The column with the part of a phase in which the GPU waited for the host."""
+    """The column with the time of a phase that was limited by the host, and not by the GPU."""
     return column(phase) - Column.PHASES + Column.HOST_BOUND
 
 

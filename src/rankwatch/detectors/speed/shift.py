@@ -34,7 +34,7 @@ class Shift:
     seconds: float
     # Indices into `step_times.ranks` of the ranks whose own work rose. Empty if only waiting rose.
     grown: Indices = field(default_factory=lambda: np.zeros(0, np.intp))
-    everyone: bool = True
+    everyone: bool = True  # Nearly all ranks are affected, so none is a straggler.
     creeps: bool = False  # It rose little by little, between those rows.
     reasons: tuple[WorkChange, ...] = ()  # The changes in the work that explain it.
 

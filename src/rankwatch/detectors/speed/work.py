@@ -14,7 +14,7 @@ from rankwatch.schema.slot import Column
 from rankwatch.state.step_times import StepTimes, noise_of
 from rankwatch.state.window import GROUPS, Floats
 
-SAME_WORK = 1.03  # A smaller change is none.
+SAME_WORK = 1.03  # A measure that changes by less than this factor counts as unchanged.
 # An abrupt change shows between the medians of this many rows on each side. The second is for sizes that vary.
 SIDE_ROWS, SIGMAS = (8, 32), 6.0
 # Larger batches explain a rise up to this many times what they would cost if all of a step grew with their square.
@@ -172,6 +172,7 @@ def _last_jump(series: Floats, side: int, *, is_sampled: bool) -> int:
 
 
 def _is_work(step_times: StepTimes, change: WorkChange, before: slice, after: slice) -> bool:
+    """Whether a change in a measure is a change in the work, and not a loss scaler's overflows or added logging."""
     if change.measure is Measure.MICRO_BATCHES and change.ratio < 1:
         # While a loss scaler finds its scale, some steps have extra passes. Those without a skipped update stay alike.
         passes = dict(_series(step_times))[Measure.MICRO_BATCHES]

@@ -14,7 +14,7 @@ from rankwatch.state.job import Job
 from rankwatch.state.step_times import WARNING_RATIO, StepTimes, lower_median
 
 LASTS_SECONDS = 4.0  # The new work must last this long. Trainable parameters have been counted again by then.
-NEWS_SECONDS, NEWS_ROWS = 20.0, 2 * SIDE_ROWS[-1]  # An older change is no news.
+RECENT_SECONDS, RECENT_ROWS = 20.0, 2 * SIDE_ROWS[-1]  # A change that is older than this is not reported.
 CLEAR_SECONDS = 30.0  # Changes that follow each other closely, as in a ramp, are one finding.
 
 
@@ -31,13 +31,15 @@ def _abrupt(step_times: StepTimes) -> Finding | None:
     least, seconds = step_times.rows_covering(LASTS_SECONDS, MIN_ROWS), step_times.seconds
     if len(step_times) < least + MIN_ROWS:
         return None
-    news_rows = step_times.rows_covering(NEWS_SECONDS, NEWS_ROWS)
-    recent, earlier = (float(lower_median(rows)) for rows in (seconds[-least:], seconds[-news_rows - least :][:least]))
+    recent_rows = step_times.rows_covering(RECENT_SECONDS, RECENT_ROWS)
+    recent, earlier = (
+        float(lower_median(rows)) for rows in (seconds[-least:], seconds[-recent_rows - least :][:least])
+    )
     if max(recent, earlier) < WARNING_RATIO * min(recent, earlier):  # Most ticks end here.
         return None
     at = last_change(step_times)
     rows = len(step_times) - at
-    if not at or not least <= rows <= news_rows:
+    if not at or not least <= rows <= recent_rows:
         return None
     # One measure can show a change a little later than another, so the rows just before `at` are left out.
     before, after = slice(max(at - 3 * least, 0), max(at - least, MIN_ROWS)), slice(at, None)

@@ -122,9 +122,8 @@ def parse(text: str, place: dict[str, Any]) -> Iterator[Event]:
     elif match := _CANCELLED.search(text):
         why = (match[1] or "").strip().upper()
         if why.startswith("NODE FAILURE"):
-            yield NodeFailed(
-                **about(host=None)
-            )  # The node on this line is the job's first, and not the one that failed.
+            # The node on this line is the job's first, and not the one that failed.
+            yield NodeFailed(**about(host=None))
         reason = _SLURM_REASONS.get(why, "cancelled through Slurm")
         yield Stopped(**place, reason=reason, by_scheduler=True, is_explained=why in _SLURM_REASONS)
     elif match := _SHELL.search(text):

@@ -17,11 +17,13 @@ from rankwatch.readers.logs.tracebacks import MAX_ERROR_CHARACTERS, Tracebacks
 from rankwatch.schema.logs import Event, Exited, Log, Raised, Writer
 from rankwatch.schema.rank import MAX_RANKS
 
-# For this many lines of its allowance, a file keeps one event from its start and one from its end.
+# A file keeps its first events and its last ones. Of each, it keeps one for every this many lines of its allowance.
 LINES_PER_EVENT = 16
 MIN_EVENTS = 16  # A rank's own file has fewer.
 ERROR_FILE = "error.json"  # Under --log-dir.
-COMPLAINT_WITHIN_LINES = 30  # Before a launcher's word of an exit. Its own lines about the other ranks come between.
+# A line that looks like an error is shown with an exit that the launcher reports within this many lines. The launcher's
+# lines about the other ranks come between.
+COMPLAINT_WITHIN_LINES = 30
 MIN_SIGNS = 2  # One line that looks like training, or like the kernel's, may be chance.
 
 _PROGRESS = re.compile(
@@ -84,7 +86,7 @@ class _Parser:
     def wants_next_line(self) -> bool:
         return self._tracebacks.wants_next_line
 
-    def note_loss(self) -> None:
+    def note_skipped(self) -> None:
         self._log.whole_from = self._parsed + 1
 
     def expect_traceback(self) -> None:

@@ -52,7 +52,7 @@ class Parser(Protocol):
 
     def feed(self, text: str, number: int) -> None: ...
 
-    def note_loss(self) -> None:
+    def note_skipped(self) -> None:
         """Decisive lines before the next one were skipped."""
 
 
@@ -99,7 +99,7 @@ class Scanner:
             chosen.append((first_line + block.count(b"\n", 0, start), block[start:]))
             left -= cost
         if self._skipped_decisive:
-            self._parser.note_loss()
+            self._parser.note_skipped()
         for first_line, block in reversed(chosen):
             self.skipped_bytes -= len(block)
             self._parse(block, first_line, math.inf)

@@ -68,9 +68,9 @@ class _Open:
     frames: deque[Frame] = field(default_factory=lambda: deque(maxlen=MAX_FRAMES))
     margin: str = ""  # What a logger puts before each line, with zeros for digits.
     is_uncaught: bool = False
-    wrapped: str = ""
+    wrapped: str = ""  # The rows so far of a frame that Rich has wrapped.
     is_quoted: bool = False
-    is_from_top: bool = False
+    is_from_top: bool = False  # It starts at the script's outermost frame.
     in_thread: bool = False
     is_harmless: bool = False
     signal: int | None = None
@@ -116,7 +116,7 @@ class Tracebacks:
                 return False
             text = text[len(current.margin) :]
         if current.failure is not None:
-            return self._go_on(key, current, line, text)
+            return self._add_to_message(key, current, line, text)
         if current.form in (_Form.FATAL, _Form.RECORDED):
             if current.frames:
                 self._close(key)
@@ -126,6 +126,7 @@ class Tracebacks:
         return text.startswith((" ", "│"))
 
     def _add_frame(self, key: object, current: _Open | None, line: Line) -> bool:
+        """Takes a line that names a frame, in the format of Python, Rich or the Flight Recorder."""
         text = line.text
         if 'File "' in text and (match := _FRAME.search(text)):
             is_in_message = current is not None and current.failure is not None and line.from_excepthook
@@ -202,12 +203,13 @@ class Tracebacks:
         return started
 
     def _end(self, current: _Open, line: Line, text: str) -> bool:
+        """Takes the exception's own line. The traceback stays open, since its message or a chain may go on."""
         current.failure = Failure(error=text.strip()[:MAX_ERROR_CHARACTERS], where=_where(current))
         current.is_uncaught |= line.from_excepthook and not current.margin
         current.last_line, current.lines_since, self._patience = line.number, 0, PATIENCE_LINES
         return False  # The line may also be a launcher's message, or NCCL's.
 
-    def _go_on(self, key: object, current: _Open, line: Line, text: str) -> bool:
+    def _add_to_message(self, key: object, current: _Open, line: Line, text: str) -> bool:
         """Takes a line after the exception's own. Only under torch's prefix is it certain to be more of the message."""
         assert current.failure is not None
         current.lines_since += 1
@@ -225,7 +227,9 @@ class Tracebacks:
         elif done.form is _Form.FATAL:
             if done.signal is not None:
                 self._record(Crashed(**done.place, signal=done.signal, where=_where(done)))
-        elif (failure := done.failure or done.earlier) and not done.is_harmless and not _is_launchers(done, failure):
+        elif (
+            (failure := done.failure or done.earlier) and not done.is_harmless and not _is_from_launcher(done, failure)
+        ):
             if done.earlier is not None and done.failure is not None:
                 failure = replace(failure, origin=done.earlier.error, where=failure.where or done.earlier.where)
             self._record(
@@ -258,7 +262,8 @@ def _is_exception(text: str, *, strictly: bool) -> bool:
     return is_class and not strictly and len(indent) < 4
 
 
-def _is_launchers(done: _Open, failure: Failure) -> bool:
+def _is_from_launcher(done: _Open, failure: Failure) -> bool:
+    """Whether a traceback is the launcher's own, which only reports that a rank failed."""
     name = re.split(r"[:(\s]", failure.error, maxsplit=1)[0].rpartition(".")[2]
     if name == "CalledProcessError":
         return any("/commands/launch.py" in frame.file or "distributed/launch" in frame.file for frame in done.frames)
