@@ -10,7 +10,7 @@ import torch
 from rankwatch.agent.ranks.checks import CheckReader
 from rankwatch.base.errors import SettingError
 from rankwatch.probe.checks import cadence
-from rankwatch.probe.checks.contents import SAMPLED, digest_fields, sample_fields
+from rankwatch.probe.checks.contents import SAMPLED, digest_batch
 from rankwatch.probe.checks.outbox import Outbox
 from rankwatch.probe.checks.parameter_index import ParameterIndex
 from rankwatch.probe.checks.weights import PER_TURN, Weights
@@ -65,11 +65,12 @@ def test_the_ring_keeps_the_newest_checks_until_they_are_delivered():
     assert reader.undelivered() == ()
 
 
-def digests(batch):
-    fields = sample_fields(batch)
-    tensors = [field.clone() for field in fields if isinstance(field, torch.Tensor)]
-    assert all(tensor.numel() <= 4 * SAMPLED for tensor in tensors)
-    return digest_fields([field if isinstance(field, bytes) else None for field in fields], tensors)
+def digest_of(batch):
+    found = []
+    is_readable = digest_batch(Outbox(slot=None), batch, found.append)
+    assert len(found) == is_readable
+    assert all(sample.numel() <= 4 * SAMPLED for each in found for sample in each.samples)
+    return found[0].whole if found else None
 
 
 @dataclass
@@ -96,14 +97,14 @@ def padded(x):
 )
 def test_batches_of_many_forms_have_equal_digests_only_if_they_are_equal(form):
     first, second = torch.randn(2, 8, 3, 32, 32, generator=torch.Generator().manual_seed(0))
-    assert digests(form(first)) == digests(form(first.clone())) != digests(form(second))
+    assert digest_of(form(first)) == digest_of(form(first.clone())) != digest_of(form(second))
 
 
 @pytest.mark.parametrize(
     "part", [object(), torch.ones(2, 2).to_sparse(), torch.ones(2, device="meta"), np.array([{}]), [[[[[[1]]]]]]]
 )
 def test_a_batch_with_a_part_that_cannot_be_read_has_no_digest(part):
-    assert sample_fields([torch.ones(8), part]) is None
+    assert digest_of([torch.ones(8), part]) is None
 
 
 def test_exempt_weights_are_patterns():

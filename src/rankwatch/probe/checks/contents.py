@@ -1,31 +1,51 @@
-"""Samples the contents of a batch, evenly and at a cost that doesn't grow with its size."""
+"""Takes a digest of a batch from an even sample of it, at a cost that doesn't grow with its size."""
 
 import ctypes
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from rankwatch.probe.checks.outbox import digest, is_readable
+from rankwatch.probe.checks.outbox import Outbox, digest, is_readable
 
 SAMPLED = 251  # About this many elements are read from each field: enough to tell batches apart, and cheap to copy.
 MAX_FIELDS = 8  # With MAX_DEPTH, this bounds the cost of a large or deeply nested batch.
 MAX_DEPTH = 4
+MIN_LABELS = 8  # With fewer in a batch, binary labels are too often equal by chance, even in three or four batches.
 
-Field = torch.Tensor | bytes
-
-
-def sample_fields(batch: Any) -> list[Field] | None:
-    """A sample of each field. None if any can't be read, since the rest might be a mask that all ranks share."""
-    fields: list[Field] = []
-    return fields if _collect(batch, fields, 0) and fields else None
+_Field = torch.Tensor | bytes
 
 
-def digest_fields(fields: list[bytes | None], copies: list[torch.Tensor]) -> list[int]:
-    """A digest of each field. A field that is None is a tensor, whose copy on the host is the next of `copies`."""
-    contents = (ctypes.string_at(copy.data_ptr(), copy.nbytes) for copy in copies)
-    return [digest(next(contents) if field is None else field) for field in fields]
+class BatchDigest(NamedTuple):
+    whole: int
+    labels: int  # Of the last field, which is usually the labels. 0 if that is no tensor, or is too small.
+    samples: list[torch.Tensor]  # What was read of the batch's tensors, on the host.
+
+
+def digest_batch(outbox: Outbox, batch: Any, then: Callable[[BatchDigest], object]) -> bool:
+    """Call `then` with the batch's digest, once a sample of each field is on the host.
+
+    Returns False and never calls it if any field can't be read, since the rest might be a mask that all ranks share.
+    """
+    fields: list[_Field] = []
+    if not (_collect(batch, fields, 0) and fields):
+        return False
+    has_labels = isinstance(fields[-1], torch.Tensor) and fields[-1].numel() >= MIN_LABELS
+    plain = [field if isinstance(field, bytes) else None for field in fields]  # A view would keep the batch alive.
+
+    def on_copied(copies: list[torch.Tensor]) -> None:
+        contents = map(bytes_of, copies)
+        digests = [digest(next(contents) if field is None else field) for field in plain]
+        then(BatchDigest(digest(digests), digests[-1] if has_labels else 0, copies))
+
+    outbox.fetch([field for field in fields if isinstance(field, torch.Tensor)], on_copied)
+    return True
+
+
+def bytes_of(copy: torch.Tensor) -> bytes:
+    """The memory of a copy that `Outbox.fetch` has made."""
+    return ctypes.string_at(copy.data_ptr(), copy.nbytes)
 
 
 def tensors_in(item: Any, depth: int = 0) -> list[torch.Tensor]:
@@ -42,7 +62,7 @@ def tensors_in(item: Any, depth: int = 0) -> list[torch.Tensor]:
     return [tensor for part in parts for tensor in tensors_in(part, depth + 1)]
 
 
-def _collect(item: Any, fields: list[Field], depth: int) -> bool:
+def _collect(item: Any, fields: list[_Field], depth: int) -> bool:
     """Append samples of an item's fields. Returns False if one can't be read."""
     if item is None or len(fields) >= MAX_FIELDS:
         return True

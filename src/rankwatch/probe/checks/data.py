@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from rankwatch.probe.checks.contents import digest_fields, sample_fields
+from rankwatch.probe.checks.contents import BatchDigest, digest_batch
 from rankwatch.probe.checks.loaders import Loader
 from rankwatch.probe.checks.outbox import Outbox, digest
 from rankwatch.probe.checks.reuse import Reuse
@@ -26,7 +26,6 @@ from rankwatch.schema.checks import LISTING_RANKS, Topic
 from rankwatch.schema.rank import RankInfo
 
 EPOCH_BATCHES = 4  # This many don't repeat by chance, and a look at one batch before training isn't an epoch.
-MIN_LABELS = 8  # With fewer labels in a batch, four batches of binary labels can repeat by chance.
 MAX_INPUTS = 4  # The most calls of the model whose inputs are held for one backward pass, to bound the memory.
 MAX_LOADERS = 16  # Some loops build a new loader for each epoch.
 _UNKNOWN = Loader()
@@ -135,11 +134,11 @@ class Data:
             if self._for_round:
                 self._for_round = False
                 parts = [part for part in inputs if batch is None or _is_slice(part, batch)]
-                self._digest([*parts, batch], partial(self._write_batch, step, group, loader.shard()))
+                digest_batch(self._outbox, [*parts, batch], partial(self._write_batch, step, group, loader.shard()))
             if source == self.epoch_source:
                 self._epoch.taken += 1
                 self.epoch_source = source if self._epoch.taken < EPOCH_BATCHES else None
-                self._digest(batch, partial(self._add_to_epoch, self._epoch))
+                digest_batch(self._outbox, batch, partial(self._add_to_epoch, self._epoch))
             if self._samples.is_open and (batch is None or not self._is_listed) and info.rank < LISTING_RANKS:
                 self._samples.add(source, loader, inputs if batch is None else batch, group)
         self._update_wanted()
@@ -149,26 +148,12 @@ class Data:
         self._compares = self._for_round or self._reuse.passes > 0
         self.wanted = self._compares or self._samples.is_open
 
-    def _digest(self, batch: Any, then: Callable[[int, int], None]) -> None:
-        """Call `then` with the digests of the whole batch and of its last field, which is usually its labels."""
-        if (fields := sample_fields(batch)) is None:
-            return
-        has_labels = isinstance(fields[-1], torch.Tensor) and fields[-1].numel() >= MIN_LABELS
-        tensors = [part for part in fields if isinstance(part, torch.Tensor)]
-        plain = [part if isinstance(part, bytes) else None for part in fields]  # A view would keep the batch alive.
+    def _write_batch(self, step: int, group: int, shard: tuple[int, ...], found: BatchDigest) -> None:
+        self._outbox.write(Topic.BATCH, step, group, found.whole, *shard)
 
-        def on_copied(copies: list[torch.Tensor]) -> None:
-            digests = digest_fields(plain, copies)
-            then(digest(digests), digests[-1] * has_labels)
-
-        self._outbox.fetch(tensors, on_copied)
-
-    def _write_batch(self, step: int, group: int, shard: tuple[int, ...], whole: int, _labels: int) -> None:
-        self._outbox.write(Topic.BATCH, step, group, whole, *shard)
-
-    def _add_to_epoch(self, epoch: _Epoch, whole: int, labels: int) -> None:
-        epoch.batches.append(whole)
-        epoch.labels.append(labels)
+    def _add_to_epoch(self, epoch: _Epoch, found: BatchDigest) -> None:
+        epoch.batches.append(found.whole)
+        epoch.labels.append(found.labels)
         if len(epoch.batches) == EPOCH_BATCHES:
             # What is the same in two batches, as a mask is, says nothing of their order.
             orders = (digest(own) if len(set(own)) == EPOCH_BATCHES else 0 for own in (epoch.batches, epoch.labels))

@@ -4,7 +4,6 @@ Each round compares two backward passes in a row, by the loader's batch and by t
 same are further passes compared.
 """
 
-import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -13,9 +12,9 @@ from weakref import ref
 
 import torch
 
-from rankwatch.probe.checks.contents import digest_fields, sample_fields, tensors_in
+from rankwatch.probe.checks.contents import BatchDigest, bytes_of, digest_batch, tensors_in
 from rankwatch.probe.checks.loaders import Loader
-from rankwatch.probe.checks.outbox import Outbox, digest
+from rankwatch.probe.checks.outbox import Outbox
 from rankwatch.probe.checks.symptoms import Symptoms
 from rankwatch.schema.symptoms import Cause, Symptom
 
@@ -50,10 +49,10 @@ class Reuse:
         """`batch` is None unless the training loader gave one for this pass. `loader` is None if there is none."""
         self.passes -= 1
         if batch is not None and loader is not None:
-            self._digest(self._batches, step, batch, has_more=loader.has_several_batches)
+            digest_batch(self._outbox, batch, partial(self._compare, self._batches, step, loader.has_several_batches))
         if inputs:
             has_more = loader.has_several_batches if loader else self._is_drawn(inputs, world_size)
-            self._digest(self._inputs, step, inputs, has_more=has_more)
+            digest_batch(self._outbox, inputs, partial(self._compare, self._inputs, step, has_more))
 
     def _is_drawn(self, inputs: list[Any], world_size: int) -> bool:
         """Whether the input is made anew for each pass or cut from more data, as a benchmark's fixed batch isn't."""
@@ -63,37 +62,28 @@ class Reuse:
         last, self._last_input = self._last_input, ref(whole)
         return (last is not None and last() is not whole) or whole.numel() >= MIN_BATCHES * world_size * tensor.numel()
 
-    def _digest(self, run: _Run, step: int, item: Any, *, has_more: bool) -> None:
-        if (fields := sample_fields(item)) is None:
-            return
-        plain = [part if isinstance(part, bytes) else None for part in fields]
-        tensors = [part for part in fields if isinstance(part, torch.Tensor)]
-        self._outbox.fetch(tensors, partial(self._compare, run, step, plain, has_more))
-
-    def _compare(
-        self, run: _Run, step: int, plain: list[bytes | None], has_more: bool, copies: list[torch.Tensor]
-    ) -> None:
+    def _compare(self, run: _Run, step: int, has_more: bool, found: BatchDigest) -> None:
         key = Cause.STALE_BATCH, run.in_loader
-        if (whole := digest(digest_fields(plain, copies))) != run.digest:
+        if found.whole != run.digest:
             run.changes += run.steps == 1
-            run.digest, run.since_step, run.last_step, run.steps = whole, step, step, 1
+            run.digest, run.since_step, run.last_step, run.steps = found.whole, step, step, 1
             self._symptoms.remove(key)
             self.passes = min(self.passes, 2) if run.in_loader else self.passes
             return
         run.steps += step != run.last_step
         run.last_step = step
-        if not (has_more or run.changes >= MIN_CHANGES) or not any(map(_holds_data, copies)):
+        if not (has_more or run.changes >= MIN_CHANGES) or not any(map(_holds_data, found.samples)):
             return
         if run.steps < MIN_STEPS:
             self.passes = max(self.passes, MAX_AWAITED_PASSES if run.in_loader else 2)
             self._on_wanted()
         else:
-            found = Symptom(
+            symptom = Symptom(
                 cause=Cause.STALE_BATCH, since_step=run.since_step, found_step=step, in_loader=run.in_loader
             )
-            self._symptoms.add(key, found)
+            self._symptoms.add(key, symptom)
 
 
 def _holds_data(copy: torch.Tensor) -> bool:
-    contents, size = ctypes.string_at(copy.data_ptr(), copy.nbytes), copy.element_size()
+    contents, size = bytes_of(copy), copy.element_size()
     return len({contents[at : at + size] for at in range(0, len(contents), size)}) >= MIN_VALUES

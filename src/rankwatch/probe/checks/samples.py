@@ -22,7 +22,7 @@ from zlib import crc32
 import torch
 
 from rankwatch.probe import cuda
-from rankwatch.probe.checks.contents import MAX_FIELDS, tensors_in
+from rankwatch.probe.checks.contents import MAX_FIELDS, MIN_LABELS, tensors_in
 from rankwatch.probe.checks.loaders import Loader
 from rankwatch.probe.checks.outbox import Outbox, is_readable
 from rankwatch.probe.timing.batches import MODEL_INPUT
@@ -38,7 +38,6 @@ MAX_PASSES = 16  # Some loops build a new loader for each epoch.
 INTEGER_BYTES, FLOAT_BYTES = 1024, 256
 KNOWN_BATCHES = 4  # After this many, the loader is known to train, and not to give prompts.
 MAX_UNWRITTEN = 64  # Batches whose bytes wait to be hashed. Each has at most 20 KB.
-MIN_LABELS = 8  # Fewer are too often equal by chance.
 
 
 _WHOLE, _NOWHERE = object(), object()  # A batch is itself the tensor, or doesn't hold it directly.

@@ -4,7 +4,6 @@ The state just before an update of the weights is read in the same way at the fi
 checkpoint. After a right resume the two are the same.
 """
 
-import ctypes
 import math
 import os
 from collections import deque
@@ -16,7 +15,7 @@ from weakref import WeakKeyDictionary, ref
 import torch
 
 from rankwatch.base.process import ProcessId
-from rankwatch.probe.checks.contents import digest_fields, sample_fields
+from rankwatch.probe.checks.contents import BatchDigest, bytes_of, digest_batch
 from rankwatch.probe.checks.outbox import Outbox, digest
 from rankwatch.probe.context import HookContext
 from rankwatch.probe.resume import readings
@@ -36,7 +35,6 @@ SENT_CHECKPOINTS = 4  # An agent reports once a second, and hardly any script sa
 MAX_OPTIMIZERS = 4  # Some scripts have one for each parameter.
 TAKEOVER_STEPS = 8  # A GAN's critic makes up to five steps for each of the generator's.
 MAX_FILES = 8  # The largest are kept.
-MIN_LABELS = 8  # With fewer in a batch, the labels of three batches can repeat by chance.
 PUBLISH_SECONDS = 0.25  # For a script that saves in every step. Writing the notes takes about a millisecond.
 EPOCH_SECONDS = 0.1  # Of shorter epochs only some are followed, since each costs three digests.
 
@@ -211,12 +209,12 @@ class Notes:
             if not record.steps and record is not self._epoch:
                 self._add_weights(record, optimizer)
             record.steps += 1
-        if self._open and (fields := sample_fields(batch)) is not None:
-            self._add_batch(list(self._open), fields)
+        if self._open:
+            self._add_batch(list(self._open), batch)
 
     def _add_weights(self, record: _Record, optimizer: Any) -> None:
         def add(copies: list[torch.Tensor]) -> None:
-            found = digest(*(ctypes.string_at(copy.data_ptr(), copy.nbytes) for copy in copies))
+            found = digest(*map(bytes_of, copies))
             if found not in record.weights:
                 record.weights.append(found)
                 self._has_news = True
@@ -224,20 +222,16 @@ class Notes:
         if samples := readings.sample_weights(readings.local_parameters(optimizer)):
             self._outbox.fetch(samples, add)
 
-    def _add_batch(self, records: list[_Record], fields: list[Any]) -> None:
-        for record in records:
-            record.seen_batches += 1
-        has_labels = isinstance(fields[-1], torch.Tensor) and fields[-1].numel() >= MIN_LABELS
-        plain = [part if isinstance(part, bytes) else None for part in fields]
-
-        def add(copies: list[torch.Tensor]) -> None:
-            digests = digest_fields(plain, copies)
+    def _add_batch(self, records: list[_Record], batch: Any) -> None:
+        def add(found: BatchDigest) -> None:
             for record in records:
-                record.whole.append(digest(digests))
-                record.labels += digests[-1:] * has_labels
+                record.whole.append(found.whole)
+                record.labels += [found.labels] if found.labels else []
             self._has_news |= any(record is not self._epoch for record in records)
 
-        self._outbox.fetch([part for part in fields if isinstance(part, torch.Tensor)], add)
+        if digest_batch(self._outbox, batch, add):
+            for record in records:
+                record.seen_batches += 1
 
     def _count_seconds(self) -> None:
         """Give the newest checkpoint the time that the clock has charged to saving since the last call."""
