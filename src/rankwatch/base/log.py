@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from rankwatch.base.redaction import HIDDEN
 from rankwatch.base.text import printable
 
 MAX_LINE_CHARACTERS = 2000  # Fits the console's longest block, and cuts an error that quotes a whole tensor.
@@ -37,7 +38,7 @@ def hide(*secrets: str) -> None:
 def redact(text: str) -> str:
     """The text without the secrets that `hide` was given."""
     for secret in _secrets:
-        text = text.replace(secret, "<secret>").replace(repr(secret)[1:-1], "<secret>")
+        text = text.replace(secret, HIDDEN).replace(repr(secret)[1:-1], HIDDEN)
     return text
 
 

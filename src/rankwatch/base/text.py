@@ -1,7 +1,7 @@
 """Formats text, durations, sizes and lists of ranks, and writes lines to the console."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 PREFIX = "[rankwatch] "
@@ -40,6 +40,19 @@ def write_stderr(text: str) -> None:
 
 def say(message: str) -> None:
     write_stderr(line(message))
+
+
+class SayOnce:
+    """Passes on only the first message for each event."""
+
+    def __init__(self, say: Callable[[str], None]) -> None:
+        self._say = say
+        self._said: set[str] = set()
+
+    def __call__(self, event: str, message: str) -> None:
+        if event not in self._said:
+            self._said.add(event)
+            self._say(message)
 
 
 def duration(seconds: float) -> str:

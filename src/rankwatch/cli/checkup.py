@@ -15,9 +15,8 @@ from pathlib import Path
 from rankwatch.agent.collectors import stacks
 from rankwatch.agent.collectors.gpus import GpuWatch
 from rankwatch.base.errors import SettingError
-from rankwatch.base.text import plural
+from rankwatch.base.text import plural, size
 from rankwatch.schema.settings import Address, read_settings, unknown_variables
-from rankwatch.views.terminal import size
 
 OLDEST_TORCH = (2, 6)
 NVML_SECONDS = 10.0  # With persistence mode off, the driver takes seconds to wake eight cards.

@@ -8,7 +8,7 @@ from rankwatch.base.text import say
 from rankwatch.cli import saved_page
 from rankwatch.cli.listing import read_listing
 from rankwatch.runs.launches import Listing, list_runs
-from rankwatch.runs.run_folder import open_run
+from rankwatch.runs.run_folder import no_run_error, open_run
 from rankwatch.views.history_page import history_page
 
 WRITTEN_LAUNCHES = 8  # With no server, only the newest launches get a page, since each reads a whole step log.
@@ -52,7 +52,7 @@ def launch_page(path: Path) -> bytes:
 def _listing(folder: Path, *, all_users: bool) -> Listing:
     listing = read_listing(folder, all_users=all_users, findings=True)
     if not listing.runs:
-        raise InputError(f"there is no run in {folder}. A job writes to ./rankwatch-runs, or to RANKWATCH_DIR")
+        raise no_run_error(folder)
     return listing
 
 

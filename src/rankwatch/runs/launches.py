@@ -19,7 +19,7 @@ import msgspec
 
 from rankwatch.base.errors import InputError
 from rankwatch.base.text import encodable
-from rankwatch.runs.run_folder import FINDINGS, MANIFEST, STATUS, SavedFindings, read_json, read_manifest
+from rankwatch.runs.run_folder import DAMAGE_ADVICE, FINDINGS, MANIFEST, STATUS, SavedFindings, read_json, read_manifest
 from rankwatch.schema.finding import Finding, Kind, State
 from rankwatch.schema.history import AttemptRecord, LaunchRecord, NamedBy, SavedAttempts, Skipped
 from rankwatch.schema.phases import Phase
@@ -83,7 +83,7 @@ def list_runs(
         except OSError as error:
             skipped.append(Skipped(encodable(str(path)), f"can't read it: {error.strerror}"))
         except InputError as error:
-            reason = str(error).removesuffix(". Copy the run folder again, or give another")
+            reason = str(error).removesuffix(f". {DAMAGE_ADVICE}")
             reason = reason.replace(f"{path}/", "").replace(f"{path} ", "it ")
             skipped.append(Skipped(encodable(str(path)), encodable(reason)))
     return Listing(group(launches), skipped)

@@ -19,9 +19,10 @@ from rankwatch.schema.status import JobPhase, Status
 T = TypeVar("T")
 FORMAT = 2  # Format 2 lists the step log's columns in run.json. Format 1 always has `FORMAT_1_COLUMNS`.
 MANIFEST, STATUS, FINDINGS, STEPS, RESUME = "run.json", "status.json", "findings.json", "steps.msgpack", "resume.json"
-GAUGES, LOSSES = "gauges.json", "losses.json"
-FIGURES = "figures.json"
+GAUGES, FIGURES = "gauges.json", "figures.json"
+LOSSES = "losses.json"  # What the job's time was lost to, for advice. The training loss is in `FIGURES`.
 MAX_NAME_BYTES = 200  # File systems allow 255, which leaves room for a number.
+DAMAGE_ADVICE = "Copy the run folder again, or give another"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,7 +91,7 @@ def read_json(path: Path, kind: type[T]) -> T | None:
     except OSError as error:
         raise InputError(f"can't read {path}: {error.strerror}") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise InputError(f"{path} is damaged: {error}. Copy the run folder again, or give another") from None
+        raise InputError(f"{path} is damaged: {error}. {DAMAGE_ADVICE}") from None
 
 
 def open_run(path: Path) -> Run:
@@ -100,7 +101,7 @@ def open_run(path: Path) -> Run:
     if not (path / MANIFEST).exists():
         runs = [manifest.parent for manifest in path.glob(f"*/{MANIFEST}")]
         if not runs:
-            raise InputError(f"there is no run in {path}. A job writes to ./rankwatch-runs, or to RANKWATCH_DIR")
+            raise no_run_error(path)
         path = max(runs, key=_started_at)
     manifest = read_manifest(path)
     assert manifest is not None
@@ -108,6 +109,10 @@ def open_run(path: Path) -> Run:
         run=manifest.run, state=JobPhase.STARTING, started_at=manifest.started_at, updated_at=manifest.started_at
     )
     return Run(path, status, (read_json(path / FINDINGS, SavedFindings) or SavedFindings()).findings, manifest.columns)
+
+
+def no_run_error(folder: Path) -> InputError:
+    return InputError(f"there is no run in {folder}. A job writes to ./rankwatch-runs, or to RANKWATCH_DIR")
 
 
 def read_manifest(path: Path) -> Manifest | None:
@@ -123,8 +128,7 @@ def read_manifest(path: Path) -> Manifest | None:
         return replace(manifest, columns=FORMAT_1_COLUMNS)
     if "seconds" not in manifest.columns or len(set(manifest.columns)) < len(manifest.columns):
         raise InputError(
-            f"{path / MANIFEST} is damaged: its columns must include seconds, and have no name twice. "
-            "Copy the run folder again, or give another"
+            f"{path / MANIFEST} is damaged: its columns must include seconds, and have no name twice. {DAMAGE_ADVICE}"
         )
     return manifest
 

@@ -17,6 +17,7 @@ _NAMES = {
 _SAME_SIZE = {"all_reduce", "broadcast", "reduce", "_all_gather_base", "_allgather_base", "_reduce_scatter_base"}
 # Backends that torch records through its FlightRecorderHook, each in a recorder of its own.
 HOOKED_BACKENDS = ("nccl2", "nccl-lazy")
+_WITHOUT_EVENTS = ("gloo", *HOOKED_BACKENDS)  # Their recorders get no CUDA events.
 _MAX_TENSORS = 4  # Listed in a call's description. More would not fit on a line.
 
 
@@ -75,7 +76,7 @@ def _with_batch_states(entries: Sequence[Mapping[str, Any]]) -> list[Mapping[str
     """
     batches: dict[tuple[str, int, int], list[int]] = {}
     for index, entry in enumerate(entries):
-        if "p2p_seq_id" in entry and backend_of(entry) not in ("gloo", *HOOKED_BACKENDS):
+        if "p2p_seq_id" in entry and backend_of(entry) not in _WITHOUT_EVENTS:
             key = str(entry["process_group"][0]), _sequence(entry), int(entry["p2p_seq_id"])
             batches.setdefault(key, []).append(index)
     done: set[int] = set()
@@ -100,7 +101,7 @@ def _is_done(entry: Mapping[str, Any]) -> bool:
     The recorders of gloo and of the hooked backends have no events, and may only mark an entry as retired. That says
     nothing under NCCL, which also retires failed ones.
     """
-    has_no_events = backend_of(entry) in ("gloo", *HOOKED_BACKENDS)
+    has_no_events = backend_of(entry) in _WITHOUT_EVENTS
     return bool(entry.get("state") == "completed" or (has_no_events and entry.get("retired")))
 
 

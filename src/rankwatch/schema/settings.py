@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rankwatch.base.errors import SettingError
+from rankwatch.base.redaction import HIDDEN
 from rankwatch.schema.finding import Kind
 from rankwatch.schema.profile import MIN_EVERY
 from rankwatch.schema.tags import Tags, parse_tags
@@ -329,7 +330,7 @@ class Settings:
     def describe(self) -> str:
         """The settings that differ from their defaults, for a log. A secret shows only that it is set."""
         changed = [setting for setting in fields(self) if getattr(self, setting.name) != setting.default]
-        values = {each.name: getattr(self, each.name) if each.repr else "<secret>" for each in changed}
+        values = {each.name: getattr(self, each.name) if each.repr else HIDDEN for each in changed}
         values |= {"tags": "/".join(name for name, _ in self.tags)} if self.tags else {}  # A value may be a secret.
         shown = [f"{name}={value}" for name, value in values.items()]
         return ", ".join(shown) or "all defaults"

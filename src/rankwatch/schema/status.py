@@ -1,5 +1,6 @@
 """The status object: what `/api/v1/status` returns and a run folder keeps. What is unknown is None."""
 
+import math
 from dataclasses import dataclass, field
 from enum import Enum
 
@@ -92,3 +93,9 @@ class Status:
     # The time since the last step during a hang or other pause, and otherwise 0. The rates and `rank_seconds`
     # include it. It is None in a run folder of a release that didn't count it.
     paused_seconds: float | None = None
+
+    @property
+    def mean_step_seconds(self) -> float | None:
+        """The mean over the ranks that have a step time."""
+        times = [rank.step_seconds for rank in self.ranks if rank.step_seconds]
+        return math.fsum(times) / len(times) if times else None

@@ -6,11 +6,11 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from rankwatch.base.text import amount, plural, printable
+from rankwatch.base.text import amount, plural, printable, size
 from rankwatch.schema.phases import Phase
 from rankwatch.views.advice_outcome import AdviceOutcome, render_outcome
 from rankwatch.views.comparison import PAUSES, Comparison, Difference, Measured
-from rankwatch.views.terminal import milliseconds, size
+from rankwatch.views.terminal import milliseconds
 
 
 def render(

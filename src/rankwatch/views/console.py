@@ -4,7 +4,7 @@ import shlex
 import time
 from collections.abc import Sequence
 
-from rankwatch.base.text import PREFIX, amount, block, duration, line, name_ranks, plural, printable
+from rankwatch.base.text import PREFIX, amount, block, duration, line, name_ranks, plural
 from rankwatch.detectors.store import Change
 from rankwatch.schema.advice import AdviceReport
 from rankwatch.schema.finding import Finding, Kind, Severity, State
@@ -92,8 +92,7 @@ def headline(status: Status) -> str:
     if status.ending is None and status.state in (JobPhase.STARTING, JobPhase.RUNNING):
         text += time.strftime(" at %Y-%m-%d %H:%M:%S UTC,", time.gmtime(status.updated_at))
     text += f" after {plural(status.steps, 'step')} on {plural(status.world_size, 'rank')}"
-    times = [rank.step_seconds for rank in status.ranks if rank.step_seconds]
-    figures = [f"{duration(sum(times) / len(times))} a step"] if times else []
+    figures = [f"{duration(seconds)} a step"] if (seconds := status.mean_step_seconds) else []
     for rate, unit in ((status.samples_per_second, "samples"), (status.tokens_per_second, "tokens")):
         if rate:
             figures.append(f"{amount(rate)} {unit}/s")
@@ -120,12 +119,11 @@ def _percentages(parts: dict[str, float], total: float) -> str:
 
 def summary(status: Status, findings: Sequence[Finding], folder: str | None, advice: AdviceReport | None = None) -> str:
     """The summary that is printed when the job ends. The most severe finding comes last, where it is seen first."""
-    lines = [line(headline(status))]
-    lines += [f"  {label:<8} {text}" for label, text in shares(status)]
     command = None if folder is None else f"rankwatch advise {shlex.quote(folder)}"
-    lines += [f"  {label:<8} {printable(text)}" for label, text in brief_rows(advice, command)]
+    rows = [*shares(status), *brief_rows(advice, command)]
     if folder is not None:
-        lines.append(f"  report   rankwatch report {printable(shlex.quote(folder))}")
+        rows.append(("report", f"rankwatch report {shlex.quote(folder)}"))
+    lines = [block(headline(status), rows)]
     recalled = [finding for finding in findings if finding.severity is not Severity.INFO]
     recalled.sort(key=lambda finding: (finding.state is State.OPEN, finding.severity is Severity.CRITICAL))
     if len(recalled) > RECALLED_FINDINGS:

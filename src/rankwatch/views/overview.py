@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from statistics import fmean, median_low
+from statistics import median_low
 
 from rankwatch.base.text import name_ranks, plural
 from rankwatch.schema.advice import AdviceReport
@@ -14,11 +14,10 @@ from rankwatch.schema.status import JobPhase, Outcome, RankStatus, Status
 from rankwatch.state.trend import Trend
 from rankwatch.views.advice import basis, headline
 from rankwatch.views.console import ending_text
-from rankwatch.views.pause import open_pause_finding, show_waiting, victims_of
+from rankwatch.views.pause import looks_paused, open_pause_finding, show_waiting, victims_of
 from rankwatch.views.phase_styles import phases_of
 from rankwatch.views.status import counted_ratio
 
-PAUSE_SECONDS, PAUSE_STEPS = 5.0, 3  # With no step for longer than both of these, the job is shown as paused.
 # Ranks less far behind than this stay in rank order. Otherwise noise would shuffle them every second.
 LEVEL_RATIO = 0.02
 _SEVERITY_ORDER = {Severity.CRITICAL: 0, Severity.WARNING: 1, Severity.INFO: 2, None: 2}
@@ -38,10 +37,9 @@ def overview_of(
 ) -> Overview:
     """Build the overview. `ended` means that no more reports will come from this job."""
     findings = sorted(findings, key=lambda f: (f.state is State.RESOLVED, _SEVERITY_ORDER[f.severity], -f.opened_at))
-    times = [rank.step_seconds for rank in status.ranks if rank.step_seconds]
-    step_seconds = fmean(times) if times else None
+    step_seconds = status.mean_step_seconds
     end = _end(status) if ended or status.ending else None
-    quiet = status.state is JobPhase.RUNNING and quiet_seconds > max(PAUSE_SECONDS, PAUSE_STEPS * (step_seconds or 0))
+    quiet = status.state is JobPhase.RUNNING and looks_paused(quiet_seconds, step_seconds or 0)
     paused_seconds = status.paused_seconds or (quiet_seconds if quiet and not end else None)
     # A hang that a restart ended is in no step, and would leave a hole in the charts.
     pauses = {gap: f.ranks for f in findings if f.kind is Kind.HANG and (gap := trend.gap_around(f.opened_at))}

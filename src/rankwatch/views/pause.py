@@ -6,7 +6,6 @@ pause is added to each status and never to the totals. Nothing is counted twice,
 
 from collections.abc import Collection, Iterable
 from dataclasses import replace
-from statistics import fmean
 
 from rankwatch.schema.finding import Finding, Kind, State
 from rankwatch.schema.phases import Phase
@@ -18,6 +17,12 @@ from rankwatch.state.job_totals import holds_pause
 from rankwatch.state.rank_record import seconds_without_a_step
 
 MIN_PAUSE_SECONDS = 5.0  # A shorter pause is counted soon enough by the step that ends it.
+MIN_PAUSE_STEPS = 3  # A job with long steps isn't shown as paused between two of them.
+
+
+def looks_paused(quiet_seconds: float, step_seconds: float) -> bool:
+    """Whether to tell the user that a job makes no steps, after this long without one."""
+    return quiet_seconds > max(MIN_PAUSE_SECONDS, MIN_PAUSE_STEPS * step_seconds)
 
 
 def with_open_pause(status: Status, job: Job, *, recent: bool) -> Status:
@@ -47,7 +52,7 @@ def with_saved_pause(status: Status, findings: Iterable[Finding]) -> Status:
     if status.paused_seconds is not None or finding is None or status.state is JobPhase.FINISHED:
         return status
     seconds = finding.evidence.get("seconds")
-    usual = fmean([rank.step_seconds for rank in status.ranks if rank.step_seconds] or [0.0])
+    usual = status.mean_step_seconds or 0.0
     if not isinstance(seconds, int | float) or seconds <= usual:
         return status
     return show_waiting(_counted(status, seconds, usual), victims_of(finding))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from heapq import heappop, heappush
 
+from rankwatch.base.text import SayOnce
 from rankwatch.schema.figures import MAX_JOB_SERIES
 from rankwatch.schema.rank import MAX_RANKS
 from rankwatch.schema.script_metrics import OWN_LABELS, SUFFIXES, Family, RankMetrics
@@ -24,8 +25,7 @@ class ScriptMetrics:
     """At the job's limit on series, the lowest ranks keep theirs."""
 
     def __init__(self, job: Job, run: str, say: Callable[[str], None]) -> None:
-        self._job, self._run, self._say = job, run, say
-        self._said: set[str] = set()
+        self._job, self._run, self._say_once = job, run, SayOnce(say)
         self._attempt = job.attempt
         self._kept: dict[int, _Kept] = {}
         self._highest: list[int] = []  # A heap of the kept ranks, negated.
@@ -86,8 +86,3 @@ class ScriptMetrics:
                     lines = parts[family.name, family.kind] = [heading]
                 lines.append(family.lines.replace(OWN_LABELS, kept.labels))
         return (text for lines in parts.values() for text in lines)
-
-    def _say_once(self, event: str, message: str) -> None:
-        if event not in self._said:
-            self._said.add(event)
-            self._say(message)

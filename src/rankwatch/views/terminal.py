@@ -5,8 +5,6 @@ import sys
 
 from rich.console import Console, RenderableType
 
-from rankwatch.base.text import size as known_size
-
 
 def open_console() -> Console:
     """Open a console on stdout. A character that its encoding lacks is replaced instead of raising."""
@@ -24,7 +22,3 @@ def show(content: RenderableType) -> None:
 
 def milliseconds(seconds: float | None) -> str:
     return "-" if seconds is None else f"{seconds * 1e3:.{1 if seconds < 1 else 0}f}"
-
-
-def size(count: float | None) -> str:
-    return "-" if count is None else known_size(count)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from rich.console import Console, Group, RenderableType
 from rich.text import Text
 
-from rankwatch.base.text import amount, duration, plural, printable
+from rankwatch.base.text import amount, duration, plural, printable, size
 from rankwatch.schema.finding import Finding, State
 from rankwatch.schema.overview import GpuRow, Overview, RankRow, Span
 from rankwatch.schema.phases import OWN_PHASES, Phase
@@ -14,7 +14,7 @@ from rankwatch.schema.rank import RankState
 from rankwatch.schema.status import Use
 from rankwatch.views.advice import brief_rows
 from rankwatch.views.phase_styles import style_of
-from rankwatch.views.terminal import milliseconds, size
+from rankwatch.views.terminal import milliseconds
 
 FINDINGS_SHARE = 0.45  # Findings take at most this share of the screen's lines, so that the worst ranks always show.
 NODE_WIDTH = 12  # The node column's width at 80 columns. It gets a quarter of any further width.
@@ -165,7 +165,7 @@ def _table(overview: Overview, rows: tuple[RankRow, ...], width: int, marks: _Ma
     for phase in [Phase.WAIT] if bars else _plain_phases(overview):
         columns[style_of(phase).heading] = _phase_cell(overview, phase)
     columns["behind"] = lambda row: "-" if row.behind_ratio is None else f"{row.behind_ratio:.0%}"
-    columns["memory"] = lambda row: size(row.memory_bytes).replace(" ", "").removesuffix("iB")
+    columns["memory"] = _memory_cell
     if gpus:
         columns["GPU"] = lambda row: _gpu_cell(gpus.get(row.rank))
     cells = [[cell(row) for cell in columns.values()] for row in rows]
@@ -208,6 +208,10 @@ def _doing_cell(row: RankRow) -> str:
 
 def _phase_cell(overview: Overview, phase: Phase) -> Callable[[RankRow], str]:
     return lambda row: milliseconds(_seconds(overview, row, phase))
+
+
+def _memory_cell(row: RankRow) -> str:
+    return "-" if row.memory_bytes is None else size(row.memory_bytes).replace(" ", "").removesuffix("iB")
 
 
 def _gpu_cell(gpu: GpuRow | None) -> str:

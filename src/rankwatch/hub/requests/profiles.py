@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from rankwatch.base.errors import InputError
-from rankwatch.base.text import duration, name_ranks, plural
+from rankwatch.base.text import SayOnce, duration, name_ranks, plural
 from rankwatch.detectors.liveness.hang_timeout import hang_timeout
 from rankwatch.detectors.speed.layers import differences
 from rankwatch.runs.profile_files import ProfileFiles
@@ -35,12 +35,11 @@ from rankwatch.schema.requests import OfferProfile
 from rankwatch.schema.status import JobPhase
 from rankwatch.state.broker import EVERY_AGENT
 from rankwatch.state.job import Job
-from rankwatch.views.pause import MIN_PAUSE_SECONDS
+from rankwatch.views.pause import looks_paused
 from rankwatch.views.profile import Table, table_of
 
 PICKUP_SECONDS = 1.0  # How long the ranks may take to see an order that has reached their node.
 LATE_SECONDS = 30.0  # How long to wait for a rank's capture after it was due.
-LATE_STEPS = 3  # After this many usual step times with no step, tell the user that the request waits for the job.
 MAX_PENDING = 3  # The most periodic profiles that may wait for captures at once.
 HUNG_EXPIRY_SECONDS = 60.0  # A request expires after this long in a hung job, which seldom recovers.
 QUIET_EXPIRY_SECONDS = 600.0  # It expires after this long in any other pause, such as an evaluation.
@@ -71,7 +70,7 @@ class _PendingProfile:
 
 class Profiles:
     def __init__(self, job: Job, say: Callable[[str], None]) -> None:
-        self._job, self._say = job, say
+        self._job, self._say_once = job, SayOnce(say)
         self._files: ProfileFiles | None = None
         self._asked: _PendingProfile | None = None
         self._asked_at, self._request_id = 0.0, ""
@@ -82,7 +81,6 @@ class Profiles:
         self._newest: SavedProfile | None = None  # The profile to show by default.
         self._answer: SavedProfile | None = None  # The result of the user's last order.
         self._problem: str | None = None  # Why that result isn't the one shown.
-        self._said: set[str] = set()
         self._last_id = 0
 
     @property
@@ -196,7 +194,7 @@ class Profiles:
 
     def _is_held_up(self) -> bool:
         job = self._job
-        return job.is_hung or self._quiet_seconds() > max(MIN_PAUSE_SECONDS, LATE_STEPS * job.totals.usual_step_seconds)
+        return job.is_hung or looks_paused(self._quiet_seconds(), job.totals.usual_step_seconds)
 
     def _waiting(self, order: ProfileOrder) -> str:
         if self._is_held_up():
@@ -270,11 +268,6 @@ class Profiles:
         return any(
             not record.report.alive or record.report.state is RankState.FAILED for record in self._job.rank_records
         )
-
-    def _say_once(self, event: str, message: str) -> None:
-        if event not in self._said:
-            self._said.add(event)
-            self._say(message)
 
 
 def _preference(pending: _PendingProfile) -> tuple[int, int]:
