@@ -14,7 +14,7 @@ from rankwatch.views.page import page_with
 
 SHOWN_FINDINGS = 20  # Of one run. Each launch's own page has them all.
 SHOWN_NODES = 8  # Of one finding.
-_SCRIPTS = "text.js", "dom.js", "requests.js", "attempts.js", "history.js"
+_SCRIPTS = "text.js", "dom.js", "storage.js", "attempts.js", "history.js"
 
 
 def history_page(folder: Path, listing: Listing, links: Mapping[Path, str]) -> bytes:

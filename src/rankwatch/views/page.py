@@ -15,6 +15,7 @@ from rankwatch.views.profile import Table
 _SCRIPTS = (
     "text.js",
     "dom.js",
+    "storage.js",
     "charts.js",
     "findings.js",
     "advice.js",

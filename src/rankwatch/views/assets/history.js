@@ -80,19 +80,13 @@ function draw() {
   else drawLists();
 }
 
-function chooseTheme(chosen) {
-  const theme = keep("localStorage", "rankwatch-theme", chosen) ?? (matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light");
-  document.documentElement.dataset.theme = theme;
-  byId("theme").textContent = theme === "dark" ? "Light" : "Dark";
-}
-
 document.addEventListener("click", ({ target }) => {
   const { list, first } = target.closest("[data-list]")?.dataset ?? {};
   if (!list) return;
   firstShown[list] = +first;
   draw();
 });
-byId("theme").onclick = () => chooseTheme(document.documentElement.dataset.theme === "dark" ? "light" : "dark");
+byId("theme").onclick = () => applyTheme(otherTheme());
 byId("filter").oninput = () => {
   firstShown.runs = 0;
   draw();
@@ -102,5 +96,5 @@ window.onhashchange = () => {
   draw();
   scrollTo(0, 0);
 };
-chooseTheme();
+applyTheme();
 draw();

@@ -113,14 +113,10 @@ async function follow() {
   }
 }
 
-function setTheme(theme) {
-  document.documentElement.dataset.theme = theme;
-  byId("theme").textContent = theme === "dark" ? "Light" : "Dark";
-  draw();
+function chooseTheme(theme) {
+  applyTheme(theme);
+  draw(); // A canvas doesn't follow the style sheet.
 }
-
-const prefersDark = matchMedia("(prefers-color-scheme: dark)");
-const chooseTheme = (theme) => setTheme(keep("localStorage", "rankwatch-theme", theme) ?? (prefersDark.matches ? "dark" : "light"));
 
 function readTokenFromAddress() {
   const given = new URLSearchParams(location.hash.slice(1)).get("token");
@@ -143,7 +139,7 @@ byId("token").onsubmit = async (event) => {
   event.preventDefault();
   if (await checkToken(event.target.querySelector("input").value.trim())) resumeAfterToken();
 };
-byId("theme").onclick = () => chooseTheme(document.documentElement.dataset.theme === "dark" ? "light" : "dark");
+byId("theme").onclick = () => chooseTheme(otherTheme());
 byId("close").onclick = () => byId("detail").close();
 byId("detail").onclose = () => (opened = byId("detail").open ? opened : null);
 byId("take-stacks").onclick = takeStacks;

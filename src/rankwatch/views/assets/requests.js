@@ -8,17 +8,6 @@ const BASE = location.origin + location.pathname.replace(/\/?$/, "/"); // Whatev
 
 const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
-// Storage is denied in some frames and private windows. Then a choice lasts until the page is closed.
-const kept = {};
-function keep(store, name, value) {
-  if (value !== undefined) kept[name] = value;
-  try {
-    if (value !== undefined) window[store].setItem(name, value);
-    return window[store].getItem(name);
-  } catch {
-    return kept[name];
-  }
-}
 const token = (value) => keep("sessionStorage", `rankwatch-token ${BASE}`, value);
 
 class Refusal extends Error {
