@@ -24,7 +24,8 @@ from rankwatch.views.console import finding_block
 
 TIMEOUT_SECONDS = 15.0  # CUDA and NCCL each take up to 10 s to start on a node of eight GPUs.
 MAX_TIMEOUT_SECONDS = 3600.0
-LAST_WORDS_SECONDS = 3.0  # Without the store, how long a node's other ranks leave its first one to report that.
+# If the store is lost, a node's first rank reports that. The others wait this long, since their exit would end it.
+REPORT_WAIT_SECONDS = 3.0
 
 
 def main() -> int:
@@ -109,7 +110,7 @@ class _Check:
         launch = self._launch
         self._worker.stop()
         if launch.local_rank:
-            time.sleep(LAST_WORDS_SECONDS)
+            time.sleep(REPORT_WAIT_SECONDS)
             return 1
         name = self._plan.first_name if self._plan else None
         hangs = accepts_connections(launch)

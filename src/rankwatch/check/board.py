@@ -18,7 +18,7 @@ from rankwatch.check.records import Evidence, Plan, Result
 T = TypeVar("T")
 GRACE_SECONDS = 2.0  # After a test's timeout, how long its rank has to report that.
 PLANNING_SECONDS = 5.0  # If the rank that is planning takes longer, another takes over.
-FAREWELL_SECONDS = 3.0
+LEAVE_SECONDS = 3.0  # The longest that a rank waits for the others to print and save the verdict.
 MIN_POLL_SECONDS = 0.05
 POLLS_PER_SECOND = 10_000  # By all ranks together. The store serves that easily.
 
@@ -66,9 +66,9 @@ class Board:
 
     def leave(self, ranks: int) -> None:
         """Wait a moment for this many ranks to be done with the verdict. When one exits, torchrun may end them all."""
-        ends_at, step = time.monotonic() + FAREWELL_SECONDS + self._poll_seconds, 1
-        while self._call(self._store.add, "done", step) < ranks and time.monotonic() < ends_at:
-            step = 0
+        ends_at, added = time.monotonic() + LEAVE_SECONDS + self._poll_seconds, 1
+        while self._call(self._store.add, "done", added) < ranks and time.monotonic() < ends_at:
+            added = 0  # The rank is counted once. After that it only reads the count.
             time.sleep(self._poll_seconds)
 
     def _publish(self, key: str, before: Plan | None, plan: Callable[[Evidence, list[Result]], Plan]) -> None:

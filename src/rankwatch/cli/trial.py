@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from rankwatch.base.errors import InputError
-from rankwatch.base.text import PREFIX as SAID
+from rankwatch.base.text import PREFIX as CONSOLE_PREFIX
 from rankwatch.cli.checkup import Grade, Result
 from rankwatch.cli.torchrun import launch
 from rankwatch.runs.run_folder import open_run
@@ -53,7 +53,7 @@ def run_trial(gpus: int) -> list[Result]:
         except InputError:
             tables = []
     if not tables:
-        said = " ".join(line.removeprefix(SAID) for line in output if line.startswith(SAID))
+        said = " ".join(line.removeprefix(CONSOLE_PREFIX) for line in output if line.startswith(CONSOLE_PREFIX))
         return [*results, Result("trial", Grade.FAIL, f"no step was recorded. {said}", _UNTESTED)]
     for rank, times in enumerate(usual_of(table.T) for table in np.stack(tables, axis=1)):
         results.append(judge_phases(rank, dict(zip(COLUMNS, times, strict=True)), known[rank]["seconds"]))
@@ -65,7 +65,9 @@ def judge_hooks(by_rank: list[dict[str, bool]], output: list[str]) -> Iterator[R
     if working := [name for name in by_rank[0] if name not in broken]:
         yield Result("hooks", Grade.OK, ", ".join(working))
     for name in broken:
-        said = next((line.removeprefix(SAID) for line in output if f"the {name} hook" in line), f"{name} is off")
+        said = next(
+            (line.removeprefix(CONSOLE_PREFIX) for line in output if f"the {name} hook" in line), f"{name} is off"
+        )
         yield Result("hook", Grade.FAIL, said.removesuffix(" Training goes on."), _UNTESTED)
 
 

@@ -7,7 +7,7 @@ from rankwatch.base.frames import Frame
 
 # The signals that people and schedulers send to end a job, or to warn that they are about to.
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
-WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
+WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)  # Those that only warn, so the job may go on.
 
 
 @dataclass(frozen=True, kw_only=True)

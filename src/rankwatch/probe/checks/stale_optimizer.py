@@ -22,7 +22,7 @@ from rankwatch.probe.checks.weights import parameters_of
 from rankwatch.schema.symptoms import Cause, Symptom
 
 MIN_STEPS = 48  # Between the two looks. A part that is trained only now and then is trained within this many steps.
-WITNESSES = 4  # Of each set of parameters, this many are read.
+READ_PER_SET = 4  # Of each set of parameters, this many are read.
 MAX_SETS = 8  # Of an optimizer's parameters, by the model that they are in.
 MAX_NAME_LENGTH = 200  # The name is a part of the rank's description, which must fit in its slot.
 
@@ -34,7 +34,7 @@ class _Suspicion:
     """It holds ids and fingerprints only, so that it keeps no parameter alive."""
 
     symptom: Symptom
-    untrained: list[int]  # Parameters that get gradients and are in no optimizer.
+    untrained: list[int]  # A few of the parameters that get gradients and are in no optimizer.
     # For each set of an optimizer's parameters that may be unused: its optimizer, its size, and what would change if
     # it weren't.
     unused: list[tuple[str, int, list[_Key]]]
@@ -95,7 +95,7 @@ class StaleOptimizer:
         """What may be wrong, going by which parameters have gradients. The tensors to read are added to `tensors`."""
         held = {id(parameter) for optimizer in known for parameter in parameters_of(optimizer)}
         models = [list(nn.Module.parameters(root)) for root in self._built.roots()]
-        orphans: dict[int, Any] = {}
+        orphans: dict[int, Any] = {}  # Parameters that get gradients and are in no optimizer, by id.
         in_use: set[int] = set()  # All parameters of the models that have orphans.
         for model in models:
             if own := {id(each): each for each in model if id(each) not in held and _has_gradient(each)}:
@@ -109,13 +109,13 @@ class StaleOptimizer:
         ]
         has_gradients = any(parameter.grad is not None for _, parameter in trainable)
         self.lacks_model = bool(stepped) and not has_gradients and not orphans
-        if not stepped or not (untrained := spread([p for p in orphans.values() if can_measure(p)], WITNESSES)):
+        if not stepped or not (untrained := spread([p for p in orphans.values() if can_measure(p)], READ_PER_SET)):
             return None
         if has_gradients:
             sets = _sets_outside([pair for pair in trainable if id(pair[1]) not in in_use], models, orphans)
         else:
             sets = [(type(stepped[0]).__name__, [parameter for _, parameter in trainable])]
-        unused = [(name, len(own), keys) for name, own in sets if (keys := _witnesses(own, tensors)) is not None]
+        unused = [(name, len(own), keys) for name, own in sets if (keys := _choose_tensors(own, tensors)) is not None]
         if not unused:
             return None
         for parameter in untrained:
@@ -160,14 +160,17 @@ def _inputs(parameters: list[Any]) -> Counter[tuple[int, ...]]:
     return Counter(tuple(parameter.shape[1:]) for parameter in parameters)
 
 
-def _witnesses(parameters: list[Any], tensors: dict[_Key, Any]) -> list[_Key] | None:
+def _choose_tensors(parameters: list[Any], tensors: dict[_Key, Any]) -> list[_Key] | None:
     """Add the tensors that would change if these parameters were being trained. None if they can't be read."""
     # Old gradients stay if the script clears only the new model's, and the optimizer then applies them again and again.
     chosen = {
-        ("gradient", id(each)): each.grad for each in spread([p for p in parameters if p.grad is not None], WITNESSES)
+        ("gradient", id(each)): each.grad
+        for each in spread([p for p in parameters if p.grad is not None], READ_PER_SET)
     }
     if not all(map(can_measure, chosen.values())):
         return None
-    chosen = chosen or {("weight", id(each)): each for each in spread(list(filter(can_measure, parameters)), WITNESSES)}
+    chosen = chosen or {
+        ("weight", id(each)): each for each in spread(list(filter(can_measure, parameters)), READ_PER_SET)
+    }
     tensors |= chosen
     return list(chosen)

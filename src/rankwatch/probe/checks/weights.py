@@ -116,7 +116,10 @@ class Weights:
             watch.key = watch.key or self._new_key(watch.families[0], parameters)
 
     def check(self, step: int, *, infer: bool) -> None:
-        """Write the fingerprints of the parameters whose turn it is. Without `infer`, only those of declared ones."""
+        """Write the fingerprints of the parameters whose turn it is.
+
+        Without `infer`, it leaves out those that neither DDP nor a DTensor says are replicated.
+        """
         room = MAX_FAMILIES
         for watch in self._watches:
             if not watch.families or (owner := watch.owner()) is None:

@@ -22,7 +22,7 @@ from rankwatch.schema.figures import BUILT_IN, GRADIENT_NORM, LOSS, MAX_NAME_BYT
 # Steps under `SHORT_STEP_SECONDS` are read only this often, since a reading takes some hundred microseconds.
 SHORT_STEPS_APART_SECONDS = 0.25
 RANK_STEPS_PER_SECOND = 4096  # A larger job reads fewer steps, so that the hub's work stays the same.
-STEPS_PER_STRIDE = 16  # The stride is at most this share of the steps so far, so that a short run has a whole curve.
+STEPS_PER_STRIDE = 16  # The stride is at most the steps so far over this, so that a short run has a whole curve.
 MAX_PASSES = 1024  # A script with more passes in a step has no steps that the probe can see.
 _LOSS, _GRADIENT_NORM = BUILT_IN.index(LOSS), BUILT_IN.index(GRADIENT_NORM)
 
