@@ -33,7 +33,13 @@ def add_users_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def folder_of(options: argparse.Namespace) -> Path:
-    return options.dir or Path(os.environ.get(PREFIX + "DIR", "").strip() or Settings.dir).expanduser()
+    return options.dir or default_folder()
+
+
+def default_folder() -> Path:
+    """The folder in which jobs make their run folders."""
+    text = os.environ.get(PREFIX + "DIR", "").strip() or Settings.dir
+    return Path(os.path.expanduser(text))  # noqa: PTH111 - pathlib's raises for an unknown user.
 
 
 def read_listing(folder: Path, *, all_users: bool, findings: bool = False) -> "Listing":

@@ -90,6 +90,18 @@ def test_with_no_run_it_takes_the_live_job_or_else_the_newest_run(runs, rankwatc
         assert rankwatch("advise").startswith("live could run")
 
 
+@pytest.mark.parametrize("command", ["advise", "runs"])
+def test_the_default_folder_may_start_with_a_tilde(runs, rankwatch, monkeypatch, tmp_path, command):
+    shutil.copytree(runs / "both", tmp_path / "runs/both")
+    monkeypatch.setattr("rankwatch.cli.live.local_hubs", list)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("RANKWATCH_DIR", "~/runs")
+    assert re.search("^both ", rankwatch(command), re.M)
+    monkeypatch.setenv("RANKWATCH_DIR", "~no-such-user/runs")
+    rankwatch(command, status=2)
+    assert "~no-such-user/runs" in rankwatch.errors
+
+
 @pytest.mark.parametrize(("arguments", "words"), [("nowhere", "is not a folder"), ("both --url a:1", "but not both")])
 def test_bad_input_is_one_line(runs, rankwatch, monkeypatch, arguments, words):
     monkeypatch.chdir(runs)

@@ -1,11 +1,11 @@
 """Say what would make a job faster, and by how much, best first."""
 
 import argparse
-import os
 from pathlib import Path
 
 from rankwatch.base.errors import InputError
 from rankwatch.cli import live
+from rankwatch.cli.listing import default_folder
 from rankwatch.schema.advice import AdviceReport
 from rankwatch.schema.status import ADVICE_ROUTE
 
@@ -48,7 +48,6 @@ def _of_saved_run(path: Path | None) -> tuple[str, AdviceReport]:
     from rankwatch.advice.advisor import Advisor
     from rankwatch.base.text import say
     from rankwatch.runs.run_folder import open_run
-    from rankwatch.schema.settings import read_settings
 
-    run = open_run(path or Path(read_settings({}, os.environ).dir))
+    run = open_run(path or default_folder())
     return run.status.run or run.path.name, Advisor(say).for_run(run)
