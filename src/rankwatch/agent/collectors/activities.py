@@ -17,7 +17,6 @@ _TRAINING = (
     *("/torch/autograd/", "/torch/nn/functional.py", "/torch/functional.py", "/torch/cuda/graphs.py"),
     *("/torch/_dynamo/", "/torch/_inductor/", "/torch/_functorch/", "/torch/distributed/"),
 )
-_COLLECTIVE = ("/torch/distributed/distributed_c10d.py", "/rankwatch/probe/guard.py")
 _EPOCH_FUNCTIONS = ("__iter__", "__init__", "_reset", "_next_index")  # Of the DataLoader and its iterators.
 _SHUFFLES = re.compile(r"shuffle|randperm|permutation|set_epoch|DataLoader\(", re.I)
 _UPDATES_WEIGHTS = re.compile(r"(-=|\b(add|sub|addcdiv)_\().*\.grad\b|\.grad\b.*(/=|\bdiv_\()")
@@ -67,11 +66,11 @@ def _library_activity(frames: Frames) -> Activity | None:
         return None
     for frame in frames:
         is_step = frame.function == "wrapper" and frame.file.endswith("/torch/optim/optimizer.py")
-        if is_step or frame.function in ("_call_impl", "_engine_run_backward", "custom_backward"):
+        if is_step or frame.function == "_call_impl" or stacks.starts_backward(frame):
             return Activity.TRAINING
     if _passes(frames, _UPKEEP) or frames[0].function == "zero_grad" or _UPDATES_WEIGHTS.search(source_of(frames[0])):
         return Activity.UPKEEP
-    if _passes(frames[:1], _COLLECTIVE):
+    if frames[0].file.endswith("/torch/distributed/distributed_c10d.py") or stacks.waits_for_ranks(frames):
         return Activity.WAITING
     return Activity.TRAINING if _passes(frames, _TRAINING) else None
 

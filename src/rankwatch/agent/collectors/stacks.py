@@ -13,6 +13,7 @@ from rankwatch.base.frames import Frame, TrainingLoop, users_frame
 from rankwatch.schema.stack_request import Stack
 
 DUMP_WITHIN_SECONDS = 5.0  # A dump takes a fraction of a second, so one that takes this long is stuck.
+_WRAPPER_FILES = ("/rankwatch/probe/guard.py", "/rankwatch/probe/hooks/collective_calls.py")
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,18 @@ def other_gil_holder(stacks: list[Stack], loop: TrainingLoop | None = None) -> S
 
 def waits_for_loader(frames: tuple[Frame, ...]) -> bool:
     return any(frame.file.endswith("/torch/utils/data/dataloader.py") for frame in frames)
+
+
+def waits_for_ranks(frames: tuple[Frame, ...]) -> bool:
+    """Whether a stack is in a native call that the probe wraps because it waits for other ranks.
+
+    The probe wraps the autograd engine too, which mostly computes.
+    """
+    return frames[0].file.endswith(_WRAPPER_FILES) and not any(map(starts_backward, frames[1:3]))
+
+
+def starts_backward(frame: Frame) -> bool:
+    return frame.function in ("_engine_run_backward", "custom_backward")  # Megatron calls the engine from the second.
 
 
 def is_in_worker_loop(frames: tuple[Frame, ...]) -> bool:

@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 from rankwatch.agent.collectors import stacks
 from rankwatch.agent.collectors.threads import Frames, gil_holders, producer_busy_ratio, worker_busy_ratio
@@ -24,7 +23,6 @@ MAX_HERTZ, MAX_SAMPLES = 100, 1000
 MAX_LINES, MAX_SOURCE_CHARACTERS = 200, 160
 PUT_WITHIN_LINES = 4  # A producer hands a batch over about this close to where it makes it.
 _FRAME = re.compile(r"(.*?) \((.*):(\d+)\)")
-_GUARD = str(Path(__file__).parents[2] / "probe" / "guard.py")
 
 
 class _Recording:
@@ -117,10 +115,13 @@ def _rank_lines(
 ) -> Iterator[tuple[Line, float]]:
     for own in threads.values():
         for frames, count in own.items():
-            # A thread that Python didn't start is autograd's. A stack whose innermost frame is the probe's guard is in
-            # a native call that waits for other ranks, and is left out.
+            # A thread that Python didn't start is autograd's.
             is_autograd = own is not main and not frames[-1].file.endswith("/threading.py")
-            if (own is main or is_autograd) and frames[0].file != _GUARD and (frame := where_of(frames, loop)):
+            if (
+                (own is main or is_autograd)
+                and not stacks.waits_for_ranks(frames)
+                and (frame := where_of(frames, loop))
+            ):
                 yield (
                     _line(frame, Phase.BACKWARD if is_autograd else _phase(frames, loop), is_autograd),
                     count / main.total(),
@@ -166,7 +167,7 @@ def _phase(frames: Frames, loop: TrainingLoop) -> Phase:
     for frame in frames:
         if stacks.waits_for_loader((frame,)) or loop.makes_batches(frame):
             return Phase.DATA
-        if frame.function in ("_engine_run_backward", "custom_backward"):  # Megatron calls the engine from the second.
+        if stacks.starts_backward(frame):
             return Phase.BACKWARD
         if frame.file.endswith("rankwatch/probe/hooks/optimizer.py"):  # In a closure.
             break
