@@ -73,6 +73,16 @@ def test_no_difference_and_no_py_spy_give_no_line():
     assert (finding.where, rounds) == (None, 1)
 
 
+@pytest.mark.parametrize(
+    ("kind", "is_sampled"),
+    [(Kind.REPEATED_EPOCH, True), (Kind.NOT_MEASURING, True), (Kind.STRAGGLER, False), (Kind.STALL, False)],
+)
+def test_only_a_finding_about_speed_keeps_the_past_from_being_sampled(kind, is_sampled):
+    job = job_of(*(rank(number, 2, [record(step) for step in range(1, 60)]) for number in (0, 1)))
+    Sampling().tidy(job, [Finding(id="a-1", kind=kind, severity=Severity.INFO, summary="", advice="")])
+    assert bool(job.broker.requests_for("node-0")) is is_sampled
+
+
 def test_a_finding_does_not_wait_for_a_sample_of_the_past():
     job = job_of(*(rank(number, 2, [record(step) for step in range(1, 40)]) for number in (0, 1)))
     sampling = Sampling()

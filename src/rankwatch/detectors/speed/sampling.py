@@ -26,6 +26,8 @@ ONLY_LINE_SHARE = 0.9  # A line with this share of its phase is reported, even i
 BASELINE_AFTER_SECONDS, BASELINE_EVERY_SECONDS = 2.0, 600.0
 NEW_WORK_BASELINE_SECONDS = 30.0  # It is renewed when the work changes, but no more often than this.
 MAX_BASELINE_RANKS = 16  # One rank of each peer group is sampled for the baseline, up to this many.
+# These say nothing against the job's speed, and the last two can stay open for a whole run.
+_HEALTHY_WITH = (Kind.WORK_CHANGED, Kind.NOT_MEASURING, Kind.REPEATED_EPOCH)
 # Source lines that may synchronize with the GPU. Time spent in one is the GPU's, and not that line's.
 _SYNCS_DEVICE = re.compile(
     r"\.(item|cpu|tolist|numpy|nonzero|unique)\(|synchronize\(|\b(float|int|bool|print)\(|^(if|assert) "
@@ -190,14 +192,15 @@ class Sampling:
         return _with_line(finding, search.suspect, frame, rows)
 
     def tidy(self, job: Job, open_findings: list[Finding]) -> None:
-        """Drop the searches of resolved findings, and renew the baseline while no finding is open."""
+        """Drop the searches of resolved findings, and renew the baseline while nothing is wrong."""
         self._searches = {
             finding.id: self._searches[finding.id] for finding in open_findings if finding.id in self._searches
         }
         change = first_of(Kind.WORK_CHANGED, open_findings)
         is_outdated = change is not None and change.step != self._changed_step
         every = (NEW_WORK_BASELINE_SECONDS if self._changed_step else 0.0) if is_outdated else BASELINE_EVERY_SECONDS
-        if len(open_findings) > bool(change) or not job.nodes or job.now < self._baseline_at + every:
+        is_healthy = all(finding.kind in _HEALTHY_WITH for finding in open_findings)
+        if not is_healthy or not job.nodes or job.now < self._baseline_at + every:
             return
         if change is not None and is_outdated:
             self._changed_step, self._first_baselines = change.step, {}
