@@ -8,9 +8,12 @@ from support.metrics import Metrics
 from support.reports import node, rank
 
 from rankwatch.base.errors import InputError
+from rankwatch.detectors.detector import Detector
+from rankwatch.detectors.runner import DetectorRunner
 from rankwatch.hub.http.routes import _decode_report
 from rankwatch.hub.hub import Hub
 from rankwatch.runs import run_folder
+from rankwatch.schema.finding import Finding, Kind, Severity
 from rankwatch.schema.rank import MAX_RANKS
 from rankwatch.schema.settings import Settings
 from rankwatch.views import metrics
@@ -90,3 +93,13 @@ def test_a_job_past_the_limit_is_refused():
     report = node(rank(0, MAX_RANKS + 1))
     with pytest.raises(InputError, match="at most 65,536"):
         asyncio.run(Hub(Settings(), "run").receive(report))
+
+
+@pytest.mark.parametrize(("severity", "seconds"), [(Severity.INFO, 1), (Severity.WARNING, 0.5)])
+def test_reports_come_more_often_only_while_a_warning_is_open(severity, seconds):
+    cluster = Cluster()
+    finding = Finding(kind=Kind.REPEATED_EPOCH, severity=severity, summary="", advice="")
+    detector = Detector(kinds={finding.kind}, detect=lambda *_: [finding])
+    cluster.hub.detectors = DetectorRunner(cluster.hub.findings, [detector])
+    assert cluster.run(12) == [("repeated_epoch-1", ())]
+    assert cluster.reply.report_seconds == seconds

@@ -36,7 +36,7 @@ from rankwatch.runs.profile_files import ProfileFiles
 from rankwatch.runs.recorder import Recorder
 from rankwatch.runs.step_log import Entry
 from rankwatch.schema.curves import SavedFigures
-from rankwatch.schema.finding import Kind, State, first_of
+from rankwatch.schema.finding import Kind, Severity, State, first_of
 from rankwatch.schema.overview import Gauges
 from rankwatch.schema.report import REPORT_SECONDS, HubFacts, NodeReport, Reply, report_seconds
 from rankwatch.schema.settings import Settings
@@ -304,10 +304,11 @@ class Hub:
         self.lines.add(text, identity)
 
     def _is_calm(self) -> bool:
-        """Whether the job is training with no open finding, and no request to an agent is pending."""
+        """Whether the job is training with no open warning, and no request to an agent is pending."""
         job = self.job
         is_training = bool(len(job.step_times)) and not job.rank_exits
-        return is_training and job.broker.is_idle and not (self.findings.open or self._greet_at)
+        has_warning = any(finding.severity is not Severity.INFO for finding in self.findings.open)
+        return is_training and job.broker.is_idle and not (has_warning or self._greet_at)
 
     def _judge(self) -> None:
         """Run the detectors, and announce what has changed."""
