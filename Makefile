@@ -58,20 +58,11 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Runs them all, and fails at the end if any has missed a target.
+BENCHMARKS := overhead scale growth accuracy advice chaos profiler_cost page history logs leaks checks recompute
 benchmarks: .venv/installed-dev
 	$(BIN)/pip install --quiet traceml-ai==0.5.0
-	$(BIN)/python benchmarks/overhead.py
-	$(BIN)/python benchmarks/scale.py
-	$(BIN)/python benchmarks/growth.py
-	$(BIN)/python benchmarks/accuracy.py
-	$(BIN)/python benchmarks/advice.py
-	$(BIN)/python benchmarks/chaos.py
-	$(BIN)/python benchmarks/profiler_cost.py
-	$(BIN)/python benchmarks/page.py
-	$(BIN)/python benchmarks/history.py
-	$(BIN)/python benchmarks/leaks.py
-	$(BIN)/python benchmarks/checks.py
-	$(BIN)/python benchmarks/recompute.py
+	status=0; for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
 generated: .venv/installed-dev
 	$(BIN)/python -m grafana.generator

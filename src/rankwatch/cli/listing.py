@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rankwatch.base.text import encodable, line, plural
-from rankwatch.schema.settings import PREFIX, Settings
+from rankwatch.schema.settings import PREFIX, Settings, expand_home
 
 if TYPE_CHECKING:
     from rankwatch.runs.launches import Listing
@@ -38,8 +38,7 @@ def folder_of(options: argparse.Namespace) -> Path:
 
 def default_folder() -> Path:
     """The folder in which jobs make their run folders."""
-    text = os.environ.get(PREFIX + "DIR", "").strip() or Settings.dir
-    return Path(os.path.expanduser(text))  # noqa: PTH111 - pathlib's raises for an unknown user.
+    return expand_home(os.environ.get(PREFIX + "DIR", "").strip() or Settings.dir)
 
 
 def read_listing(folder: Path, *, all_users: bool, findings: bool = False) -> "Listing":

@@ -20,6 +20,7 @@ from rankwatch.runs import run_folder
 from rankwatch.runs.launches import LAUNCH, Launch, list_runs
 from rankwatch.schema.history import COMMAND_FILE, Command, LaunchRecord, NamedBy, SlurmStep
 from rankwatch.schema.hub_files import HubAddresses, HubPlan
+from rankwatch.schema.settings import expand_home
 from rankwatch.schema.version import __version__
 
 GIT_SECONDS = 2.0  # The hub's start waits for git, which takes milliseconds unless the file system is stuck.
@@ -38,7 +39,7 @@ class OpenedFolder:
 
 def open_folder(plan: HubPlan, folder: NodeFolder | None, before: HubAddresses | None) -> OpenedFolder:
     """Make the run folder, or go on in that of a hub which died: `before` on this node, or the plan's on another."""
-    record, parent = _describe(plan, folder), Path(plan.settings.dir)
+    record, parent = _describe(plan, folder), expand_home(plan.settings.dir)
     inherited = plan.run_folder if plan.run_folder and Path(plan.run_folder, run_folder.MANIFEST).exists() else None
     if before or inherited:
         path, manifest = before.run_folder if before else inherited, None

@@ -22,7 +22,7 @@ from rankwatch.probe.routine import routine_of
 from rankwatch.probe.timing.device_clock import DeviceClock
 from rankwatch.schema.hub_files import HUB_PLAN
 from rankwatch.schema.rank import MAX_RANKS, BlindSpot
-from rankwatch.schema.settings import Settings
+from rankwatch.schema.settings import Settings, expand_home
 from rankwatch.schema.slot import FAILED, FINISHED, Live
 
 
@@ -76,7 +76,7 @@ class Probe:
 
     def _configure(self, settings: Settings) -> None:
         context = self.context
-        folder = (context.launch_folder or Path()) / Path(settings.dir).expanduser()
+        folder = (context.launch_folder or Path()) / expand_home(settings.dir)
         context.settings = replace(settings, dir=str(folder.absolute()))
         context.checks.configure(settings)
 

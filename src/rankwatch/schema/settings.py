@@ -122,7 +122,12 @@ def _flops(value: object) -> float:
 def _folder(value: object) -> str:
     if "://" in (text := _text(value)):
         raise ValueError("a folder on a file system")
-    return str(Path(os.path.expanduser(text)).absolute())  # noqa: PTH111 - pathlib's raises for an unknown user.
+    return str(expand_home(text).absolute())
+
+
+def expand_home(path: str) -> Path:
+    """Expand a leading `~` as a shell does, which leaves that of an unknown user as it is. Pathlib would raise."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def _flag(value: object) -> bool:

@@ -90,7 +90,7 @@ def test_with_no_run_it_takes_the_live_job_or_else_the_newest_run(runs, rankwatc
         assert rankwatch("advise").startswith("live could run")
 
 
-@pytest.mark.parametrize("command", ["advise", "runs"])
+@pytest.mark.parametrize("command", ["advise", "report", "runs"])
 def test_the_default_folder_may_start_with_a_tilde(runs, rankwatch, monkeypatch, tmp_path, command):
     shutil.copytree(runs / "both", tmp_path / "runs/both")
     monkeypatch.setattr("rankwatch.cli.live.local_hubs", list)

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 
 from rankwatch.base.errors import InputError
 from rankwatch.base.text import name_ranks, plural, printable
+from rankwatch.cli.listing import default_folder
 from rankwatch.cli.live import add_url_argument, find_hub
 from rankwatch.schema.profile import DEFAULT_STEPS, MAX_PROFILED_RANKS, PROFILE_ROUTE
-from rankwatch.schema.settings import Settings
 
 if TYPE_CHECKING:
     from rankwatch.views.profile import Row, Table
@@ -40,8 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="RUN",
         type=Path,
         nargs="?",
-        const=Path(Settings.dir),
-        help="show the newest saved profile of a run folder, or of the newest run in a folder (default: %(const)s)",
+        const=default_folder(),
+        help="show the newest saved profile of a run folder, or of the newest run in a folder "
+        "(default: RANKWATCH_DIR, or rankwatch-runs)",
     )
     add("--filter", metavar="TEXT", help="keep the rows whose name holds this text, in either case")
     add("--sort", metavar="COLUMN", help="sort by a column, greatest first, such as 'Self CPU' or cuda_total_seconds")

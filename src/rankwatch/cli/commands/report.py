@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from rankwatch.base.text import printable
-from rankwatch.schema.settings import Settings
+from rankwatch.cli.listing import default_folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,8 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="RUN",
         type=Path,
         nargs="?",
-        default=Path(Settings.dir),
-        help="a run folder, or the folder above it for its newest run (default: %(default)s)",
+        default=default_folder(),
+        help="a run folder, or the folder above it for its newest run (default: RANKWATCH_DIR, or rankwatch-runs)",
     )
     parser.add_argument("--json", action="store_true", help="print the status, findings and advice as JSON")
     parser.add_argument("--html", metavar="FILE", type=Path, help="write the page's views as one self-contained file")

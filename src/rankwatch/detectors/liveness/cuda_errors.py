@@ -60,4 +60,5 @@ def readings(gpu: GpuReading) -> str:
         parts.append(f"{gpu.temperature_celsius:.0f} °C")
     if gpu.power_watts is not None:
         parts.append(f"{gpu.power_watts:.0f} W")
-    return f"{gpu.name or gpu.uuid}, last read at " + (", ".join([*parts, *gpu.slowed_by]) or "nothing unusual")
+    parts += gpu.slowed_by
+    return (gpu.name or gpu.uuid) + (f", last read at {', '.join(parts)}" if parts else "")
