@@ -108,7 +108,8 @@ def waits_for_ranks(frames: tuple[Frame, ...]) -> bool:
 
     The probe wraps the autograd engine too, which mostly computes.
     """
-    return frames[0].file.endswith(_WRAPPER_FILES) and not any(map(starts_backward, frames[1:3]))
+    caller = next((frame for frame in frames if "/rankwatch/probe/" not in frame.file), frames[-1])
+    return frames[0].file.endswith(_WRAPPER_FILES) and not starts_backward(caller)
 
 
 def starts_backward(frame: Frame) -> bool:

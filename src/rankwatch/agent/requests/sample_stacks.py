@@ -117,11 +117,8 @@ def _rank_lines(
         for frames, count in own.items():
             # A thread that Python didn't start is autograd's.
             is_autograd = own is not main and not frames[-1].file.endswith("/threading.py")
-            if (
-                (own is main or is_autograd)
-                and not stacks.waits_for_ranks(frames)
-                and (frame := where_of(frames, loop))
-            ):
+            is_work = (own is main or is_autograd) and not stacks.waits_for_ranks(frames)
+            if is_work and (frame := where_of(frames, loop)):
                 yield (
                     _line(frame, Phase.BACKWARD if is_autograd else _phase(frames, loop), is_autograd),
                     count / main.total(),
