@@ -11,7 +11,8 @@ from support.elastic_job import STARTUP_SECONDS, ElasticJob
 from rankwatch.runs import run_folder, step_log
 from rankwatch.schema.checks import Topic
 from rankwatch.schema.hardware import Growth, Holder, RankMemory
-from rankwatch.schema.report import Check, GpuReading, NodeMemory, Nonfinite
+from rankwatch.schema.overview import Span
+from rankwatch.schema.report import Check, GpuReading, NodeMemory, Nonfinite, Usage
 from rankwatch.schema.requests import Failed
 from rankwatch.schema.status import JobPhase
 
@@ -161,6 +162,35 @@ def test_a_hang_that_a_restart_ends_stays_in_the_total_throughput(cluster):
 def test_samples_go_on_counting_after_a_shrink(cluster):
     cluster.launch("a", "b").run(50).crash().run(1).launch("a").run(10)
     assert cluster.hub.job.totals.samples == cluster.total_samples
+
+
+def test_the_chart_of_memory_forgets_a_rank_that_has_left(cluster):
+    def launch(*names):
+        for process in cluster.launch(*names).ranks:
+            process.fields["trainer"] = Usage(1.0, (1 + process.info.rank) * GIB)
+        with mock.patch("time.time", lambda: cluster.now):
+            gauges = cluster.run(10).hub.gauges.gauges(cluster.hub.job)
+        return gauges.history[Span.RUN].lines["rank_bytes"][-1], gauges.peak_rank_bytes
+
+    assert launch("a", "b") == pytest.approx((4 * GIB, 4 * GIB), rel=1e-3)
+    cluster.crash(3)
+    assert launch("a") == pytest.approx((2 * GIB, 4 * GIB), rel=1e-3)
+
+
+def test_a_restarted_hub_keeps_the_collective_bytes_of_earlier_attempts(cluster):
+    for _ in range(2):
+        cluster.crash().run(1).launch("a").ranks[0].fields["collective_bytes"] = (100, 7)
+        cluster.run(10)
+    assert cluster.hub.job.ranks[0].collective_bytes == (200, 14)
+    assert cluster.replace_hub().run(5).hub.job.ranks[0].collective_bytes == (200, 14)
+
+
+def test_a_restarted_hub_keeps_the_steps_of_a_job_in_which_a_rank_only_runs_inference(cluster):
+    for process in cluster.launch("a").ranks:
+        fields = {"rate_labels": (("AdamW", 0),)} if process.info.rank else {"infers": True}
+        process.info = replace(process.info, **fields)
+    cluster.run(40).replace_hub().run(20).hub.recorder.flush(10)
+    assert [entry.step for entry in step_log.read(cluster.path / run_folder.STEPS)][:40] == list(range(1, 41))
 
 
 def test_ranks_that_outlive_the_restart_of_one_stay_watched(cluster):

@@ -14,6 +14,7 @@ from rankwatch.schema.slot import RECORD_NAMES
 from rankwatch.state.attempt import Attempt
 from rankwatch.state.job import Job
 from rankwatch.state.job_totals import JobTotals
+from rankwatch.state.peer_groups import trains
 from rankwatch.state.rank_record import Process, RankRecord
 from rankwatch.state.window import Floats
 
@@ -38,12 +39,13 @@ class _Rank:
     agent: str
     totals: bytes  # The record's `latest`, `carried` and `warm_up` rows, as float64.
     lost_seconds: float | None  # The age of its `lost_at`.
+    carried_bytes: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, record: RankRecord, now: float) -> "_Rank":
         totals = record.latest.tobytes() + record.carried.tobytes() + record.warm_up.tobytes()
         lost_seconds = None if record.lost_at is None else now - record.lost_at
-        return cls(record.info, record.report, record.node, record.agent, totals, lost_seconds)
+        return cls(record.info, record.report, record.node, record.agent, totals, lost_seconds, record.carried_bytes)
 
     def rank_record(self, now: float, columns: tuple[str, ...]) -> RankRecord:
         latest, carried, warm_up = _totals(self.totals, columns)
@@ -58,6 +60,7 @@ class _Rank:
             lost_at=None if self.lost_seconds is None else now - self.lost_seconds,
             latest=latest,
             carried=carried,
+            carried_bytes=self.carried_bytes,
             warm_up=warm_up,
         )
 
@@ -102,6 +105,7 @@ class Resume:
         ranks = {rank.info.rank: rank.rank_record(now, self.columns) for rank in self.ranks}
         attempt = Attempt(self.world_size, min((record.started_at for record in ranks.values()), default=now))
         attempt.ranks, attempt.ignored, attempt.check_results.kinds_found = ranks, self.ignored, self.kinds_found
+        attempt.trains = any(trains(record.info) for record in ranks.values())
         attempt.samples, attempt.tokens = self.samples, self.tokens
         attempt.earlier_steps, attempt.earlier_samples, attempt.earlier_tokens = self.earlier
         attempt.aligner.resume_after(self.step, _totals(self.step_totals, self.columns))

@@ -58,6 +58,7 @@ class GaugeHistory:
         if not job.rank_records or job.phase in (JobPhase.FINISHED, JobPhase.FAILED):
             return
         self._nodes = [node.report for node in job.nodes.values()]
+        self._rank_bytes = {rank: size for rank, size in self._rank_bytes.items() if rank < job.world_size}
         for record in job.rank_records:
             if (trainer := record.report.trainer) is not None:
                 workers = record.report.workers
