@@ -105,7 +105,7 @@ class DescriptorWatch:
 
     def observe(self, steps: int, now: float) -> OpenFiles | None:
         """The process that will reach its limit first, if any is on its way. Only time in which steps end counts."""
-        if now < self._due_at or steps <= self._steps:
+        if now < self._due_at or steps == self._steps:  # The count falls if steps are withdrawn.
             return self._latest
         began, processes = time.thread_time(), {}
         for pid in (self._pid, *self._children()):

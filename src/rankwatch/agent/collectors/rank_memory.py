@@ -34,7 +34,8 @@ class MemoryWatch:
 
     def observe(self, report: RankReport, card: GpuReading | None, setup: Setup | None) -> RankMemory | None:
         held = self._processes.held
-        if held is None or held.at <= self._read_at or report.steps <= self._steps:
+        # The count of steps falls if the first ones turn out to have been an evaluation.
+        if held is None or held.at <= self._read_at or report.steps == self._steps:
             return self._latest
         now, allocator = held.at, report.allocator
         if self._epoch_ended_at is None and self._live[Live.PAST_FIRST_EPOCH]:
