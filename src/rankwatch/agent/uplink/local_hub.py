@@ -127,7 +127,8 @@ class LocalHub(HubSource):
             )
             self._announcing = StoreCall(store, msgspec.json.encode(notice).decode())
             self._announced_in = store
-            _log.info("announcing the hub at %s in the store at %s:%d", self._address, store.host, store.port)
+            where = store.path or f"{store.host}:{store.port}"
+            _log.info("announcing the hub at %s in the store at %s", self._address, where)
 
 
 def _address_towards(store: Store) -> tuple[str, ...]:
