@@ -37,7 +37,15 @@ class NodeFolder:
         return self.path / f"{pid}.slot"
 
     def slots(self) -> list[Path]:
-        return sorted(self.path.glob("*.slot"))
+        return self.files(".slot")
+
+    def files(self, suffix: str) -> list[Path]:
+        """The files whose names end with this, in order. There are none once the folder has been removed."""
+        try:
+            names = os.listdir(self.path)  # noqa: PTH208 - `glob` takes several times as long.
+        except FileNotFoundError:
+            return []
+        return [self.path / name for name in sorted(names) if name.endswith(suffix)]
 
     def has_live_rank(self) -> bool:
         processes = (ProcessId.of(int(slot.stem)) for slot in self.slots())

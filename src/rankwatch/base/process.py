@@ -3,14 +3,19 @@
 import os
 import time
 from dataclasses import dataclass
-from pathlib import Path
 
 _STATE, _PARENT, _STARTED, _WAIT_STATUS = 0, 1, 19, 49  # In /proc/PID/stat, counted from after the command's name.
 
 
+def read_kernel_file(path: str) -> bytes:
+    """The content of a file in /proc or /sys. The agent reads dozens each second, so this avoids pathlib's cost."""
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+        return file.readall()
+
+
 def _stat(pid: int) -> list[bytes] | None:
     try:
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split() or None
+        return read_kernel_file(f"/proc/{pid}/stat").rpartition(b")")[2].split() or None
     except OSError:
         return None
 
@@ -49,7 +54,7 @@ class ProcessId:
     def catches(self, signal: int) -> bool:
         """Whether the process is alive and has a handler for this signal."""
         try:
-            caught = Path(f"/proc/{self.pid}/status").read_bytes().partition(b"\nSigCgt:")[2].split()[0]
+            caught = read_kernel_file(f"/proc/{self.pid}/status").partition(b"\nSigCgt:")[2].split()[0]
         except (OSError, IndexError):
             return False
         return self.state() is not None and bool(int(caught, 16) >> (signal - 1) & 1)

@@ -46,3 +46,10 @@ def test_with_no_limit_it_is_the_nodes_memory(tmp_path):
 def test_a_cgroup_that_is_killed_whole_is_noticed(tmp_path, own, above, kills_all):
     folders = {"pod": V2 | {"memory.oom.group": above}, "pod/container": {"memory.oom.group": own}}
     assert lay_out(tmp_path, "0::/pod/container", folders).kills_all is kills_all
+
+
+def test_a_new_limit_and_a_move_to_another_cgroup_are_followed(tmp_path):
+    assert lay_out(tmp_path, "0::/job", {}).limit_bytes > 2000
+    assert lay_out(tmp_path, "0::/job", {"job": V2}).limit_bytes == 1000
+    assert lay_out(tmp_path, "0::/job", {"job": V2 | {"memory.max": 1500}}).limit_bytes == 1500
+    assert lay_out(tmp_path, "0::/other", {"other": V2 | {"memory.max": 2000}}).limit_bytes == 2000

@@ -1,13 +1,13 @@
 """Reads how much memory the job can still use, under its tightest cgroup limit, and the free space in /dev/shm."""
 
 import shutil
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 from rankwatch.agent.collectors.cgroups import memory_cgroups
+from rankwatch.base.process import read_kernel_file
 from rankwatch.schema.report import NodeMemory
 
 # For each version of cgroups: the limit's file, the usage's file, and the lines of memory.stat for caches that the
@@ -20,16 +20,17 @@ _V2 = ("memory.max", "memory.current", ("inactive_file", "active_file", "slab_re
 def read_node_memory(root: Path = Path("/")) -> NodeMemory:
     memory = psutil.virtual_memory()
     available, limit, kills_all = memory.available, memory.total, False
-    for folder, (limit_file, usage_file, reclaimable) in _cgroups(root):
+    levels = [(folder, _V1 if each.is_v1 else _V2) for each in memory_cgroups(root) for folder in each.levels]
+    for folder, (limit_file, usage_file, reclaimable) in levels:
         with suppress(OSError, ValueError):  # No such level, or a limit of "max".
-            cap = int((folder / limit_file).read_text())
+            cap = int(_read(folder, limit_file))
             if cap < memory.total:
                 limit = min(limit, cap)
-                stat = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
-                used = int((folder / usage_file).read_text()) - sum(int(stat.get(name, 0)) for name in reclaimable)
+                stat = dict(row.split() for row in _read(folder, "memory.stat").splitlines())
+                used = int(_read(folder, usage_file)) - sum(int(stat.get(name, 0)) for name in reclaimable)
                 available = min(available, max(cap - used, 0))
         with suppress(OSError):
-            kills_all |= (folder / "memory.oom.group").read_text().strip() == "1"
+            kills_all |= _read(folder, "memory.oom.group").strip() == "1"
     return NodeMemory(min(available, limit), limit, *_shm(root), kills_all=kills_all)
 
 
@@ -40,8 +41,5 @@ def _shm(root: Path) -> tuple[int | None, int | None]:
     return None, None
 
 
-def _cgroups(root: Path) -> Iterator[tuple[Path, tuple[str, str, tuple[str, ...]]]]:
-    """This process's cgroup and those above it."""
-    for cgroup in memory_cgroups(root):
-        for level in (cgroup.own, *cgroup.own.parents):
-            yield cgroup.mount / level, _V1 if cgroup.is_v1 else _V2
+def _read(folder: str, name: str) -> str:
+    return read_kernel_file(f"{folder}/{name}").decode()

@@ -1,5 +1,6 @@
 """Reads the CPU and memory use of a rank, and separately that of its loader workers."""
 
+import os
 import re
 import time
 from collections import deque
@@ -11,11 +12,13 @@ import psutil
 
 from rankwatch.agent.collectors.cores import pinned_among
 from rankwatch.agent.collectors.pages import own_anonymous_bytes
+from rankwatch.base.process import read_kernel_file
 from rankwatch.schema.report import Usage
 
 READ_EVERY_SECONDS = 0.9  # So that reports a second apart each have a new reading.
 MAX_SAMPLING_SHARE = 0.005  # The share of a core, for each rank, that sampling its workers' page tables may use.
 STARVATION_READINGS = 5  # They span about the shortest window in which a straggler is named.
+_KERNEL_LISTS_CHILDREN = Path("/proc/thread-self/children").exists()
 
 
 @dataclass(frozen=True)
@@ -33,12 +36,12 @@ class _Starvation:
     """Measures how long a process's main thread waited for a CPU, due to other processes or a cgroup's quota."""
 
     def __init__(self, pid: int) -> None:
-        self._path = Path(f"/proc/{pid}/schedstat")
+        self._path = f"/proc/{pid}/schedstat"
         self._readings: deque[tuple[float, int]] = deque(maxlen=STARVATION_READINGS)
 
     def ratio(self) -> float | None:
         try:
-            self._readings.append((time.monotonic(), int(self._path.read_bytes().split()[1])))
+            self._readings.append((time.monotonic(), int(read_kernel_file(self._path).split()[1])))
         except (OSError, IndexError):
             return None
         (first_at, first), (last_at, last) = self._readings[0], self._readings[-1]
@@ -133,7 +136,7 @@ class ProcessWatch:
 
 
 def _sizes(path: str) -> dict[bytes, int]:
-    return {name: int(kib) * 1024 for name, kib in re.findall(rb"^(\w+):\s+(\d+) kB", Path(path).read_bytes(), re.M)}
+    return {name: int(kib) * 1024 for name, kib in re.findall(rb"^(\w+):\s+(\d+) kB", read_kernel_file(path), re.M)}
 
 
 def _cpu_seconds(process: psutil.Process) -> float:
@@ -143,11 +146,11 @@ def _cpu_seconds(process: psutil.Process) -> float:
 
 def _descendants(pid: int) -> list[int]:
     """The pids below a process. Uses the kernel's list if it has one, since psutil reads every process."""
-    if not Path("/proc/thread-self/children").exists():
+    if not _KERNEL_LISTS_CHILDREN:
         return [child.pid for child in psutil.Process(pid).children(recursive=True)]
-    children = []
+    children: list[int] = []
     with suppress(OSError):
-        for task in Path(f"/proc/{pid}/task").iterdir():
+        for task in os.listdir(f"/proc/{pid}/task"):  # noqa: PTH208 - several times faster than `Path`.
             with suppress(OSError):
-                children += [int(child) for child in (task / "children").read_bytes().split()]
+                children += map(int, read_kernel_file(f"/proc/{pid}/task/{task}/children").split())
     return children + [descendant for child in children for descendant in _descendants(child)]

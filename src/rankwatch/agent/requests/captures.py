@@ -26,7 +26,7 @@ class Captures:
         """The captures to send with the next report. Their files stay until `delivered` is called."""
         captures, size = [], 0
         self._sent = []
-        for path in sorted(self._folder.path.glob(f"*{CAPTURE_SUFFIX}")):
+        for path in self._folder.files(CAPTURE_SUFFIX):
             if size >= REPORT_BYTES:
                 break
             self._sent.append(path)
