@@ -25,7 +25,7 @@ from rankwatch.schema.slot import RECORD_NAMES, Column, Live, record_at
 
 WINDOW_SECONDS, HERTZ = 3, 50  # Three windows give a line's share of the time to within about 2 points.
 FIRST_STEP = 2  # The first steps are warm-up, and a trainer's loop is recognised only after them.
-EAGER_WINDOWS = 5  # So many follow each other at once, while the job seems to be losing time.
+EAGER_WINDOWS = 5  # Up to this many windows run back to back, while the job seems to be losing time.
 SUSPECT_SHARE = 0.04  # Of the time, in `data` and `other`, or in lines that training doesn't need.
 MIN_PAUSE_SECONDS, MAX_PAUSE_SECONDS = 60.0, 600.0  # In between, a pause is as long as the job has trained.
 MAX_LINES, MAX_COUNTED_LINES = 60, 1000
@@ -45,7 +45,7 @@ class LoopSampler:
         self._counts: Counts = Counter()
         self._windows = self._samples = self._worker_samples = 0
         self._seconds = self._aside_in_forward_seconds = 0.0
-        # The main thread's.
+        # Only the main thread uses these.
         self._cpu: tuple[list[int], float, float] | None = None  # The ranks' pids, a time and their CPU seconds.
         self._busy_cores: float | None = None
         self._utilization_sum, self._utilizations = 0.0, 0
@@ -169,7 +169,7 @@ def _seconds(totals: Sequence[float], *phases: Phase) -> float:
 
 
 def _own_seconds(view: RankView) -> float:
-    """The rank with most of these is the one that the others wait for in an ordinary step."""
+    """The rank's time without waiting and pauses. The others wait for the rank that has the most."""
     totals = _totals(view)
     return totals[Column.SECONDS] - _seconds(totals, Phase.WAIT, Phase.EVAL, Phase.CHECKPOINT)
 

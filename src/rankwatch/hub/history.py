@@ -33,12 +33,13 @@ from rankwatch.state.window import column
 YOUNG_SECONDS = 300.0
 MAX_ATTEMPTS = 1000  # Of one launch. Older ones are forgotten, since the whole list is saved every few seconds.
 _CHECKPOINT, _EVAL = column(Phase.CHECKPOINT), column(Phase.EVAL)
-# A rank that doesn't save or evaluate waits for one that does. So all four are added up, and the pauses subtracted.
+# A rank that doesn't save or evaluate waits for one that does. So the time lost to waiting is the sum of these four
+# phases, less the time in which some rank saved or evaluated.
 _NOT_TRAINING = [column(Phase.DATA), column(Phase.WAIT), _CHECKPOINT, _EVAL]
 
 
 class RunHistory:
-    """It reads a few ranks of each attempt, so its cost is the same in a job of any size."""
+    """Builds attempts.json. It reads only a few ranks of each attempt, so it costs the same in a job of any size."""
 
     def __init__(self, job: Job, run: str, clock: Callable[[], float], say: Callable[[str], None]) -> None:
         self.launch = LaunchRecord(tags=dict(job.settings.tags))

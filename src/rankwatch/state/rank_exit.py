@@ -56,10 +56,6 @@ class RankExit:
         return self.report.rank
 
     @property
-    def process(self) -> tuple[str, int]:
-        return self.agent, self.report.pid
-
-    @property
     def stop_signal(self) -> int | None:
         """The signal that stopped the rank, whether it was killed by it or exited from a handler."""
         ending = self.ending

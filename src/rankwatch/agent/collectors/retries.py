@@ -17,7 +17,7 @@ READ_SECONDS = 1.0  # The source may be on the file server that the job is stuck
 SHORT_LOOP_LINES = 5  # A training loop is longer.
 _PAUSES = re.compile(r"sleep|back_?off|^_?wait$|pause", re.I)
 _TRAINS = re.compile(r"^(backward|step|train_step|training_step|zero_grad)$")
-# Clients are full of loops of their own, over addresses, headers and pools. Those say nothing of their caller.
+# Network clients loop over addresses, headers and pools. Those loops don't show whether their caller retries.
 _CLIENT = re.compile(r"-packages/(urllib3|requests|httpx|httpcore|h11|aiohttp|anyio|botocore|grpc|redis|zmq)/")
 _NO_FAILURES = {"StopIteration", "StopAsyncIteration", "KeyboardInterrupt"}
 _COUNTERS = {"range", "count", "repeat", "cycle"}
@@ -49,8 +49,7 @@ def retry_of(frames: Sequence[Frame]) -> Retry | None:
             return None
         if not is_users(frame.file) and (not is_installed(frame.file) or _CLIENT.search(frame.file)):
             continue
-        around = [loop for loop in _loops(frame.file).get(frame.function, ()) if loop.first <= frame.line <= loop.last]
-        if around:
+        if around := _loops_around(frame):
             loop = max(around, key=lambda loop: loop.first)
             if not (loop.retries or loop.polls):
                 return None
@@ -60,8 +59,11 @@ def retry_of(frames: Sequence[Frame]) -> Retry | None:
 
 def is_in_short_loop(frame: Frame) -> bool:
     """Whether a line is in a loop that can end, and has too few lines for its stack to be seen moving."""
-    around = [loop for loop in _loops(frame.file).get(frame.function, ()) if loop.first <= frame.line <= loop.last]
-    return any(loop.can_end and loop.last - loop.first < SHORT_LOOP_LINES for loop in around)
+    return any(loop.can_end and loop.last - loop.first < SHORT_LOOP_LINES for loop in _loops_around(frame))
+
+
+def _loops_around(frame: Frame) -> list[_Loop]:
+    return [loop for loop in _loops(frame.file).get(frame.function, ()) if loop.first <= frame.line <= loop.last]
 
 
 @functools.lru_cache(maxsize=64)

@@ -84,7 +84,7 @@ class _Scale:
 
 class Trend:
     def __init__(self, min_grown: int = MIN_GROWN_BYTES) -> None:
-        """It follows bytes, or any other amount whose least growth is given."""
+        """`min_grown` is the least growth that counts, in the readings' unit. The default is for bytes."""
         self.growth: Growth | None = None
         self._scales = [_Scale(1 << scale, min_grown) for scale in range(SCALES)]
         self._last: _Rise | None = None

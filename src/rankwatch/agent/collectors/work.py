@@ -43,9 +43,8 @@ class Look:
     threads: tuple[Stack, ...] = ()
     blocking: Blocking = field(default_factory=lambda: Blocking(Call.UNKNOWN))
     use: ThreadUse = field(default_factory=ThreadUse)  # Of the training thread.
-    helpers: Mapping[int, tuple[Stack, float]] = field(
-        default_factory=dict
-    )  # Threads in user code, and their CPU time.
+    # By thread id, the other threads that are in the user's code, each with its CPU time.
+    helpers: Mapping[int, tuple[Stack, float]] = field(default_factory=dict)
     moved: Mapping[str, int] = field(default_factory=dict)
     io_calls: int = 0
     reading: str | None = None  # The key in `moved` of the one socket that the training thread is blocked on.

@@ -1,10 +1,11 @@
 """The hub's HTTP routes."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 
 import msgspec
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from rankwatch.base.errors import InputError
 from rankwatch.hub.http import access
@@ -19,8 +20,6 @@ from rankwatch.schema.report import MAX_REPORT_BYTES, REPORT_ROUTE, NodeReport
 from rankwatch.schema.status import ADVICE_ROUTE
 from rankwatch.views import open_metrics
 from rankwatch.views.exposition import CONTENT_TYPE
-
-Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 _decode_report = msgspec.msgpack.Decoder(NodeReport).decode
 
