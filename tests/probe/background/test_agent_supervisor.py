@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 
 import pytest
 from support.jobs import wait_for
@@ -76,3 +77,17 @@ def test_the_tracer_is_replaced_only_for_an_agent_that_was_denied(folder):
             folder.write(f"{os.getpid()}.denied", b"%d" % denied)
         own._admit_if_denied()
     assert admitted == [12]
+
+
+def test_stopping_waits_for_a_task_that_is_under_way(folder):
+    began, ended = threading.Event(), threading.Event()
+
+    def task():
+        began.set()
+        own._stopping.wait(10)
+        ended.set()
+
+    own = agent_supervisor.AgentSupervisor(folder, Hook("keeper", lambda *_: None), (task,))
+    wait_for(began.is_set, "the task")
+    own.stop()
+    assert ended.is_set()

@@ -21,6 +21,7 @@ from rankwatch.schema.signals import stop_signals_blocked
 
 CHECK_EVERY_SECONDS = 0.5  # Soon enough to answer the agent, and too seldom to compete with training for the GIL.
 START_WITHIN_SECONDS = 30.0  # Python can start this slowly from a cold network file system.
+STOP_WITHIN_SECONDS = 1.0  # The thread's round takes a millisecond or so, unless the node is stuck.
 RETRY_SECONDS = 2.0  # The pause after a failed start, as when the node is short of memory or of processes.
 MAX_CRASHES = 3  # An agent that has raised this often will raise again. One that was killed is always restarted.
 
@@ -28,19 +29,22 @@ _PR_SET_PTRACER = 0x59616D61
 
 
 class AgentSupervisor:
-    def __init__(self, folder: NodeFolder, hook: Hook, chores: Sequence[Callable[[], object]]) -> None:
+    def __init__(self, folder: NodeFolder, hook: Hook, tasks: Sequence[Callable[[], object]]) -> None:
         self._folder = folder
-        self._chores = chores
+        self._tasks = tasks
         self._stopping = threading.Event()
         self._started_at = self._retry_at = 0.0
         self._start_lock: int | None = None
         self._agent_pid = self._admitted_pid = 0
         self._prctl = ctypes.PyDLL(None).prctl
         self._check()  # Here and not on the thread, so that even a job that ends at once has an agent.
-        threading.Thread(target=hook.guarded(self._run), name="rankwatch-keeper", daemon=True).start()
+        self._thread = threading.Thread(target=hook.guarded(self._run), name="rankwatch-keeper", daemon=True)
+        self._thread.start()
 
     def stop(self) -> None:
+        """End the thread, and wait for it. If Python exits while a daemon thread is in torch's C++, it aborts."""
         self._stopping.set()
+        self._thread.join(STOP_WITHIN_SECONDS)
 
     def admit_agent(self) -> None:
         """Where Yama lets only ancestors read a process, let the agent's py-spy read this one too."""
@@ -50,8 +54,8 @@ class AgentSupervisor:
     def _run(self) -> None:
         try:
             while not self._stopping.wait(CHECK_EVERY_SECONDS):
-                for chore in self._chores:
-                    chore()
+                for task in self._tasks:
+                    task()
                 self._check()
                 self._admit_if_denied()
         finally:
