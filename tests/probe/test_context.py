@@ -1,9 +1,11 @@
 """The extension point for hooks: how they are found, and what the context does for them."""
 
+import gc
 import importlib
 import importlib.util
 import os
 import sys
+import weakref
 from importlib.machinery import PathFinder, SourceFileLoader
 
 import pytest
@@ -145,6 +147,21 @@ def test_a_forked_child_has_its_own_state_and_wraps_only_after_its_own_init(libr
             os._exit(0 if facts == [True] * 6 else 1)
     assert os.waitpid(child, 0)[1] == 0
     assert (context.timeline, context.checks, context.info.rank) == (*parents, 3)
+
+
+def test_a_forked_child_frees_none_of_its_parents_cuda_events(watch):
+    """Torch selects an event's GPU as it frees the event, which aborts a forked process."""
+    watched, model = watch(gpu=True), torch.nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for batch in torch.utils.data.DataLoader(torch.randn(6, 4), 2):
+        watched.device.spend("forward", 1.0)  # The GPU is behind, so every copy to the host is still under way.
+        model(batch).sum().backward()
+        optimizer.step()
+    gc.collect()
+    events = [weakref.ref(each) for each in gc.get_objects() if type(each) is watched.device.Event]
+    watched.probe._after_fork()
+    gc.collect()
+    assert events and all(event() is not None for event in events)
 
 
 def test_a_file_in_the_hooks_folder_is_a_hook(library, watch, monkeypatch):

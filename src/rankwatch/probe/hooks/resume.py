@@ -103,6 +103,7 @@ class _Watch:
         self.reset()
 
     def reset(self) -> None:
+        self._parents = getattr(self, "_notes", None)  # Freeing their CUDA events would abort a forked child.
         self._tap = BatchTap(self._context, self._hook)
         self._notes = Notes(self._context, self._tap)
         self._copies = 0
