@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import rankwatch
+from rankwatch.probe.checks import reuse
 from rankwatch.schema.checks import CheckLive
 from rankwatch.schema.phases import OPERATIONS, PHASES, Phase
 from rankwatch.schema.slot import COLLECTIVE_BYTES_AT, SEQUENCES_AT, Live
@@ -157,6 +158,22 @@ def test_the_checks_see_the_passes_of_a_routine_step_that_never_ends(watch, monk
     for _ in range(10):
         script.step("skipped update")
     assert len(losses) == 9
+
+
+def test_a_repeated_batch_is_followed_up_at_once_though_the_gpu_shows_it_in_a_routine_step(watch):
+    watched, model = watch(gpu=True), torch.nn.Linear(4, 4)
+    optimizer, rows = torch.optim.SGD(model.parameters(), lr=1e-6), torch.randn(2, 4)
+    loader = DataLoader(range(20_000), 2, collate_fn=lambda _: rows if watched.steps > 500 else torch.randn(2, 4))
+    for batch in loader:
+        model(batch).sum().backward()
+        watched.device.spend("backward", 0.002)
+        if watched.steps % 8 == 7:
+            watched.device.item()
+        optimizer.step()
+        if watched.context.info.symptoms:
+            break
+    [symptom] = watched.context.info.symptoms
+    assert symptom.found_step - symptom.since_step < reuse.MIN_STEPS + 16
 
 
 def test_steps_of_ordinary_length_always_go_through_the_hooks(watch):

@@ -282,7 +282,7 @@ class Routine:
                     if device is not None or not loss.is_cpu or loss.ndim or (value := loss.tolist()) - value:
                         checks = self._context.checks
                         checks.see_backward(loss)
-                        timeline.is_routine &= not checks.losses.first_step
+                        timeline.is_routine &= not (checks.losses.first_step or checks.data.wanted)
                     if self._waits and (node := loss.grad_fn) is not None:
                         node._register_hook_dict(self._carrier)
             except Exception as error:
