@@ -123,7 +123,7 @@ class Routine:
         def after_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             if is_dynamo_compiling():
                 return
-            if not self._is_stepping:  # That is so too if the call has made another, as a subclass's does.
+            if not self._is_stepping:  # A nested call of `step`, as a subclass makes, clears it too.
                 after(optimizer, args, kwargs)
                 return
             self._is_stepping = False
@@ -242,8 +242,8 @@ class Routine:
             except Exception as error:
                 self._hook.fail(error)
 
-        # `register_prehook` builds a handle in Python, which costs more than all the rest of a pass. A node also takes
-        # a tensor's hooks, and drops them with its graph.
+        # `register_prehook` builds a handle in Python, which costs more than all the rest of a pass. So the hook is put
+        # on this empty tensor, and each root node is given that tensor's hooks. It drops them when its graph is freed.
         self._carrier = torch.empty(0, device="cpu")
         self._carrier._backward_hooks = {0: at_first_node}
 

@@ -22,7 +22,7 @@ from rankwatch.schema.slot import Live
 UNNAMED, _ALL_REDUCE, _ALL_TO_ALL, _BARRIER = map(
     OPERATIONS.index, ("a collective", "all_reduce", "all_to_all", "barrier")
 )
-_UNTIMED = object()
+_UNTIMED = object()  # In place of a start time, for a launch that shows as an operation but isn't timed as a wait.
 
 
 class _Finished:
@@ -50,11 +50,12 @@ class CollectiveCalls:
     ) -> None:
         """Count and time a function that launches a collective on the group that is its first argument.
 
-        With no `operation`, it launches those that were called last. The `disguise` must keep it from Dynamo.
+        With no `operation`, as at the end of coalescing, it is named after the last collective. The `disguise` must
+        hide the wrapper from Dynamo.
         """
         original, index = getattr(owner, name), OPERATIONS.index(operation or "")
         is_exchange = operation in ("send", "recv", "all_to_all")
-        # The Work of coalesced collectives may be put aside for another.
+        # Torch's functions wait for a synchronous call's Work at once. Its coalescing manager may not.
         work_type, waiting_callers = dist.Work, None if "coalesc" in name else vars(dist.distributed_c10d)
 
         def call(*args: Any, **kwargs: Any) -> Any:

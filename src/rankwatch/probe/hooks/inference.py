@@ -81,9 +81,8 @@ class _Inference:
         self._in_call = False
         self._root_classes: set[type] = {torch.nn.Sequential}  # Those whose instances may be a whole model.
         self._called: set[int] = set()  # The ids of the models that this step has called.
-        self._check_at: float | None = (
-            None  # The timeline's own, which is put back for training. Set by the first call.
-        )
+        # The timeline's `check_at`. The model's first call saves it here, and it is put back if the job trains.
+        self._check_at: float | None = None
         self._context.timeline.on_training = self._stop
 
     def start_in_child(self) -> None:

@@ -1,6 +1,6 @@
 """Notes how much work a step holds, so that the hub can tell a job that does more from one that has slowed down.
 
-It runs with the probe's chores and not in every step. Each figure is a level, which stands until it is set again.
+It runs with the probe's chores and not in every step. So each figure is a latest value, and not a running total.
 """
 
 from operator import attrgetter
@@ -11,6 +11,7 @@ import torch
 
 from rankwatch.probe.context import HookContext
 from rankwatch.probe.guard import Hook
+from rankwatch.probe.timing.batches import graph_nodes
 from rankwatch.probe.timing.strides import next_multiple, stride_for
 from rankwatch.schema.measurements import measurement_index
 
@@ -21,7 +22,6 @@ PARAMETERS, PASSES, OPERATIONS, INPUT_ELEMENTS = map(
 # before it reports a slowdown, and rare enough for a model of thousands of tensors.
 COUNT_SECONDS = 1.5
 
-_graph_operations = torch._C._autograd._get_sequence_nr  # How many nodes this thread has added to autograd's graphs.
 _is_trainable = attrgetter("requires_grad")
 
 
@@ -50,7 +50,7 @@ class _Work:
 
     def look(self) -> None:
         timeline, inputs = self._context.timeline, self._context.inputs
-        counts, step, operations = timeline.clock.counts, timeline.steps, _graph_operations()
+        counts, step, operations = timeline.clock.counts, timeline.steps, graph_nodes()
         if step > self._step:
             counts[OPERATIONS] = max(operations - self._operations, 0) / (step - self._step)
         self._step, self._operations = step, operations

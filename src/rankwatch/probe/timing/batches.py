@@ -29,7 +29,7 @@ MODEL_INPUT = 0  # The source of a batch that was first seen as a model's input.
 _MAX_TRAINING_SOURCES = 64  # Some loops build a new loader for each epoch.
 NOTHING: Size = (0, 0, 0)
 
-graph_nodes = torch._C._autograd._get_sequence_nr
+graph_nodes = torch._C._autograd._get_sequence_nr  # How many nodes this thread has added to autograd's graphs.
 
 
 @dataclass(slots=True)
@@ -201,7 +201,7 @@ class Batches:
     def can_repeat(self) -> bool:
         """Between steps: whether the last trained on every batch of one loader, whose shapes showed their size.
 
-        If so, what is kept of the last batch is made to fit another such, for `routine.py`.
+        If so, it also sets the fields that `take` would set for the next such batch, since `routine.py` skips `take`.
         """
         if not self.last_claimed or self._usual_unused or self._trains_without_grad or self.wants_inputs:
             return False

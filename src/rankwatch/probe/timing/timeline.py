@@ -15,7 +15,7 @@ import torch
 
 from rankwatch.probe.slot import SlotWriter
 from rankwatch.probe.timing.batch_size import Size
-from rankwatch.probe.timing.batches import MODEL_INPUT, Batches
+from rankwatch.probe.timing.batches import MODEL_INPUT, NOTHING, Batches
 from rankwatch.probe.timing.buckets import (
     BACKWARD,
     COUNT,
@@ -65,7 +65,7 @@ class Timeline:
         self.thread = get_ident()
         self.steps = 0
         self.rates: list[Any] = []
-        self.ended_by_hand = False
+        self.ended_by_hand = False  # Whether the script has called `rankwatch.step()`.
         self.exhausted_after: int | None = None  # The step after which a loader ran out, until the next epoch.
         self.wake_at = NEVER  # The step from which on the profiler is called.
         self.on_wake: Callable[[], object] = lambda: None
@@ -77,7 +77,7 @@ class Timeline:
         self.is_routine = False  # Whether this step may take the short path of `routine.py`, as it has so far.
         self.passes = 0  # Goes up with each fetch, forward pass and backward pass that is seen.
         self.passed_backward = False  # Whether this step has had a backward pass.
-        # Set while a step is over unless more of it follows. It ends that step, and is called as the next one begins.
+        # Ends the step as the next one begins. It is set while the step may be complete, but more calls may follow.
         self.due_step: Callable[[], object] | None = None
         self.due_after_backward = False  # Whether to call it as soon as the running backward pass returns.
         self.captured_backward = False  # Whether a CUDA graph holds a backward pass, whose replays can't be seen.
@@ -88,8 +88,8 @@ class Timeline:
         self._work_shown = FORWARD  # The phase that work on the current batch shows.
         self._chores = chores
         self._chores_at = 0.0
-        self.stated: list[float | None] | None = None
-        self.last_size: Size = (0, 0, 0)
+        self.stated: list[float | None] | None = None  # The samples and tokens that the script has given for this step.
+        self.last_size = NOTHING  # Of the last step, as read from its batches.
 
     def is_training_flow(self) -> bool:
         """Whether this is the training thread, or autograd's thread at work for it."""
