@@ -6,6 +6,7 @@ from itertools import dropwhile
 from traceback import walk_stack
 
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -54,3 +55,12 @@ def test_a_backward_pass_is_training_on_either_path(watch):
     assert {frames[0].file.rpartition("/")[2] for frames in seen} == {"guard.py", "routine.py"}
     assert not any(map(stacks.waits_for_ranks, seen))
     assert set(map(activity_of, seen)) == {Activity.TRAINING}
+
+
+def test_writing_safetensors_is_not_waiting(watch, tmp_path, monkeypatch):
+    seen = []
+    monkeypatch.setattr(safetensors.torch, "serialize_file", lambda *_, **__: seen.append(stack_of_native_call()))
+    watch()
+    safetensors.torch.save_file({"weight": torch.ones(2)}, tmp_path / "model.safetensors")
+    assert seen[0][0].file.endswith("/guard.py")
+    assert not stacks.waits_for_ranks(seen[0])
