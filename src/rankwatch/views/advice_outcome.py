@@ -14,11 +14,13 @@ from rankwatch.views.comparison import Measured
 
 # Tokens come after samples because padding counts as tokens, so a job that drops its padding would look no faster.
 UNITS = ("samples", "tokens", "steps")
+# Advice counts as taken if less than this share of its gain is left. Doing a thing less often leaves some of it.
+LEFT_SHARE = 0.25
 
 
 @dataclass(frozen=True)
 class AdviceOutcome:
-    taken: tuple[Advice, ...]  # The first run's advice of the kinds that the second run doesn't get.
+    taken: tuple[Advice, ...]  # The first run's advice of the kinds that the second run has little or none of.
     left: tuple[Advice, ...]  # The second run's advice.
     predicted_ratio: float
     measured_ratio: float
@@ -31,7 +33,8 @@ def outcome_of(runs: tuple[Run, Run], before: Measured, after: Measured) -> Advi
     first, second = map(advice_of, runs)
     if first is None or second is None or second.verdict is Verdict.TOO_SHORT:
         return None
-    gone = {entry.kind for entry in first.advice} - {entry.kind for entry in second.advice}
+    left = {entry.kind: entry.speedup_ratio - 1 for entry in second.advice}
+    gone = {entry.kind for entry in first.advice if left.get(entry.kind, 0) < LEFT_SHARE * (entry.speedup_ratio - 1)}
     taken = advice_of(runs[0], gone) if gone else None
     if taken is None or taken.combined_speedup_ratio is None:
         return None

@@ -158,6 +158,13 @@ def test_compare_holds_the_advice_that_went_against_the_gain(runs, rankwatch, af
     assert [re.findall(rf"  {label} +[\d.]+x from (\w+)", text) for label in ("gone", "left")] == [gone, left]
 
 
+@pytest.mark.parametrize(("checkpoint", "gone"), [(1, ["checkpoint"]), (4, [])])
+def test_compare_counts_advice_as_taken_when_little_of_it_is_left(runs, rankwatch, tmp_path, checkpoint, gone):
+    wasteful(tmp_path, run="less", data=0.25, checkpoint=checkpoint).finish()
+    assert "checkpoint" in [entry["kind"] for entry in rankwatch("advise", tmp_path / "less", "--json")["advice"]]
+    assert re.findall(r"  gone +[\d.]+x from (\w+)", rankwatch("compare", runs / "both", tmp_path / "less")) == gone
+
+
 @pytest.mark.parametrize(("before", "after"), [("both", "both"), ("both", "brief"), ("tuned", "both")])
 def test_compare_says_nothing_of_advice_that_has_not_gone(runs, rankwatch, before, after):
     assert "predicted" not in rankwatch("compare", runs / before, runs / after)
