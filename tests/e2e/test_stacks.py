@@ -74,6 +74,9 @@ def test_healthy(jobs, name):
 @pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.core] * (name in CORE)) for name in STACKS])
 def test_a_straggler(jobs, name):
     job = STACKS[name].start(jobs, STEPS=2000, SLOW_RANK=1)
+    job.until(lambda: job.metrics().samples, "a scrape")
+    for steps in range(4, 20, 4):  # Each wait has a deadline of its own, since a step of distilgpt2 can take 5 s.
+        job.until(lambda steps=steps: job.findings(kind="straggler") or job.status()["steps"] >= steps, "progress")
     finding = job.until_finding(kind="straggler", severity="warning")
     assert (finding["ranks"], finding["phase"]) == ([1], "data"), job.console
     where = job.until(lambda: job.findings(id=finding["id"])[0]["where"], "the line")
