@@ -7,7 +7,7 @@ from support.jobs import TESTS
 
 CASES = sorted((TESTS / "cases").glob("*.py"))
 # One of each kind, which `make test` runs. They are quick, and their verdicts hold on a busy machine.
-CORE = {"crash_by_a_download", "hang_out_of_data", "healthy_growing_batches", "slow_input"}
+CORE = {"crash_by_a_download", "hang_out_of_data", "healthy_growing_batches"}
 
 
 def cases(*prefixes):

@@ -46,7 +46,7 @@ STACKS = {
     "pipeline": Stack("pipeline", ranks=4, steps=100),
     "mpirun": Stack("no_torchrun", "mpirun"),
 }
-CORE = ("accelerate", "lightning-launcher")
+CORE = ("accelerate",)
 
 
 @pytest.mark.parametrize("name", STACKS)
