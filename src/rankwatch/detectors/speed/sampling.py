@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rankwatch.base.frames import Frame
+from rankwatch.detectors.words import line_row
 from rankwatch.schema.finding import Finding, Kind, Severity, first_of
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.requests import Line, SampleStacks, StackSamples
@@ -188,7 +189,7 @@ class Sampling:
         elif _SYNCS_DEVICE.search(search.line.source) and suspect and suspect.info.gpu_uuid:
             return _with_line(finding, search.suspect, None, [ON_DEVICE])
         frame, source = search.line.frame, search.line.source
-        rows = [("line", f"{frame.file}:{frame.line}, in {frame.function}")] + [("", source)] * bool(source)
+        rows = [line_row(frame)] + [("", source)] * bool(source)
         return _with_line(finding, search.suspect, frame, rows)
 
     def tidy(self, job: Job, open_findings: list[Finding]) -> None:
