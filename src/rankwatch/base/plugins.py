@@ -11,7 +11,11 @@ def module_names(package: str) -> list[str]:
     return sorted(each.name for each in found if not each.ispkg)
 
 
-def modules_with(attribute: str, package: str) -> list[ModuleType]:
-    """The modules of a package and its subpackages that define `attribute`, in the order of their names."""
-    modules = map(importlib.import_module, module_names(package))
+def modules_with(attribute: str, package: str, *, skip: str | None = None) -> list[ModuleType]:
+    """The modules of a package and its subpackages that define `attribute`, in the order of their names.
+
+    The modules of the subpackage `skip` are not imported.
+    """
+    names = [name for name in module_names(package) if skip is None or not name.startswith(f"{package}.{skip}.")]
+    modules = map(importlib.import_module, names)
     return [module for module in modules if hasattr(module, attribute)]

@@ -22,7 +22,8 @@ from rankwatch.state.job import Job
 @functools.cache
 def all_detectors() -> tuple[Detector, ...]:
     """Every detector, in the order of `Kind`. Findings of the same tick are printed in this order."""
-    found: list[Detector] = [module.DETECTOR for module in modules_with("DETECTOR", "rankwatch.detectors")]
+    modules = modules_with("DETECTOR", "rankwatch.detectors", skip="postmortem")  # That one judges only logs.
+    found: list[Detector] = [module.DETECTOR for module in modules]
     return tuple(sorted(found, key=lambda detector: list(Kind).index(Kind(detector.name))))
 
 

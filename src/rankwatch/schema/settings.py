@@ -1,6 +1,5 @@
 """Every setting, declared once: its name, default, meaning and parser."""
 
-import difflib
 import math
 import os
 import re
@@ -342,6 +341,8 @@ class Settings:
 
 
 def _suggestion(name: str, known: list[str]) -> str:
+    import difflib
+
     return difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
 
 

@@ -12,7 +12,8 @@ from rankwatch.readers.analysis import Analysis
 from rankwatch.schema.advice import Verdict
 from rankwatch.schema.finding import State
 from rankwatch.schema.traces import RankTimes
-from rankwatch.views.advice import json_fields, render_advice
+from rankwatch.views.advice import json_fields
+from rankwatch.views.advice_text import render_advice
 from rankwatch.views.report import LISTED_RANKS, render_findings
 from rankwatch.views.terminal import milliseconds
 

@@ -1,15 +1,20 @@
-"""Writes Prometheus's text format with prometheus_client, and caches the text of a large job's many series."""
+"""Writes Prometheus's text format with prometheus_client, and caches the text of a large job's many series.
+
+The library is imported on first use. It loads OpenSSL, which a hub that nobody scrapes doesn't need.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
-from typing import TypeVar
-
-from prometheus_client import core, generate_latest
-from prometheus_client.utils import floatToGoString
+from typing import TYPE_CHECKING, TypeVar
 
 from rankwatch.views.catalog import Metric
+
+if TYPE_CHECKING:
+    from prometheus_client import core
 
 T = TypeVar("T")
 Labels = tuple[tuple[str, str], ...]  # Each label's name and value.
@@ -34,6 +39,8 @@ def label_text(labelled: Labels) -> str:
 
 def family(name: str, meaning: str, samples: Iterable[tuple[Labels, float]] = ()) -> str:
     """The text of a gauge, or of a counter if its name ends in `_total`: the heading, and a line for each sample."""
+    from prometheus_client import core
+
     kind = core.CounterMetricFamily if name.endswith("_total") else core.GaugeMetricFamily
     metric = kind(PREFIX + name, meaning)
     metric.samples = [core.Sample(PREFIX + name, dict(labelled), value) for labelled, value in samples]
@@ -42,6 +49,8 @@ def family(name: str, meaning: str, samples: Iterable[tuple[Labels, float]] = ()
 
 def histogram(name: str, meaning: str, labelled: Labels, buckets: Sequence[tuple[str, float]], total: float) -> str:
     """The text of a histogram. Each bucket is an upper bound and a cumulative count."""
+    from prometheus_client import core
+
     metric = core.HistogramMetricFamily(PREFIX + name, meaning, labels=[label for label, _ in labelled])
     metric.add_metric([value for _, value in labelled], buckets, total)
     return _text(metric)
@@ -70,6 +79,8 @@ class SeriesCache:
         return text and family(metric.name, metric.meaning) + text
 
     def _update(self, metric: Metric[T], subjects: Subjects[T]) -> None:
+        from prometheus_client.utils import floatToGoString
+
         cached = self._lines.setdefault(metric.name, {})
         new: dict[Labels, dict[tuple[str, ...], float]] = {}
         for labelled, alike in subjects.items():
@@ -78,7 +89,7 @@ class SeriesCache:
             if keys != tuple(values):
                 new[labelled] = values
             elif keys:
-                cached[labelled] = keys, _with_values(text, values.values())
+                cached[labelled] = keys, _with_values(text, map(floatToGoString, values.values()))
         if new:
             samples = (
                 ((*labelled, *zip(metric.labels, key, strict=True)), value)
@@ -102,12 +113,14 @@ class _Collector:
 
 
 def _text(metric: core.Metric) -> str:
+    from prometheus_client import generate_latest
+
     return generate_latest(_Collector(metric)).decode()
 
 
-def _with_values(text: str, values: Iterable[float]) -> str:
+def _with_values(text: str, values: Iterable[str]) -> str:
     lines = zip(text.split("\n"), values, strict=False)
-    return "".join([f"{line.rpartition(' ')[0]} {floatToGoString(value)}\n" for line, value in lines])  # type: ignore[no-untyped-call]
+    return "".join([f"{line.rpartition(' ')[0]} {value}\n" for line, value in lines])
 
 
 @lru_cache(maxsize=1024)

@@ -3,7 +3,7 @@
 import base64
 import hashlib
 from collections.abc import Mapping, Sequence
-from importlib import resources
+from pathlib import Path
 
 import msgspec
 
@@ -65,7 +65,7 @@ def _phase_colours() -> str:
 
 
 def _asset(name: str) -> str:
-    return (resources.files("rankwatch.views") / "assets" / name).read_text(encoding="utf-8")
+    return (Path(__file__).parent / "assets" / name).read_text(encoding="utf-8")
 
 
 def _digest(text: str) -> str:

@@ -11,7 +11,8 @@ from rankwatch.schema.advice import AdviceReport
 from rankwatch.schema.finding import Finding, Severity, State
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.status import RankStatus, Status
-from rankwatch.views.advice import TOP_ENTRIES, render_advice
+from rankwatch.views.advice import TOP_ENTRIES
+from rankwatch.views.advice_text import render_advice
 from rankwatch.views.console import finding_block, headline, shares
 from rankwatch.views.phase_styles import phases_of, style_of
 from rankwatch.views.terminal import milliseconds

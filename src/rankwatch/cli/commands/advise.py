@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     from rankwatch.runs.run_folder import as_json
-    from rankwatch.views.advice import render_advice
+    from rankwatch.views.advice_text import render_advice
     from rankwatch.views.terminal import show
 
     if options.run is not None and options.url is not None:
