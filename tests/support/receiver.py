@@ -13,10 +13,11 @@ SECRET = "/services/T0/B0/s3cret"
 
 
 @contextmanager
-def receiving(*answers, rules=None, path=SECRET):
+def receiving(*answers, rules=None, path=SECRET, tls=None):
     """Gives each answer, a status and headers, in turn, and then 200. While `open` is clear, it holds its answer.
 
     With the `rules` of a service from chats.py, it answers 400 to a message that breaks them.
+    With an `ssl.SSLContext` as `tls`, it takes HTTPS.
     """
     answers, inbox = list(answers), SimpleNamespace(messages=[], open=threading.Event())
 
@@ -41,7 +42,9 @@ def receiving(*answers, rules=None, path=SECRET):
 
     inbox.open.set()
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        inbox.url = f"http://127.0.0.1:{server.server_port}{path}"
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
+        inbox.url = f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}{path}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield inbox

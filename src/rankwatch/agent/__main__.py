@@ -5,10 +5,13 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from rankwatch.base.log import redact
-from rankwatch.base.node_folder import NodeFolder
-from rankwatch.base.text import say
-from rankwatch.schema.signals import SignalWatch
+from rankwatch.base.lean_imports import lean_imports
+
+with lean_imports():
+    from rankwatch.base.log import redact
+    from rankwatch.base.node_folder import NodeFolder
+    from rankwatch.base.text import say
+    from rankwatch.schema.signals import SignalWatch
 
 
 def main() -> None:
@@ -29,11 +32,13 @@ def main() -> None:
 
 def _run(folder: NodeFolder, signals: SignalWatch) -> None:
     """The imports are in here so that a missing library gives one console line, like any other failure."""
-    from rankwatch.agent.log import AgentLog
+    with lean_imports():
+        from rankwatch.agent.log import AgentLog
 
     log = AgentLog(folder)
     with log.capturing():
-        from rankwatch.agent.agent import Agent
+        with lean_imports():
+            from rankwatch.agent.agent import Agent
 
         Agent(folder, signals, log).run()
 

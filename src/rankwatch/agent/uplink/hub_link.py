@@ -1,7 +1,8 @@
 """Chooses the hub that this agent reports to, and posts its reports there."""
 
-import http.client
 import time
+from http import HTTPStatus
+from http.client import HTTPConnection, HTTPException
 
 import msgspec
 
@@ -50,7 +51,7 @@ class HubLink:
     def __init__(self, source: HubSource, console: Console) -> None:
         self.source = source
         self._console = console
-        self._connection: http.client.HTTPConnection | None = None
+        self._connection: HTTPConnection | None = None
         self._address: Address | None = None
         self._reached_at = time.monotonic()
         self._said = False
@@ -64,7 +65,7 @@ class HubLink:
         if contact := self.source.contact():
             try:
                 reply = self._post(*contact, msgspec.msgpack.encode(report))
-            except (OSError, http.client.HTTPException, msgspec.DecodeError) as error:
+            except (OSError, HTTPException, msgspec.DecodeError) as error:
                 self.problem = f"{contact[0]}: {error}"
                 self._disconnect()
                 self.source.failed()
@@ -97,14 +98,14 @@ class HubLink:
     def _post(self, address: Address, token: str, body: bytes) -> Reply:
         if self._connection is None or address != self._address:
             self._disconnect()
-            self._connection = http.client.HTTPConnection(address.host, address.port, timeout=TIMEOUT_SECONDS)
+            self._connection = HTTPConnection(address.host, address.port, timeout=TIMEOUT_SECONDS)
             self._address = address
             hide(token)
         self._connection.request("POST", REPORT_ROUTE, body, {"Authorization": f"Bearer {token}"})
         response = self._connection.getresponse()
         content = response.read()
-        if response.status != http.HTTPStatus.OK:
-            raise http.client.HTTPException(content[:200].decode(errors="replace").strip())
+        if response.status != HTTPStatus.OK:
+            raise HTTPException(content[:200].decode(errors="replace").strip())
         return _decode_reply(content)
 
     def _disconnect(self) -> None:

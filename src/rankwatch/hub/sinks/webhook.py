@@ -1,15 +1,14 @@
 """Posts findings to the user's webhook as they open, change and resolve. The URL is a secret, and is never printed."""
 
 import base64
-import http.client
+import importlib
 import logging
 import math
 import time
-import urllib.error
-import urllib.request
 from collections.abc import Callable
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
+from http import HTTPStatus
 from urllib.parse import unquote, urlsplit
 
 from rankwatch.detectors.store import Change
@@ -44,6 +43,7 @@ class Webhook(Sink):
     """Findings that change while a message is being sent, or while the rate limit holds, share the next message."""
 
     def __init__(self, url: str, run: str, say: Callable[[str], None], service: str | None = None) -> None:
+        importlib.import_module("urllib.request")  # Now, since the file system may be stuck when there is news.
         self.timeout_seconds = (len(RETRY_SECONDS) + 1) * (TIMEOUT_SECONDS + MAX_RETRY_AFTER_SECONDS)
         self._url, self._run, self._say = url, run, say
         self._format = choose_format(url, service)
@@ -92,6 +92,10 @@ def _post(url: str, body: bytes) -> _Failure | None:
 
     A failure gives only the exception's class, since its message may quote the URL.
     """
+    import http.client  # Not at the top, since these load OpenSSL, and every hub imports this module.
+    import urllib.error
+    import urllib.request
+
     opener = urllib.request.OpenerDirector()
     for handler in (urllib.request.ProxyHandler, urllib.request.HTTPHandler, urllib.request.HTTPSHandler):
         opener.add_handler(handler())
@@ -109,7 +113,7 @@ def _post(url: str, body: bytes) -> _Failure | None:
         return _Failure(type(cause).__name__, is_temporary=True)
     if 200 <= status < 300:
         return None
-    hint = ": if it is Discord or Teams, set RANKWATCH_WEBHOOK_SERVICE" if status == http.HTTPStatus.BAD_REQUEST else ""
+    hint = ": if it is Discord or Teams, set RANKWATCH_WEBHOOK_SERVICE" if status == HTTPStatus.BAD_REQUEST else ""
     return _Failure(
         f"it answered {status}{hint}", status in _RETRIED_STATUSES or status >= 500, seconds_to_wait(retry_after)
     )

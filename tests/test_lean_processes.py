@@ -1,0 +1,113 @@
+"""The agent and the hub, started by their entry points, load no large library that they don't need."""
+
+import json
+import os
+import ssl
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import msgspec
+import pytest
+from support.jobs import LOCAL, need, python_path, wait_for
+from support.receiver import receiving
+
+from rankwatch.base.node_folder import NodeFolder
+from rankwatch.schema.hub_files import HUB_ADDRESSES, HUB_PLAN, HubAddresses, HubPlan
+from rankwatch.schema.settings import Address, Settings
+
+UNNEEDED = {"_ssl", "_bz2", "_lzma", "difflib", "prometheus_client", "rich", "torch", "rankwatch.probe"}
+# Runs a module as `-m` does. Meanwhile a thread evaluates each line of the input, and prints its value.
+QUESTIONED = """
+import json, runpy, sys, threading
+
+def answer():
+    for line in sys.stdin:
+        print(json.dumps(eval(line), default=repr), flush=True)
+
+threading.Thread(target=answer, daemon=True).start()
+runpy.run_module(sys.argv.pop(1), run_name="__main__")
+"""
+
+
+@contextmanager
+def running(module, folder, ready_file):
+    """Gives a function that evaluates an expression in the process, once that has written `ready_file`."""
+    command = [sys.executable, "-c", QUESTIONED, module, folder.path]
+    env = os.environ | {"PYTHONPATH": python_path(), "no_proxy": "127.0.0.1"}
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env) as process:
+
+        def ask(expression):
+            print(expression, file=process.stdin, flush=True)
+            return json.loads(process.stdout.readline())
+
+        try:
+            wait_for(lambda: folder.read(ready_file) or process.poll() is not None, f"{module} to start")
+            yield ask
+        finally:
+            process.kill()
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "node").mkdir()
+    return NodeFolder(tmp_path / "node")
+
+
+def hub(folder, **settings):
+    settings = Settings(dir=str(folder.path.parent / "runs"), listen=Address("127.0.0.1", 0), **settings)
+    folder.write(HUB_PLAN, msgspec.json.encode(HubPlan(settings=settings, run="lean", token="t", many_nodes=False)))
+    return running("rankwatch.hub", folder, HUB_ADDRESSES)
+
+
+def test_the_agent_loads_none_of_them(folder):
+    with running("rankwatch.agent", folder, "agent-pid") as ask:
+        modules = set(ask("list(sys.modules)"))
+    assert "rankwatch.agent.requests.dump_stacks" in modules
+    assert not modules & {*UNNEEDED, "aiohttp", "asyncio", "numpy"}
+
+
+def test_the_hub_loads_none_of_them_until_it_is_scraped(folder):
+    with hub(folder) as ask:
+        address = msgspec.json.decode(folder.read(HUB_ADDRESSES), type=HubAddresses).http
+        for route in ("/", "/api/v1/status"):
+            LOCAL.open(f"http://{address}{route}").close()
+        modules = set(ask("list(sys.modules)"))
+        assert {"rankwatch.hub.sinks.webhook", "rankwatch.detectors.speed.straggler"} <= modules
+        assert not modules & {*UNNEEDED, "rankwatch.detectors.postmortem.console"}
+        with LOCAL.open(f"http://{address}/metrics") as reply:
+            assert b"# TYPE rankwatch_" in reply.read()
+
+
+def test_a_hub_posts_over_https_and_checks_the_certificate(folder, tmp_path):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=receiver -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([need("openssl", "openssl"), *request.split(), "-keyout", key, "-out", certificate], check=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+    with receiving(tls=tls) as inbox, hub(folder, webhook=inbox.url) as ask:
+        post = f"sys.modules['rankwatch.hub.sinks.webhook']._post({inbox.url!r}, b'[1]')"
+        assert "SSLCertVerificationError" in ask(post)
+        ask(f"sys.modules['os'].environ.update(SSL_CERT_FILE={str(certificate)!r})")
+        assert ask(post) is None
+    assert [message.body for message in inbox.messages] == [[1]]
+
+
+def test_a_hub_that_writes_to_tensorboard_keeps_tls_for_buckets(folder, tmp_path):
+    with hub(folder, tensorboard=str(tmp_path / "board")) as ask:
+        for module in ("asyncio.sslproto", "aiohttp.connector"):
+            assert ask(f"sys.modules[{module!r}].ssl is not None")
+
+
+@pytest.mark.parametrize(("missing", "uses_openssl"), [("", False), ("_md5", True)])
+def test_hashes_come_from_openssl_only_if_python_lacks_its_own(missing, uses_openssl):
+    code = f"""
+import sys
+sys.modules[{missing!r}] = None
+from rankwatch.base.lean_imports import lean_imports
+with lean_imports():
+    import hashlib
+print(hashlib.md5(b"").hexdigest()[:8], "_hashlib" in sys.modules)
+"""
+    output = subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"PYTHONPATH": python_path()})
+    assert output.decode().split() == ["d41d8cd9", str(uses_openssl)]
