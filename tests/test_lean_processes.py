@@ -111,3 +111,12 @@ print(hashlib.md5(b"").hexdigest()[:8], "_hashlib" in sys.modules)
 """
     output = subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"PYTHONPATH": python_path()})
     assert output.decode().split() == ["d41d8cd9", str(uses_openssl)]
+
+
+def test_init_imports_neither_the_compiler_nor_the_records_of_saved_runs():
+    """The compiler takes seconds to import, and each dataclass a millisecond to define."""
+    code = "import sys, rankwatch; rankwatch.init(); print(*sys.modules)"
+    output = subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"PYTHONPATH": python_path()})
+    modules = set(output.decode().split())
+    assert "rankwatch.probe.hooks.command" in modules
+    assert not modules & {"rankwatch.schema.history", "rankwatch.schema.status", "torch._dynamo"}

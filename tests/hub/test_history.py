@@ -20,8 +20,8 @@ from rankwatch.hub.launch_folder import open_folder
 from rankwatch.runs.goodput import summarize
 from rankwatch.runs.launches import list_runs
 from rankwatch.schema.checkpoints import Checkpoint, CheckpointNotes, Start
-from rankwatch.schema.history import COMMAND_FILE, Command, LaunchRecord, NamedBy
-from rankwatch.schema.hub_files import HubAddresses, HubPlan
+from rankwatch.schema.history import LaunchRecord
+from rankwatch.schema.hub_files import COMMAND_FILE, Command, HubAddresses, HubPlan, NamedBy
 from rankwatch.schema.overview import OVERVIEW_ROUTE, Overview
 from rankwatch.schema.settings import Address, Settings
 

@@ -15,7 +15,8 @@ from rankwatch.runs.goodput import summarize
 from rankwatch.runs.launches import ATTEMPTS, LAUNCH, Launch, read_small
 from rankwatch.runs.recorder import Recorder
 from rankwatch.schema.ending import WARNINGS
-from rankwatch.schema.history import AttemptRecord, LaunchRecord, NamedBy, RunSummary, SavedAttempts
+from rankwatch.schema.history import AttemptRecord, LaunchRecord, RunSummary, SavedAttempts
+from rankwatch.schema.hub_files import NamedBy
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.rank import RankState
 from rankwatch.schema.report import NodeReport

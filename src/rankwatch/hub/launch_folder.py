@@ -18,8 +18,8 @@ from rankwatch.base.redaction import HIDDEN, is_secret_name, secrets_of, without
 from rankwatch.base.text import encodable
 from rankwatch.runs import run_folder
 from rankwatch.runs.launches import LAUNCH, Launch, list_runs
-from rankwatch.schema.history import COMMAND_FILE, Command, LaunchRecord, NamedBy, SlurmStep
-from rankwatch.schema.hub_files import HubAddresses, HubPlan
+from rankwatch.schema.history import LaunchRecord, SlurmStep
+from rankwatch.schema.hub_files import COMMAND_FILE, Command, HubAddresses, HubPlan, NamedBy
 from rankwatch.schema.settings import expand_home
 from rankwatch.schema.version import __version__
 

@@ -21,7 +21,8 @@ from rankwatch.base.errors import InputError
 from rankwatch.base.text import encodable
 from rankwatch.runs.run_folder import DAMAGE_ADVICE, FINDINGS, MANIFEST, STATUS, SavedFindings, read_json, read_manifest
 from rankwatch.schema.finding import Finding, Kind, State
-from rankwatch.schema.history import AttemptRecord, LaunchRecord, NamedBy, SavedAttempts, Skipped
+from rankwatch.schema.history import AttemptRecord, LaunchRecord, SavedAttempts, Skipped
+from rankwatch.schema.hub_files import NamedBy
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.status import JobPhase, Outcome, Status, Use
 

@@ -7,19 +7,10 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from rankwatch.schema.checkpoints import Checkpoint, Start
+from rankwatch.schema.hub_files import NamedBy
 from rankwatch.schema.status import Outcome
 
 RUNNING = "running"  # A run's outcome is this, or a value of `Outcome`.
-COMMAND_FILE = "command.json"  # In the node folder. It holds a `Command`.
-
-
-class NamedBy(str, Enum):
-    """Where a run's name came from."""
-
-    USER = "user"
-    SLURM = "slurm"  # The job id, which all launches in one allocation share.
-    SCHEDULER = "scheduler"  # Another scheduler's job id, or torchrun's rendezvous id.
-    TIME = "time"  # The script and the time.
 
 
 class Lost(str, Enum):
@@ -30,17 +21,6 @@ class Lost(str, Enum):
     STOPPED = "stopped"
     CHECKPOINT = "checkpoint"
     WAITING = "waiting"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Command:
-    """How the job was started, as one of its ranks sees it. It holds no secret."""
-
-    line: str
-    script: str = ""
-    arguments: str = ""  # The script's own, without the launcher's, whose ports and hosts change.
-    folders: tuple[str, ...] = ()  # Where to look for the code's repository.
-    launched_at: float | None = None  # When torchrun started.
 
 
 @dataclass(frozen=True, kw_only=True)

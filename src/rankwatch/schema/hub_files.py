@@ -1,12 +1,33 @@
-"""The files in a node's folder that its agent uses to start the hub and to find it."""
+"""The files in a node's folder from which the hub starts, and by which the agent finds it."""
 
 from dataclasses import dataclass
+from enum import Enum
 
-from rankwatch.schema.history import NamedBy
 from rankwatch.schema.settings import Address, Settings
 
 HUB_PLAN = "hub-plan.json"
 HUB_ADDRESSES = "hub-seat.json"
+COMMAND_FILE = "command.json"  # It holds a `Command`, which a rank writes.
+
+
+class NamedBy(str, Enum):
+    """Where a run's name came from."""
+
+    USER = "user"
+    SLURM = "slurm"  # The job id, which all launches in one allocation share.
+    SCHEDULER = "scheduler"  # Another scheduler's job id, or torchrun's rendezvous id.
+    TIME = "time"  # The script and the time.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Command:
+    """How the job was started, as one of its ranks sees it. It holds no secret."""
+
+    line: str
+    script: str = ""
+    arguments: str = ""  # The script's own, without the launcher's, whose ports and hosts change.
+    folders: tuple[str, ...] = ()  # Where to look for the code's repository.
+    launched_at: float | None = None  # When torchrun started.
 
 
 @dataclass(frozen=True, kw_only=True)

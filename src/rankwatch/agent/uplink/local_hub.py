@@ -20,8 +20,7 @@ from rankwatch.base.helpers import helper_environment, module_command
 from rankwatch.base.log import MAX_TRACEBACK_LINES, hide, redact
 from rankwatch.base.node_folder import NodeFolder
 from rankwatch.base.text import encodable
-from rankwatch.schema.history import NamedBy
-from rankwatch.schema.hub_files import HUB_ADDRESSES, HUB_PLAN, HubAddresses, HubPlan
+from rankwatch.schema.hub_files import HUB_ADDRESSES, HUB_PLAN, HubAddresses, HubPlan, NamedBy
 from rankwatch.schema.report import HubFacts
 from rankwatch.schema.settings import MAX_NAME_LENGTH
 from rankwatch.schema.slot import Launch, Store

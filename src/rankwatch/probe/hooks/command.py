@@ -16,7 +16,7 @@ from rankwatch.base.redaction import safe_command, secrets_of
 from rankwatch.base.text import encodable
 from rankwatch.probe.context import HookContext
 from rankwatch.probe.guard import Hook
-from rankwatch.schema.history import COMMAND_FILE, Command
+from rankwatch.schema.hub_files import COMMAND_FILE, Command
 from rankwatch.schema.slot import Launch
 
 _LAUNCHERS = r"torchrun|torch\.distributed\.(run|launch)|accelerate"
