@@ -1,5 +1,6 @@
-"""The agent and the hub, started by their entry points, load no large library that they don't need."""
+"""The agent, the hub and `init()` load no large library that they don't need."""
 
+import gc
 import json
 import os
 import ssl
@@ -12,6 +13,7 @@ import pytest
 from support.jobs import LOCAL, need, python_path, wait_for
 from support.receiver import receiving
 
+import rankwatch
 from rankwatch.base.node_folder import NodeFolder
 from rankwatch.schema.hub_files import HUB_ADDRESSES, HUB_PLAN, HubAddresses, HubPlan
 from rankwatch.schema.settings import Address, Settings
@@ -120,3 +122,19 @@ def test_init_imports_neither_the_compiler_nor_the_records_of_saved_runs():
     modules = set(output.decode().split())
     assert "rankwatch.probe.hooks.command" in modules
     assert not modules & {"rankwatch.schema.history", "rankwatch.schema.status", "torch._dynamo"}
+
+
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_starting_the_probe_pauses_the_garbage_collector_and_restores_it(is_enabled, monkeypatch, capfd):
+    def failing_probe():
+        raise RuntimeError(f"enabled: {gc.isenabled()}")
+
+    monkeypatch.setattr("rankwatch.probe.probe.Probe", failing_probe)
+    monkeypatch.setattr("rankwatch.api._probe", None)
+    try:
+        (gc.enable if is_enabled else gc.disable)()
+        rankwatch.init()
+        assert gc.isenabled() == is_enabled
+    finally:
+        gc.enable()
+    assert "enabled: False" in capfd.readouterr().err

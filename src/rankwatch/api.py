@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import os
-from contextlib import ContextDecorator
+from collections.abc import Iterator
+from contextlib import ContextDecorator, contextmanager
 from typing import TYPE_CHECKING
 
 from rankwatch.base.errors import SettingError
@@ -58,12 +60,25 @@ def _arm(settings: Settings, init_wait_seconds: float = 0.0) -> None:
     for warning in unknown_variables(os.environ):
         _say_on_node(warning)
     try:
-        from rankwatch.probe.probe import Probe
+        with _collector_paused():
+            from rankwatch.probe.probe import Probe
 
-        _probe = _probe or Probe()
+            _probe = _probe or Probe()
         _probe.arm(settings, init_wait_seconds)
     except Exception as error:
         say(f"could not start ({type(error).__name__}: {error}). Training goes on unwatched.")
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Importing the probe makes many objects and little garbage. They would set off a walk of all torch's objects."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _say_on_node(message: str) -> None:
