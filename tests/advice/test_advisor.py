@@ -24,11 +24,13 @@ from rankwatch.schema.settings import Settings
 from rankwatch.schema.status import JobPhase, Status
 from rankwatch.state.critical_path import CriticalPath
 from rankwatch.state.job import Job
+from rankwatch.state.window import batches
 
 
 def report_of(rows, world_size=4):
     path = CriticalPath()
-    path.add_rows(rows)
+    for batch in batches(rows):
+        path.add_batch(batch)
     return Advisor().advise(Evidence(path=path, world_size=world_size))
 
 

@@ -1,13 +1,16 @@
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.reports import job_of, node, rank, record
 
 from rankwatch.base.errors import InputError
+from rankwatch.schema.phases import STEP_PHASES
 from rankwatch.schema.report import StepRecord
 from rankwatch.schema.settings import Settings
 from rankwatch.schema.slot import Column
 from rankwatch.state.job import Job
+from rankwatch.state.window import PAUSE_COLUMNS
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=40)
@@ -63,3 +66,28 @@ def test_a_malformed_report_is_refused_whole(bad):
     with pytest.raises(InputError):
         job.apply(node(rank(0, 2), bad), 0.0)
     assert not job.ranks
+
+
+def test_rows_give_the_same_state_whether_they_come_together_or_one_by_one():
+    random = np.random.default_rng(0)
+    change = np.zeros((700, 3, Column.SIZE))  # More rows than the window has room for.
+    change[:, :, Column.PHASES : Column.HOST_BOUND] = random.uniform(0.01, 0.02, (700, 3, len(STEP_PHASES)))
+    change[:, :, PAUSE_COLUMNS] *= (np.arange(700) % 50 == 7)[:, None, None]
+    change[:, :, Column.SECONDS] = change.sum(axis=2)
+    change[:, :, [Column.STEP, Column.TIMED_STEPS, Column.SAMPLES]] = 1, 1, 8
+    change[100:110, 1, Column.TIMED_STEPS] = 0
+    totals = change.cumsum(axis=0).tolist()
+
+    def state(together):
+        job = Job(Settings())
+        for start in range(0, len(totals), together):
+            steps = totals[start : start + together]
+            job.apply(node(*(rank(n, 3, [StepRecord(tuple(step[n])) for step in steps]) for n in range(3))), start)
+            job.advance(start)
+        meter, path = job.totals.meter, job.totals.critical_path
+        sums = [*job.totals.rank_seconds.values(), *job.totals.step_counts, meter.seconds, meter.unpaused.samples.count]
+        history = [part for scale in job.window.history.scales for part in scale.view()]
+        return [[*sums, path.seconds, path.wait_seconds], *job.window.view(), *history]
+
+    for together, alone in zip(state(301), state(1), strict=True):
+        np.testing.assert_allclose(together, alone, rtol=1e-5)

@@ -6,7 +6,7 @@ from rankwatch.schema.phases import Phase
 from rankwatch.schema.report import StepRecord
 from rankwatch.schema.slot import Column
 from rankwatch.state.job_totals import JobTotals
-from rankwatch.state.window import Row, column
+from rankwatch.state.window import Batch, Row, column
 
 
 def steps(*each):
@@ -41,5 +41,5 @@ def test_waiting_for_one_rank_of_many_to_save_is_a_pause():
     values[:, [Column.SECONDS, column(Phase.FORWARD), column(Phase.WAIT)]] = 3.0, 1.0, 2.0
     values[0, [column(Phase.CHECKPOINT), column(Phase.WAIT)]] = 2.0, 0.0
     job_totals = JobTotals()
-    job_totals.add(Row(2, 1, values))
+    job_totals.add(Batch([Row(2, 1, values)]))
     assert (job_totals.rank_seconds["pauses"], job_totals.rank_seconds["stragglers"]) == (200.0, 0.0)

@@ -9,7 +9,7 @@ from rankwatch.schema.phases import STEP_PHASES
 from rankwatch.schema.script_facts import NodeSamples, SampledLine, ScriptFacts
 from rankwatch.schema.slot import RECORD_NAMES, Column
 from rankwatch.state.critical_path import CriticalPath
-from rankwatch.state.window import Row
+from rankwatch.state.window import Row, batches
 
 PHASE_NAMES = {phase.value for phase in STEP_PHASES}
 STEPS = 200
@@ -48,7 +48,8 @@ class Steps:
 
     def evidence(self, script=None, node=None, **fields):
         path = CriticalPath()
-        path.add_rows(self.rows())
+        for batch in batches(self.rows()):
+            path.add_batch(batch)
         scripts, nodes = (script or ScriptFacts(),), (node,) if node else ()
         return Evidence(path=path, world_size=self.values.shape[1], scripts=scripts, nodes=nodes, **fields)
 

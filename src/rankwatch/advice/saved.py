@@ -13,8 +13,8 @@ from rankwatch.runs.step_log import Entry
 from rankwatch.schema.finding import Kind
 from rankwatch.schema.measurements import SAVED_COLUMNS
 from rankwatch.schema.slot import Column
-from rankwatch.state.critical_path import BATCH_CELLS, CONTENDERS, CriticalPath
-from rankwatch.state.window import COLUMNS
+from rankwatch.state.critical_path import CONTENDERS, CriticalPath
+from rankwatch.state.window import BATCH_CELLS, COLUMNS
 
 # A step log doesn't mark restarts. Steps reach the hub within 2 seconds, and new ranks take longer to start.
 RESTART_GAP_SECONDS = 5.0

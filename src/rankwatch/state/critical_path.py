@@ -5,7 +5,6 @@ busiest. So for every step this keeps the times of a few ranks, called contender
 be busiest without each part of the work. The sums of their times predict the step time after any change.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 
@@ -14,11 +13,10 @@ from numpy.typing import NDArray
 
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.slot import RECORD_NAMES, Column
-from rankwatch.state.window import COMPILING_STEPS, Floats, Row, column
+from rankwatch.state.window import COMPILING_STEPS, Batch, Floats, column
 
 NOTABLE_SHARE = 0.05  # A part occurs in a step if it takes this share. Less could never be worth advice.
 MAX_BLAMED_RANKS = 16  # A loss that moves among more ranks than this is the whole job's.
-BATCH_CELLS = 1 << 16  # Rows times ranks that are processed at once. It bounds memory.
 
 
 class Part(str, Enum):
@@ -80,13 +78,11 @@ class CriticalPath:
     def part(self, part: Part) -> PartTotals:
         return self.parts.setdefault(part.value, PartTotals())
 
-    def add_rows(self, rows: Sequence[Row]) -> None:
-        """Add rows of one attempt."""
-        rows = [row for row in rows if row.step > row.steps and not row.profiled]
-        size = max(BATCH_CELLS // len(rows[0].values), 1) if rows else 1
-        for batch in (rows[start : start + size] for start in range(0, len(rows), size)):
-            last_steps, steps = np.array([(row.step, row.steps) for row in batch]).T
-            self.add(np.stack([row.values for row in batch]), last_steps, steps)
+    def add_batch(self, batch: Batch) -> None:
+        kept = [index for index, row in enumerate(batch.rows) if row.step > row.steps and not row.profiled]
+        if kept:
+            last_steps, steps = np.array([(batch.rows[index].step, batch.rows[index].steps) for index in kept]).T
+            self.add(batch.values if len(kept) == len(batch.rows) else batch.values[kept], last_steps, steps)
 
     def add(self, values: Floats, last_steps: NDArray[np.intp], steps: NDArray[np.intp]) -> None:
         """Add a table of row by rank by `Column`, with each row's last step and its number of steps."""

@@ -22,7 +22,7 @@ from rankwatch.state.rank_exit import RankExit
 from rankwatch.state.rank_record import RankRecord, seconds_without_a_step, without_steps
 from rankwatch.state.step_aligner import StepAligner
 from rankwatch.state.step_times import StepTimes
-from rankwatch.state.window import Row, Window
+from rankwatch.state.window import Batch, Row, Window, batches, parts_of
 
 HUB_PAUSE_SECONDS = 2.0  # A gap this long between ticks means that the hub itself was paused, and not the agents.
 KEEP_EXITS_SECONDS = 2.0  # After a restart, rank exits are kept at least this long, so that detectors see them.
@@ -85,7 +85,7 @@ class Job:
         self.broker.take(report.agent, report.answers, now)
         return not all(known)
 
-    def advance(self, now: float, *, final: bool = False, judge: Callable[[], object] = lambda: None) -> list[Row]:
+    def advance(self, now: float, *, final: bool = False, judge: Callable[[], object] | None = None) -> list[Row]:
         """Advance the clock, and return the rows that are newly complete.
 
         If many rows arrive at once, `judge` is called between parts of them. Otherwise a fault that began and ended
@@ -106,15 +106,13 @@ class Job:
         agents = self.peer_groups.agents
         self.nodes = {agent: node for agent, node in self.nodes.items() if agent in agents or node.is_fresh(now)}
         rows = self._complete_rows(final=final)
-        seconds = [float(np.fmax.reduce(row.values[:, Column.SECONDS], initial=0)) * row.steps for row in rows]
-        part_seconds, unjudged = max(BACKLOG_PART_SECONDS, sum(seconds) / MAX_BACKLOG_PARTS), 0.0
-        for row, taken in zip(rows, seconds, strict=True):
-            if unjudged >= part_seconds:
-                unjudged = 0.0
+        parts = [part for part, _ in parts_of(rows, BACKLOG_PART_SECONDS, MAX_BACKLOG_PARTS)] if judge else [rows]
+        for index, part in enumerate(parts):
+            if index and judge:
                 judge()
-            unjudged += taken
-            self.take(row)
-            self._count_row(row)
+            for batch in batches(part):
+                self._extend(batch)
+                self._count(batch)
         self._count_work()
         rows, self._last_rows = self._last_rows + rows, []
         return rows
@@ -127,8 +125,7 @@ class Job:
 
     def take(self, row: Row) -> None:
         """Add a completed row to the window."""
-        self.window.append(row)
-        self._step_times = None
+        self._extend(Batch([row]))
 
     @property
     def world_size(self) -> int:
@@ -299,9 +296,9 @@ class Job:
 
     def _begin(self, attempt: Attempt) -> None:
         """Replace the current attempt. Its ranks are absent until their new processes report."""
-        for row in self._complete_rows(final=True):
-            self._count_row(row)
-            self._last_rows.append(row)
+        for batch in batches(self._complete_rows(final=True)):
+            self._count(batch)
+            self._last_rows += batch.rows
         self._count_work()
         if self.is_hung:
             ended = [record for rank, record in self.ranks.items() if rank not in attempt.ranks]
@@ -319,20 +316,27 @@ class Job:
         self._step_times = self._peer_groups = None
 
     def _complete_rows(self, *, final: bool) -> list[Row]:
-        """Take the newly complete rows from the aligner, and add them to the critical path."""
-        is_profiled, earlier_steps = self.peer_groups.is_profiled, self.attempt.earlier_steps
-        rows = [
-            replace(row, earlier_steps=earlier_steps, profiled=is_profiled(row.step - row.steps + 1, row.step))
-            for row in self.aligner.advance(self.now, final=final, drifting=self.peer_groups.infers)
+        """Take the newly complete rows from the aligner."""
+        groups, earlier_steps = self.peer_groups, self.attempt.earlier_steps
+        rows = self.aligner.advance(self.now, final=final, drifting=groups.infers)
+        if not (earlier_steps or groups.profiled_steps):
+            return rows
+        profiled = (groups.is_profiled(row.step - row.steps + 1, row.step) for row in rows)
+        return [
+            replace(row, earlier_steps=earlier_steps, profiled=own) for row, own in zip(rows, profiled, strict=True)
         ]
-        self.totals.critical_path.add_rows(rows)
-        return rows
 
-    def _count_row(self, row: Row) -> None:
-        self.totals.add(row)
-        self.totals.meter.add(row, self.peer_groups)
-        for record in self.rank_records if row.profiled else ():
-            record.leave_out(row.values[record.rank] * row.steps)
+    def _extend(self, batch: Batch) -> None:
+        self.window.extend(batch)
+        self._step_times = None
+
+    def _count(self, batch: Batch) -> None:
+        self.totals.critical_path.add_batch(batch)
+        self.totals.add(batch)
+        self.totals.meter.add(batch, self.peer_groups)
+        for row in batch.rows:
+            for record in self.rank_records if row.profiled else ():
+                record.leave_out(row.values[record.rank] * row.steps)
 
     def _count_work(self) -> None:
         """Update the job's totals of samples and tokens. They never go down, since they are exported as counters."""

@@ -69,11 +69,15 @@ class PeerGroups:
 
     def count_by_rank(self, by_rank: Floats) -> float:
         """Like `count_once`, for an array of amounts by rank in which 0 means unknown."""
-        most = 0.0  # Every stage of a pipeline sees the same samples, or none.
+        return float(self.count_by_row(by_rank[None])[0])
+
+    def count_by_row(self, table: Floats) -> Floats:
+        """`count_by_rank` for each row of a table of row by rank."""
+        most = np.zeros(len(table))  # Every stage of a pipeline sees the same samples, or none.
         for role, records in self._peers.items():
-            amounts = by_rank[self.indices[role]]
-            if known := int(np.count_nonzero(amounts)):
-                learned = records[0].info.replicas or max(len(records) / records[0].info.shards, 1)
-                replicas = self.layout.get("dp", 1) if self.layout else learned
-                most = max(most, float(amounts.sum(dtype=np.float64)) * min(replicas, known) / known)
+            amounts = table.take(self.indices[role], axis=1)
+            known = np.maximum((amounts != 0).sum(axis=1), 1)
+            learned = records[0].info.replicas or max(len(records) / records[0].info.shards, 1)
+            replicas = self.layout.get("dp", 1) if self.layout else learned
+            most = np.fmax(most, amounts.sum(axis=1, dtype=np.float64) * np.minimum(replicas, known) / known)
         return most

@@ -2,14 +2,14 @@
 
 import struct
 from dataclasses import dataclass
+from itertools import takewhile
 
 import numpy as np
-from numpy.typing import NDArray
 
 from rankwatch.schema.report import StepRecord
 from rankwatch.schema.rows import MAX_STRIDE
 from rankwatch.schema.slot import LEVEL_COLUMNS, Column
-from rankwatch.state.window import Floats, Row
+from rankwatch.state.window import BATCH_CELLS, Floats, Row
 
 LATE_SECONDS = 10.0  # A row waits this long for a rank, and then goes without it.
 # The ranks of an inference job drift apart, so a row waits for one that is behind for as long as it makes steps. It
@@ -27,6 +27,7 @@ class _Pending:
     totals: Floats
     bytes: memoryview  # A view of `totals`. Packing a record into it is three times as fast as numpy's assignment.
     rates: list[tuple[float, ...]]
+    records: int = 0  # A record that is sent again counts again.
 
 
 class StepAligner:
@@ -36,6 +37,7 @@ class StepAligner:
         self._pending: dict[int, _Pending] = {}
         self._reached = [0] * world_size
         self._totals: Floats = np.zeros((world_size, Column.SIZE))
+        self._unknown: Floats = np.full((world_size, Column.SIZE), np.nan)
         self._step = 0
         self.on_its_way = np.zeros(world_size, bool)  # By rank: whether it is expected to make more steps.
 
@@ -60,17 +62,18 @@ class StepAligner:
         if (pending := self._pending.get(step)) is None:
             if len(self._pending) >= self._most_pending:
                 return
-            totals = np.full((self._world_size, Column.SIZE), np.nan)
+            totals = self._unknown.copy()
             pending = self._pending[step] = _Pending(now, totals, totals.data.cast("B"), [()] * self._world_size)
         _TOTALS.pack_into(pending.bytes, rank * _TOTALS.size, *record.totals)
         pending.rates[rank] = record.rates
+        pending.records += 1
 
     def advance(self, now: float, *, final: bool = False, drifting: bool = False) -> list[Row]:
         """Complete the rows that every rank has passed, or that have waited long enough.
 
         With `drifting`, the ranks may be at very different steps, so a row also waits for any that is `on_its_way`.
         """
-        rows = []
+        rows = self._complete_whole()
         reached = np.array(self._reached if self._pending else ())
         for step in sorted(self._pending):
             pending = self._pending[step]
@@ -83,15 +86,30 @@ class StepAligner:
             # When steps are short, agents forward only some, and not all the same ones. A step that some ranks lack is
             # merged into the next row. After more than `MAX_STRIDE` steps, the row is completed without those ranks.
             if (present == passed).all() or step - self._step > MAX_STRIDE:
-                rows.append(self._complete(step, pending, present))
+                rows += self._complete([step], [pending], pending.totals[None])
         return rows
 
-    def _complete(self, step: int, pending: _Pending, present: NDArray[np.bool_]) -> Row:
-        change = pending.totals - self._totals
-        values = change / change[:, [Column.STEP]]
-        values[:, LEVEL_COLUMNS] = pending.totals[:, LEVEL_COLUMNS]
-        untimed = change[:, Column.TIMED_STEPS] != change[:, Column.STEP]
+    def _complete_whole(self) -> list[Row]:
+        """Complete the first rows together, as far as they have every rank. In a healthy job nearly all do."""
+        steps = sorted(self._pending)[: BATCH_CELLS // max(self._world_size, 1)]
+        steps = list(takewhile(lambda step: self._pending[step].records >= self._world_size, steps))
+        if len(steps) < 2:
+            return []
+        totals = np.array([self._pending[step].totals for step in steps])
+        if np.isnan(totals[:, :, Column.STEP]).any():
+            return []
+        return self._complete(steps, [self._pending.pop(step) for step in steps], totals)
+
+    def _complete(self, steps: list[int], pending: list[_Pending], totals: Floats) -> list[Row]:
+        """`totals` is row by rank by `Column`. Only its last row may lack ranks."""
+        change = totals - self._totals
+        change[1:] = totals[1:] - totals[:-1]
+        values = change / change[:, :, [Column.STEP]]
+        values[:, :, LEVEL_COLUMNS] = totals[:, :, LEVEL_COLUMNS]
+        untimed = change[:, :, Column.TIMED_STEPS] != change[:, :, Column.STEP]
         values[untimed, Column.PHASES :] = np.nan
-        self._totals[present] = pending.totals[present]
-        steps, self._step = step - self._step, step
-        return Row(step, steps, values.astype(np.float32), tuple(pending.rates))
+        present = ~np.isnan(totals[-1, :, Column.STEP])
+        self._totals[present] = totals[-1, present]
+        earlier, self._step = [self._step, *steps[:-1]], steps[-1]
+        rows = zip(steps, earlier, values.astype(np.float32), pending, strict=True)
+        return [Row(step, step - before, own, tuple(each.rates)) for step, before, own, each in rows]

@@ -37,7 +37,7 @@ class Scale:
     def add(self, point: Point) -> Point | None:
         """Add a point. Every second call returns one for the next scale."""
         self.points.append(point)
-        self.least_seconds = min(each.seconds for each in self.points)
+        self.least_seconds = min([each.seconds for each in self.points])
         self._is_paired = not self._is_paired
         return self.points[-2].merged(point) if self._is_paired else None
 

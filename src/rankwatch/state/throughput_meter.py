@@ -8,7 +8,7 @@ import numpy as np
 from rankwatch.schema.profile import SKIPPED_STEPS
 from rankwatch.schema.slot import Column
 from rankwatch.state.peer_groups import PeerGroups
-from rankwatch.state.window import PAUSE_SHARE, Row
+from rankwatch.state.window import PAUSE_SHARE, Batch
 
 BIN_RATIO = 1.002  # So a percentile is within 0.1%, and rates that span a factor of 1,000 fill 3,500 bins.
 
@@ -67,14 +67,16 @@ class ThroughputMeter:
         if self.seconds:  # Before the first counted step, it is part of starting up.
             self.seconds += max(seconds, 0.0)
 
-    def add(self, row: Row, peer_groups: PeerGroups) -> None:
-        values = row.values
-        seconds = float(values[:, Column.SECONDS].sum(dtype=np.float64)) / len(values)  # NaN if a rank is missing.
-        if row.profiled or not seconds > 0 or row.step - row.steps < SKIPPED_STEPS or row.is_compiling:
-            return
-        pause = float(np.fmax.reduce(row.pauses, initial=0))
-        samples, tokens = (peer_groups.count_by_rank(values[:, index]) for index in (Column.SAMPLES, Column.TOKENS))
-        self.seconds += seconds * row.steps
-        self.every.add(row.steps, max(seconds - pause, 0.0), samples, tokens)
-        if pause <= PAUSE_SHARE * seconds:
-            self.unpaused.add(row.steps, seconds - pause, samples, tokens)
+    def add(self, batch: Batch, peer_groups: PeerGroups) -> None:
+        means = batch.seconds.sum(axis=1, dtype=np.float64) / batch.seconds.shape[1]  # NaN if a rank is missing.
+        pauses = np.fmax.reduce(batch.pauses, axis=1, initial=0)
+        counts = (peer_groups.count_by_row(batch.values[:, :, index]) for index in (Column.SAMPLES, Column.TOKENS))
+        figures = np.array([means, pauses, *counts]).T.tolist()
+        for row, is_compiling, own in zip(batch.rows, batch.is_compiling, figures, strict=True):
+            seconds, pause, samples, tokens = own
+            if row.profiled or not seconds > 0 or row.step - row.steps < SKIPPED_STEPS or is_compiling:
+                continue
+            self.seconds += seconds * row.steps
+            self.every.add(row.steps, max(seconds - pause, 0.0), samples, tokens)
+            if pause <= PAUSE_SHARE * seconds:
+                self.unpaused.add(row.steps, seconds - pause, samples, tokens)

@@ -18,7 +18,7 @@ MAX_BANDS = 64  # Rows of the heat map. Each is then a few pixels high, so one s
 JITTER_SECONDS = 3.0  # Steps that reach the hub within this of when they were due are drawn with no gap before them.
 MAX_GAPS = 256  # More than a chart has points.
 _STEPS, _SAMPLES, _RANKS = range(3)
-_READ = [Column.SECONDS, Column.SAMPLES, *(column(phase) for phase in OWN_PHASES)]
+_READ = np.array([Column.SECONDS, Column.SAMPLES, *(column(phase) for phase in OWN_PHASES)])
 
 
 class Trend:
@@ -36,7 +36,7 @@ class Trend:
         if len(rows[0].values) != self._ranks:
             self._ranks = len(rows[0].values)
             self._spans = Spans(_RANKS + self._ranks)
-        totals = np.sum([row.values[:, _READ] * row.steps for row in rows], axis=0)
+        totals = np.sum([row.values.take(_READ, axis=1) * row.steps for row in rows], axis=0)
         seconds, samples, own = totals[:, 0], totals[:, 1], totals[:, 2:].sum(axis=1)
         known = np.isfinite(seconds) & (seconds > 0)
         if not known.any():

@@ -6,7 +6,7 @@ from rankwatch.schema.finding import Kind, State
 from rankwatch.schema.phases import OWN_PHASES, Phase
 from rankwatch.schema.slot import Column
 from rankwatch.state.step_history import MAX_RANKS, POINTS
-from rankwatch.state.window import Row, Window
+from rankwatch.state.window import Batch, Row, Window
 
 EVERYONE = slice(None)
 
@@ -80,7 +80,7 @@ def test_the_history_of_a_large_job_stays_small_and_reaches_back_to_the_start():
     values[:, Column.SECONDS] = 1
     values[0] = np.nan  # A rank that isn't watched.
     for step in range(1, 2002):
-        window.append(Row(step, 1, values))
+        window.extend(Batch([Row(step, 1, values)]))
     scales = window.history.scales
     assert len(scales) == 9 and all(len(scale.points) <= POINTS for scale in scales)
     oldest = scales[-1].points[0]
