@@ -54,8 +54,8 @@ def run(tmp_path, monkeypatch):
 
 
 def test_a_tuned_job_is_sampled_less_and_less_often(run):
-    windows, sent = run(2500, forward=0.1)
-    assert windows == [1, 61, 121, 241, 481, 961, 1561, 2161]
+    windows, sent = run(9000, forward=0.1)
+    assert windows == [1, 61, 301, 1501, 5101, 8701]
     assert len(sent) == len(windows) + 1
     assert sent[-1].busy_cores == 0.75
 

@@ -22,10 +22,13 @@ from rankwatch.agent.ranks.ranks import POLL_SECONDS, Ranks
 from rankwatch.agent.ranks.script_metrics import ScriptMetricsReader
 from rankwatch.agent.requests.captures import Captures
 from rankwatch.agent.requests.dispatcher import Dispatcher
+from rankwatch.agent.steady.watch import LOOK_SECONDS, SteadyWatch
 from rankwatch.agent.uplink.hub_link import HubLink, choose_hub
 from rankwatch.agent.uplink.hub_outage import HubOutageReporter
 from rankwatch.agent.uplink.local_hub import LocalHub
 from rankwatch.base.node_folder import NodeFolder
+from rankwatch.base.wake_pipe import WakeListener
+from rankwatch.schema.profile import CAPTURE_SUFFIX
 from rankwatch.schema.report import LAST_REPORT_SECONDS, REPORT_SECONDS, NodeReport, Reply
 from rankwatch.schema.requests import PrintLine
 from rankwatch.schema.signals import SignalWatch
@@ -49,6 +52,7 @@ class Agent:
         self._script_metrics = ScriptMetricsReader(folder)
         self._sampler = LoopSampler(self._console.say)
         self._requests = Dispatcher(folder, self._console, self._ranks.wake)
+        self._steady, self._listener = SteadyWatch(), WakeListener(folder, self._ranks.wake)
         if (name := folder.read("agent-name")) is not None:
             self._console.say("the agent had died, and was restarted.")
         else:
@@ -84,6 +88,10 @@ class Agent:
                 report_at = now + (reply.report_seconds if reply else retry_seconds)
                 if ended_at is not None and self._is_last(link, reply):
                     break
+                if reply is not None and reply.gap_seconds:
+                    self._leave_gap(now + reply.gap_seconds)
+                    report_at = 0.0
+                    continue
             self._ranks.rest(report_at - time.monotonic())
         if link is not None:
             link.close()
@@ -91,6 +99,31 @@ class Agent:
         self._sampler.close()
         self._folder.remove()
         self._console.close()
+
+    def _leave_gap(self, ends_at: float) -> None:
+        """Send no report until this time, unless the node stops being steady or the agent is woken."""
+        look_at = time.monotonic() + LOOK_SECONDS
+        while True:
+            self._ranks.rest(min(look_at, ends_at) - time.monotonic())
+            now = time.monotonic()
+            if not self._ranks.collect() or now >= ends_at:
+                return
+            if now >= look_at:
+                look_at = now + LOOK_SECONDS
+                if not self._is_steady(now):
+                    return
+
+    def _is_steady(self, now: float) -> bool:
+        """Whether the hub can do without reports. That takes a hub that can wake this agent, and so is on its node."""
+        if not self._listener.is_connected:
+            return False
+        views, received = list(self._ranks.views.values()), self._signals.latest()
+        has_capture = any(view.info.rank.profiled_steps for view in views) and self._folder.files(CAPTURE_SUFFIX)
+        return (
+            self._steady.look(views, self._gpus.latest(), now)
+            and not (received and received.age_seconds < TERMINATING_SECONDS)
+            and not (self._sampler.is_sampling or has_capture)
+        )
 
     def _has_job_ended(self) -> bool:
         """Whether the ranks and their launcher are gone. After SIGTERM, the launcher gets only a few seconds.
@@ -141,6 +174,7 @@ class Agent:
             points=node_points(view.figures for view in self._ranks.views.values()),
             script_metrics=self._script_metrics.undelivered(self._ranks.views.values()),
             is_tracked=is_tracked(view.figures for view in self._ranks.views.values()),
+            is_steady=self._is_steady(now),
             has_console=self._ranks.has_first(),
             ended=ended,
             ends_job=link.source.is_local or not self._ranks.launch.elastic,

@@ -27,7 +27,9 @@ WINDOW_SECONDS, HERTZ = 3, 50  # Three windows give a line's share of the time t
 FIRST_STEP = 2  # The first steps are warm-up, and a trainer's loop is recognised only after them.
 EAGER_WINDOWS = 5  # Up to this many windows run back to back, while the job seems to be losing time.
 SUSPECT_SHARE = 0.04  # Of the time, in `data` and `other`, or in lines that training doesn't need.
-MIN_PAUSE_SECONDS, MAX_PAUSE_SECONDS = 60.0, 600.0  # In between, a pause is as long as the job has trained.
+# A pause between windows is this many times as long as the job has trained, within these limits. A window costs as much
+# CPU time as minutes of watching a steady job, and a later one adds little to the shares of a whole run.
+PAUSE_FACTOR, MIN_PAUSE_SECONDS, MAX_PAUSE_SECONDS = 4, 60.0, 3600.0
 MAX_LINES, MAX_COUNTED_LINES = 60, 1000
 CLOSE_SECONDS = 1.0
 
@@ -53,6 +55,10 @@ class LoopSampler:
         self._latest: NodeSamples | None = None
         self._is_delivered = False
 
+    @property
+    def is_sampling(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
+
     def undelivered(self, views: Sequence[RankView], reports: Sequence[RankReport], cards: Cards) -> NodeSamples | None:
         """Call it for each report. Starts a window of samples if one is due, and returns what the hub lacks."""
         self._guard.run(self._update, views, reports, cards)
@@ -74,14 +80,14 @@ class LoopSampler:
         if is_training:
             self._began_at = self._began_at or now
             self._read_usage([report for report in reports if report.alive], cards, now)
-        if self._began_at is None or (self._thread is not None and self._thread.is_alive()):
+        if self._began_at is None or self.is_sampling:
             return
         scripts = [view.info.rank.script for view in views]
         if (self._windows, scripts) != self._built_from:
             self._built_from = self._windows, scripts
             self._latest, self._is_delivered = self._build(views), False
         if is_training and (now >= self._due_at or self._is_eager(alive)):
-            self._due_at = now + min(max(now - self._began_at, MIN_PAUSE_SECONDS), MAX_PAUSE_SECONDS)
+            self._due_at = now + min(max(PAUSE_FACTOR * (now - self._began_at), MIN_PAUSE_SECONDS), MAX_PAUSE_SECONDS)
             arguments = self._sample, max(alive, key=_own_seconds)
             self._thread = threading.Thread(target=self._guard.run, args=arguments, name="sampler", daemon=True)
             self._thread.start()

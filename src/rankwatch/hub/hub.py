@@ -22,6 +22,7 @@ from rankwatch.hub import conclusion
 from rankwatch.hub.advice_cache import AdviceCache
 from rankwatch.hub.announcer import Announcer
 from rankwatch.hub.history import RunHistory
+from rankwatch.hub.pace import Pace, longest_gap
 from rankwatch.hub.requests.abort import HANG_IGNORED, Abort
 from rankwatch.hub.requests.console_queue import ConsoleQueue
 from rankwatch.hub.requests.profiles import Profiles
@@ -44,6 +45,7 @@ from rankwatch.schema.status import JobEnding, JobPhase, Status
 from rankwatch.state.gauges import GaugeHistory
 from rankwatch.state.job import Job
 from rankwatch.state.trend import Trend
+from rankwatch.state.window import parts_of
 from rankwatch.views import console, metrics
 from rankwatch.views.node_series import NodeSeries
 from rankwatch.views.run_metrics import RunFacts
@@ -52,6 +54,9 @@ from rankwatch.views.status import status_of
 
 T = TypeVar("T")
 GREET_SECONDS = 15.0  # The first line waits this long for each rank's device, which its first step shows.
+# Steps that come together are charted and saved in parts of this much training time, each dated by when it ended. It is
+# the width of a point in the page's chart of the last minutes, and too short to be read as the pause of a restart.
+DATED_PART_SECONDS, MAX_DATED_PARTS = 4.0, 16
 FLUSH_SECONDS = 2.0  # The summary's wait for the disk. It must be less than an agent waits for a reply.
 
 _log = logging.getLogger(__name__)
@@ -61,6 +66,8 @@ class Hub:
     def __init__(self, settings: Settings, run: str, clock: Callable[[], float] = time.monotonic) -> None:
         self.run = run
         self.job = Job(settings)
+        self.pace = Pace(clock)
+        self.job.broker.on_ask = self.pace.end_gap
         self.findings = FindingStore()
         self.detectors = DetectorRunner(self.findings, say=self.say)
         self.url: str | None = None
@@ -155,6 +162,7 @@ class Hub:
         """Apply an agent's report, and return the reply."""
         now = self.heard_at = self._clock()
         needs_info = self.job.apply(report, now)
+        self.pace.note_report()
         if report.points and not needs_info:  # Otherwise they come again.
             attempt = self.job.attempt
             self.job.curves.add(report.points, attempt.earlier_steps, time.time(), now - attempt.started_at)
@@ -172,10 +180,12 @@ class Hub:
         else:
             self.lines.withdraw_from(report.agent)
         job = self.job
+        may_leave_gap = report.is_steady and not needs_info and job.broker.is_idle
         return Reply(
             needs_info=needs_info,
             resend_after_step=job.aligner.step if needs_info else 0,
             report_seconds=REPORT_SECONDS if needs_info else report_seconds(job.world_size, calm=self.is_calm),
+            gap_seconds=self.pace.begin_gap() if may_leave_gap else 0.0,
             hardware_seconds=0 if needs_info or report.agent in job.awaited_agents else job.full_scan_seconds,
             hub=self._facts,
             requests=job.broker.requests_for(report.agent),
@@ -197,12 +207,16 @@ class Hub:
             job.has_withdrawn_steps, self.trend = False, Trend()
             if self.recorder is not None:
                 self.recorder.discard_after(job.attempt.earlier_steps)
-        rows = job.advance(now, final=final, judge=self._judge)
+        # The steps of a gap are judged together: the agent would have ended it for a fault that came and went.
+        rows = job.advance(now, final=final, judge=None if self.pace.begin_tick() else self._judge)
+        parts = parts_of(rows, DATED_PART_SECONDS, MAX_DATED_PARTS)
         with self._stage("charting the steps"):
-            self.trend.add(rows, wall_time)
+            for part, age_seconds in parts:
+                self.trend.add(part, wall_time - age_seconds)
         with self._stage("saving the steps"):
             if self.recorder is not None and rows:
-                self.recorder.extend([Entry.of(row, row.earlier_steps, wall_time) for row in rows])
+                entries = [Entry.of(row, row.earlier_steps, wall_time - age) for part, age in parts for row in part]
+                self.recorder.extend(entries)
         with self._stage("charting memory and GPUs"):
             self.gauges.read(job, wall_time)
         with self._stage("printing the first line"):
@@ -230,8 +244,10 @@ class Hub:
             self._final_phase, final = job.phase, True
             self.advice.expire()
         if self._saver is not None and (final or not self._summed_up):
-            self._saver.tick(now, job.world_size, final=final)
+            self._saver.tick(now, job.world_size, final=final, is_steady=self.pace.is_in_gap)
         self._save_notes()
+        gap_seconds = longest_gap(job, self.findings.open) if self.is_calm and not self.lines.waiting() else 0.0
+        self.pace.end_tick(min(gap_seconds, self.sinks.snapshot_seconds))
         yield
 
     async def consider_ending(self, *, abandoned: bool = False) -> None:
@@ -302,6 +318,7 @@ class Hub:
     def _print(self, text: str, identity: object = None) -> None:
         _log.info("%s", text)
         self.lines.add(text, identity)
+        self.pace.end_gap()
 
     def _is_calm(self) -> bool:
         """Whether the job is training with no open warning, and no request to an agent is pending."""

@@ -12,6 +12,7 @@ import msgspec
 from aiohttp import web
 
 from rankwatch.base.node_folder import NodeFolder
+from rankwatch.base.wake_pipe import open_waker
 from rankwatch.hub import launch_folder, lifetime
 from rankwatch.hub.http import access, page_routes, ports, routes
 from rankwatch.hub.http.discovery import Listing
@@ -20,7 +21,7 @@ from rankwatch.hub.log import HubLog
 from rankwatch.runs.launches import lock_folder
 from rankwatch.schema.ending import signal_name
 from rankwatch.schema.hub_files import HUB_ADDRESSES, HubAddresses, HubPlan
-from rankwatch.schema.report import CALM_SECONDS
+from rankwatch.schema.report import CALM_SECONDS, MAX_GAP_SECONDS
 from rankwatch.schema.settings import Address
 from rankwatch.schema.signals import SignalWatch
 
@@ -74,10 +75,13 @@ async def _serve(
         hub.record_in(Path(path))
     access.allow_many_connections()
     gc.set_threshold(COLLECT_AFTER_OBJECTS)
+    if folder is not None and not plan.many_nodes:
+        hub.pace.wake_agent = open_waker(folder)
     runners = []
     apps = routes.public_app(hub, plan.token), routes.agents_app(hub, plan.token, log.take)
-    for app, server in zip(apps, (public, private), strict=True):
-        runners.append(access.runner(app))
+    gaps = 0.0, MAX_GAP_SECONDS if hub.pace.wake_agent else 0.0
+    for app, server, idle_seconds in zip(apps, (public, private), gaps, strict=True):
+        runners.append(access.runner(app, idle_seconds))
         await runners[-1].setup()
         await web.SockSite(runners[-1], server, backlog=ports.BACKLOG).start()
     addresses = HubAddresses(http=ports.address_of(public), agents=ports.address_of(private), run_folder=path)
@@ -112,8 +116,8 @@ async def _run(hub: Hub, folder: NodeFolder | None, signals: SignalWatch | None)
             _log.info("%s", state)
         if now >= lifetime.exit_at(hub, received, now, by_hand=folder is None):
             return
-        await asyncio.sleep(pause)
-        pause = await _tick(hub)
+        if await hub.pace.wait(pause, ABANDONED_SECONDS):
+            pause = await _tick(hub)
         silent = time.monotonic() - hub.heard_at > ABANDONED_SECONDS and hub.ended_at is None
         if folder is not None and silent and _is_abandoned(folder):
             _log.warning("no rank or agent is left on this node, so the job is taken to be over")
@@ -142,7 +146,7 @@ async def _tick(hub: Hub) -> float:
 
 def _is_abandoned(folder: NodeFolder) -> bool:
     """Whether the node's ranks and agent are all gone, so that nobody will report the job's end."""
-    return not folder.path.exists() or not (folder.has_live_rank() or folder.is_locked("agent"))
+    return not folder.path.exists() or not (folder.is_locked("agent") or folder.has_live_rank())
 
 
 def _url(address: Address) -> str:

@@ -21,6 +21,8 @@ REPORT_ROUTE = "/agent/v1/report"
 MAX_REPORT_BYTES = 16 * 1024 * 1024  # A full backlog of 16 ranks with 128 rates each is about half of this.
 REPORT_SECONDS, MAX_REPORT_SECONDS = 0.5, 2.0  # Any later, and a straggler would take over 10 s to be named.
 CALM_SECONDS = 1.0  # Time between reports, and between ticks, while all is well. Waking up is most of their cost.
+# The longest gap between the reports of a steady job on one node. A kill of all its processes loses this much.
+MAX_GAP_SECONDS = 30.0
 REPORTED_RANKS_PER_SECOND = 4096  # Reports are spaced to this rate, a fifth of a core, up to MAX_REPORT_SECONDS.
 LAST_REPORT_SECONDS = 10.0  # How long an ended node's agent waits to print the summary.
 NODE_LOST_SECONDS = 15.0  # Seven reports or more, and longer than a restart of the agent or the hub takes.
@@ -172,6 +174,7 @@ class NodeReport(Message, frozen=True, kw_only=True):
     points: tuple[NodePoint, ...] = ()  # Undelivered values of the ranks' figures.
     script_metrics: tuple[RankMetrics, ...] = ()  # Only of the ranks whose metrics have changed.
     is_tracked: bool = False  # A rank has a run of W&B or MLflow, so the reply should have `tracker_update`.
+    is_steady: bool = False  # The agent has seen no change lately, and the hub can wake it. So it asks for a gap.
     has_console: bool = False  # This agent prints the hub's lines.
     ended: bool = False  # No rank is left, and none will be restarted.
     ends_job: bool = False  # With rank 0 here, this node's end is the job's: it isn't elastic, or the hub is here.
@@ -193,6 +196,7 @@ class Reply(Message, frozen=True, kw_only=True):
     needs_info: bool = False  # The hub lacks a rank's `info`, so the agent must send it again.
     resend_after_step: int = 0  # With `needs_info`: a restarted hub lacks the records of later steps.
     report_seconds: float = REPORT_SECONDS  # Until the next report, unless the agent has news.
+    gap_seconds: float = 0.0  # If set, the agent may go this long without a report, while its node stays steady.
     hardware_seconds: float = 0.0  # Until the next report that includes GPUs and links.
     hub: HubFacts | None = None
     requests: tuple[AnyRequest, ...] = ()  # All that this agent has yet to answer.

@@ -5,7 +5,7 @@ request is in every reply until the agent answers, the caller cancels it, or it 
 """
 
 import secrets
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from msgspec import structs
@@ -26,6 +26,7 @@ class _SentRequest:
 
 class Broker:
     def __init__(self) -> None:
+        self.on_ask: Callable[[], object] = lambda: None  # Called for each new request.
         self._now = 0.0
         self._asked: dict[str, _SentRequest] = {}  # By id.
         self._by_agent: dict[str, dict[str, _SentRequest]] = {}  # Each agent's unanswered requests, oldest first.
@@ -41,6 +42,7 @@ class Broker:
             self._by_agent.setdefault(agent, {})[request.id] = asked
         if not asked.agents:
             self.cancel(request.id)
+        self.on_ask()
         return request.id
 
     def cancel(self, request_id: str) -> None:

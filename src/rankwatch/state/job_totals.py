@@ -84,7 +84,8 @@ class JobTotals:
             del self.node_samples[replaced]
 
     def charge(self, use: Use, rank_seconds: float) -> None:
-        self.rank_seconds[use] += max(rank_seconds, 0.0)
+        if rank_seconds > 0:
+            self.rank_seconds[use] += rank_seconds
 
     def _add_row(self, row: Row, sums: _Sums, has_pause: bool) -> None:
         seconds = sums.seconds / sums.ranks

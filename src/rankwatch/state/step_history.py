@@ -21,7 +21,7 @@ class Point:
     def merged(self, later: "Point") -> "Point":
         share = later.steps / (self.steps + later.steps)
         values = self.values + share * (later.values - self.values)
-        values = np.where(np.isnan(values), np.fmax(self.values, later.values), values)
+        np.fmax(self.values, later.values, out=values, where=np.isnan(values))
         seconds = self.seconds + share * (later.seconds - self.seconds)
         return Point(later.step, self.steps + later.steps, seconds, values)
 

@@ -36,7 +36,8 @@ class Trend:
         if len(rows[0].values) != self._ranks:
             self._ranks = len(rows[0].values)
             self._spans = Spans(_RANKS + self._ranks)
-        totals = np.sum([row.values.take(_READ, axis=1) * row.steps for row in rows], axis=0)
+        steps = np.array([row.steps for row in rows], np.float32)[:, None, None]
+        totals = (np.array([row.values for row in rows]).take(_READ, axis=2) * steps).sum(axis=0)
         seconds, samples, own = totals[:, 0], totals[:, 1], totals[:, 2:].sum(axis=1)
         known = np.isfinite(seconds) & (seconds > 0)
         if not known.any():

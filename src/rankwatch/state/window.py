@@ -59,8 +59,10 @@ class Batch:
         notable = PAUSE_SHARE * self.seconds
         # By row: whether any rank had a long pause, which keeps all the others waiting.
         self.has_pause: list[bool] = (self.pauses > notable).any(axis=1).tolist()
-        compiles = (self.values[:, :, Column.COMPILE_SECONDS] > notable).any(axis=1).tolist()
-        self.is_compiling = [each and row.step <= COMPILING_STEPS for each, row in zip(compiles, rows, strict=True)]
+        self.is_compiling = [
+            row.step <= COMPILING_STEPS and bool((row.values[:, Column.COMPILE_SECONDS] > notable[index]).any())
+            for index, row in enumerate(rows)
+        ]
 
 
 def batches(rows: Sequence[Row]) -> Iterator[Batch]:

@@ -3,8 +3,9 @@ import os
 import socket
 import subprocess
 import sys
+from types import SimpleNamespace
 
-from rankwatch.agent.collectors import stacks
+from rankwatch.agent.collectors import processes, stacks
 from rankwatch.agent.collectors.processes import ProcessWatch
 from rankwatch.agent.collectors.traffic import moved_bytes
 
@@ -45,6 +46,16 @@ def test_a_mapped_file_that_is_read_is_resident_but_not_held(tmp_path):
         assert not any(data[:: mmap.PAGESIZE])
         assert after.usage()[0].memory_bytes - resident > 40 * MB
     assert after.held.trainer_bytes - before.held.trainer_bytes < 10 * MB
+
+
+def test_a_wait_for_a_cpu_is_not_diluted_by_readings_from_before_a_gap(monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: now)
+    monkeypatch.setattr(processes, "time", clock)
+    monkeypatch.setattr(processes, "read_kernel_file", lambda _path: b"0 %d" % (max(now - 60, 0) * 0.5e9))
+    watch, ratios = ProcessWatch(os.getpid()), {}
+    for now in (0, 30, 60, 61, 62):
+        ratios[now] = watch.usage()[0].starved_ratio
+    assert ratios == {0: None, 30: 0, 60: 0, 61: 0.5, 62: 0.5}
 
 
 def test_bytes_sent_on_a_socket_are_seen():

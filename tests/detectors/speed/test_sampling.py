@@ -83,6 +83,21 @@ def test_only_a_finding_about_speed_keeps_the_past_from_being_sampled(kind, is_s
     assert bool(job.broker.requests_for("node-0")) is is_sampled
 
 
+@pytest.mark.parametrize(("later_seconds", "minutes"), [(0.1, [0, 60]), (0.11, [0, 10, 70])])
+def test_the_past_is_sampled_again_sooner_if_the_step_time_has_moved(later_seconds, minutes):
+    job, sampling, sampled = job_of(rank(0, 1, [record(step) for step in range(1, 60)])), Sampling(), []
+    for minute in range(75):
+        sampling.tidy(job, [])
+        for request in job.broker.requests_for("node-0"):
+            sampled.append(minute)
+            job.broker.take("node-0", [StackSamples(id=request.id, samples=200)], job.now)
+        sampling.take(job)
+        later = [record(step, forward=later_seconds) for step in range(60, 700)] if minute == 0 else ()
+        job.apply(node(rank(0, 1, later)), job.now + 60)
+        job.advance(job.now)
+    assert sampled == minutes
+
+
 def test_a_finding_does_not_wait_for_a_sample_of_the_past():
     job = job_of(*(rank(number, 2, [record(step) for step in range(1, 40)]) for number in (0, 1)))
     sampling = Sampling()

@@ -18,6 +18,7 @@ from rankwatch.schema.report import Usage
 READ_EVERY_SECONDS = 0.9  # So that reports a second apart each have a new reading.
 MAX_SAMPLING_SHARE = 0.005  # The share of a core, for each rank, that sampling its workers' page tables may use.
 STARVATION_READINGS = 5  # They span about the shortest window in which a straggler is named.
+STARVATION_SECONDS = 6.0  # An older reading is from before a gap in the reports, and would dilute a new fault.
 _KERNEL_LISTS_CHILDREN = Path("/proc/thread-self/children").exists()
 
 
@@ -44,6 +45,8 @@ class _Starvation:
             self._readings.append((time.monotonic(), int(read_kernel_file(self._path).split()[1])))
         except (OSError, IndexError):
             return None
+        while len(self._readings) > 2 and self._readings[-1][0] - self._readings[0][0] > STARVATION_SECONDS:
+            self._readings.popleft()
         (first_at, first), (last_at, last) = self._readings[0], self._readings[-1]
         return (last - first) / 1e9 / (last_at - first_at) if last_at > first_at else None
 

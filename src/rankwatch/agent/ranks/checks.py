@@ -14,8 +14,17 @@ class CheckReader:
 
     def undelivered(self) -> tuple[Check, ...]:
         """The results that the hub has not acknowledged. They stay in the ring until then, so no copy is kept."""
-        self._read = int(self._live[CheckLive.WRITTEN])
-        return tuple(map(self._check, range(max(self._delivered, self._read - RING_CHECKS + _MARGIN), self._read)))
+        checks, self._read = self.after(self._delivered)
+        return checks
+
+    def after(self, count: int) -> tuple[tuple[Check, ...], int]:
+        """The results that follow the first `count`, as far as the ring has them, and the count to ask with next."""
+        written = int(self._live[CheckLive.WRITTEN])
+        return tuple(map(self._check, range(max(count, written - RING_CHECKS + _MARGIN), written))), written
+
+    @property
+    def is_half_full(self) -> bool:
+        return self._live[CheckLive.WRITTEN] - self._delivered > RING_CHECKS / 2
 
     def delivered(self) -> None:
         """Note that the hub has all that the last call of `undelivered` returned."""

@@ -47,6 +47,10 @@ class FigureReader:
         """Note that the hub has all that the last call of `undelivered` gave."""
         self._delivered = self._read
 
+    @property
+    def is_half_full(self) -> bool:
+        return self.area[FigureArea.WRITTEN] - self._delivered > RING_POINTS / 2
+
     def _read_names(self) -> list[str]:
         for number in range(len(self._names) - len(BUILT_IN), int(self.area[FigureArea.NAMED])):
             start = FigureArea.NAMES + number * MAX_NAME_BYTES // 8

@@ -83,6 +83,12 @@ class Ranks:
             self._changed_at = now
         return before != self._states
 
+    def collect(self) -> bool:
+        """Read only the slots' new steps. Returns False if `poll` is needed: after `wake`, or if a rank has stopped."""
+        for view in self.views.values():
+            view.slot.collect()
+        return not self._woken.is_set() and all(view.is_training for view in self.views.values())
+
     def rest(self, seconds: float) -> None:
         """Sleep until the next poll.
 

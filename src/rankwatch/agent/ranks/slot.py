@@ -77,6 +77,11 @@ class SlotReader:
             self.backlog.appendleft(self._delivered.pop())
 
     @property
+    def is_nearly_full(self) -> bool:
+        """Whether the backlog may lose records within a few seconds, at the highest rate at which they come."""
+        return len(self.backlog) > MAX_BACKLOG * 2 / 3
+
+    @property
     def ring_seconds(self) -> float:
         """How long a record stays in the ring before it is overwritten, at the latest step time."""
         return self._step_seconds * (layout.RING_RECORDS - _MARGIN)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rankwatch.base.frames import Frame
+from rankwatch.detectors.liveness.hang_timeout import usual_seconds
 from rankwatch.detectors.words import line_row
 from rankwatch.schema.finding import Finding, Kind, Severity, first_of
 from rankwatch.schema.phases import Phase
@@ -25,6 +26,8 @@ MIN_GIL_SHARE = 0.5  # A thread must hold the GIL for this much of the excess, s
 ONLY_LINE_SHARE = 0.9  # A line with this share of its phase is reported, even if the peer spends as long in it.
 # When the baseline is first sampled, and how often it is renewed.
 BASELINE_AFTER_SECONDS, BASELINE_EVERY_SECONDS = 2.0, 600.0
+# While the step time stays within this share of the baseline's, new samples would be the same, so they are rarer.
+SAME_STEP_SHARE, SAME_BASELINE_SECONDS = 0.05, 3600.0
 NEW_WORK_BASELINE_SECONDS = 30.0  # It is renewed when the work changes, but no more often than this.
 MAX_BASELINE_RANKS = 16  # One rank of each peer group is sampled for the baseline, up to this many.
 # These say nothing against the job's speed, and the last two can stay open for a whole run.
@@ -203,12 +206,21 @@ class Sampling:
         is_healthy = all(finding.kind in _HEALTHY_WITH for finding in open_findings)
         if not is_healthy or not job.nodes or job.now < self._baseline_at + every:
             return
+        if not is_outdated and job.now < self._baseline_at + SAME_BASELINE_SECONDS and self._is_baseline_current(job):
+            return
         if change is not None and is_outdated:
             self._changed_step, self._first_baselines = change.step, {}
         if job.step_times.rows_covering(BASELINE_AFTER_SECONDS, 2) <= len(job.step_times):
             self._baseline_at = job.now
             for members in list(job.peer_groups.peers.values())[:MAX_BASELINE_RANKS]:
                 self._ask(job, members[0], None, MIN_SECONDS)
+
+    def _is_baseline_current(self, job: Job) -> bool:
+        seconds = usual_seconds(job) or 0.0
+        return bool(self._baselines) and all(
+            each.count and abs(seconds - each.step_seconds) <= SAME_STEP_SHARE * seconds
+            for each in self._baselines.values()
+        )
 
     def _advance(self, job: Job, search: _LineSearch, excess_seconds: float, total_seconds: float) -> None:
         """Once a round of samples is in, pick a line or start the next round."""

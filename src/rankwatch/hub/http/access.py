@@ -19,14 +19,16 @@ MAX_READERS = 64  # Requests in progress on the public port: ample for Prometheu
 _log = logging.getLogger(__name__)
 
 
-def runner(app: web.Application) -> web.AppRunner:
+def runner(app: web.Application, idle_seconds: float = 0.0) -> web.AppRunner:
     """The server for an app. Its keep-alive timeout also closes a connection that never sends a whole request.
 
-    The server's own log is off because it quotes a malformed request, which may hold the token.
+    A connection may be idle for `idle_seconds` more than that. The server's own log is off because it quotes a
+    malformed request, which may hold the token.
     """
     silent = logging.Logger("rankwatch.http")
     silent.disabled = True
-    return web.AppRunner(app, access_log=None, logger=silent, shutdown_timeout=1.0, keepalive_timeout=REQUEST_SECONDS)
+    timeout = REQUEST_SECONDS + idle_seconds
+    return web.AppRunner(app, access_log=None, logger=silent, shutdown_timeout=1.0, keepalive_timeout=timeout)
 
 
 def allow_many_connections() -> None:

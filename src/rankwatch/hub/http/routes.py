@@ -65,7 +65,13 @@ def public_app(hub: Hub, token: str) -> web.Application:
         access.require_token(request, token)
         return web.Response(status=204, headers={"Cache-Control": "no-store"})
 
-    middlewares = [access.request_log(every_request=True), access.limits(access.MAX_READERS)]
+    @web.middleware
+    async def refresh(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if request.path != "/healthz":
+            await hub.pace.refresh()
+        return await handler(request)
+
+    middlewares = [access.request_log(every_request=True), access.limits(access.MAX_READERS), refresh]
     app = web.Application(client_max_size=access.MAX_BODY_BYTES, middlewares=middlewares)
     app.router.add_get(PROFILE_ROUTE, profile)
     app.router.add_post(PROFILE_ROUTE, profile)

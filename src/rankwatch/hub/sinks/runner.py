@@ -40,6 +40,12 @@ class Sinks:
                 _log.info("%s is on", guard.name)
                 self._workers[name] = SinkWorker(sink, guard, context.say)
 
+    @property
+    def snapshot_seconds(self) -> float:
+        """The shortest time between snapshots that any sink wants."""
+        wanted = (worker.sink.snapshot_seconds for worker in self._workers.values())
+        return min((seconds for seconds in wanted if seconds is not None), default=math.inf)
+
     def announce(self, change: Change) -> None:
         for worker in self._workers.values():
             worker.add_change(change)
