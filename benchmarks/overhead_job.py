@@ -28,6 +28,8 @@ elif tool == "traceml":
 
     traceml_ai.init(mode="auto")
 torch.set_num_threads(1)
+if os.environ.get("PIN"):
+    os.sched_setaffinity(0, {rank})
 if on_gpu:
     torch.cuda.set_device(device)
 dist.init_process_group("nccl" if on_gpu else "gloo")

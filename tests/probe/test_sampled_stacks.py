@@ -16,11 +16,13 @@ from rankwatch.agent.collectors import activities, stacks
 from rankwatch.base.frames import Frame, TrainingLoop
 from rankwatch.schema.script_facts import Activity
 
+CALLERS = ("/rankwatch/probe/", "/distributed_c10d.py")  # The C extension has no frame, so its caller comes first.
+
 
 def stack_of_native_call():
     """The stack that py-spy would see while the native code that has called back into Python runs."""
     frames = (Frame(each.f_code.co_filename, line, each.f_code.co_name) for each, line in walk_stack(sys._getframe()))
-    return tuple(dropwhile(lambda frame: "/rankwatch/probe/" not in frame.file, frames))
+    return tuple(dropwhile(lambda frame: not any(part in frame.file for part in CALLERS), frames))
 
 
 def activity_of(frames):

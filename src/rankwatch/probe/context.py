@@ -21,7 +21,7 @@ import torch
 from rankwatch.base.frames import Lines
 from rankwatch.base.node_folder import NodeFolder
 from rankwatch.base.text import say
-from rankwatch.probe import cuda
+from rankwatch.probe import cuda, native
 from rankwatch.probe.background.dead_threads import DeadThreads
 from rankwatch.probe.checks.checks import Checks
 from rankwatch.probe.guard import Hook
@@ -57,7 +57,7 @@ class ScriptCalls:
     leave_section: Callable[[object], object] = _ignore
 
 
-class HookContext:
+class HookContext(native.ContextFields):
     """The rank's state, shared by all hooks.
 
     A hook keeps the context, and reads `context.timeline`, `context.checks` or `context.info` anew in every call.

@@ -9,11 +9,13 @@ from typing import Any, TypeVar
 
 from torch.compiler import is_dynamo_compiling
 
+from rankwatch.probe import native
+
 T = TypeVar("T")
 RAISED = object()  # What `after` gets as the result, if the wrapped call raised.
 
 
-class Hook:
+class Hook(native.HookFields):
     """Guards the functions of one named hook. The first exception from any of them turns them all off."""
 
     def __init__(self, name: str, on_fault: Callable[[str, Exception], None]) -> None:

@@ -8,13 +8,12 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
+from rankwatch.probe import native
 from rankwatch.schema import slot as layout
 from rankwatch.schema.slot import CLOSING_AT, Column, Live, SlotInfo
 
 
-class SlotWriter:
-    __slots__ = ("_memory", "live")
-
+class SlotWriter(native.SlotFields):
     def __init__(self) -> None:
         self.unshare()
 

@@ -50,7 +50,7 @@ class Collective:
 
 
 BY_NAME = {name: Collective(name) for name in COLLECTIVES}
-_ALL_REDUCE_AT = BY_NAME["all_reduce"].at
+ALL_REDUCE_AT = BY_NAME["all_reduce"].at
 
 
 @dataclass(slots=True, eq=False)
@@ -67,13 +67,21 @@ class Gradients:
 
 
 class Traffic:
-    __slots__ = ("_gradients", "_timeline", "expected", "last")
+    __slots__ = ("_expected", "_gradients", "_timeline", "last")
 
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
         self._gradients: WeakKeyDictionary[Any, Gradients] = WeakKeyDictionary()
-        self.expected: list[Gradients] = []  # Of the models that will reduce in the next backward pass.
+        self._expected: list[Gradients] = []
         self.last: Gradients | None = None  # Of the model that was called last.
+
+    @property
+    def expected(self) -> list[Gradients]:
+        """Those of the models that will reduce in the next backward pass. A routine step only sets a flag."""
+        if self._timeline.expects_gradients and self.last is not None:
+            self._timeline.expects_gradients = False
+            self._expected.append(self.last)
+        return self._expected
 
     def count_call(
         self, collective: Collective, args: tuple[Any, ...], group: KnownGroup | None, is_async: bool | None
@@ -111,14 +119,14 @@ class Traffic:
             _read_buckets(model, gradients)
         if gradients not in self.expected:
             self.expected.append(gradients)
-        self.last = gradients
+        self.last, self._timeline.is_routine = gradients, False
 
     def count_gradients(self) -> None:
         """Count DDP's buckets at the end of a backward pass. Several forward passes may have led to it."""
         clock, expected = self._timeline.clock, self.expected
         while expected:
             gradients = expected.pop()
-            clock.slot.live[_ALL_REDUCE_AT] += gradients.size
+            clock.slot.live[ALL_REDUCE_AT] += gradients.size
             clock.counts[gradients.measurement] += gradients.bus_bytes
 
     def _is_aside(self) -> bool:

@@ -70,7 +70,7 @@ def _library_activity(frames: Frames) -> Activity | None:
             return Activity.TRAINING
     if _passes(frames, _UPKEEP) or frames[0].function == "zero_grad" or _UPDATES_WEIGHTS.search(source_of(frames[0])):
         return Activity.UPKEEP
-    if frames[0].file.endswith("/torch/distributed/distributed_c10d.py") or stacks.waits_for_ranks(frames):
+    if stacks.waits_for_ranks(frames):
         return Activity.WAITING
     return Activity.TRAINING if _passes(frames, _TRAINING) else None
 

@@ -104,10 +104,12 @@ def waits_for_loader(frames: tuple[Frame, ...]) -> bool:
 
 
 def waits_for_ranks(frames: tuple[Frame, ...]) -> bool:
-    """Whether a stack is in a native call that the probe wraps because it waits for other ranks.
+    """Whether a stack is in one of torch's collectives, or in a native call that the probe wraps because it waits.
 
     The probe also wraps the autograd engine and the writer of safetensors, whose time is the rank's own.
     """
+    if frames[0].file.endswith("/torch/distributed/distributed_c10d.py"):
+        return True
     caller = next((frame for frame in frames if "/rankwatch/probe/" not in frame.file), frames[-1])
     return frames[0].file.endswith(_WRAPPER_FILES) and not (starts_backward(caller) or "/safetensors/" in caller.file)
 

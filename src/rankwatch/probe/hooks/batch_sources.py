@@ -136,9 +136,9 @@ class _Follower:
         seconds = timeline.clock.at - at if 0 < step < timeline.steps else None
         step_seconds = seconds and seconds / (timeline.steps - step)
         self._allowance = max(MIN_EVENTS, int((step_seconds or 0) * EVENTS_PER_SECOND))
-        if seconds and self._inputs.preparing_seconds > PREPARING_SHARE * seconds:
+        if seconds and timeline.batches.preparing_seconds > PREPARING_SHARE * seconds:
             self._prepares = True
-        self._inputs.preparing_seconds, self._inputs.repeats_batch, self._last_call = 0.0, False, UNRELATED
+        timeline.batches.preparing_seconds, self._inputs.repeats_batch, self._last_call = 0.0, False, UNRELATED
         if self._path is not None and self._path.has_changed:
             before, self._data_lines = self._data_lines, self._path.data_lines()
             self._context.report_data_lines(self._data_lines, before)

@@ -1,6 +1,7 @@
 """The wrappers of a process group's collectives and of `Work.wait`.
 
-A step may make thousands of these calls. So the wrappers guard themselves, and call few other functions.
+A step may make thousands of these calls. So the wrappers guard themselves, and call few other functions. Where the C
+extension is built, `native/collectives.c` handles the usual call of a collective in the same way as the wrapper here.
 """
 
 from sys import _getframe
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rankwatch.probe import cuda
+from rankwatch.probe import cuda, native
 from rankwatch.probe.context import HookContext
 from rankwatch.probe.guard import Hook
 from rankwatch.probe.hooks.disguises import NativeOnly
@@ -19,9 +20,10 @@ from rankwatch.probe.traffic import Collective
 from rankwatch.schema.phases import OPERATIONS
 from rankwatch.schema.slot import Live
 
-UNNAMED, _ALL_REDUCE, _ALL_TO_ALL, _BARRIER = map(
+UNNAMED, ALL_REDUCE, _ALL_TO_ALL, _BARRIER = map(
     OPERATIONS.index, ("a collective", "all_reduce", "all_to_all", "barrier")
 )
+_EXCHANGES = ("send", "recv", "all_to_all")
 _UNTIMED = object()  # In place of a start time, for a launch that shows as an operation but isn't timed as a wait.
 
 
@@ -32,15 +34,24 @@ class _Finished:
         return True
 
 
-_FINISHED = _Finished()
+FINISHED_WORK = _Finished()
 
 
-class CollectiveCalls:
-    __slots__ = ("_checked_bytes", "_context", "_hook", "_native_wait", "last_operation", "side_streams")
+class Method(native.MethodFields):
+    """What the C extension needs to know of one wrapped method."""
 
+    def __init__(self, calls: "CollectiveCalls", original: Any, wrapper: Any, collective: Collective) -> None:
+        self.calls, self.original, self.wrapper = calls, original, wrapper
+        self.operation, self.is_exchange = OPERATIONS.index(collective.name), collective.name in _EXCHANGES
+        self.bytes_at, self.position = collective.at, collective.position
+        self.is_one_share, self.factors = collective.is_one_share, collective.factors
+        self.waiting_callers = vars(dist.distributed_c10d)
+
+
+class CollectiveCalls(native.CallsFields):
     def __init__(self, context: HookContext, hook: Hook) -> None:
         self._context, self._hook = context, hook
-        self._native_wait = dist.Work.wait
+        self._work_type, self._native_wait = dist.Work, dist.Work.wait
         self.last_operation = UNNAMED
         self.side_streams: set[Any] = set()  # Those that have run a collective. Torch has a fixed pool of streams.
         self._checked_bytes = 0  # Of the largest all-reduce that the checks have seen lately.
@@ -54,9 +65,9 @@ class CollectiveCalls:
         hide the wrapper from Dynamo.
         """
         original, index = getattr(owner, name), OPERATIONS.index(operation or "")
-        is_exchange = operation in ("send", "recv", "all_to_all")
+        is_exchange = operation in _EXCHANGES
         # Torch's functions wait for a synchronous call's Work at once. Its coalescing manager may not.
-        work_type, waiting_callers = dist.Work, None if "coalesc" in name else vars(dist.distributed_c10d)
+        waiting_callers = None if "coalesc" in name else vars(dist.distributed_c10d)
 
         def call(*args: Any, **kwargs: Any) -> Any:
             if not (self._hook.on and args):
@@ -71,7 +82,7 @@ class CollectiveCalls:
                     size = context.traffic.count_call(collective, args, known, is_async)
                     if is_exchange:
                         self._see_exchange(index, args)
-                    elif size > self._checked_bytes and index == _ALL_REDUCE:
+                    elif size > self._checked_bytes and index == ALL_REDUCE:
                         self._check_all_reduce(args, size)
                 waits_in = index or self.last_operation
                 token = timeline.begin_call(waits_in) if device is None else self._begin(device, waits_in, is_async)
@@ -88,10 +99,10 @@ class CollectiveCalls:
                     self._hook.fail(error)
                 # Gloo returns a Work from a synchronous call, and all that torch's function does with it is to wait.
                 # Waiting here instead makes the two calls one wait, which takes a quarter off the cost.
-                is_plain = is_async is False and device is None and type(result) is work_type
+                is_plain = is_async is False and device is None and type(result) is self._work_type
                 if is_plain and _getframe(1).f_globals is waiting_callers:
                     self._native_wait(result)
-                    return _FINISHED
+                    return FINISHED_WORK
                 return result
             finally:
                 try:
@@ -102,7 +113,12 @@ class CollectiveCalls:
                 except Exception as error:
                     self._hook.fail(error)
 
-        self._hook.replace(owner, name, call, disguise)
+        def shortened(wrapper: Any, _original: object) -> Any:
+            if collective is not None and waiting_callers is not None and (extension := native.extension()):
+                wrapper = extension.wrap_collective(Method(self, original, wrapper, collective))
+            return disguise(wrapper, original)
+
+        self._hook.replace(owner, name, call, shortened)
 
     def wrap_wait(self) -> None:
         original = self._native_wait

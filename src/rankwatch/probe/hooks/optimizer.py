@@ -16,9 +16,9 @@ from rankwatch.probe.checks.weights import parameters_of
 from rankwatch.probe.context import HookContext
 from rankwatch.probe.dynamo import run_uncompiled
 from rankwatch.probe.guard import Hook
-from rankwatch.probe.hooks.learning_rates import LearningRates
 from rankwatch.probe.routine import routine_of
 from rankwatch.probe.timing.buckets import BACKWARD, EVAL, OPTIMIZER
+from rankwatch.probe.timing.learning_rates import LearningRates
 from rankwatch.probe.timing.timeline import STEP_WRAPPER, Resume, Timeline, optimizer_depth
 from rankwatch.probe.timing.updates import Updates
 
@@ -146,7 +146,7 @@ class _Optimizers:
         updates.end_call(known is self._main, resume is not None and resume[1] == BACKWARD)
         known.last_update, known.main_updates = updates.number, updates.main_updates
         if resume is None and known is self._main:
-            self._routine.consider(optimizer, updates, known.rates.read_update)
+            self._routine.consider(optimizer, updates, known.rates)
 
     def _register(self, optimizer: Optimizer) -> _KnownOptimizer:
         """Name a new optimizer after its class. If the main one has been discarded, this one can become the main."""

@@ -23,7 +23,7 @@ def install(context: HookContext, hook: Hook) -> None:
             checks.group = _digest_of(group, replicas, context.info.world_size)
         context.inputs.see_wrapper(inputs)
         if replicas > 1 and torch.is_grad_enabled():
-            timeline.batches.will_sync = syncs
+            timeline.batches.will_sync = bool(syncs)
             if checks.data.wanted:
                 checks.data.hold_input(inputs)
 

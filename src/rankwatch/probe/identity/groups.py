@@ -6,27 +6,27 @@ them, for collectives that are launched from C++, where no hook sees them.
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 from weakref import ref
 
 import torch
 import torch.distributed as dist
 
+from rankwatch.probe import native
 from rankwatch.probe.slot import SlotWriter
 from rankwatch.schema.rank import UNCOUNTED, Group
 from rankwatch.schema.slot import MAX_GROUPS, SEQUENCES_AT
 
 
-@dataclass(slots=True)
-class KnownGroup:
-    group: ref[Any]  # A strong reference would keep it alive after `destroy_process_group`.
-    ranks: int
-    position: int = 0  # Of its sequence number in the slot, or 0 if it isn't counted.
-    device: torch.device | None = None  # The device whose backend has the number, if the group itself has none.
+class KnownGroup(native.KnownGroupFields):
+    def __init__(self, group: ref[Any], ranks: int) -> None:
+        self.group = group  # A strong reference would keep it alive after `destroy_process_group`.
+        self.ranks = ranks
+        self.position = 0  # Of its sequence number in the slot, or 0 if it isn't counted.
+        self.device: torch.device | None = None  # The one whose backend has the number, if the group itself has none.
 
 
-class Groups:
+class Groups(native.GroupsFields):
     def __init__(self, slot: SlotWriter, on_change: Callable[[tuple[Group, ...]], None]) -> None:
         self._slot = slot
         self._on_change = on_change

@@ -46,6 +46,13 @@ def batch_size(batch: Any, expected: int | None = None, depth: int = 0) -> Size 
     return None
 
 
+def deciding_tensor(batch: Any, expected: int | None) -> torch.Tensor | None:
+    """The first item of a list or a tuple, if its shape and dtype and the batch's length alone give the size."""
+    if type(batch) in _SEQUENCES and batch and type(first := batch[0]) is _TENSOR and len(batch) != expected:
+        return first if not first.is_nested and first.ndim > 1 else None
+    return None
+
+
 def is_traced() -> bool:
     """Whether `torch.jit.trace` or FX is recording the model. Its inputs are then no batch, and have no real shape."""
     fx = sys.modules.get("torch.fx._symbolic_trace")

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
+from rankwatch.probe import native
 from rankwatch.probe.timing.batch_size import Size
 from rankwatch.probe.timing.buckets import (
     DATA,
@@ -51,12 +52,13 @@ class _Parked:
         return PARKED_ROLLOUT + (self.bucket - PARKED) // 2
 
 
-class Batches:
+class Batches(native.BatchesFields):
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self.source: int | None = None  # Where the current batch came from. None if there is no current batch.
         self.step_size = NOTHING  # The size of the batches that have trained the model in this step.
         self.size: Size | None = None
+        self.preparing_seconds = 0.0  # The host's time between a loader's batch and the forward pass of DDP or FSDP.
         self._grad_enabled = True
         self._nodes_at_fetch: int | None = None
         self._nodes_of_claimed = 0

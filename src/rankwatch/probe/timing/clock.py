@@ -6,6 +6,7 @@ from struct import Struct
 from time import monotonic
 from typing import Any
 
+from rankwatch.probe import native
 from rankwatch.probe.slot import SlotWriter
 from rankwatch.probe.timing import buckets
 from rankwatch.probe.timing.buckets import DATA, GAP, OTHER, STARTUP, STEP_PHASE_COUNT
@@ -23,11 +24,10 @@ _RUNTIME_IN = {DATA: measurement_index("runtime_in_data_seconds"), OTHER: measur
 _NO_HOST_BOUND = (0.0,) * (Column.SIZE - Column.HOST_BOUND)  # Only the device's clock can fill these columns.
 
 
-class Clock:
-    __slots__ = ("at", "bucket", "counts", "device", "seconds", "shown", "slot")
-
+class Clock(native.ClockFields):
     def __init__(self, slot: SlotWriter) -> None:
         self.slot = slot
+        self.now = monotonic  # The C extension reads the time through this.
         self.reset()
 
     def reset(self) -> None:
@@ -37,8 +37,8 @@ class Clock:
         self.device: DeviceClock | None = None
         self.bucket = self.shown = STARTUP
         self.at = monotonic()  # The time of the last switch, plus any waits that have been charged since.
-        self.seconds = [0.0] * buckets.COUNT
-        self.counts = [0.0] * len(MEASUREMENTS)
+        totals = memoryview(bytearray(8 * (buckets.COUNT + len(MEASUREMENTS)))).cast("d")
+        self.seconds, self.counts = totals[: buckets.COUNT], totals[buckets.COUNT :]
         slot.live[Live.PHASE] = self.shown
         slot.live[Live.MARK_AT] = slot.live[Live.STEP_AT] = self.at
 
@@ -54,21 +54,6 @@ class Clock:
         self.at = now
         self.bucket = bucket
         self.shown = shown
-
-    def switch_from(self, phase: int, bucket: int, shown: int) -> None:
-        """Switch, where the bucket that ends has turned out to be `phase`. It is `switch` and `move` in one call."""
-        now, seconds, live = monotonic(), self.seconds, self.slot.live
-        if self.device is not None:
-            self.device.mark(self.bucket, now)
-            self.device.move(self.bucket, phase)
-        if seconds[self.bucket]:
-            seconds[phase] += seconds[self.bucket]
-            seconds[self.bucket] = 0.0
-        live[Live.PHASE] = self.shown = shown
-        live[Live.MARK_AT] = now
-        seconds[phase] += now - self.at
-        self.at = now
-        self.bucket = bucket
 
     def since_switch(self) -> float:
         return monotonic() - self.at

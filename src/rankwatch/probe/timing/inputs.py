@@ -30,7 +30,6 @@ class Inputs:
         self._timeline = timeline
         self._before_making: Resume = (GAP, OTHER)
         self.is_wrapped = False  # Whether DDP or FSDP shows where forward passes begin.
-        self.preparing_seconds = 0.0  # The host's time between a loader's batch and the wrapper's forward pass.
         self.wants_size, self.elements = True, 0  # Whether to note the size of the wrapper's next input, and that size.
         self.generations = 0
         self._generated_at = self._generating_steps = 0  # The last step that generated, and how many did in a row.
@@ -71,7 +70,7 @@ class Inputs:
             self.wants_size, self.elements = False, (batch_size(inputs) or (0, 0, 0))[2]
         clock = timeline.clock
         if clock.bucket == WORK and timeline.batches.source and not timeline.batches.wants_inputs:
-            self.preparing_seconds += clock.since_switch() if clock.shown == FORWARD else 0.0
+            timeline.batches.preparing_seconds += clock.since_switch() if clock.shown == FORWARD else 0.0
         elif timeline.is_in_script():
             self._take(inputs)
         if self.on_forward is not None:

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from rankwatch.probe import native
 from rankwatch.probe.slot import SlotWriter
 from rankwatch.probe.timing.batch_size import Size
 from rankwatch.probe.timing.batches import MODEL_INPUT, NOTHING, Batches
@@ -57,7 +58,7 @@ def optimizer_depth() -> int:
     return sum(frame.f_code == STEP_WRAPPER for frame, _ in walk_stack(sys._getframe()))
 
 
-class Timeline:
+class Timeline(native.TimelineFields):
     def __init__(self, slot: SlotWriter, chores: Callable[[], object]) -> None:
         self.slot = slot
         self.clock = Clock(slot)
@@ -76,6 +77,8 @@ class Timeline:
         self.on_figures: Callable[[], object] = lambda: None
         self.is_routine = False  # Whether this step may take the short path of `routine.py`, as it has so far.
         self.passes = 0  # Goes up with each fetch, forward pass and backward pass that is seen.
+        self.passes_at_update = -1  # Its value during the current update of the model.
+        self.expects_gradients = False  # Whether a routine step has had a forward pass that `Traffic` hasn't noted.
         self.passed_backward = False  # Whether this step has had a backward pass.
         # Ends the step as the next one begins. It is set while the step may be complete, but more calls may follow.
         self.due_step: Callable[[], object] | None = None

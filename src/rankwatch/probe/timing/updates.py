@@ -21,7 +21,6 @@ class Updates:
         self._timeline = timeline
         self.number = 0  # Of the current update.
         self.main_updates = 0  # How many updates have included the main optimizer.
-        self.passes = -1  # `Timeline.passes` during the current update.
         self._updated: set[int] = set()  # For each call of this update, the id of its first parameter.
         self._repeats_left = 0
         self._has_main = self._has_ended = False
@@ -43,7 +42,7 @@ class Updates:
                 first = id(parameters[0])
                 break
         timeline = self._timeline
-        if timeline.passes == self.passes:
+        if timeline.passes == timeline.passes_at_update:
             self._repeats_left -= first in self._updated
             if self._repeats_left >= 0:
                 self._updated.add(first)
@@ -55,7 +54,7 @@ class Updates:
             self._expected_calls = calls if last is None or calls < last else last
             self._last_calls = calls
         self.number += 1
-        self.passes, self._updated = timeline.passes, {first}
+        timeline.passes_at_update, self._updated = timeline.passes, {first}
         self._repeats_left = MAX_REPEATS if timeline.passed_backward and not timeline.captured_backward else 0
         self._has_main = self._has_ended = False
         self._calls = 0

@@ -37,17 +37,15 @@ class LearningRates:
                 rate = group.get("lr")
                 rates[position] = rate if type(rate) is float else self._unusual_rate(rate)
 
-    def read_update(self, groups: list[dict[str, Any]]) -> None:
-        """Read an update that is a single call. Most have the same groups as the last, with floats for rates."""
-        if len(groups) == len(shown := self._shown) and groups and id(groups[0]) == shown[0]:
-            rates = self._context.timeline.rates
-            for number, group in enumerate(groups):
-                if type(rate := group.get("lr")) is not float or (position := self._positions[number]) == MAX_RATES:
-                    break
-                rates[position] = rate
-            else:
-                return
-        self.read(groups, True)
+    def layout(self) -> tuple[int, int, int] | None:
+        """The last update's first group by its id, its number of groups, and the first one's position in the record.
+
+        It is None unless the groups' positions follow each other.
+        """
+        count, positions = len(self._shown), self._positions
+        if not count or positions[count - 1] != positions[0] + count - 1 or positions[count - 1] == MAX_RATES:
+            return None
+        return self._shown[0], count, positions[0]
 
     def _unusual_rate(self, rate: Any) -> Any:
         """Read a learning rate that isn't a float, without waiting for the GPU. It is NaN if it can't be read."""
