@@ -68,7 +68,7 @@ generated: .venv/installed-dev
 	$(BIN)/python -m grafana.generator
 	$(BIN)/python -m deploy.kubernetes.generate
 
-.venv/installed: pyproject.toml constraints.txt
+.venv/installed: pyproject.toml constraints.txt hatch_build.py $(wildcard src/rankwatch/probe/native/*.[ch])
 	$(PYTHON) -m venv .venv
 	$(INSTALL) torch==2.13.0
 	$(INSTALL) --editable .

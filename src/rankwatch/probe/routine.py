@@ -44,7 +44,7 @@ Function = Callable[..., Any]
 class Routine(native.RoutineFields):
     def __init__(self, context: HookContext) -> None:
         self._context, self._hook = context, context.new_hook("routine")
-        self._native = self._hook.guarded(native.extension)()
+        self._native: Any = self._hook.guarded(native.extension)()
         self._last_full = (0, 0.0)  # The last step that went through the hooks, and when it ended.
         self._in_backward = self._is_stepping = False
 

@@ -77,9 +77,12 @@ class Traffic:
 
     @property
     def expected(self) -> list[Gradients]:
-        """Those of the models that will reduce in the next backward pass. A routine step only sets a flag."""
+        """Those of the models that will reduce in the next backward pass.
+
+        A routine step only sets a flag. Once that is turned into an entry here, the hooks must end the step.
+        """
         if self._timeline.expects_gradients and self.last is not None:
-            self._timeline.expects_gradients = False
+            self._timeline.expects_gradients = self._timeline.is_routine = False
             self._expected.append(self.last)
         return self._expected
 
