@@ -7,16 +7,18 @@ import pickle
 import subprocess
 import tempfile
 from collections import deque
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import asdict
 
 from rankwatch.base.helpers import helper_environment, module_command
 from rankwatch.base.node_folder import NodeFolder
 from rankwatch.profiling.recording import Recording
+from rankwatch.profiling.saved_trace import SavedTrace
 from rankwatch.schema.profile import CAPTURE_SUFFIX, Capture
 
 MAX_WAITING_CAPTURES = 3  # The folder is in memory, so captures must not pile up while the hub is out of reach.
 MAX_EVENTS_IN_THE_RANK = 5000  # Their table takes about as long to build as a process takes to start.
+EVENT_BYTES = 300  # About what an event takes in a saved trace.
 BUILD_SECONDS = 60.0  # The longest wait for a builder. The largest window takes about 15 s.
 
 
@@ -38,15 +40,24 @@ class CaptureFiles:
             (folder.path / self._names.popleft()).unlink(missing_ok=True)
         if isinstance(profile, Capture):
             write_capture(folder, name, profile)
-        elif len(profile.columns.names) <= MAX_EVENTS_IN_THE_RANK:
-            write_capture(folder, name, profile.capture())
+        elif isinstance(source := profile.source, SavedTrace):
+            with closing(source):
+                self._build(folder, name, profile, source.size_bytes() // EVENT_BYTES, (source.descriptor,))
         else:
-            with tempfile.TemporaryFile() as file:
-                pickle.dump(profile, file)
-                file.seek(0)
-                command = module_command("rankwatch.profiling.builder", str(folder.path), name)
-                environment = helper_environment()
-                self._builder = subprocess.Popen(command, stdin=file, cwd="/", env=environment)
+            self._build(folder, name, profile, len(source.names), ())
+
+    def _build(
+        self, folder: NodeFolder, name: str, recording: Recording, events: int, descriptors: tuple[int, ...]
+    ) -> None:
+        if events <= MAX_EVENTS_IN_THE_RANK:
+            write_capture(folder, name, recording.capture())
+            return
+        with tempfile.TemporaryFile() as file:
+            pickle.dump(recording, file)
+            file.seek(0)
+            command = module_command("rankwatch.profiling.builder", str(folder.path), name)
+            environment = helper_environment()
+            self._builder = subprocess.Popen(command, stdin=file, pass_fds=descriptors, cwd="/", env=environment)
 
     def reap(self) -> None:
         """Collect the builder if it has exited. Any thread may call this."""

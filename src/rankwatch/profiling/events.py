@@ -1,6 +1,7 @@
 """Reads the profiler's events into plain records. Torch's `events()` builds a tree, which takes far longer.
 
-The rank only copies their fields, with `copy_columns`. `read_events` needs no torch, so another process can run it.
+Where `libtorch.py` supports this torch, the records come from `saved_trace.py`. Elsewhere the rank copies the events'
+fields with `copy_columns`. `read_events` needs no torch, so another process can run it.
 """
 
 import re
@@ -11,8 +12,8 @@ from operator import methodcaller
 from typing import Any, NamedTuple
 
 NODE = "autograd::engine::evaluate_function: "
-_MEMORY, _OUT_OF_MEMORY = "[memory]", "[OutOfMemory]"
-_COLLECTIVES = "gloo:", "nccl:"
+MEMORY, _OUT_OF_MEMORY = "[memory]", "[OutOfMemory]"
+COLLECTIVES = "gloo:", "nccl:"
 _RUNTIME = re.compile("cu(da)?[A-Z]")  # CUDA's own calls, whose ids are not those of operators.
 
 
@@ -22,7 +23,7 @@ class Operation(NamedTuple):
     name: str
     start: int
     end: int
-    thread: int  # As the profiler numbers them.
+    thread: int
     id: int = 0
     node: tuple[int, int] | None = None  # For a step of autograd: the thread that made its node, and its number.
     overlaps: bool = False  # A collective, which may outlast what began it.
@@ -87,7 +88,7 @@ def copy_columns(found: Sequence[Any], gpu_type: object | None) -> Columns:
         starts=column("start_ns"),
         durations=column("duration_ns"),
         threads=column("start_thread_id"),
-        allocated_bytes={index: found[index].nbytes() for index, name in enumerate(names) if name == _MEMORY},
+        allocated_bytes={index: found[index].nbytes() for index, name in enumerate(names) if name == MEMORY},
         nodes={
             index: (found[index].fwd_thread_id(), found[index].sequence_nr())
             for index, name in enumerate(names)
@@ -105,13 +106,13 @@ def read_events(columns: Columns) -> Events:
     rows = zip(columns.names, columns.starts, columns.durations, columns.threads, strict=True)
     for index, (name, start, duration, thread) in enumerate(rows):
         on_gpu, end = index in columns.streams, start + max(duration, 0)
-        if name == _MEMORY:
+        if name == MEMORY:
             events.allocations.append(Allocation(start, thread, columns.allocated_bytes[index], on_gpu))
         elif name == _OUT_OF_MEMORY or index in columns.annotations:
             continue
         elif on_gpu:
             events.kernels.append(Kernel(name, start, end, columns.streams[index], columns.linked_ids[index]))
         elif name.startswith("aten::") or not (with_gpu and (columns.linked_ids[index] or _RUNTIME.match(name))):
-            number, overlaps = columns.ids[index] if with_gpu else 0, name.startswith(_COLLECTIVES)
+            number, overlaps = columns.ids[index] if with_gpu else 0, name.startswith(COLLECTIVES)
             events.operations.append(Operation(name, start, end, thread, number, columns.nodes.get(index), overlaps))
     return events

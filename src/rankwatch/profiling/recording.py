@@ -4,6 +4,7 @@ import heapq
 from dataclasses import dataclass
 
 from rankwatch.profiling.events import Columns, read_events
+from rankwatch.profiling.saved_trace import SavedTrace, read_trace
 from rankwatch.profiling.spans import LABEL, Key, Range, Spans
 from rankwatch.profiling.table import add_up
 from rankwatch.profiling.trace import write_trace
@@ -19,13 +20,14 @@ class Recording:
     rank: int
     notes: tuple[str, ...]
     with_gpu: bool
-    columns: Columns
+    source: Columns | SavedTrace
     marks: dict[int, int]  # The range that marks the end of each step.
     marked: dict[str, tuple[Key, Range]]  # The ranges of modules, sections and waits, by label.
 
     def capture(self) -> Capture:
         """Build the table and the trace of the steps that were recorded whole."""
-        events, marked, notes = read_events(self.columns), self.marked, self.notes
+        source, marked, notes = self.source, self.marked, self.notes
+        events = read_events(source) if isinstance(source, Columns) else read_trace(source)
         labelled = {operation.name: operation for operation in events.operations if operation.name.startswith(LABEL)}
         start, *ends = (labelled[f"{LABEL}{index}"] for index in self.marks.values())
         steps = {step: end.start for step, end in zip(list(self.marks)[1:], ends, strict=True)}

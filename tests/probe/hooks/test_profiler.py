@@ -3,17 +3,20 @@
 import copy
 import json
 import os
+import tempfile
+import threading
 import time
 import warnings
 import zlib
 from collections import Counter
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
 
 import msgspec
 import pytest
 import torch
-from support.jobs import python_path, wait_for
+from support.jobs import DEADLINE_SECONDS, python_path, wait_for
 from support.versions import needs_fsdp2_on_the_cpu
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -24,12 +27,13 @@ import rankwatch
 from rankwatch.agent.requests.captures import Captures
 from rankwatch.base.node_folder import NodeFolder
 from rankwatch.probe.hooks import profiler
-from rankwatch.profiling import capture_files, recording, window
+from rankwatch.profiling import capture_files, libtorch, recording, window
 from rankwatch.schema.profile import ORDER_FILE, ProfileOrder, SavedProfile
 from rankwatch.schema.slot import Live
 from rankwatch.views.profile import table_of
 
 WIDTH = 8
+needs_libtorch = pytest.mark.skipif(not libtorch.is_supported(), reason="this torch's profiler can't be detached")
 
 
 class Rig:
@@ -61,6 +65,7 @@ class Rig:
 
     @property
     def capture(self):
+        join_stopper()
         wait_for(self.agent.waiting, "the capture")
         (capture,) = self.agent.waiting()
         return capture
@@ -73,6 +78,15 @@ class Rig:
         return {key: row.calls for key, row in self.rows(unfold).items() if not key[0].startswith("(o")}
 
 
+def stoppers():
+    return [thread for thread in threading.enumerate() if thread.name == "rankwatch-profile"]
+
+
+def join_stopper():
+    for thread in stoppers():
+        thread.join()
+
+
 def has_global_hooks():
     return bool(torch_module._global_forward_pre_hooks or torch_module._global_forward_hooks)
 
@@ -83,6 +97,28 @@ def rig(watch, tmp_path):
     made.close()
     assert not torch.autograd._profiler_enabled()
     assert not has_global_hooks()
+
+
+@pytest.fixture(params=["as this torch allows", "without libtorch"])
+def either_way(request, monkeypatch):
+    if request.param == "without libtorch":
+        monkeypatch.setattr(libtorch, "RELEASES", ())
+
+
+@pytest.fixture
+def held(monkeypatch):
+    """An event for which the stopper waits before it begins. A thread that joins the stopper sets it."""
+    event, stopped_profiler, join = threading.Event(), libtorch.stopped_profiler, threading.Thread.join
+
+    @contextmanager
+    def late():
+        assert event.wait(DEADLINE_SECONDS)
+        with stopped_profiler() as save:
+            yield save
+
+    monkeypatch.setattr(libtorch, "stopped_profiler", late)
+    monkeypatch.setattr(threading.Thread, "join", lambda *arguments: (event.set(), join(*arguments)))
+    return event
 
 
 def trainer(model, forward=None):
@@ -163,7 +199,7 @@ class Model(nn.Module):
         return self.encoder(x)
 
 
-def test_twelve_layers_over_twenty_steps_are_240_calls(rig):
+def test_twelve_layers_over_twenty_steps_are_240_calls(rig, either_way):
     rig.ask(20)
     repeat(trainer(Model([Block() for _ in range(12)])), 30)
     inner = {"encoder.layers.*": 240, "encoder.layers.*.self_attn": 240, "encoder.layers.*.mlp": 240}
@@ -209,7 +245,7 @@ def test_known_sleeps(rig):
     }
 
 
-def test_memory_is_charged_to_the_layer_that_keeps_it(rig):
+def test_memory_is_charged_to_the_layer_that_keeps_it(rig, either_way):
     kept = []
 
     class Hoarder(nn.Module):
@@ -365,6 +401,7 @@ def test_between_windows_nothing_is_hooked_or_called(rig):
     for number in range(1, 51):
         hooked += [number] * bool(torch_module._global_forward_hooks or "begin_wait" in vars(timeline))
         step()
+    join_stopper()
     assert woken == [*range(20, 27), *range(40, 47)]
     assert hooked == [*range(22, 27), *range(42, 47)]
     assert [(capture.first_step, capture.steps) for capture in rig.agent.waiting()] == [(22, 5), (42, 5)]
@@ -373,6 +410,7 @@ def test_between_windows_nothing_is_hooked_or_called(rig):
 def test_captures_do_not_pile_up_for_an_absent_agent(rig):
     rig.join(profile_every=5)
     repeat(trainer(nn.Linear(WIDTH, 1)), 28)
+    join_stopper()
     assert [capture.first_step for capture in rig.agent.waiting()] == [17, 22, 27]
 
 
@@ -473,12 +511,13 @@ def test_reading_the_events_is_progress_for_a_while(rig, monkeypatch, seconds, p
         stop(self, wait=wait)
 
     monkeypatch.setattr(window.Window, "stop", slow_stop)
+    monkeypatch.setattr(libtorch, "RELEASES", ())
     rig.ask(1)
     repeat(trainer(nn.Linear(WIDTH, 1)), 7)
     assert seen == [progress]
 
 
-def test_a_large_recording_is_built_by_another_process_into_the_same_table(rig, monkeypatch):
+def test_a_large_recording_is_built_by_another_process_into_the_same_table(rig, monkeypatch, either_way):
     step = trainer(Model([Block(), Block()]))
     rig.ask(2)
     repeat(step, 10)
@@ -493,3 +532,65 @@ def test_a_large_recording_is_built_by_another_process_into_the_same_table(rig, 
     rig.close()
     assert len(rig.agent.waiting()) == 1  # A rank that exits waits for it.
     assert rig.calls(unfold=True) == in_the_rank != {}
+
+
+@needs_libtorch
+def test_training_goes_on_unrecorded_while_another_thread_stops_the_profiler(held, rig):
+    rig.ask(2)
+    repeat(trainer(nn.Linear(WIDTH, 1)), 20)
+    assert (rig.context.timeline.steps, len(stoppers()), rig.agent.waiting()) == (20, 1, ())
+    assert not (torch.autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled)
+    assert rig.calls() == both(Linear=2)
+
+
+@needs_libtorch
+@pytest.mark.parametrize("what", ["the script's profiler", "the next window", "a fork", "an exit", "a failure"])
+def test_what_needs_the_profiler_stopped_waits_for_that(held, rig, what):
+    step = trainer(nn.Linear(WIDTH, 1))
+    rig.ask(2)
+    repeat(step, 8)
+    assert stoppers()
+    if what == "the script's profiler":
+        with theirs() as found:
+            step()
+        assert linear_calls(found) == 1
+    elif what == "the next window":
+        rig.ask(2, number=2)
+        step()
+    elif what == "a fork":
+        if not (child := os.fork()):
+            os._exit(0)
+        os.waitpid(child, 0)
+    else:
+        rig.close(failed=what == "a failure")
+    assert not stoppers()
+    assert rig.calls() == both(Linear=2)
+
+
+@needs_libtorch
+def test_a_process_that_can_start_no_thread_stops_the_profiler_itself(rig, monkeypatch):
+    def refuse(_thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(profiler, "Thread", type("Refused", (threading.Thread,), {"start": refuse}))
+    rig.ask(2)
+    repeat(trainer(nn.Linear(WIDTH, 1)), 8)
+    assert rig.calls() == both(Linear=2)
+
+
+@needs_libtorch
+def test_without_a_temporary_folder_the_capture_says_so_and_the_next_profile_works(rig, monkeypatch, tmp_path):
+    step = trainer(nn.Linear(WIDTH, 1))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
+    rig.ask(2)
+    repeat(step, 8)
+    assert (rig.capture.layers, rig.capture.notes) == ((), (window.NO_ROOM,))
+    rig.agent.delivered()
+
+    (tmp_path / "temporary").mkdir()
+    descriptors = len(list(Path("/proc/self/fd").iterdir()))
+    rig.ask(2, number=2)
+    repeat(step, 4)
+    assert rig.calls() == both(Linear=2)
+    assert not list((tmp_path / "temporary").iterdir())
+    assert len(list(Path("/proc/self/fd").iterdir())) <= descriptors

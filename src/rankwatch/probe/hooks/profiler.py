@@ -6,7 +6,7 @@ Between windows nothing here runs on the training thread: the timeline only comp
 import json
 import os
 from collections.abc import Callable
-from threading import get_ident
+from threading import Thread, get_ident
 from time import monotonic
 
 import torch
@@ -34,7 +34,7 @@ from rankwatch.schema.profile import (
 )
 from rankwatch.schema.slot import Live
 
-MAX_RANGES = 25_000  # With their operators, about a million events, which take ten seconds to copy.
+MAX_RANGES = 25_000  # With their operators, about a million events, which take ten seconds to save.
 MAX_BUSY_SECONDS = 120.0  # Starting the profiler or reading its events may take this long before it counts as a hang.
 MAX_FORKS = 2  # How often a window is begun again when a fork stops it before its first whole step.
 PERIODIC_SHARE = 4  # `profile_every` records at most one step in this many.
@@ -60,6 +60,7 @@ class _Profiler:
         self._again: ProfileOrder | None = None  # An order that a fork interrupted, to be begun again.
         self._served = self._forks = self._thread = self._first_step = 0
         self._files = CaptureFiles()
+        self._stopper: Thread | None = None  # Stops torch's profiler and saves its events, while training goes on.
         self._busy_since: float | None = None  # Set while this class is calling torch's profiler.
         self._script_profiles = False  # Whether the script's own profiler is warming up or running.
 
@@ -91,7 +92,14 @@ class _Profiler:
             self._hook.bracket(torch_profiler, name, lambda *_: None if self._busy_since else step_aside())
         self._hook.bracket(torch_profiler, "_disable_profiler", self._note_script_profiler_end)
         before_fork = self._protected(self._before_fork)
-        os.register_at_fork(before=self._hook.guarded(lambda: before_fork() if self._can_stop() else None))
+
+        def at_fork() -> None:
+            if self._can_stop() or (self._is_stopping() and get_ident() == self._thread):
+                before_fork()
+            else:
+                self._wait_for_stopper()
+
+        os.register_at_fork(before=self._hook.guarded(at_fork))
 
     def _protected(self, function: Callable[[], object]) -> Callable[[], None]:
         """Wrap a function that drives the profiler, so that the profiler is stopped if it raises.
@@ -108,6 +116,7 @@ class _Profiler:
             except BaseException:
                 self._context.timeline.wake_at = NEVER
                 self._stop(wait=False)
+                self._wait_for_stopper()
                 raise
             finally:
                 self._busy_since = None
@@ -122,6 +131,7 @@ class _Profiler:
         """
         if self._can_stop():
             self._protected(lambda: self._stop(wait=False) if failed else self._finish("the job ended"))()
+        self._protected(self._wait_for_stopper)()
         if not failed:
             self._protected(self._files.wait)()
 
@@ -140,7 +150,7 @@ class _Profiler:
         else:
             window.end_step(timeline.steps)
             if window.steps == window.order.steps:
-                self._finish(None)
+                self._finish_in_background(window, None)
         self._schedule_wake()
 
     def _schedule_wake(self) -> None:
@@ -169,6 +179,7 @@ class _Profiler:
         return None
 
     def _open(self, order: ProfileOrder) -> None:
+        self._wait_for_stopper()
         if self._script_profiles or torch.autograd._profiler_enabled():
             self._save(Capture(order=order, rank=self._context.info.rank, notes=("the script's own profiler is on",)))
             return
@@ -209,16 +220,17 @@ class _Profiler:
     def _check_size(self) -> None:
         """End a window that has grown too large, unless a backward pass is running."""
         window = self.window
-        full = window is not None and len(window.ranges.all) > MAX_RANGES
-        if full and self._can_stop() and torch._C._current_graph_task_id() == -1:
-            self._protected(self._cut_short)()
+        if window is None or len(window.ranges.all) <= MAX_RANGES:
+            return
+        if self._can_stop() and torch._C._current_graph_task_id() == -1:
+            self._protected(lambda: self._cut_short(window))()
 
-    def _cut_short(self) -> None:
+    def _cut_short(self, window: Window) -> None:
         limit = f"a window holds only {MAX_RANGES:,} calls of modules"
-        if self.window is not None and not self.window.steps:
-            self.window.end_step(self._context.timeline.steps + 1)
+        if not window.steps:
+            window.end_step(self._context.timeline.steps + 1)
             limit += ". This is only the start of that step"
-        self._finish(limit)
+        self._finish_in_background(window, limit)
 
     def _can_stop(self) -> bool:
         return self.window is not None and get_ident() == self._thread and not cuda.is_capturing()
@@ -226,6 +238,7 @@ class _Profiler:
     def _step_aside(self) -> None:
         """End the window because the script is starting its own profiler. Torch can run only one."""
         self._script_profiles = True
+        self._wait_for_stopper()
         if self._can_stop():
             flag = torch_profiler._is_profiler_enabled
             self._finish("the script's own profiler started")
@@ -236,6 +249,7 @@ class _Profiler:
 
     def _before_fork(self) -> None:
         """Stop recording. A loader's worker would inherit the running profiler, and fill its memory with events."""
+        self._wait_for_stopper()  # The child would inherit the locks that it holds.
         if self.window is None or not self.window.recording:
             return
         if self.window.steps or self._forks == MAX_FORKS:
@@ -244,12 +258,17 @@ class _Profiler:
             self._forks, self._again = self._forks + 1, self.window.order
             self._stop()
 
-    def _stop(self, *, wait: bool = True) -> Window | None:
+    def _take_window(self) -> Window | None:
+        """Undo what `_open` and `_watch_waits` set up, and return the window if there is one."""
         window, self.window = self.window, None
         self._context.profile_ranges = None
         if window is not None:
             for name in ("begin_wait", "end_wait", "begin_call", "end_call"):
                 vars(self._context.timeline).pop(name, None)
+        return window
+
+    def _stop(self, *, wait: bool = True) -> Window | None:
+        if (window := self._take_window()) is not None:
             window.stop(wait=wait)
             self._mark_profiled_steps(self._context.timeline.steps)
         return window
@@ -259,12 +278,36 @@ class _Profiler:
         if (window := self._stop()) is None:
             return
         self._forks = 0
-        notes = (f"stopped after {window.steps} of {window.order.steps} steps, as {cut_by}",) if cut_by else ()
-        rank = self._context.info.rank
+        rank, notes = self._context.info.rank, _notes(window, cut_by)
         if window.steps:
             self._save(window.take_recording(rank, notes))
         else:
             self._save(Capture(order=window.order, rank=rank, notes=notes))
+
+    def _finish_in_background(self, window: Window, cut_by: str | None) -> None:
+        """Like `_finish`, but another thread does the slow part where that is possible."""
+        if self._script_profiles or not window.can_detach:
+            self._finish(cut_by)
+            return
+        finish = window.detach(self._context.info.rank, _notes(window, cut_by))
+        self._take_window()
+        self._forks = 0
+        work = self._hook.guarded(lambda: self._save(finish()))
+        stopper = Thread(target=work, name="rankwatch-profile", daemon=False)  # Torch must not be unloaded under it.
+        try:
+            stopper.start()
+        except RuntimeError:  # The process can start no more threads.
+            work()
+        else:
+            self._stopper = stopper
+        self._mark_profiled_steps(self._context.timeline.steps)
+
+    def _is_stopping(self) -> bool:
+        return self._stopper is not None and self._stopper.is_alive()
+
+    def _wait_for_stopper(self) -> None:
+        if self._stopper is not None:
+            self._stopper.join()
 
     def _save(self, profile: Capture | Recording) -> None:
         assert self._folder is not None
@@ -272,3 +315,7 @@ class _Profiler:
             self._files.save(self._folder, profile, self._context.timeline.steps)
         except OSError as error:
             self._context.say_once("no-capture", f"can't keep a profile in {self._folder.path} ({error.strerror}).")
+
+
+def _notes(window: Window, cut_by: str | None) -> tuple[str, ...]:
+    return (f"stopped after {window.steps} of {window.order.steps} steps, as {cut_by}",) if cut_by else ()
