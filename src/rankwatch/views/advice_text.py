@@ -7,6 +7,7 @@ from rich.console import Console, ConsoleOptions, Group, RenderableType
 from rich.text import Text
 
 from rankwatch.base.text import plural, printable
+from rankwatch.detectors.words import line_row
 from rankwatch.schema.advice import Advice, AdviceReport
 from rankwatch.views.advice import all_changes, basis, combined_ratio, gain, heading, headline
 
@@ -32,7 +33,8 @@ def _entry(entry: Advice) -> Iterator[RenderableType]:
     yield Text(printable(heading(entry)), "bold green")
     yield _Prose("  why      ", entry.summary)
     if where := entry.where:
-        yield _verbatim("  line     ", f"{where.file}:{where.line}, in {where.function}")
+        label, place = line_row(where)
+        yield _verbatim(f"  {label}".ljust(len(_INDENT)), place)
     if entry.source:
         yield _verbatim(_INDENT, entry.source)
     for index, code in enumerate(entry.change.expandtabs(4).split("\n")):
