@@ -35,6 +35,12 @@ def advice_of(folder):
     return [(each.kind, round(each.speedup_ratio, 2), each.ranks) for each in analyze(folder).advice.advice]
 
 
+def test_one_rank_that_is_left_out_is_in_the_singular(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("rankwatch.views.analysis.LISTED_RANKS", 1)
+    assert main(["analyze", str(write_job(tmp_path, lambda *_: 1000, transfer=100))]) == 0
+    assert "Left out: 1 rank with more communication." in capsys.readouterr().out
+
+
 def test_waiting_is_told_from_transfer(tmp_path, capsys):
     write_job(tmp_path, lambda rank, _: 600 + 300 * rank, transfer=100)
     assert main(["analyze", str(tmp_path), "--json"]) == 0

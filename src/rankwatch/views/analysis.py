@@ -52,6 +52,4 @@ def _table(ranks: Sequence[RankTimes]) -> RenderableType:
         )
     if len(ranks) == len(shown):
         return table
-    return Group(
-        table, f"{plural(len(ranks) - len(shown), 'rank')} with more communication are left out. --json has all."
-    )
+    return Group(table, f"Left out: {plural(len(ranks) - len(shown), 'rank')} with more communication. --json has all.")

@@ -33,7 +33,7 @@ def render(status: Status, findings: Sequence[Finding], advice: AdviceReport | N
     )
     parts.append(_table(sorted(ranks[:LISTED_RANKS], key=lambda rank: rank.rank)))
     if len(ranks) > LISTED_RANKS:
-        parts.append(f"{plural(len(ranks) - LISTED_RANKS, 'rank')} that waited longer are left out. --json has all.")
+        parts.append(f"Left out: {plural(len(ranks) - LISTED_RANKS, 'rank')} that waited longer. --json has all.")
     return Group(*parts)
 
 

@@ -37,6 +37,12 @@ def test_every_released_format_makes_a_page(path, tmp_path):
     assert [row[-1] > 30 for row in overview["heat"]["run"]["percent"]] == [False, is_slow]
 
 
+def test_one_rank_that_is_left_out_is_in_the_singular(run, capsys, monkeypatch):
+    monkeypatch.setattr("rankwatch.views.report.LISTED_RANKS", 1)
+    assert main(["report", str(run)]) == 0
+    assert "Left out: 1 rank that waited longer." in capsys.readouterr().out
+
+
 def test_html_says_what_it_wrote_and_json_stays_json(run, capsys):
     assert main(["report", str(run), "--html", str(run / "run.html")]) == 0
     assert f"Wrote {run / 'run.html'}" in capsys.readouterr().out.splitlines()[-1]
