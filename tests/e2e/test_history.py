@@ -45,7 +45,7 @@ def test_a_job_killed_80_steps_after_its_checkpoint_and_launched_again(jobs, tmp
     assert 80 * 0.02 <= lost["redone"] <= trained - 39 * 0.02
     assert lost["stopped"] >= launched_at - gone_at
     assert second["started_at"] == pytest.approx(launched_at, abs=1)
-    assert run["checkpoint_advice"]["failures"] == 1 and alarms(runs / "llama-2") == []
+    assert run["checkpoint_advice"] is None and alarms(runs / "llama-2") == []  # It is too short for advice.
     commit = subprocess.run(["git", "-C", ROOT, "rev-parse", "HEAD"], capture_output=True, text=True).stdout.strip()
     assert run["commit"] == (commit or None) and run["command"].endswith("--steps=130 --api-key <secret>")
     assert [file for file in runs.glob("*/*") if SECRET.encode() in file.read_bytes()] == []

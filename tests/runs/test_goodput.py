@@ -74,6 +74,11 @@ def test_a_stop_that_the_script_answered_with_a_checkpoint_is_no_failure():
     assert advice(101) is None and advice(90).failures == 1
 
 
+@pytest.mark.parametrize(("steps", "is_advised"), [(22, False), (600, True)])
+def test_a_short_run_gets_no_advice_on_checkpoints(steps, is_advised):
+    assert (run_of(attempt("a", 0, steps=steps, save_seconds=0.005)).checkpoint_advice is not None) == is_advised
+
+
 @pytest.mark.parametrize(("save", "between"), [(1, 86400), (60, 10800), (600, 3600)])
 def test_the_interval_is_the_one_that_loses_least(save, between):
     def wall_time(interval):  # Expected, for a second of training, when failures come at random.

@@ -8,6 +8,8 @@ from rankwatch.runs.launches import Launch
 from rankwatch.schema.history import RUNNING, AttemptRecord, AttemptSummary, CheckpointAdvice, Lost, Origin, RunSummary
 from rankwatch.schema.status import Outcome
 
+# A run that has trained for less is a trial, or stops at a bug. That says nothing about how often the cluster fails.
+MIN_ADVISED_SECONDS = 120.0
 _BEGINNING = Origin()
 
 
@@ -146,14 +148,14 @@ def _summarize_attempt(
 
 
 def _advise(records: Sequence[AttemptRecord], details: Sequence[AttemptSummary]) -> CheckpointAdvice | None:
-    """The best time between checkpoints, for a run that has both failed and saved."""
+    """The best time between checkpoints, for a run that has both failed and saved, and isn't too short to judge."""
     failures = sum(
         bool(each.steps) and (each.outcome in (Outcome.FAILED, Outcome.HUNG) or _was_preempted(each))
         for each in details
     )
     trained = sum(each.trained_until - each.first_step_at for each in details)
     saver = next((record for record in reversed(records) if (record.save_seconds or 0) > 0), None)
-    if not failures or not trained or saver is None or saver.save_seconds is None:
+    if not failures or trained < MIN_ADVISED_SECONDS or saver is None or saver.save_seconds is None:
         return None
     interval = daly_interval(saver.save_seconds, trained / failures)
     stepping = trained - sum(record.checkpoint_seconds + record.hung_seconds for record in records)
