@@ -22,9 +22,9 @@ from rankwatch.schema.advice import Verdict
 from rankwatch.schema.script_facts import Activity, LoaderFacts, ScriptFacts, is_observed, observed_ranks
 from rankwatch.schema.settings import Settings
 from rankwatch.schema.status import JobPhase, Status
-from rankwatch.state.critical_path import CriticalPath
+from rankwatch.state.critical_path import CriticalPath, Part
 from rankwatch.state.job import Job
-from rankwatch.state.window import batches
+from rankwatch.state.window import Row, batches
 
 
 def report_of(rows, world_size=4):
@@ -83,6 +83,22 @@ def test_the_least_wait_in_merged_steps_is_not_taken_for_transfer():
     report = report_of([replace(row, step=4 * row.step, steps=4) for row in Steps(transfer=0.1).rows()])
     assert (report.advice, report.steps) == ((), 4 * (STEPS - 1))
     assert "recorded in groups" in report.missing[0]
+
+
+def interval_in_groups(job, sizes):
+    """The interval of the script's code, when the steps are sent in groups of these sizes."""
+    path, ends = CriticalPath(), np.cumsum(sizes).tolist()
+    groups = zip(ends, sizes, strict=True)
+    for batch in batches([Row(end, size, job.values[end - size : end].mean(axis=0)) for end, size in groups]):
+        path.add_batch(batch)
+    return Evidence(path=path).interval_steps(Part.SCRIPT)
+
+
+def test_an_interval_is_given_only_if_rows_of_several_steps_show_it():
+    assert interval_in_groups(Steps(other=every(20, 1.0)), [4] * 50) == 20
+    assert interval_in_groups(Steps(other=every(4, 0.2)), [1] * 80 + [8] * 15) is None
+    in_every_step = Steps(other=np.random.default_rng(0).normal(0.005, 0.001, (STEPS, 1)))
+    assert interval_in_groups(in_every_step, [4] * 50) is None
 
 
 def test_ranks_and_steps_that_were_not_timed_change_no_gain():

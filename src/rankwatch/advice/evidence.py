@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from rankwatch.base.frames import Frame
 from rankwatch.schema.script_facts import Activity, NodeSamples, SampledLine, ScriptFacts, observed_ranks
-from rankwatch.state.critical_path import CriticalPath, Part
+from rankwatch.state.critical_path import NOTABLE_SHARE, CriticalPath, Part
 from rankwatch.state.job import Job
 
 RECURRING_SHARE = 0.4  # A loss recurs if this share of it is left without its longest instance. Two equal ones do.
@@ -65,9 +65,19 @@ class Evidence:
     def interval_steps(self, part: Part) -> int | None:
         """The mean number of steps from one occurrence of a part to the next. None if the rows don't show it."""
         totals, path = self.path.part(part), self.path
-        if totals.occurrences < 2 or (path.rows < path.steps and 2 * totals.occurrences > path.rows):
+        if totals.occurrences < 2:
             return None
-        return round((totals.last_step - totals.first_step) / (totals.occurrences - 1))
+        interval = (totals.last_step - totals.first_step) / (totals.occurrences - 1)
+        if path.rows < path.steps:
+            # A row of several steps counts once however often the part ran in it, and only if its mean is notable.
+            merged_steps = path.steps * path.merged_seconds / path.seconds
+            steps_in_a_row = merged_steps / max(path.rows - (path.steps - merged_steps), 1)
+            if 2 * totals.occurrences > path.rows or round(interval) < round(2 * steps_in_a_row):
+                return None
+            # The script's code is in every row. Near the threshold, noise decides in which of them it is notable.
+            if part is Part.SCRIPT and totals.most_seconds < 2 * NOTABLE_SHARE * path.seconds:
+                return None
+        return round(interval)
 
     def ranks_with(self, part: Part) -> tuple[int, ...]:
         """The few ranks that have much more of a part than the others. Empty if all are alike, or take turns."""
