@@ -19,6 +19,7 @@ from rankwatch.schema.hub_files import HUB_ADDRESSES, HUB_PLAN, HubAddresses, Hu
 from rankwatch.schema.settings import Address, Settings
 
 UNNEEDED = {"_ssl", "_bz2", "_lzma", "difflib", "prometheus_client", "rich", "torch", "rankwatch.probe"}
+MAX_FROZEN_DATACLASSES = 24  # Those that are made often, or need more than `Record` offers, and room for a few more.
 # Runs a module as `-m` does. Meanwhile a thread evaluates each line of the input, and prints its value.
 QUESTIONED = """
 import json, runpy, sys, threading
@@ -115,13 +116,41 @@ print(hashlib.md5(b"").hexdigest()[:8], "_hashlib" in sys.modules)
     assert output.decode().split() == ["d41d8cd9", str(uses_openssl)]
 
 
-def test_init_imports_neither_the_compiler_nor_the_records_of_saved_runs():
-    """The compiler takes seconds to import, and each dataclass a millisecond to define."""
-    code = "import sys, rankwatch; rankwatch.init(); print(*sys.modules)"
+@pytest.fixture(scope="module")
+def after_init():
+    """The modules that `init()` adds to torch's, and the frozen dataclasses that rankwatch's define."""
+    code = """
+import json, sys, torch
+before = set(sys.modules)
+import rankwatch
+rankwatch.init()
+added = set(sys.modules) - before
+members = [member for name in added for member in vars(sys.modules[name]).values()]
+classes = {member for member in members if isinstance(member, type) and member.__module__.startswith("rankwatch.")}
+frozen = [kind.__name__ for kind in classes if getattr(vars(kind).get("__dataclass_params__"), "frozen", False)]
+print(json.dumps([list(added), frozen]))
+"""
     output = subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"PYTHONPATH": python_path()})
-    modules = set(output.decode().split())
+    modules, frozen = json.loads(output)
+    return set(modules), frozen
+
+
+def test_init_imports_only_what_a_rank_needs(after_init):
+    """Each import delays the first step. The compiler's would take seconds."""
+    modules, _ = after_init
     assert "rankwatch.probe.hooks.command" in modules
-    assert not modules & {"rankwatch.schema.history", "rankwatch.schema.status", "torch._dynamo"}
+    packages = {name.partition(".")[0] for name in modules if not name.startswith("_sysconfigdata")}
+    assert packages - sys.stdlib_module_names == {"rankwatch"}
+    parts = {tuple(name.split(".")[1:3]) for name in modules if name.startswith("rankwatch.")}
+    assert {part[0] for part in parts} == {"api", "base", "planning", "probe", "profiling", "schema"}
+    assert {part[-1] for part in parts if part[0] == "planning"} == {"planning", "api", "errors"}
+    assert not parts & {("schema", name) for name in ("history", "logs", "overview", "report", "requests", "status")}
+
+
+def test_init_defines_few_frozen_dataclasses(after_init):
+    """Each takes half a millisecond to define. A subclass of `Record` takes a fraction of that."""
+    _, frozen = after_init
+    assert len(frozen) <= MAX_FROZEN_DATACLASSES, frozen
 
 
 @pytest.mark.parametrize("is_enabled", [True, False])

@@ -3,8 +3,9 @@
 import re
 import sysconfig
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+
+from rankwatch.base.records import Record
 
 _SOURCE = Path(__file__).parents[2]
 _LOCAL_LIBRARIES = (sysconfig.get_path("stdlib") + "/", f"{_SOURCE}/rankwatch/", f"{_SOURCE}/_rankwatch_auto.py", "<")
@@ -15,8 +16,7 @@ _INSTALLED_PATH = re.compile(r"/(site|dist)-packages/(?!(torch|functorch|rankwat
 Lines = tuple[str, int, int]
 
 
-@dataclass(frozen=True)
-class Frame:
+class Frame(Record):
     file: str
     line: int
     function: str
@@ -25,8 +25,7 @@ class Frame:
         return f"{self.function}, {self.file.rpartition('/')[2]}:{self.line}"
 
 
-@dataclass(frozen=True)
-class TrainingLoop:
+class TrainingLoop(Record):
     """Where a rank's training loop runs."""
 
     thread: str = "MainThread"

@@ -2,7 +2,8 @@
 
 import os
 import time
-from dataclasses import dataclass
+
+from rankwatch.base.records import Record
 
 _STATE, _PARENT, _STARTED, _WAIT_STATUS = 0, 1, 19, 49  # In /proc/PID/stat, counted from after the command's name.
 
@@ -20,8 +21,7 @@ def _stat(pid: int) -> list[bytes] | None:
         return None
 
 
-@dataclass(frozen=True)
-class ProcessId:
+class ProcessId(Record):
     pid: int
     started_ticks: int
 

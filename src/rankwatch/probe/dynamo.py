@@ -1,6 +1,7 @@
 """Keeps `torch.compile` from compiling the probe's own functions."""
 
 import sys
+from functools import cache
 from types import CodeType
 from typing import Any
 
@@ -16,9 +17,7 @@ def run_uncompiled(code: CodeType, *, with_callees: bool = False) -> None:
     """
     frames: Any = torch._C._dynamo.eval_frame
     if hasattr(frames, "set_code_exec_strategy"):
-        actions = frames._FrameAction
-        callees = actions.SKIP if with_callees else actions.DEFAULT
-        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(actions.SKIP, callees))
+        frames.set_code_exec_strategy(code, _skipping(with_callees))
     else:
         frames.skip_code(code)
     for constant in code.co_consts:
@@ -26,10 +25,17 @@ def run_uncompiled(code: CodeType, *, with_callees: bool = False) -> None:
             run_uncompiled(constant, with_callees=with_callees)
 
 
+@cache
+def _skipping(with_callees: bool) -> object:
+    frames: Any = torch._C._dynamo.eval_frame
+    actions = frames._FrameAction
+    return frames._FrameExecStrategy(actions.SKIP, actions.SKIP if with_callees else actions.DEFAULT)
+
+
 def hide_from_dynamo() -> None:
     """Mark all the probe's functions as not to be compiled. Dynamo would compile any that runs after a graph break."""
     for name, module in list(sys.modules.items()):
-        if name.startswith(("rankwatch.probe.", "rankwatch.profiling.", "rankwatch.api")):
+        if name.startswith(("rankwatch.probe.", "rankwatch.profiling.", "rankwatch.api", "rankwatch.base.records")):
             for member in vars(module).values():
                 if getattr(member, "__module__", None) == name:
                     for function in vars(member).values() if isinstance(member, type) else [member]:

@@ -3,29 +3,26 @@
 Weights and batches appear only as digests.
 """
 
-from dataclasses import dataclass
+from rankwatch.base.records import Record
 
 FOLLOWED_STEPS = 3  # A scheduler that wasn't restored shows by the second step. Three batches don't repeat by chance.
 
 
-@dataclass(frozen=True, kw_only=True)
-class OptimizerState:
+class OptimizerState(Record, kw_only=True):
     name: str  # Its class, with a number if there are several.
     has_state: bool  # Whether it holds momentum or the like.
     steps: int | None = None  # Its own count, if it keeps one on the CPU.
     rates: tuple[float, ...] = ()  # Its highest learning rate: at this moment, and then in each step that followed.
 
 
-@dataclass(frozen=True)
-class BatchDigests:
+class BatchDigests(Record):
     """The batches of consecutive steps."""
 
     whole: tuple[int, ...] = ()
     labels: tuple[int, ...] = ()  # Of each batch's last field, which random augmentation seldom changes.
 
 
-@dataclass(frozen=True, kw_only=True)
-class FileMark:
+class FileMark(Record, kw_only=True):
     """Identifies a file without reading it."""
 
     name: str  # The last two parts of its path.
@@ -34,8 +31,7 @@ class FileMark:
     is_index: bool = False  # The `.metadata` of a distributed checkpoint, whose tensors are in other files.
 
 
-@dataclass(frozen=True, kw_only=True)
-class TrainingState:
+class TrainingState(Record, kw_only=True):
     """The state of training at one moment, and the first steps after it."""
 
     step: int  # Steps that this process had made.
@@ -45,15 +41,13 @@ class TrainingState:
     files: tuple[FileMark, ...] = ()  # Those that were loaded before a start, or written at a checkpoint.
 
 
-@dataclass(frozen=True, kw_only=True)
-class Start(TrainingState):
+class Start(TrainingState, kw_only=True):
     """The state just before the first update of the weights."""
 
     model_loads: int = 0  # Calls of `Module.load_state_dict` until then.
 
 
-@dataclass(frozen=True, kw_only=True)
-class Checkpoint(TrainingState):
+class Checkpoint(TrainingState, kw_only=True):
     """Everything that was saved between two steps."""
 
     age_seconds: float  # The process's age when the save began.
@@ -62,7 +56,6 @@ class Checkpoint(TrainingState):
     is_mid_epoch: bool = False  # The training loader is known to have had batches left.
 
 
-@dataclass(frozen=True)
-class CheckpointNotes:
+class CheckpointNotes(Record):
     start: Start
     checkpoints: tuple[Checkpoint, ...] = ()  # The last few. The hub keeps the earlier ones.

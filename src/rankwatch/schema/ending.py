@@ -1,17 +1,16 @@
 """How a rank's process ended."""
 
 import signal
-from dataclasses import dataclass
 
 from rankwatch.base.frames import Frame
+from rankwatch.base.records import Record
 
 # The signals that people and schedulers send to end a job, or to warn that they are about to.
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)  # Those that only warn, so the job may go on.
 
 
-@dataclass(frozen=True, kw_only=True)
-class Failure:
+class Failure(Record, kw_only=True):
     """An exception, as the rank itself saw it."""
 
     error: str  # Its class and message.
@@ -20,8 +19,7 @@ class Failure:
     frames: tuple[Frame, ...] = ()  # Innermost first.
 
 
-@dataclass(frozen=True, kw_only=True)
-class Ending:
+class Ending(Record, kw_only=True):
     age_seconds: float = 0.0
     failure: Failure | None = None
     # The exit status. It and `signal` are both None if the launcher reaped the process too quickly.
@@ -32,8 +30,7 @@ class Ending:
     handled_signal: int | None = None  # The signal that this handler was called for.
 
 
-@dataclass(frozen=True)
-class ReceivedSignal:
+class ReceivedSignal(Record):
     """A stop signal that reached an agent or the hub, and so probably every process of the job."""
 
     number: int

@@ -1,11 +1,12 @@
 """A finding: one fault, from when it opens until it resolves."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import Enum
 from typing import Any
 
 from rankwatch.base.frames import Frame
+from rankwatch.base.records import Record
 from rankwatch.schema.phases import Phase
 
 
@@ -52,8 +53,7 @@ class State(str, Enum):
     RESOLVED = "resolved"
 
 
-@dataclass(frozen=True)
-class Place:
+class Place(Record):
     """Where a culprit ran when it was first named. These are a finding's labels, so they never change."""
 
     rank: int
@@ -61,8 +61,7 @@ class Place:
     gpu: int | None
 
 
-@dataclass(frozen=True, kw_only=True)
-class Finding:
+class Finding(Record, kw_only=True):
     """One fault. A detector describes it, and the hub adds the id, the state, the times and the places."""
 
     id: str = ""

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from rankwatch.base.frames import Frame, users_frame
+from rankwatch.base.records import Record
 
 _NAMES = {
     "_all_gather_base": "all_gather",
@@ -21,8 +22,7 @@ _WITHOUT_EVENTS = ("gloo", *HOOKED_BACKENDS)  # Their recorders get no CUDA even
 _MAX_TENSORS = 4  # Listed in a call's description. More would not fit on a line.
 
 
-@dataclass(frozen=True, kw_only=True)
-class Call:
+class Call(Record, kw_only=True):
     group: str
     sequence: int
     name: str
@@ -36,8 +36,7 @@ class Call:
         return self.name if self.is_transfer else f"{self.name} #{self.sequence}"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Flight:
+class Flight(Record, kw_only=True):
     pending: tuple[Call, ...] = ()  # Each group's oldest unfinished call, oldest first.
     enqueued: dict[str, int] = field(default_factory=dict)  # Each group's last sequence number in the dump.
     completed: dict[str, int] = field(default_factory=dict)

@@ -1,8 +1,8 @@
 """The files in a node's folder from which the hub starts, and by which the agent finds it."""
 
-from dataclasses import dataclass
 from enum import Enum
 
+from rankwatch.base.records import Record
 from rankwatch.schema.settings import Address, Settings
 
 HUB_PLAN = "hub-plan.json"
@@ -19,8 +19,7 @@ class NamedBy(str, Enum):
     TIME = "time"  # The script and the time.
 
 
-@dataclass(frozen=True, kw_only=True)
-class Command:
+class Command(Record, kw_only=True):
     """How the job was started, as one of its ranks sees it. It holds no secret."""
 
     line: str
@@ -30,8 +29,7 @@ class Command:
     launched_at: float | None = None  # When torchrun started.
 
 
-@dataclass(frozen=True, kw_only=True)
-class HubPlan:
+class HubPlan(Record, kw_only=True):
     """The arguments with which the agent on rank 0's node starts the hub."""
 
     settings: Settings
@@ -43,8 +41,7 @@ class HubPlan:
     named_by: NamedBy = NamedBy.USER
 
 
-@dataclass(frozen=True, kw_only=True)
-class HubAddresses:
+class HubAddresses(Record, kw_only=True):
     """The hub's addresses and run folder, so that agents find it and a restarted hub reuses them."""
 
     http: Address

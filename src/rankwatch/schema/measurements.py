@@ -3,13 +3,11 @@
 To add a measurement, declare it here, and have a hook add to `clock.counts[measurement_index(name)]`.
 """
 
-from dataclasses import dataclass
-
+from rankwatch.base.records import Record
 from rankwatch.schema.phases import STEP_PHASES
 
 
-@dataclass(frozen=True)
-class Measurement:
+class Measurement(Record):
     name: str
     saved: bool = False  # Whether the step log and step tables have a column for it.
     metric: str | None = None  # The help text of the counter `rankwatch_<name>_total`. None exports no metric.

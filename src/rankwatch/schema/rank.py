@@ -1,9 +1,10 @@
 """What a rank reports about itself."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import Enum
 
 from rankwatch.base.frames import TrainingLoop
+from rankwatch.base.records import Record
 from rankwatch.schema.checkpoints import CheckpointNotes
 from rankwatch.schema.script_facts import ScriptFacts
 from rankwatch.schema.symptoms import Symptom
@@ -13,8 +14,7 @@ MAX_RANKS = 65_536
 UNCOUNTED = -1  # Stands for the sequence number of a group whose collectives can't be counted.
 
 
-@dataclass(frozen=True, kw_only=True)
-class Setup:
+class Setup(Record, kw_only=True):
     """Facts about the rank's setup that can only be read inside its process."""
 
     torch: str | None = None
@@ -40,8 +40,7 @@ class BlindSpot(str, Enum):
     UNTIMED_STEPS = "untimed_steps"  # The GPU's clock has no phases for many steps.
 
 
-@dataclass(frozen=True)
-class Group:
+class Group(Record):
     """A process group. Its members are the ranks that report the same key."""
 
     key: str
@@ -49,8 +48,7 @@ class Group:
     timeout_seconds: float | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class RankInfo:
+class RankInfo(Record, kw_only=True):
     """The facts about a rank that seldom change. They are sent only when they do, or when the hub asks."""
 
     rank: int
@@ -78,8 +76,7 @@ class RankInfo:
     checkpoints: CheckpointNotes | None = None  # Only on rank 0, from its first step on.
 
 
-@dataclass(frozen=True)
-class AllocatorMemory:
+class AllocatorMemory(Record):
     allocated_bytes: int
     reserved_bytes: int
     peak_bytes: int

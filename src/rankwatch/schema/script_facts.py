@@ -1,9 +1,9 @@
 """What advice needs besides step times: the script's own settings and lines, and samples of its stack."""
 
-from dataclasses import dataclass
 from enum import Enum
 
 from rankwatch.base.frames import Frame
+from rankwatch.base.records import Record
 
 OBSERVED_RANKS = 8  # Ranks run the same script, so a few are enough. This keeps the cost the same in a job of any size.
 
@@ -21,8 +21,7 @@ def _spacing(world_size: int) -> int:
     return max(-(-world_size // OBSERVED_RANKS), 1)
 
 
-@dataclass(frozen=True, kw_only=True)
-class LoaderFacts:
+class LoaderFacts(Record, kw_only=True):
     """The settings of a `DataLoader`."""
 
     where: Frame | None = None  # The line that built it.
@@ -31,8 +30,7 @@ class LoaderFacts:
     is_iterable: bool = False  # It reads an `IterableDataset`.
 
 
-@dataclass(frozen=True, kw_only=True)
-class Accumulation:
+class Accumulation(Record, kw_only=True):
     """The backward passes of a typical step."""
 
     passes: int = 1
@@ -41,14 +39,12 @@ class Accumulation:
     early_wait_ratio: float | None = None  # The share of the step's waiting before its last pass. None on a GPU.
 
 
-@dataclass(frozen=True, kw_only=True)
-class Padding:
+class Padding(Record, kw_only=True):
     padding_ratio: float  # The share of a batch's positions that are padding.
     trimmable_ratio: float  # The share that lies beyond the batch's longest sample.
 
 
-@dataclass(frozen=True, kw_only=True)
-class Recompiles:
+class Recompiles(Record, kw_only=True):
     """The function that `torch.compile` has compiled most often."""
 
     function: str
@@ -56,8 +52,7 @@ class Recompiles:
     reason: str | None = None  # The guard that failed last, in Dynamo's words.
 
 
-@dataclass(frozen=True, kw_only=True)
-class ScriptFacts:
+class ScriptFacts(Record, kw_only=True):
     """What the probe has seen of the training script. None is unknown, or not in use."""
 
     loader: LoaderFacts | None = None  # The loader whose batches train the model.
@@ -90,15 +85,13 @@ class Activity(str, Enum):
     SCRIPT = "script"  # In any other code of the script.
 
 
-@dataclass(frozen=True)
-class SampledLine:
+class SampledLine(Record):
     where: Frame
     activity: Activity
     time_ratio: float  # Its share of its thread's time.
 
 
-@dataclass(frozen=True, kw_only=True)
-class NodeSamples:
+class NodeSamples(Record, kw_only=True):
     """What an agent has sampled on its node, since the job began to train."""
 
     samples: int = 0  # Of the training thread's stack. 0 if py-spy is missing or denied.

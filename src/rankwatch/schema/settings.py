@@ -4,11 +4,12 @@ import math
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import field, fields
 from pathlib import Path
 from typing import Any
 
 from rankwatch.base.errors import SettingError
+from rankwatch.base.records import Record
 from rankwatch.base.redaction import HIDDEN
 from rankwatch.schema.finding import Kind
 from rankwatch.schema.profile import MIN_EVERY
@@ -28,8 +29,7 @@ _LOG_LEVEL_ALIASES = {"warn": "warning", **dict(zip(("10", "20", "30", "40", "50
 _KUBERNETES = re.compile(r"RANKWATCH_(\w+_)?(PORT(_\d+_\w+)?|SERVICE_(HOST|PORT\w*))")
 
 
-@dataclass(frozen=True)
-class Address:
+class Address(Record):
     host: str
     port: int
 
@@ -200,8 +200,7 @@ def _about(parse: Callable[[object], object], default: str, meaning: str) -> dic
     return {"parse": parse, "default": default, "meaning": meaning}
 
 
-@dataclass(frozen=True, kw_only=True)
-class Settings:
+class Settings(Record, kw_only=True):
     listen: Address = field(
         default=Address("127.0.0.1", 29590),
         metadata=_about(

@@ -6,10 +6,10 @@ ring buffer of checks, and the rank's figures. Times are CLOCK_MONOTONIC.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Final
 
 from rankwatch.base.process import ProcessId
+from rankwatch.base.records import Record
 from rankwatch.schema.checks import RING_DOUBLES
 from rankwatch.schema.collectives import COLLECTIVES
 from rankwatch.schema.ending import Failure
@@ -107,8 +107,7 @@ def record_at(step: int) -> int:
     return RING_AT + step % RING_RECORDS * RECORD_DOUBLES
 
 
-@dataclass(frozen=True, kw_only=True)
-class Store:
+class Store(Record, kw_only=True):
     """How to reach the job's key-value store: over TCP, or as a file."""
 
     host: str | None = None
@@ -117,8 +116,7 @@ class Store:
     key: str = "rankwatch/hub"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Launch:
+class Launch(Record, kw_only=True):
     """How a rank was launched. The agent reads this, and doesn't send it to the hub."""
 
     settings: Settings
@@ -134,8 +132,7 @@ class Launch:
     init_wait_seconds: float = 0.0
 
 
-@dataclass(frozen=True, kw_only=True)
-class ExitNotice:
+class ExitNotice(Record, kw_only=True):
     """Why a rank seems to be exiting. Unless `fatal` is set, the rank may still carry on."""
 
     at: float
@@ -145,8 +142,7 @@ class ExitNotice:
     handled_signal: int | None = None
 
 
-@dataclass(frozen=True)
-class SlotInfo:
+class SlotInfo(Record):
     launch: Launch
     rank: RankInfo
     exit_notice: ExitNotice | None = None

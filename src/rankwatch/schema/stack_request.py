@@ -1,9 +1,10 @@
 """The types of a stack dump: every rank's stacks and, in a hang, each rank's own report of what it waits for."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from rankwatch.base.frames import Frame
+from rankwatch.base.records import Record
 from rankwatch.schema.ending import Failure
 from rankwatch.schema.flight import Flight
 
@@ -14,14 +15,12 @@ MAX_THREADS = 32  # Of one process.
 STACK_SIGNAL = 63
 
 
-@dataclass(frozen=True)
-class StackRequest:
+class StackRequest(Record):
     id: str
     hung: bool = False  # Only then may a rank query its device, which would break a graph capture.
 
 
-@dataclass(frozen=True)
-class Stack:
+class Stack(Record):
     thread: str | None
     is_main: bool
     frames: tuple[Frame, ...]  # Innermost first.
@@ -29,8 +28,7 @@ class Stack:
     holds_gil: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
-class DeadThread:
+class DeadThread(Record, kw_only=True):
     """A thread of a rank, or a task of a thread pool, that an exception has ended."""
 
     name: str
@@ -39,8 +37,7 @@ class DeadThread:
     is_awaited: bool = False  # The training thread waits on a queue, or the like, that this thread held.
 
 
-@dataclass(frozen=True, kw_only=True)
-class SelfReport:
+class SelfReport(Record, kw_only=True):
     """A rank's own answer to a stack request. A rank that can't get the GIL gives none."""
 
     id: str = ""
@@ -53,8 +50,7 @@ class SelfReport:
     dead_thread: DeadThread | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class StackGroup:
+class StackGroup(Record, kw_only=True):
     """A stack, and all the ranks that have it."""
 
     ranks: tuple[int, ...]
@@ -64,8 +60,7 @@ class StackGroup:
     frames: tuple[Frame, ...]
 
 
-@dataclass(frozen=True, kw_only=True)
-class RankSnapshot:
+class RankSnapshot(Record, kw_only=True):
     """What an agent found out about one rank: the line that it is at, and its own answer."""
 
     where: Frame | None = None
@@ -75,8 +70,7 @@ class RankSnapshot:
     self_report: SelfReport | None = None  # None if the rank didn't answer.
 
 
-@dataclass(frozen=True)
-class Stacks:
+class Stacks(Record):
     """What `/api/v1/stacks` returns."""
 
     stacks: tuple[StackGroup, ...] = ()

@@ -1,7 +1,8 @@
 """Faults that a rank can see by itself, with no other rank to compare with."""
 
-from dataclasses import dataclass
 from enum import Enum
+
+from rankwatch.base.records import Record
 
 
 class Cause(str, Enum):
@@ -13,8 +14,7 @@ class Cause(str, Enum):
     STALE_BATCH = "stale_batch"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Symptom:
+class Symptom(Record, kw_only=True):
     """It is a part of the rank's description for as long as the fault lasts, so no field changes meanwhile."""
 
     cause: Cause

@@ -17,10 +17,11 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from types import FrameType, ModuleType
 
 from rankwatch.base.frames import is_installed, is_users
+from rankwatch.base.records import Record
 from rankwatch.base.text import encodable
 from rankwatch.probe.background import failures
 from rankwatch.schema.stack_request import DeadThread
@@ -37,8 +38,7 @@ _CHANNELS = (
 )
 
 
-@dataclass(frozen=True)
-class _Death:
+class _Death(Record):
     thread: DeadThread
     channels: dict[int, Callable[[], object] | None]  # By id, with a weak reference where the type allows one.
 

@@ -1,11 +1,11 @@
 """What the checks of data need to know about a `DataLoader`."""
 
-from dataclasses import dataclass
 from typing import Any
 from weakref import ref
 
 from torch.utils import data
 
+from rankwatch.base.records import Record
 from rankwatch.probe.checks.outbox import digest
 from rankwatch.schema.checks import Order
 
@@ -19,8 +19,7 @@ _PLAIN_SAMPLERS = (
 )
 
 
-@dataclass(frozen=True)
-class Loader:
+class Loader(Record):
     kind: tuple[object, ...] = ()  # It is the same for a loader that is built again for each epoch.
     order: Order = Order.STREAM
     workers: int = 0  # 0 unless their batches should all differ, and are known to come in turn.

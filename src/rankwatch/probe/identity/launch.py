@@ -7,13 +7,14 @@ import re
 import shutil
 import stat
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import torch.distributed as dist
 
 from rankwatch.base.node_folder import SHARED_MEMORY, NodeFolder, bases, name_prefix
 from rankwatch.base.process import ProcessId
+from rankwatch.base.records import Record
 from rankwatch.base.text import printable
 from rankwatch.schema.settings import Settings
 from rankwatch.schema.slot import SLOT_BYTES, Launch, Store
@@ -22,8 +23,7 @@ ROOM_BYTES = 16 * SLOT_BYTES  # Room for all of a node's ranks, so that they all
 _OWNER = "_RANKWATCH_RANK_PID"  # Tells a rank's children, which inherit torchrun's variables, that they are no ranks.
 
 
-@dataclass(frozen=True)
-class Membership:
+class Membership(Record):
     rank: int
     world_size: int
     key: str  # The same for this job's ranks on this node, and for no other process.

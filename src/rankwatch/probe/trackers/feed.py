@@ -2,10 +2,11 @@
 
 import json
 import threading
-from dataclasses import dataclass, field
+from dataclasses import field
 from time import monotonic
 from typing import Any, Protocol
 
+from rankwatch.base.records import Record
 from rankwatch.probe.background.periodic import Periodic
 from rankwatch.probe.context import HookContext
 from rankwatch.probe.guard import Hook
@@ -19,8 +20,7 @@ RETRY_SECONDS = 15.0  # After a failed write. The library may log a warning at e
 MAX_ERROR_LENGTH = 200
 
 
-@dataclass(frozen=True)
-class Update:
+class Update(Record):
     step: int = 0
     numbers: dict[str, float] = field(default_factory=dict)
     findings: dict[str, str] = field(default_factory=dict)  # Each one's text, by id.
