@@ -16,6 +16,20 @@ from torch.utils.data import DataLoader
 
 DISTINCT_BATCHES, EPOCH_BATCHES = 251, 10**6
 
+
+def settle_threads():
+    """Keep the rank on one core, and let gloo's polling thread run only when the rank's other threads don't.
+
+    With few cores that thread spins against them. A step then takes several times as long, and varies by half.
+    """
+    cores = sorted(os.sched_getaffinity(0))
+    for thread in Path("/proc/self/task").iterdir():
+        if "p" in os.environ.get("MODE", "p"):
+            os.sched_setaffinity(int(thread.name), {cores[rank % len(cores)]})
+        if (thread / "comm").read_text().strip() == "gloo_tcp_loop":
+            os.sched_setscheduler(int(thread.name), os.SCHED_IDLE, os.sched_param(0))
+
+
 tool, folder, rank = os.environ["TOOL"], Path(os.environ["TEST_JOB"]), int(os.environ["RANK"])
 on_gpu = os.environ["DEVICE"] == "cuda"
 device = torch.device("cuda", rank) if on_gpu else torch.device("cpu")
@@ -28,13 +42,13 @@ elif tool == "traceml":
 
     traceml_ai.init(mode="auto")
 torch.set_num_threads(1)
-if os.environ.get("PIN"):
-    os.sched_setaffinity(0, {rank})
 if on_gpu:
     torch.cuda.set_device(device)
 dist.init_process_group("nccl" if on_gpu else "gloo")
 torch.manual_seed(0)
 model, train, make_batch = STEPS[os.environ["STEP"]](device)
+if not on_gpu:
+    settle_threads()
 torch.manual_seed(1 + rank)
 made = [make_batch() for _ in range(DISTINCT_BATCHES)]
 batches = iter(DataLoader(made * (EPOCH_BATCHES // DISTINCT_BATCHES), batch_size=None))

@@ -17,9 +17,9 @@ from support.jobs import Jobs, free_port
 
 SCRIPT = Path(__file__).with_name("overhead_job.py")
 FIRST_STEPS = 6  # DDP has rebuilt its buckets by then, and the compiler has finished.
-# The probe hashes a job's first 512 batches at most, which is no part of a long run's cost. Beside a longer step that
-# costs too little to wait for.
-WARM_UP_STEPS, WARM_UP_SECONDS = 600, 2.0
+# Early in a run the probe hashes batches and reads most losses, and the monitors' processes are starting. That is no
+# part of a long run's cost.
+WARM_UP_SECONDS = 2.0
 POLL_SECONDS = 0.5
 
 
@@ -89,7 +89,8 @@ def take_turns(trainers, seconds, burst_seconds):
 
     run_all(FIRST_STEPS)
     step_seconds = min(trainer.run(1).wall for trainer in trainers * 3)
-    run_all(min(math.ceil(WARM_UP_SECONDS / step_seconds), WARM_UP_STEPS))
+    run_all(math.ceil(WARM_UP_SECONDS / step_seconds))
+    step_seconds = min(trainer.run(1).wall for trainer in trainers * 3)
     steps = math.ceil(burst_seconds / step_seconds)
     bursts, order, end = {trainer: [] for trainer in trainers}, list(trainers), time.monotonic() + seconds
     while True:

@@ -38,10 +38,11 @@ FINISHED_WORK = _Finished()
 
 
 class Method(native.MethodFields):
-    """What the C extension needs to know of one wrapped method."""
+    """Stands in for one of `ProcessGroup`'s methods. Its `__get__` and `__call__` are the C extension's."""
 
     def __init__(self, calls: "CollectiveCalls", original: Any, wrapper: Any, collective: Collective) -> None:
-        self.calls, self.original, self.wrapper = calls, original, wrapper
+        self.calls, self.owner, self.original = calls, dist.ProcessGroup, original
+        self.wrapper, self.disguised = wrapper, NativeOnly(wrapper, original)
         self.operation, self.is_exchange = OPERATIONS.index(collective.name), collective.name in _EXCHANGES
         self.bytes_at, self.position = collective.at, collective.position
         self.is_one_share, self.factors = collective.is_one_share, collective.factors
@@ -113,12 +114,10 @@ class CollectiveCalls(native.CallsFields):
                 except Exception as error:
                     self._hook.fail(error)
 
-        def shortened(wrapper: Any, _original: object) -> Any:
-            if collective is not None and waiting_callers is not None and (extension := native.extension()):
-                wrapper = extension.wrap_collective(Method(self, original, wrapper, collective))
-            return disguise(wrapper, original)
-
-        self._hook.replace(owner, name, call, shortened)
+        if collective is not None and owner is dist.ProcessGroup and waiting_callers and native.extension():
+            self._hook.replace(owner, name, call, lambda *_: Method(self, original, call, collective))
+        else:
+            self._hook.replace(owner, name, call, disguise)
 
     def wrap_wait(self) -> None:
         original = self._native_wait

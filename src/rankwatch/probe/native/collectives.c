@@ -133,15 +133,14 @@ static PyObject *launch(Call *call, PyObject *token, PyObject *known, bool is_as
     return Py_XNewRef(result);
 }
 
-/* The extension has no Python frame. A stack sample shows a wait in it only if the caller is torch's function. */
 static bool is_usual(Call *call)
 {
-    return length(call->args) > 2 && PyEval_GetGlobals() == call->method->waiting_callers &&
-           !*live(call->clock, constants.OPERATION) &&
+    return length(call->args) > 2 && !*live(call->clock, constants.OPERATION) &&
            (is_training_thread(call->timeline) || holds(CALL_METHOD(is_training_flow, call->timeline)));
 }
 
-static PyObject *call_collective(PyObject *self, PyObject *args, PyObject *kwargs)
+/* `Method.__call__` */
+PyObject *call_collective(PyObject *self, PyObject *args, PyObject *kwargs)
 {
     Call call = {.method = (Method *)self, .args = args};
     Hook *hook = NULL;
@@ -165,11 +164,15 @@ static PyObject *call_collective(PyObject *self, PyObject *args, PyObject *kwarg
     return token ? launch(&call, token, known, is_async != Py_False) : PyObject_Call(call.method->wrapper, args, NULL);
 }
 
-/* wrap_collective(method): a function to put in place of `method.wrapper`. */
-static PyObject *wrap_collective(PyObject *Py_UNUSED(module), PyObject *method)
+/* `Method.__get__`. Only torch's own functions get the extension, and only on a group that isn't of a subclass.
+ *
+ * They wait for a synchronous call's Work at once. And since C has no Python frame, it is their frame that shows a wait
+ * in a stack sample.
+ */
+PyObject *bind_collective(PyObject *self, PyObject *group, PyObject *owner)
 {
-    static PyMethodDef definition = {"call", (PyCFunction)(void *)call_collective, METH_VARARGS | METH_KEYWORDS, NULL};
-    return AS(Method, method) ? PyCFunction_New(&definition, method) : NULL;
+    Method *method = (Method *)self;
+    if (group != NULL && (PyObject *)Py_TYPE(group) == method->owner && PyEval_GetGlobals() == method->waiting_callers)
+        return PyMethod_New(self, group);
+    return CALL_METHOD(__get__, method->disguised, group ? group : Py_None, owner ? owner : Py_None);
 }
-
-PyMethodDef collective_functions[] = {{"wrap_collective", wrap_collective, METH_O, NULL}, {0}};

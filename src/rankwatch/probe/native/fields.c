@@ -29,7 +29,8 @@ static PyMemberDef Calls_fields[] = {
     F(Calls, _work_type) {0}};
 static PyMemberDef Method_fields[] = {
     F(Method, is_exchange) F(Method, is_one_share) F(Method, operation) F(Method, bytes_at) F(Method, position)
-    F(Method, calls) F(Method, original) F(Method, wrapper) F(Method, waiting_callers) F(Method, factors) {0}};
+    F(Method, calls) F(Method, owner) F(Method, original) F(Method, wrapper) F(Method, disguised)
+    F(Method, waiting_callers) F(Method, factors) {0}};
 static PyMemberDef Routine_fields[] = {
     F(Routine, _in_backward) F(Routine, _is_stepping) F(Routine, _waits) F(Routine, _has_replicas) F(Routine, _source)
     F(Routine, _batch_length) F(Routine, _first_group) F(Routine, _group_count) F(Routine, _first_rate)
@@ -100,6 +101,8 @@ void *check_kind(int kind, PyObject *object)
 
 int add_field_types(PyObject *module)
 {
+    types[Method_KIND].tp_descr_get = bind_collective;
+    types[Method_KIND].tp_call = call_collective;
     for (int kind = 0; kind < KINDS; kind++)
         if (PyModule_AddType(module, &types[kind]) < 0) return -1;
     return 0;

@@ -71,7 +71,7 @@ typedef struct { /* hooks.collective_calls.Method */
     PyObject_HEAD
     bool is_exchange, is_one_share;
     Int operation, bytes_at, position;
-    PyObject *calls, *original, *wrapper, *waiting_callers, *factors;
+    PyObject *calls, *owner, *original, *wrapper, *disguised, *waiting_callers, *factors;
     Int last_ranks; /* These two are not attributes. They hold the last lookup in `factors`. */
     double last_factor;
 } Method;
@@ -100,5 +100,9 @@ static inline void *as_kind(int kind, PyObject *object)
 {
     return Py_IS_TYPE(object, checked_classes[kind]) ? object : check_kind(kind, object);
 }
+
+/* A `Method` stands in for the method that it describes. */
+PyObject *bind_collective(PyObject *method, PyObject *group, PyObject *owner);
+PyObject *call_collective(PyObject *method, PyObject *args, PyObject *kwargs);
 
 int add_field_types(PyObject *module);

@@ -44,7 +44,7 @@
 
 /* The names of methods, of keys, and of attributes that aren't in fields.h. */
 #define NAMES(X) \
-    X(_begin) X(_check_all_reduce) X(_check_loss) X(_end) X(_get_sequence_number_for_group) X(_index_sampler) \
+    X(__get__) X(_begin) X(_check_all_reduce) X(_check_loss) X(_end) X(_get_sequence_number_for_group) X(_index_sampler) \
     X(_is_aside) X(_read_rates) X(_register_hook_dict) X(_see_exchange) X(_tasks_outstanding) X(accumulate_grad) \
     X(add_size) X(asyncOp) X(count_gradients) X(dtype) X(end_backward) X(fail) X(follow_stream) X(grad_fn) \
     X(is_capturing) X(is_cpu) X(is_training_flow) X(lr) X(mark) X(move) X(nbytes) X(ndim) X(param_groups) X(publish) \
@@ -57,7 +57,7 @@ extern struct Objects { OBJECTS(AS_OBJECT) } objects;
 extern struct Names { NAMES(AS_OBJECT) } names;
 extern struct Constants { CONSTANTS(AS_INTEGER) } constants;
 
-extern PyMethodDef collective_functions[], routine_functions[];
+extern PyMethodDef routine_functions[];
 
 /* Raise TypeError, unless an exception is already set. */
 __attribute__((cold)) void refuse(const char *what);

@@ -55,6 +55,5 @@ PyMODINIT_FUNC PyInit__native(void)
 {
     OWNED module = PyModule_Create(&definition);
     if (module == NULL || add_field_types(module) < 0) return NULL;
-    if (PyModule_AddFunctions(module, collective_functions) < 0) return NULL;
     return PyModule_AddFunctions(module, routine_functions) < 0 ? NULL : Py_NewRef(module);
 }
