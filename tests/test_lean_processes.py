@@ -19,7 +19,7 @@ from rankwatch.schema.hub_files import HUB_ADDRESSES, HUB_PLAN, HubAddresses, Hu
 from rankwatch.schema.settings import Address, Settings
 
 UNNEEDED = {"_ssl", "_bz2", "_lzma", "difflib", "prometheus_client", "rich", "torch", "rankwatch.probe"}
-MAX_FROZEN_DATACLASSES = 24  # Those that are made often, or need more than `Record` offers, and room for a few more.
+MAX_FROZEN_DATACLASSES = 20  # Those that are made often, or need more than `Record` offers, and room for a few more.
 # Runs a module as `-m` does. Meanwhile a thread evaluates each line of the input, and prints its value.
 QUESTIONED = """
 import json, runpy, sys, threading
@@ -144,6 +144,7 @@ def test_init_imports_only_what_a_rank_needs(after_init):
     parts = {tuple(name.split(".")[1:3]) for name in modules if name.startswith("rankwatch.")}
     assert {part[0] for part in parts} == {"api", "base", "planning", "probe", "profiling", "schema"}
     assert {part[-1] for part in parts if part[0] == "planning"} == {"planning", "api", "errors"}
+    assert {part[-1] for part in parts if part[0] == "profiling"} == {"profiling", "capture_files"}
     assert not parts & {("schema", name) for name in ("history", "logs", "overview", "report", "requests", "status")}
 
 
@@ -151,6 +152,19 @@ def test_init_defines_few_frozen_dataclasses(after_init):
     """Each takes half a millisecond to define. A subclass of `Record` takes a fraction of that."""
     _, frozen = after_init
     assert len(frozen) <= MAX_FROZEN_DATACLASSES, frozen
+
+
+def test_the_profilers_code_is_hidden_from_dynamo_once_it_is_imported():
+    code = """
+import rankwatch
+from rankwatch.probe import dynamo
+rankwatch.init()
+hidden = set()
+dynamo.run_uncompiled = lambda code, **_: hidden.add(code)
+from rankwatch.profiling.window import Ranges, Window
+assert {Ranges.enter.__code__, Window.end_step.__code__} <= hidden
+"""
+    subprocess.run([sys.executable, "-c", code], env=os.environ | {"PYTHONPATH": python_path()}, check=True)
 
 
 @pytest.mark.parametrize("is_enabled", [True, False])

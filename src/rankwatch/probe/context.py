@@ -14,7 +14,7 @@ import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -34,10 +34,12 @@ from rankwatch.probe.timing.device_clock import DeviceClock
 from rankwatch.probe.timing.inputs import Inputs
 from rankwatch.probe.timing.timeline import Timeline
 from rankwatch.probe.traffic import Traffic
-from rankwatch.profiling.ranges import Ranges
 from rankwatch.schema.rank import BlindSpot, RankInfo
 from rankwatch.schema.settings import Settings
 from rankwatch.schema.slot import ExitNotice, Launch, Live, SlotInfo
+
+if TYPE_CHECKING:
+    from rankwatch.profiling.ranges import Ranges
 
 MAX_DATA_LINES = 24  # Each holds a path, and the rank's description must fit in its slot.
 

@@ -41,7 +41,10 @@ class Probe:
             hook = context.new_hook(module.__name__.rpartition(".")[2])
             hook.guarded(module.install)(context, hook)
         routine_of(context).install()
-        context.new_hook("compile").guarded(hide_from_dynamo)()
+        compile_hook = context.new_hook("compile")
+        compile_hook.guarded(hide_from_dynamo)()
+        # The first profile imports this module, and with it the rest of the code that runs during a profile.
+        context.when_imported("rankwatch.profiling.window", compile_hook, lambda _module: hide_from_dynamo())
         os.register_at_fork(after_in_child=self._after_fork)
 
     def arm(self, settings: Settings, init_wait_seconds: float = 0.0) -> None:

@@ -1,5 +1,7 @@
 """Saves a rank's profiles in the node's folder, from where the agent sends them to the hub."""
 
+from __future__ import annotations
+
 import base64
 import json
 import os
@@ -9,12 +11,14 @@ import tempfile
 from collections import deque
 from contextlib import closing, suppress
 from dataclasses import asdict
+from typing import TYPE_CHECKING
 
 from rankwatch.base.helpers import helper_environment, module_command
 from rankwatch.base.node_folder import NodeFolder
-from rankwatch.profiling.recording import Recording
-from rankwatch.profiling.saved_trace import SavedTrace
 from rankwatch.schema.profile import CAPTURE_SUFFIX, Capture
+
+if TYPE_CHECKING:
+    from rankwatch.profiling.recording import Recording
 
 MAX_WAITING_CAPTURES = 3  # The folder is in memory, so captures must not pile up while the hub is out of reach.
 MAX_EVENTS_IN_THE_RANK = 5000  # Their table takes about as long to build as a process takes to start.
@@ -33,6 +37,8 @@ class CaptureFiles:
         A large recording is handed to another process, so that training goes on while its capture is built. A thread
         would not do, since it would hold the GIL.
         """
+        from rankwatch.profiling.saved_trace import SavedTrace  # Loaded with the first window, and not by `init()`.
+
         self.wait()
         name = f"{step:012}-{profile.order.id}-{os.getpid()}{CAPTURE_SUFFIX}"
         self._names.append(name)

@@ -3,11 +3,14 @@
 Between windows nothing here runs on the training thread: the timeline only compares its step with `wake_at`.
 """
 
+from __future__ import annotations
+
 import json
 import os
 from collections.abc import Callable
 from threading import Thread, get_ident
 from time import monotonic
+from typing import TYPE_CHECKING
 
 import torch
 from torch.autograd import profiler as torch_profiler
@@ -18,8 +21,6 @@ from rankwatch.probe.context import HookContext
 from rankwatch.probe.guard import Hook
 from rankwatch.probe.timing.timeline import NEVER, Resume
 from rankwatch.profiling.capture_files import CaptureFiles
-from rankwatch.profiling.recording import Recording
-from rankwatch.profiling.window import Window
 from rankwatch.schema.phases import OPERATIONS
 from rankwatch.schema.profile import (
     DEFAULT_STEPS,
@@ -33,6 +34,10 @@ from rankwatch.schema.profile import (
     spread_ranks,
 )
 from rankwatch.schema.slot import Live
+
+if TYPE_CHECKING:
+    from rankwatch.profiling.recording import Recording
+    from rankwatch.profiling.window import Window
 
 MAX_RANGES = 25_000  # With their operators, about a million events, which take ten seconds to save.
 MAX_BUSY_SECONDS = 120.0  # Starting the profiler or reading its events may take this long before it counts as a hang.
@@ -179,6 +184,8 @@ class _Profiler:
         return None
 
     def _open(self, order: ProfileOrder) -> None:
+        from rankwatch.profiling.window import Window  # Most jobs take no profile, and start sooner without it.
+
         self._wait_for_stopper()
         if self._script_profiles or torch.autograd._profiler_enabled():
             self._save(Capture(order=order, rank=self._context.info.rank, notes=("the script's own profiler is on",)))
