@@ -8,10 +8,12 @@ import argparse
 import os
 import sys
 import time
+from contextlib import suppress
 from importlib.util import find_spec
-from statistics import median
+from statistics import fmean, median
 
 import psutil
+import start_up
 from turns import Trainer, added, compare, launching, take_turns
 
 # Each row's title, the share of the step that it must reach, and the share to aim for.
@@ -34,7 +36,6 @@ TOOLS = ("plain", *MONITORS)
 BURST_SECONDS = 0.05  # The machine's speed changes little in this time.
 SLOW_STEP_SECONDS = 0.1
 SETTLING_SECONDS = 20  # Both monitors are still starting until then.
-LATE_START_SECONDS = 1.5  # So that what a monitor starts after the first step isn't charged to the next tool.
 
 
 def thread_row(name, options):
@@ -61,42 +62,62 @@ def cpu_seconds(trainer):
     return total
 
 
-def monitors_shares(trainers, seconds):
-    """The share of a core that each job's monitor takes, while all the jobs make slow steps side by side."""
+def resident_bytes(trainer):
+    total = 0
+    for process in monitors_of(trainer):
+        with suppress(psutil.NoSuchProcess):  # A run of py-spy may end at any time.
+            total += process.memory_info().rss
+    return total
+
+
+def monitors_costs(trainers, seconds):
+    """Each monitor's share of a core and its mean memory, while all the jobs make slow steps side by side."""
     before, started = [cpu_seconds(trainer) for trainer in trainers], time.monotonic()
     for trainer in trainers:
         trainer.order(round(seconds / SLOW_STEP_SECONDS), SLOW_STEP_SECONDS)
+    readings = []
+    while time.monotonic() < started + seconds:
+        readings.append([resident_bytes(trainer) for trainer in trainers])
+        time.sleep(1)
     for trainer in trainers:
         trainer.answer()
     seconds = time.monotonic() - started
-    return [(cpu_seconds(trainer) - then) / seconds for trainer, then in zip(trainers, before, strict=True)]
+    shares = [(cpu_seconds(trainer) - then) / seconds for trainer, then in zip(trainers, before, strict=True)]
+    return {"cpu": shares, "memory": list(map(fmean, zip(*readings, strict=True)))}
 
 
-def peer_launch(number, rows, options):
-    """One launch of each tool's job. Returns rankwatch's figure and TraceML's, by row."""
-    trainers, starts, figures = {}, {}, {}
+def slow_launch(options):
     with launching() as jobs:
-        for tool in (TOOLS * 2)[number % len(TOOLS) :][: len(TOOLS)]:
-            trainer = trainers[tool] = Trainer(jobs, tool, "ddp", 1)
+        trainers = [Trainer(jobs, tool, "ddp", 1) for tool in MONITORS]
+        for trainer in trainers:
             trainer.run(1)
-            starts[tool] = time.monotonic() - trainer.launched_at
-            time.sleep(LATE_START_SECONDS)
-        figures["start"] = [starts[tool] - starts["plain"] for tool in MONITORS]
-        monitored = [trainers[tool] for tool in MONITORS]
-        # Slow steps come first. After short ones they would be a slowdown, whose line rankwatch would look for.
-        if "cpu" in rows and not number:
-            monitors_shares(monitored, SETTLING_SECONDS)
-            figures["cpu"] = monitors_shares(monitored, options.cpu_seconds)
-        plain, *others = take_turns([trainers[tool] for tool in TOOLS], options.seconds, BURST_SECONDS)
-        figures["step"] = [added(plain, bursts, "wall")[1] for bursts in others]
-        figures["memory"] = [sum(each.memory_info().rss for each in monitors_of(trainer)) for trainer in monitored]
-        trainers["rankwatch"].finish_watched()
+        monitors_costs(trainers, SETTLING_SECONDS)
+        figures = monitors_costs(trainers, options.cpu_seconds)
+        trainers[0].finish_watched()
     return figures
 
 
-def peer_row(name, launches):
+def quick_launch(options):
+    """The time that each monitor adds to a small step."""
+    with launching() as jobs:
+        trainers = [Trainer(jobs, tool, "ddp", 1) for tool in TOOLS]
+        plain, *others = take_turns(trainers, options.seconds, BURST_SECONDS)
+        trainers[TOOLS.index("rankwatch")].finish_watched()
+    return [added(plain, bursts, "wall")[1] for bursts in others]
+
+
+def peer_figures(rows, options):
+    """Yields the name of each row, with rankwatch's figure and TraceML's."""
+    if "step" in rows:
+        yield "step", map(median, zip(*(quick_launch(options) for _ in range(options.launches)), strict=True))
+    if "cpu" in rows or "memory" in rows:
+        yield from ((row, figures) for row, figures in slow_launch(options).items() if row in rows)
+    if "start" in rows:
+        yield "start", start_up.added_seconds()
+
+
+def peer_row(name, own, peers):
     title, limit, scale, unit = PEER_ROWS[name]
-    own, peers = map(median, zip(*(launch[name] for launch in launches if name in launch), strict=True))
     figures = f"{own * scale:9.3g} {unit:<2} {peers * scale:7.3g} {unit:<2} {own / peers:7.2f} {limit:11.2f}"
     return show(own <= limit * peers, title, figures)
 
@@ -110,8 +131,8 @@ def main():
     known = [*THREAD_ROWS, *PEER_ROWS]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=known, default=known, help="the rows to measure (default: all)")
-    parser.add_argument("--launches", type=int, default=3, help="each figure is the median of this many (default: 3)")
-    parser.add_argument("--seconds", type=float, default=3, help="how long a launch's jobs take turns (default: 3)")
+    parser.add_argument("--launches", type=int, default=5, help="each figure is the median of this many (default: 5)")
+    parser.add_argument("--seconds", type=float, default=6, help="how long a launch's jobs take turns (default: 6)")
     parser.add_argument("--cpu-seconds", type=float, default=30, help="how long the row cpu is measured (default: 30)")
     options = parser.parse_args()
     if min(options.launches, options.seconds, options.cpu_seconds) < 1:
@@ -128,9 +149,7 @@ def main():
         met += [thread_row(row, options) for row in thread_rows]
     if peer_rows:
         print(f"{'Beside TraceML':<53}   rankwatch    TraceML   Ratio  Must reach", flush=True)
-        count = 1 if peer_rows == ["cpu"] else options.launches
-        launches = [peer_launch(number, peer_rows, options) for number in range(count)]
-        met += [peer_row(row, launches) for row in peer_rows]
+        met += [peer_row(row, *figures) for row, figures in peer_figures(peer_rows, options)]
     return 0 if all(met) else 1
 
 

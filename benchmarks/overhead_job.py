@@ -24,8 +24,7 @@ def settle_threads():
     """
     cores = sorted(os.sched_getaffinity(0))
     for thread in Path("/proc/self/task").iterdir():
-        if "p" in os.environ.get("MODE", "p"):
-            os.sched_setaffinity(int(thread.name), {cores[rank % len(cores)]})
+        os.sched_setaffinity(int(thread.name), {cores[rank % len(cores)]})
         if (thread / "comm").read_text().strip() == "gloo_tcp_loop":
             os.sched_setscheduler(int(thread.name), os.SCHED_IDLE, os.sched_param(0))
 

@@ -79,7 +79,7 @@ class Trainer:
 
 
 def take_turns(trainers, seconds, burst_seconds):
-    """Each trainer's bursts over about this many seconds. Every other round goes in reverse order."""
+    """Each trainer's bursts over about this many seconds. The order is fixed, so that none runs twice in a row."""
 
     def run_all(steps):
         for trainer in trainers:
@@ -92,13 +92,10 @@ def take_turns(trainers, seconds, burst_seconds):
     run_all(math.ceil(WARM_UP_SECONDS / step_seconds))
     step_seconds = min(trainer.run(1).wall for trainer in trainers * 3)
     steps = math.ceil(burst_seconds / step_seconds)
-    bursts, order, end = {trainer: [] for trainer in trainers}, list(trainers), time.monotonic() + seconds
-    while True:
-        for trainer in order:
-            bursts[trainer].append(trainer.run(steps))
-        order.reverse()
-        if time.monotonic() >= end:
-            return list(bursts.values())
+    rounds, end = [], time.monotonic() + seconds
+    while time.monotonic() < end:
+        rounds.append([trainer.run(steps) for trainer in trainers])
+    return list(zip(*rounds, strict=True))
 
 
 def added(plain, watched, clock):

@@ -1,7 +1,7 @@
 """Stand-ins for torch's native callables, for where a plain Python wrapper would change what torch does."""
 
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from types import MethodType
 from typing import Any
 
@@ -57,6 +57,6 @@ class NativeOnly:
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         if instance is None:
             return self._original
-        if is_dynamo_compiling() or hasattr(instance, "__dict__"):
-            return MethodType(self._original, instance)
-        return MethodType(self._wrapper, instance)
+        if is_dynamo_compiling():  # Dynamo can't trace `MethodType`, and would leave the whole caller uncompiled.
+            return partial(self._original, instance)
+        return MethodType(self._original if hasattr(instance, "__dict__") else self._wrapper, instance)

@@ -36,13 +36,23 @@ def install(context: HookContext, hook: Hook) -> None:
         if wrapper.require_backward_grad_sync and torch.is_grad_enabled():
             context.traffic.expect_gradients(wrapper)
 
-    def before_fsdp2(args: tuple[Any, ...], _kwargs: object) -> None:
-        state, _module, inputs, keywords = args
-        if state._state_ctx.iter_forward_root is None:
-            group = _first_parameter_group(state)
-            mesh = group.mesh_info.mesh if group else None
-            syncs = bool(group and group.reduce_grads and group.all_reduce_grads)
-            begin_forward(mesh.size() if mesh else 0, mesh, inputs or keywords, syncs)
+    @hook.guarded
+    def before_fsdp2(state: Any, _module: object, inputs: object, keywords: object) -> None:
+        group = _first_parameter_group(state)
+        mesh = group.mesh_info.mesh if group else None
+        syncs = bool(group and group.reduce_grads and group.all_reduce_grads)
+        begin_forward(mesh.size() if mesh else 0, mesh, inputs or keywords, syncs)
+
+    def wrap_fsdp2(module: Any) -> None:
+        """Every sharded layer calls this method, and only the first call of a pass matters. So it is no bracket."""
+        original = module.FSDPState._root_pre_forward
+
+        def root_pre_forward(state: Any, *args: Any, **kwargs: Any) -> Any:
+            if getattr(getattr(state, "_state_ctx", None), "iter_forward_root", None) is None:
+                before_fsdp2(state, *args)
+            return original(state, *args, **kwargs)
+
+        hook.replace(module.FSDPState, "_root_pre_forward", root_pre_forward)
 
     def before_fsdp1(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         wrapper = args[0]
@@ -81,7 +91,7 @@ def install(context: HookContext, hook: Hook) -> None:
     ):
         later(f"algorithms.model_averaging.{module}", owner, "average_parameters", before_averaging)
     later("algorithms.join", "Join", "__enter__", before_join)
-    later("fsdp._fully_shard._fsdp_state", "FSDPState", "_root_pre_forward", before_fsdp2)
+    context.when_imported("torch.distributed.fsdp._fully_shard._fsdp_state", hook, wrap_fsdp2)
     later("fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel", "forward", before_fsdp1)
     later("pipelining.stage", "_PipelineStageBase", "forward_one_chunk", before_stage)
 
