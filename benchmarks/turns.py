@@ -17,9 +17,10 @@ from support.jobs import Jobs, free_port
 
 SCRIPT = Path(__file__).with_name("overhead_job.py")
 FIRST_STEPS = 6  # DDP has rebuilt its buckets by then, and the compiler has finished.
-# Early in a run the probe hashes batches and reads most losses, and the monitors' processes are starting. That is no
-# part of a long run's cost.
-WARM_UP_SECONDS = 2.0
+# Early in a run the probe hashes 512 batches, and the monitors' processes are starting. That is no part of a long
+# run's cost. So the jobs first take this many steps, and for at least this long, but for no longer than the maximum.
+WARM_UP_STEPS, MIN_WARM_UP_SECONDS, MAX_WARM_UP_SECONDS = 540, 2.0, 40.0
+TURNS_IN_SAMPLE = 8  # Bursts are averaged in runs of this many, so that work that follows only some steps counts.
 POLL_SECONDS = 0.5
 
 
@@ -79,7 +80,7 @@ class Trainer:
 
 
 def take_turns(trainers, seconds, burst_seconds):
-    """Each trainer's bursts over about this many seconds. The order is fixed, so that none runs twice in a row."""
+    """Each trainer's samples over about this many seconds. The order is fixed, so that none runs twice in a row."""
 
     def run_all(steps):
         for trainer in trainers:
@@ -89,17 +90,19 @@ def take_turns(trainers, seconds, burst_seconds):
 
     run_all(FIRST_STEPS)
     step_seconds = min(trainer.run(1).wall for trainer in trainers * 3)
-    run_all(math.ceil(WARM_UP_SECONDS / step_seconds))
+    steps = min(max(WARM_UP_STEPS, MIN_WARM_UP_SECONDS / step_seconds), MAX_WARM_UP_SECONDS / step_seconds)
+    run_all(math.ceil(steps))
     step_seconds = min(trainer.run(1).wall for trainer in trainers * 3)
     steps = math.ceil(burst_seconds / step_seconds)
-    rounds, end = [], time.monotonic() + seconds
+    samples, end = [], time.monotonic() + seconds
     while time.monotonic() < end:
-        rounds.append([trainer.run(steps) for trainer in trainers])
-    return list(zip(*rounds, strict=True))
+        turns = [[trainer.run(steps) for trainer in trainers] for _ in range(TURNS_IN_SAMPLE)]
+        samples.append([Step(*map(fmean, zip(*bursts, strict=True))) for bursts in zip(*turns, strict=True)])
+    return list(zip(*samples, strict=True))
 
 
 def added(plain, watched, clock):
-    """The unwatched step, and the median difference between neighbouring bursts. `clock` is a field of `Step`."""
+    """The unwatched step, and the median difference between samples of the same turns. `clock` is a field of `Step`."""
     pairs = [(getattr(one, clock), getattr(other, clock)) for one, other in zip(plain, watched, strict=True)]
     return median(one for one, _ in pairs), median(other - one for one, other in pairs)
 

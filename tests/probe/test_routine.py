@@ -176,13 +176,13 @@ def test_a_repeated_batch_is_followed_up_at_once_though_the_gpu_shows_it_in_a_ro
     assert symptom.found_step - symptom.since_step < reuse.MIN_STEPS + 16
 
 
-def test_steps_of_ordinary_length_always_go_through_the_hooks(watch):
+def test_long_steps_always_go_through_the_hooks(watch):
     script = Script(watch(), ddp=False)
     for _ in range(SETTLED_STEPS):
         script.step()
     assert any(script.routine)
     for _ in range(40):
-        script.watched.time.sleep(0.1)
+        script.watched.time.sleep(0.3)
         script.step()
     assert not any(script.routine[-30:])
 

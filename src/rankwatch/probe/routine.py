@@ -28,13 +28,15 @@ from rankwatch.probe.guard import RAISED, without_brackets
 from rankwatch.probe.timing.batch_size import Size, batch_size, deciding_tensor
 from rankwatch.probe.timing.buckets import FORWARD, WORK
 from rankwatch.probe.timing.learning_rates import LearningRates
-from rankwatch.probe.timing.strides import SHORT_STEP_SECONDS, next_multiple, stride_for
+from rankwatch.probe.timing.strides import next_multiple, stride_for
 from rankwatch.probe.timing.updates import Updates
 from rankwatch.probe.traffic import SETTLING_PASSES
 from rankwatch.schema.phases import OPERATIONS
 
-# A step goes through the hooks anyway, for the chores that follow it, at intervals of one to two of these.
-FULL_STEP_SECONDS = 0.25
+MAX_STEP_SECONDS = 0.25  # The hooks take about a millisecond when they are cold, which is under 0.5% of a longer step.
+# Some steps go through the hooks anyway, for the chores that follow them. They are one to two times this many steps
+# apart, with that time kept between these limits. The upper one is half of `work.COUNT_SECONDS`.
+FULL_STEPS, MIN_FULL_SECONDS, MAX_FULL_SECONDS = 16, 0.25, 0.75
 REDUCTION = OPERATIONS.index("gradient reduction")
 _NO_LENGTH = -1
 
@@ -56,23 +58,20 @@ class Routine(native.RoutineFields):
     def consider(self, optimizer: Any, updates: Updates, rates: LearningRates) -> None:
         """After the hooks have seen the main optimizer end a step: make the next steps routine, if they may be."""
         context = self._context
-        timeline, checks = context.timeline, context.checks
+        timeline = context.timeline
         clock, batches, step = timeline.clock, timeline.batches, timeline.steps
         (last, at), self._last_full = self._last_full, (step, clock.at)
-        step_seconds = (clock.at - at) / (step - last) if 0 < last < step else SHORT_STEP_SECONDS
-        if step_seconds >= SHORT_STEP_SECONDS or not (self._hook.on and updates.is_single and timeline.can_repeat()):
+        step_seconds = (clock.at - at) / (step - last) if 0 < last < step else MAX_STEP_SECONDS
+        if step_seconds >= MAX_STEP_SECONDS or self._native is None or not (self._hook.on and updates.is_single):
             return
-        data = checks.data
-        if data.wanted or data.holding or data.epoch_source == batches.last_claimed or checks.losses.first_step:
+        if not timeline.can_repeat() or context.traffic.expected:  # The latter is a forward pass with no backward pass.
             return
-        if self._native is None or context.info.broken_hooks or context.profile_ranges is not None:
+        seconds = min(max(FULL_STEPS * step_seconds, MIN_FULL_SECONDS), MAX_FULL_SECONDS)
+        due = (next_step() for next_step in context.full_steps)
+        self._full_step = min(next_multiple(step, stride_for(seconds, step_seconds)), timeline.wake_at, *due)
+        self._deadline = clock.at + 2 * seconds
+        if not self._plan():
             return
-        if context.traffic.expected:  # A forward pass has had no backward pass.
-            return
-        due = [timeline.check_at, timeline.figures_at, timeline.review_at, timeline.wake_at]
-        due += [next_step() for next_step in context.full_steps]
-        self._full_step = min(next_multiple(step, stride_for(FULL_STEP_SECONDS, step_seconds)), *due)
-        self._deadline = clock.at + 2 * FULL_STEP_SECONDS
         self._source, self._batch_length = batches.last_claimed, _NO_LENGTH
         self._optimizer, self._rates, self._waits = ref(optimizer), rates, context.info.world_size > 1
         self._first_group, self._group_count, self._first_rate = rates.layout() or (0, _NO_LENGTH, 0)
@@ -81,7 +80,23 @@ class Routine(native.RoutineFields):
             self._model, self._group, self._has_replicas = gradients.model, gradients.group, gradients.ranks > 1
             self._gradient_bytes, self._gradient_bus_bytes = gradients.size, gradients.bus_bytes
             self._gradient_measurement = gradients.measurement
-        timeline.is_routine = step + 1 < self._full_step
+        timeline.is_routine = True
+
+    def _plan(self) -> bool:
+        """Between steps: note the next one that other work follows, and return whether the very next may be routine."""
+        context = self._context
+        timeline, data = context.timeline, context.checks.data
+        self._due_step = min(self._full_step - 1, timeline.check_at, timeline.figures_at, timeline.review_at)
+        if timeline.steps + 1 >= self._full_step or timeline.clock.at >= self._deadline:
+            return False
+        if data.wanted or data.holding or data.epoch_source == timeline.batches.last_claimed:
+            return False
+        return not (context.checks.losses.first_step or context.info.broken_hooks) and context.profile_ranges is None
+
+    def _follow_step(self) -> None:
+        timeline = self._context.timeline
+        timeline.follow_step()
+        timeline.is_routine &= self._plan()
 
     def around_optimizer(self, before: Function, after: Function) -> tuple[Function, Function]:
         """The step hooks to give torch, in place of these."""
@@ -185,11 +200,13 @@ class Routine(native.RoutineFields):
         self._rates.read(groups, True)
         self._first_group, self._group_count, self._first_rate = self._rates.layout() or (0, _NO_LENGTH, 0)
 
-    def _check_loss(self, loss: torch.Tensor) -> None:
-        """Show the checks a loss that is on a GPU or isn't finite. They may then need to see whole steps."""
-        checks = self._context.checks
+    def _see_loss(self, loss: torch.Tensor) -> None:
+        """Pass on a loss that is charted, is on a GPU or isn't finite. The checks may then need to see whole steps."""
+        timeline, checks = self._context.timeline, self._context.checks
         checks.see_backward(loss)
-        self._context.timeline.is_routine &= not (checks.losses.first_step or checks.data.wanted)
+        if timeline.steps + 1 >= timeline.figures_at:
+            timeline.on_loss(loss)
+        timeline.is_routine &= not (checks.losses.first_step or checks.data.wanted)
 
 
 @lru_cache(maxsize=1)  # A process has one context.

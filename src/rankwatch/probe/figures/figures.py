@@ -16,11 +16,11 @@ from rankwatch.probe.context import HookContext
 from rankwatch.probe.figures.step_loss import Factors, Pass, calling_site, loss_of
 from rankwatch.probe.figures.writer import FigureWriter
 from rankwatch.probe.timing.buckets import DATA, OPTIMIZER
-from rankwatch.probe.timing.strides import SHORT_STEP_SECONDS, next_multiple, stride_for
+from rankwatch.probe.timing.strides import next_multiple, stride_for
 from rankwatch.schema.figures import BUILT_IN, GRADIENT_NORM, LOSS, MAX_NAME_BYTES, MAX_VALUES
 
-# Steps under `SHORT_STEP_SECONDS` are read only this often, since a reading takes some hundred microseconds.
-SHORT_STEPS_APART_SECONDS = 0.25
+# Short steps are read only this often, since a reading takes some hundred microseconds.
+SHORT_STEP_SECONDS, SHORT_STEPS_APART_SECONDS = 0.02, 0.25
 RANK_STEPS_PER_SECOND = 4096  # A larger job reads fewer steps, so that the hub's work stays the same.
 STEPS_PER_STRIDE = 16  # The stride is at most the steps so far over this, so that a short run has a whole curve.
 MAX_PASSES = 1024  # A script with more passes in a step has no steps that the probe can see.

@@ -17,7 +17,7 @@ static PyMemberDef Clock_fields[] = {
 static PyMemberDef Timeline_fields[] = {
     F(Timeline, is_routine) F(Timeline, passed_backward) F(Timeline, expects_gradients) F(Timeline, steps)
     F(Timeline, passes) F(Timeline, passes_at_update) F(Timeline, thread) F(Timeline, clock) F(Timeline, batches)
-    F(Timeline, rates) F(Timeline, stated) F(Timeline, last_size) {0}};
+    F(Timeline, rates) F(Timeline, stated) F(Timeline, last_size) F(Timeline, figures_at) {0}};
 static PyMemberDef Batches_fields[] = {
     F(Batches, will_sync) F(Batches, steps) F(Batches, backward_passes) F(Batches, last_passes)
     F(Batches, synced_passes) F(Batches, usual_passes) F(Batches, preparing_seconds) F(Batches, source)
@@ -34,7 +34,7 @@ static PyMemberDef Method_fields[] = {
 static PyMemberDef Routine_fields[] = {
     F(Routine, _in_backward) F(Routine, _is_stepping) F(Routine, _waits) F(Routine, _has_replicas) F(Routine, _source)
     F(Routine, _batch_length) F(Routine, _first_group) F(Routine, _group_count) F(Routine, _first_rate)
-    F(Routine, _gradient_measurement) F(Routine, _full_step) F(Routine, _deadline) F(Routine, _gradient_bytes)
+    F(Routine, _gradient_measurement) F(Routine, _due_step) F(Routine, _deadline) F(Routine, _gradient_bytes)
     F(Routine, _gradient_bus_bytes) F(Routine, _context) F(Routine, _hook) F(Routine, _batch_shape)
     F(Routine, _batch_dtype) F(Routine, _batch_size) F(Routine, _model) F(Routine, _group) F(Routine, _optimizer)
     F(Routine, _carrier) {0}};

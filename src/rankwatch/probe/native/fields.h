@@ -36,7 +36,7 @@ typedef struct { /* timing.clock.Clock */
 typedef struct { /* timing.timeline.Timeline */
     PyObject_HEAD
     bool is_routine, passed_backward, expects_gradients;
-    Int steps, passes, passes_at_update;
+    Int steps, passes, passes_at_update, figures_at;
     unsigned long thread;
     PyObject *clock, *batches, *rates, *stated, *last_size;
 } Timeline;
@@ -80,7 +80,7 @@ typedef struct { /* routine.Routine */
     PyObject_HEAD
     bool _in_backward, _is_stepping, _waits, _has_replicas;
     Int _source, _batch_length, _first_group, _group_count, _first_rate, _gradient_measurement;
-    double _full_step, _deadline, _gradient_bytes, _gradient_bus_bytes;
+    double _due_step, _deadline, _gradient_bytes, _gradient_bus_bytes;
     PyObject *_context, *_hook, *_batch_shape, *_batch_dtype, *_batch_size, *_model, *_group, *_optimizer, *_carrier;
 } Routine;
 

@@ -185,7 +185,8 @@ static bool begin_backward(Step *step, PyObject *const *args)
     switch_to(step, constants.BACKWARD, constants.BACKWARD);
     claim_batch(step);
     step->timeline->passed_backward = true;
-    if (!is_finite(step, loss)) discard(CALL_METHOD(_check_loss, step->routine, loss));
+    bool is_charted = step->timeline->steps + 1 >= step->timeline->figures_at;
+    if (is_charted || !is_finite(step, loss)) discard(CALL_METHOD(_see_loss, step->routine, loss));
     OWNED node = step->routine->_waits ? attribute(loss, names.grad_fn) : NULL;
     if (node != NULL && node != Py_None) discard(CALL_METHOD(_register_hook_dict, node, step->routine->_carrier));
     step->routine->_in_backward = !PyErr_Occurred();
@@ -296,8 +297,8 @@ static bool end_update(Step *step, PyObject *const *args)
     timeline->passed_backward = false;
     timeline->steps++;
     publish(step);
-    if ((double)timeline->steps + 1 >= routine->_full_step || step->clock->at >= routine->_deadline)
-        timeline->is_routine = false;
+    if ((double)timeline->steps >= routine->_due_step || step->clock->at >= routine->_deadline)
+        discard(CALL_METHOD(_follow_step, routine));
     return true;
 }
 

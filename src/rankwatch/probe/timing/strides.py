@@ -4,7 +4,6 @@ Ranks can't agree on those steps without a collective. So each takes the multipl
 All ranks then share the multiples of the largest, and so do different kinds of work in one rank.
 """
 
-SHORT_STEP_SECONDS = 0.02  # Beside a longer step the hooks cost little, so all of them run in each one.
 _MAX_STRIDE = 1 << 20
 
 

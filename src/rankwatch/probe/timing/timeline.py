@@ -277,6 +277,10 @@ class Timeline(native.TimelineFields):
         if clock.at >= self._chores_at:
             self._chores_at = clock.at + CHORES_EVERY_SECONDS
             self._chores()
+        self.follow_step()
+
+    def follow_step(self) -> None:
+        """Do the work that follows only some steps, if it is due."""
         if self.steps >= self.figures_at:
             self.on_figures()
         if self.steps >= self.check_at:
