@@ -15,7 +15,16 @@ EXTENSION = Path("rankwatch/probe/native", "_native" + sysconfig.get_config_var(
 
 def compile_extension(target: Path) -> None:
     compiler = shlex.split(os.environ.get("CC") or "cc")
-    options = ["-O2", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden", "-I", sysconfig.get_path("include")]
+    options = [
+        "-O2",
+        "-DNDEBUG",
+        "-shared",
+        "-fPIC",
+        "-fno-plt",
+        "-fvisibility=hidden",
+        "-I",
+        sysconfig.get_path("include"),
+    ]
     sources = sorted((SOURCE / EXTENSION).parent.glob("*.c"))
     subprocess.run([*compiler, *options, *sources, "-o", target], check=True)
 

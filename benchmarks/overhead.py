@@ -35,7 +35,7 @@ MONITORS = ("rankwatch", "traceml")
 TOOLS = ("plain", *MONITORS)
 BURST_SECONDS = 0.05  # The machine's speed changes little in this time.
 SLOW_STEP_SECONDS = 0.1
-SETTLING_SECONDS = 20  # Both monitors are still starting until then.
+SETTLING_SECONDS = 120  # Until then rankwatch takes its first stack samples, and reports more often.
 
 
 def thread_row(name, options):
@@ -133,7 +133,9 @@ def main():
     parser.add_argument("--rows", nargs="+", choices=known, default=known, help="the rows to measure (default: all)")
     parser.add_argument("--launches", type=int, default=5, help="each figure is the median of this many (default: 5)")
     parser.add_argument("--seconds", type=float, default=6, help="how long a launch's jobs take turns (default: 6)")
-    parser.add_argument("--cpu-seconds", type=float, default=30, help="how long the row cpu is measured (default: 30)")
+    parser.add_argument(
+        "--cpu-seconds", type=float, default=480, help="how long the rows cpu and memory take (default: 480)"
+    )
     options = parser.parse_args()
     if min(options.launches, options.seconds, options.cpu_seconds) < 1:
         parser.error("--launches, --seconds and --cpu-seconds must be at least 1")

@@ -34,9 +34,9 @@ from rankwatch.probe.traffic import SETTLING_PASSES
 from rankwatch.schema.phases import OPERATIONS
 
 MAX_STEP_SECONDS = 0.25  # The hooks take about a millisecond when they are cold, which is under 0.5% of a longer step.
-# Some steps go through the hooks anyway, for the chores that follow them. They are one to two times this many steps
-# apart, with that time kept between these limits. The upper one is half of `work.COUNT_SECONDS`.
-FULL_STEPS, MIN_FULL_SECONDS, MAX_FULL_SECONDS = 16, 0.25, 0.75
+# A step goes through the hooks anyway, for the chores that follow it, at intervals of one to two of these. Most rounds
+# of checks are as far apart, and so fall on the same steps.
+FULL_STEP_SECONDS = 1.0
 REDUCTION = OPERATIONS.index("gradient reduction")
 _NO_LENGTH = -1
 
@@ -66,10 +66,9 @@ class Routine(native.RoutineFields):
             return
         if not timeline.can_repeat() or context.traffic.expected:  # The latter is a forward pass with no backward pass.
             return
-        seconds = min(max(FULL_STEPS * step_seconds, MIN_FULL_SECONDS), MAX_FULL_SECONDS)
-        due = (next_step() for next_step in context.full_steps)
-        self._full_step = min(next_multiple(step, stride_for(seconds, step_seconds)), timeline.wake_at, *due)
-        self._deadline = clock.at + 2 * seconds
+        stride = stride_for(FULL_STEP_SECONDS, step_seconds, most=step)
+        self._full_step = min(next_multiple(step, stride), *(next_step() for next_step in context.full_steps))
+        self._deadline = clock.at + 2 * FULL_STEP_SECONDS
         if not self._plan():
             return
         self._source, self._batch_length = batches.last_claimed, _NO_LENGTH
@@ -86,6 +85,7 @@ class Routine(native.RoutineFields):
         """Between steps: note the next one that other work follows, and return whether the very next may be routine."""
         context = self._context
         timeline, data = context.timeline, context.checks.data
+        self._full_step = min(self._full_step, timeline.wake_at)
         self._due_step = min(self._full_step - 1, timeline.check_at, timeline.figures_at, timeline.review_at)
         if timeline.steps + 1 >= self._full_step or timeline.clock.at >= self._deadline:
             return False
@@ -200,12 +200,10 @@ class Routine(native.RoutineFields):
         self._rates.read(groups, True)
         self._first_group, self._group_count, self._first_rate = self._rates.layout() or (0, _NO_LENGTH, 0)
 
-    def _see_loss(self, loss: torch.Tensor) -> None:
-        """Pass on a loss that is charted, is on a GPU or isn't finite. The checks may then need to see whole steps."""
+    def _check_loss(self, loss: torch.Tensor) -> None:
+        """Show the checks a loss that is on a GPU or isn't finite. They may then need to see whole steps."""
         timeline, checks = self._context.timeline, self._context.checks
         checks.see_backward(loss)
-        if timeline.steps + 1 >= timeline.figures_at:
-            timeline.on_loss(loss)
         timeline.is_routine &= not (checks.losses.first_step or checks.data.wanted)
 
 

@@ -10,7 +10,9 @@ from statistics import median_low
 from rankwatch.probe.timing.strides import next_multiple, stride_for
 
 STEP_SHARE = 0.0007  # The largest share of the time that rounds may take: a third of what all the checks may cost.
-MIN_SECONDS = 0.25  # The shortest time between rounds. The slot's ring of checks is sized for it.
+# The shortest time between rounds, but for the first few. A round also takes two steps off the short path of
+# `routine.py`, at a cost of about 0.7 ms that isn't measured. That is `STEP_SHARE` of this time.
+MIN_SECONDS = 1.0
 # The longest time between rounds that their cost can cause. A kernel launch spins while the device's queue is full,
 # which looks like a high cost though the job loses no time.
 MAX_SECONDS = 30.0

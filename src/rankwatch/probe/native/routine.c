@@ -185,8 +185,8 @@ static bool begin_backward(Step *step, PyObject *const *args)
     switch_to(step, constants.BACKWARD, constants.BACKWARD);
     claim_batch(step);
     step->timeline->passed_backward = true;
-    bool is_charted = step->timeline->steps + 1 >= step->timeline->figures_at;
-    if (is_charted || !is_finite(step, loss)) discard(CALL_METHOD(_see_loss, step->routine, loss));
+    if (!is_finite(step, loss)) discard(CALL_METHOD(_check_loss, step->routine, loss));
+    if (step->timeline->steps + 1 >= step->timeline->figures_at) discard(CALL_METHOD(on_loss, step->timeline, loss));
     OWNED node = step->routine->_waits ? attribute(loss, names.grad_fn) : NULL;
     if (node != NULL && node != Py_None) discard(CALL_METHOD(_register_hook_dict, node, step->routine->_carrier));
     step->routine->_in_backward = !PyErr_Occurred();
