@@ -57,6 +57,7 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(CC) -fsyntax-only -Wall -Wextra -Werror -I $$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))') src/rankwatch/probe/native/*.c
 
 # Runs them all, and fails at the end if any has missed a target.
 BENCHMARKS := overhead scale growth accuracy advice chaos profiler_cost page history logs leaks checks recompute

@@ -34,13 +34,17 @@ PEER_ROWS = {
 MONITORS = ("rankwatch", "traceml")
 TOOLS = ("plain", *MONITORS)
 BURST_SECONDS = 0.05  # The machine's speed changes little in this time.
+# The probe hashes a job's first 512 batches. The small DDP step is past them after the usual warm-up. The steps with
+# all-reduces or many tensors would take minutes to get there, so their figures include the hashing.
+WARM_UP_STEPS = {"fsdp2": 520}
 SLOW_STEP_SECONDS = 0.1
 SETTLING_SECONDS = 120  # Until then rankwatch takes its first stack samples, and reports more often.
 
 
 def thread_row(name, options):
     title, limit, aim = THREAD_ROWS[name]
-    launches = [compare(name, 2, "cpu", options.seconds, BURST_SECONDS) for _ in range(options.launches)]
+    arguments = name, 2, "cpu", options.seconds, BURST_SECONDS, "cpu", WARM_UP_STEPS.get(name, 0)
+    launches = [compare(*arguments) for _ in range(options.launches)]
     shares = [more / step for step, more in launches]
     step, more = map(median, zip(*launches, strict=True))
     figures = f"{step * 1e6:9,.0f} µs {more * 1e6:7,.0f} µs {median(shares):+7.1%} {limit:11.0%} {aim:4.0%}"
@@ -131,8 +135,8 @@ def main():
     known = [*THREAD_ROWS, *PEER_ROWS]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=known, default=known, help="the rows to measure (default: all)")
-    parser.add_argument("--launches", type=int, default=5, help="each figure is the median of this many (default: 5)")
-    parser.add_argument("--seconds", type=float, default=6, help="how long a launch's jobs take turns (default: 6)")
+    parser.add_argument("--launches", type=int, default=3, help="each figure is the median of this many (default: 3)")
+    parser.add_argument("--seconds", type=float, default=15, help="how long a launch is measured (default: 15)")
     parser.add_argument(
         "--cpu-seconds", type=float, default=480, help="how long the rows cpu and memory take (default: 480)"
     )

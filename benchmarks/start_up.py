@@ -50,7 +50,8 @@ class _Launch:
 
 
 def _send(number, pids):
-    for pid in pids:
+    """The oldest processes go on first and stop last, so that the rank runs for all the time that is counted."""
+    for pid in sorted(pids, reverse=number == signal.SIGSTOP):
         with suppress(ProcessLookupError):
             os.kill(pid, number)
 

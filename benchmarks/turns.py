@@ -17,9 +17,9 @@ from support.jobs import Jobs, free_port
 
 SCRIPT = Path(__file__).with_name("overhead_job.py")
 FIRST_STEPS = 6  # DDP has rebuilt its buckets by then, and the compiler has finished.
-# Early in a run the probe hashes 512 batches, and the monitors' processes are starting. That is no part of a long
-# run's cost. So the jobs first take this many steps, and for at least this long, but for no longer than the maximum.
-WARM_UP_STEPS, MIN_WARM_UP_SECONDS, MAX_WARM_UP_SECONDS = 540, 2.0, 40.0
+# For its first 20 seconds or so a watched job has its stacks sampled, which takes a core's time and is no part of a
+# long run's cost.
+WARM_UP_SECONDS = 25.0
 TURNS_IN_SAMPLE = 8  # Bursts are averaged in runs of this many, so that work that follows only some steps counts.
 POLL_SECONDS = 0.5
 
@@ -79,25 +79,25 @@ class Trainer:
         return pipe.read(select.PIPE_BUF).split()
 
 
-def take_turns(trainers, seconds, burst_seconds):
-    """Each trainer's samples over about this many seconds. The order is fixed, so that none runs twice in a row."""
+def take_turns(trainers, seconds, burst_seconds, warm_up_steps=0):
+    """Each trainer's samples over about this many seconds. The order is fixed, so that none runs twice in a row.
 
-    def run_all(steps):
-        for trainer in trainers:
-            trainer.order(steps)
-        for trainer in trainers:
-            trainer.answer()
+    They take turns during the warm-up too, or the change would look like a slowdown.
+    """
 
-    run_all(FIRST_STEPS)
-    step_seconds = min(trainer.run(1).wall for trainer in trainers * 3)
-    steps = min(max(WARM_UP_STEPS, MIN_WARM_UP_SECONDS / step_seconds), MAX_WARM_UP_SECONDS / step_seconds)
-    run_all(math.ceil(steps))
-    step_seconds = min(trainer.run(1).wall for trainer in trainers * 3)
-    steps = math.ceil(burst_seconds / step_seconds)
+    def sample():
+        turns = [[trainer.run(steps) for trainer in trainers] for _ in range(TURNS_IN_SAMPLE)]
+        return [Step(*map(fmean, zip(*bursts, strict=True))) for bursts in zip(*turns, strict=True)]
+
+    for trainer in trainers:
+        trainer.run(FIRST_STEPS)
+    steps = math.ceil(burst_seconds / min(trainer.run(1).wall for trainer in trainers * 3))
+    end = time.monotonic() + WARM_UP_SECONDS
+    while time.monotonic() < end or trainers[0].steps < warm_up_steps:
+        sample()
     samples, end = [], time.monotonic() + seconds
     while time.monotonic() < end:
-        turns = [[trainer.run(steps) for trainer in trainers] for _ in range(TURNS_IN_SAMPLE)]
-        samples.append([Step(*map(fmean, zip(*bursts, strict=True))) for bursts in zip(*turns, strict=True)])
+        samples.append(sample())
     return list(zip(*samples, strict=True))
 
 
@@ -114,10 +114,10 @@ def launching():
         yield jobs
 
 
-def compare(step, ranks, clock, seconds, burst_seconds, device="cpu"):
+def compare(step, ranks, clock, seconds, burst_seconds, device="cpu", warm_up_steps=0):
     """Launch a step unwatched and under rankwatch, and return what `added` does."""
     with launching() as jobs:
         plain, watched = (Trainer(jobs, tool, step, ranks, device) for tool in ("plain", "rankwatch"))
-        bursts = take_turns([plain, watched], seconds, burst_seconds)
+        bursts = take_turns([plain, watched], seconds, burst_seconds, warm_up_steps)
         watched.finish_watched()
     return added(*bursts, clock)

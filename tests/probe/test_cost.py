@@ -55,8 +55,8 @@ def test_a_short_step_makes_few_calls(world, watch):
     for _ in range(512):
         step()
     calls = [calls_in(step) for _ in range(128)]
-    assert median(calls) <= 44
-    assert fmean(calls) <= 64
+    assert median(calls) <= 22
+    assert fmean(calls) <= 40
 
 
 def test_the_calls_of_an_ordinary_step_grow_neither_with_groups_nor_with_parameters_nor_with_steps(world, watch):
@@ -85,4 +85,4 @@ def test_a_collective_makes_few_calls_however_many_groups_there_are(world, watch
         dist.new_group()
     tensor = torch.ones(8)
     dist.all_reduce(tensor)
-    assert calls_in(lambda: dist.all_reduce(tensor)) <= 14
+    assert calls_in(lambda: dist.all_reduce(tensor)) <= 1

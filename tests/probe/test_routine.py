@@ -16,7 +16,7 @@ import rankwatch
 from rankwatch.probe.checks import reuse
 from rankwatch.schema.checks import CheckLive
 from rankwatch.schema.phases import OPERATIONS, PHASES, Phase
-from rankwatch.schema.slot import COLLECTIVE_BYTES_AT, SEQUENCES_AT, Live
+from rankwatch.schema.slot import COLLECTIVE_BYTES_AT, FIGURES_AT, SEQUENCES_AT, Live
 
 ODDITIES = (
     *("evaluation", "checkpoint", "accumulation", "unused batch", "two batches", "no batch", "text", "data section"),
@@ -174,6 +174,33 @@ def test_a_repeated_batch_is_followed_up_at_once_though_the_gpu_shows_it_in_a_ro
             break
     [symptom] = watched.context.info.symptoms
     assert symptom.found_step - symptom.since_step < reuse.MIN_STEPS + 16
+
+
+@pytest.mark.parametrize("gpu", [False, True])
+def test_steps_of_ordinary_length_take_the_short_path_and_keep_every_loss_and_round(world, watch, monkeypatch, gpu):
+    def train(short_path):
+        watched = watch(gpu=gpu, world_size=2)
+        next(hook for hook in watched.probe.hooks if hook.name == "routine").on = short_path
+        torch.manual_seed(0)
+        model, routine_steps, rounds = DistributedDataParallel(torch.nn.Linear(4, 4)), 0, []
+        optimizer, checks = torch.optim.SGD(model.parameters(), lr=1e-3), watched.context.checks
+        checks._run_round = rounds.append
+        for x in DataLoader(torch.randn(1280, 4), 2):
+            model(x).square().mean().backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            watched.time.sleep(0.07)
+            if gpu:
+                watched.device.item()
+            optimizer.step()
+            routine_steps += watched.context.timeline.is_routine
+        watched.probe._turn_off()
+        return routine_steps, rounds, bytes(watched.live[FIGURES_AT:])
+
+    monkeypatch.setattr("rankwatch.probe.checks.checks.thread_time", float)  # Rounds are spaced by what they cost.
+    monkeypatch.setattr("rankwatch.probe.figures.writer.monotonic", float)
+    (routine_steps, *results), (_, *expected) = train(True), train(False)
+    assert routine_steps > 100
+    assert results == expected and results[0][-2:] == [624, 640] and any(results[1])
 
 
 def test_long_steps_always_go_through_the_hooks(watch):

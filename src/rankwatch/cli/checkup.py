@@ -16,6 +16,7 @@ from rankwatch.agent.collectors import stacks
 from rankwatch.agent.collectors.gpus import GpuWatch
 from rankwatch.base.errors import SettingError
 from rankwatch.base.text import plural, size
+from rankwatch.probe import native
 from rankwatch.schema.settings import Address, read_settings, unknown_variables
 
 OLDEST_TORCH = (2, 6)
@@ -91,6 +92,13 @@ def check_py_spy() -> Result:
         "On a new Python, upgrade py-spy."
     )
     return Result("py-spy", Grade.FAIL, f"can't read a process, {without}", advice)
+
+
+def check_extension() -> Result:
+    if native.IS_BUILT:
+        return Result("C code", Grade.OK, "the probe's extension is built")
+    advice = "Install a C compiler and Python's headers, and then reinstall rankwatch."
+    return Result("C code", Grade.NOTE, "the probe's extension is missing, so steps and collectives cost more", advice)
 
 
 def check_nvml(gpus: int) -> Result:

@@ -58,3 +58,9 @@ def test_a_hook_that_broke_on_any_rank_fails():
     said = ["[rankwatch] turned off the loader hook on rank 1 (AttributeError: x). Training goes on."]
     working, broken = judge_hooks([{"loader": True, "backward": True}, {"loader": False, "backward": True}], said)
     assert (working.found, broken.grade) == ("backward", Grade.FAIL) and "AttributeError" in broken.found
+
+
+@pytest.mark.parametrize(("is_built", "grade"), [(True, checkup.Grade.OK), (False, checkup.Grade.NOTE)])
+def test_a_missing_extension_is_a_note(monkeypatch, is_built, grade):
+    monkeypatch.setattr(checkup.native, "IS_BUILT", is_built)
+    assert checkup.check_extension().grade is grade

@@ -89,6 +89,16 @@ def test_synchronous_gloo_collectives_have_finished_when_they_return(world, watc
     assert isinstance(dist.group.WORLD.allreduce([one], options), dist.Work)  # A script gets torch's own result.
 
 
+def test_what_follows_a_wait_in_a_compiled_function_is_still_compiled(world, watch):
+    def function(x):
+        work = dist.all_reduce(x := x + 1, async_op=True)
+        work.wait()
+        return x * 2
+
+    watch(world_size=2)
+    assert torch._dynamo.explain(function)(torch.ones(2)).op_count == 2
+
+
 def test_a_single_queue_changes_nothing_without_overlap(world, watch):
     watched = watch(gpu=True, world_size=2, nccl=True, single_queue=True)
     assert train(watched, lambda: all_reduce(5)) == COMPUTE | {"wait": 5}

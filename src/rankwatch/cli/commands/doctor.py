@@ -30,6 +30,7 @@ def execute(_options: argparse.Namespace) -> int:
 
     tell(*checkup.check_settings(os.environ), checkup.check_shared_memory())
     tell(checkup.check_py_spy())
+    tell(checkup.check_extension())
     results, gpus = checkup.check_torch()
     tell(*results)
     tell(checkup.check_nvml(gpus))

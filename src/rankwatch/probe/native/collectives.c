@@ -36,7 +36,8 @@ typedef struct {
 /* The bytes of the one tensor that shows the call's size, or -1 if there is no such tensor. */
 static Int bytes_of(Call *call)
 {
-    PyObject *tensors = call->method->position < length(call->args) ? item(call->args, call->method->position) : Py_None;
+    Int position = call->method->position;
+    PyObject *tensors = position < length(call->args) ? item(call->args, position) : Py_None;
     OWNED tensor = Py_NewRef(length(tensors) == 1 ? item(tensors, 0) : tensors);
     OWNED bytes = tensor_attribute(tensor, names.nbytes);
     return bytes != NULL && PyLong_CheckExact(bytes) ? as_int(bytes) : -1;
@@ -58,7 +59,8 @@ static void count(Call *call, Int size, Int ranks, bool is_async)
 {
     Method *method = call->method;
     if (method->is_one_share) size *= ranks;
-    bool overlaps = is_async || (size >= constants.LARGE_BYTES && holds(CALL_METHOD(_is_aside, call->context->traffic)));
+    bool is_large = size >= constants.LARGE_BYTES;
+    bool overlaps = is_async || (is_large && holds(CALL_METHOD(_is_aside, call->context->traffic)));
     double bus_bytes = (double)size * bus_factor(method, ranks);
     *live(call->clock, method->bytes_at) += (double)size;
     *cell(call->clock->counts, overlaps ? constants.ASYNCHRONOUS : constants.BLOCKING) += bus_bytes;
@@ -120,7 +122,8 @@ static PyObject *launch(Call *call, PyObject *token, PyObject *known, bool is_as
         call->calls->last_operation = call->method->operation;
         update_sequence(call->groups, call->clock, item(call->args, 0), known);
         OWNED noted = finish(call->calls->_hook, true, false);
-        if (noted != NULL) result = is_async || call->device != Py_None ? Py_NewRef(work) : waited_for(call->calls, work);
+        bool waits = !is_async && call->device == Py_None;
+        if (noted != NULL) result = waits ? waited_for(call->calls, work) : Py_NewRef(work);
     }
     OWNED kind = NULL;
     OWNED error = NULL;
@@ -145,7 +148,8 @@ PyObject *call_collective(PyObject *self, PyObject *args, PyObject *kwargs)
     Call call = {.method = (Method *)self, .args = args};
     Hook *hook = NULL;
     if (!(call.calls = AS(Calls, call.method->calls)) || !(hook = AS(Hook, call.calls->_hook))) return NULL;
-    if (!hook->on || (kwargs != NULL && PyDict_GET_SIZE(kwargs))) return PyObject_Call(call.method->wrapper, args, kwargs);
+    if (!hook->on || (kwargs != NULL && PyDict_GET_SIZE(kwargs)))
+        return PyObject_Call(call.method->wrapper, args, kwargs);
     if (!(call.context = AS(Context, call.calls->_context))) return NULL;
     OWNED timeline = Py_NewRef(call.context->timeline);
     OWNED groups = Py_NewRef(call.context->groups);

@@ -168,7 +168,8 @@ static inline bool holds(PyObject *result)
 static inline double *doubles(PyObject *view, Int index, Int count)
 {
     Py_buffer *buffer = PyMemoryView_Check(view) ? PyMemoryView_GET_BUFFER(view) : NULL;
-    if (buffer && index >= 0 && index + count <= buffer->len / (Int)sizeof(double)) return (double *)buffer->buf + index;
+    if (buffer && index >= 0 && index + count <= buffer->len / (Int)sizeof(double))
+        return (double *)buffer->buf + index;
     refuse("a place outside its buffer");
     return NULL;
 }

@@ -81,8 +81,16 @@ static void publish(Step *step)
     *live(clock, constants.PUBLISHED) = (double)number;
 }
 
-static bool is_routine_in(Step *step, Int bucket) { return step->timeline->is_routine && step->clock->bucket == bucket; }
-static bool is_capturing(Step *step) { return step->device != Py_None && holds(CALL_METHOD(is_capturing, objects.cuda)); }
+static bool is_routine_in(Step *step, Int bucket)
+{
+    return step->timeline->is_routine && step->clock->bucket == bucket;
+}
+
+static bool is_capturing(Step *step)
+{
+    return step->device != Py_None && holds(CALL_METHOD(is_capturing, objects.cuda));
+}
+
 static bool is_tensor(PyObject *value) { return (PyObject *)Py_TYPE(value) == objects.Tensor; }
 
 /* The loader. */
@@ -162,7 +170,8 @@ static void claim_batch(Step *step)
 /* Whether the loss is a finite number on the host. The checks have nothing to do for one. */
 static bool is_finite(Step *step, PyObject *loss)
 {
-    if (step->device != Py_None || !holds(attribute(loss, names.is_cpu)) || holds(attribute(loss, names.ndim))) return false;
+    if (step->device != Py_None || !holds(attribute(loss, names.is_cpu)) || holds(attribute(loss, names.ndim)))
+        return false;
     OWNED value = CALL_METHOD(tolist, loss);
     return value != NULL && PyFloat_CheckExact(value) && isfinite(PyFloat_AS_DOUBLE(value));
 }
