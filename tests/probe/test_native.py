@@ -1,6 +1,7 @@
 """The C extension must leave in the slot what the Python wrappers would, and the probe must work without it."""
 
 import gc
+import os
 import random
 import signal
 import subprocess
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from support.jobs import python_path
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -183,5 +185,6 @@ def test_an_exception_of_the_scripts_signal_handler_passes_through_c(world, watc
 def test_the_probe_works_without_the_extension():
     folder = Path(__file__).parent
     files = [str(folder / name) for name in ("test_traffic.py", "hooks/test_collectives.py", "timing/test_phases.py")]
-    done = subprocess.run([sys.executable, "-c", WITHOUT_EXTENSION, *files], capture_output=True, text=True)
+    command, env = [sys.executable, "-c", WITHOUT_EXTENSION, *files], os.environ | {"PYTHONPATH": python_path()}
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:]
