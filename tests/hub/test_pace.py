@@ -126,7 +126,7 @@ def test_an_agent_that_never_ends_its_gap_is_lost(job):
 
 @pytest.mark.parametrize(("answers", "steps"), [(True, 900), (False, 700)])
 def test_a_reader_gets_a_new_report_or_else_the_last(job, monkeypatch, answers, steps):
-    monkeypatch.setattr(pace, "LATE_SECONDS", 60 if answers else 0)
+    monkeypatch.setattr(pace, "READER_SECONDS", 60 if answers else 0)
     reports = []
     job.hub.pace.wake_agent = lambda: answers and reports.append(asyncio.ensure_future(job.report(20)))
 
@@ -138,4 +138,6 @@ def test_a_reader_gets_a_new_report_or_else_the_last(job, monkeypatch, answers, 
             return [(await (await client.get("/api/v1/status")).json())["steps"] for _ in range(2)]
 
     assert asyncio.run(run()) == [steps, steps]
-    assert (len(reports), job.hub.pace.is_in_gap) == (answers, answers)
+    assert len(reports) == answers and job.hub.pace.is_in_gap
+    job.now += pace.LATE_SECONDS
+    assert answers or (asyncio.run(job.hub.pace.wait(0, 0)) and not job.hub.pace.is_in_gap)

@@ -1,8 +1,9 @@
 """The short path must leave in the slot what the hooks would, whatever interrupts a run of like steps."""
 
+import io
 import random
 from contextlib import nullcontext, suppress
-from itertools import chain, repeat
+from itertools import chain, groupby, islice, repeat
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ import rankwatch
 from rankwatch.probe.checks import reuse
 from rankwatch.schema.checks import CheckLive
 from rankwatch.schema.phases import OPERATIONS, PHASES, Phase
-from rankwatch.schema.slot import COLLECTIVE_BYTES_AT, FIGURES_AT, SEQUENCES_AT, Live
+from rankwatch.schema.slot import COLLECTIVE_BYTES_AT, FIGURES_AT, SEQUENCES_AT, Column, Live
 
 ODDITIES = (
     *("evaluation", "checkpoint", "accumulation", "unused batch", "two batches", "no batch", "text", "data section"),
@@ -201,6 +202,38 @@ def test_steps_of_ordinary_length_take_the_short_path_and_keep_every_loss_and_ro
     (routine_steps, *results), (_, *expected) = train(True), train(False)
     assert routine_steps > 100
     assert results == expected and results[0][-2:] == [624, 640] and any(results[1])
+
+
+def routine_steps_of_40_ms(watched, rows=lambda: 2):
+    """Yields the optimizer after each step, from the first routine one on."""
+    model, has_begun = DistributedDataParallel(torch.nn.Linear(4, 4)), False
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    for x in DataLoader(torch.randn(8000, 4), 8):
+        model(x[: rows()]).square().mean().backward()
+        watched.time.sleep(0.04)
+        optimizer.step()
+        if has_begun := has_begun or watched.context.timeline.is_routine:
+            yield optimizer
+
+
+def test_routine_steps_read_the_size_of_the_models_input_every_few_steps(world, watched):
+    sizes = [
+        watched.totals(watched.steps)[Column.INPUT_ELEMENTS]
+        for _ in routine_steps_of_40_ms(watched, lambda: 1 + watched.steps % 7)
+    ]
+    assert len(sizes) > 400 and max(len(list(run)) for _, run in groupby(sizes)) <= 4
+
+
+def test_the_steps_after_a_save_are_published_as_soon_as_on_the_long_path(world, watched, monkeypatch):
+    monkeypatch.setattr("rankwatch.probe.resume.notes.monotonic", watched.time.now)
+    monkeypatch.setattr("rankwatch.probe.resume.notes.PUBLISH_SECONDS", 0.2)
+    steps = routine_steps_of_40_ms(watched)
+    optimizer = next(each for each in steps if watched.steps == 642)
+    assert watched.context.timeline.is_routine
+    torch.save(optimizer.state_dict(), io.BytesIO())
+    list(islice(steps, 12))
+    assert len(watched.context.info.checkpoints.checkpoints[-1].batches.whole) == 3
+    assert watched.context.timeline.is_routine
 
 
 def test_long_steps_always_go_through_the_hooks(watch):

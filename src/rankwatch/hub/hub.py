@@ -57,6 +57,7 @@ GREET_SECONDS = 15.0  # The first line waits this long for each rank's device, w
 # Steps that come together are charted and saved in parts of this much training time, each dated by when it ended. It is
 # the width of a point in the page's chart of the last minutes, and too short to be read as the pause of a restart.
 DATED_PART_SECONDS, MAX_DATED_PARTS = 4.0, 16
+SNAPSHOT_SLACK_SECONDS = 0.5  # A gap that ended just before a sink's snapshot was due would delay that by a whole gap.
 FLUSH_SECONDS = 2.0  # The summary's wait for the disk. It must be less than an agent waits for a reply.
 
 _log = logging.getLogger(__name__)
@@ -247,7 +248,7 @@ class Hub:
             self._saver.tick(now, job.world_size, final=final, is_steady=self.pace.is_in_gap)
         self._save_notes()
         gap_seconds = longest_gap(job, self.findings.open) if self.is_calm and not self.lines.waiting() else 0.0
-        self.pace.end_tick(min(gap_seconds, self.sinks.snapshot_seconds))
+        self.pace.end_tick(min(gap_seconds, self.sinks.snapshot_seconds + SNAPSHOT_SLACK_SECONDS))
         yield
 
     async def consider_ending(self, *, abandoned: bool = False) -> None:

@@ -17,7 +17,9 @@ from rankwatch.state.job import Job
 MIN_ROWS = 64  # By then every detector has judged the job's start. None needs more than 32.
 GAP_SHARE = 0.5  # Of the time that the ranks have run. It bounds the share of a short run that a kill can lose.
 MIN_GAP_SECONDS = 3.0  # A shorter gap saves too little.
-LATE_SECONDS = 1.0  # How long a report may take once it is due or asked for. The hub then goes on without it.
+# How long a report may take once it is due or asked for. The hub then ticks without it, and the node counts as silent.
+LATE_SECONDS = 4.0
+READER_SECONDS = 1.0  # How long a reader waits for that report. It then gets the figures of the last tick.
 FRESH_SECONDS = 0.8  # A reader is given figures up to this old. It is just under the page's interval.
 # These can stay open for a whole run. Any other finding may become a warning or resolve, and is followed closely.
 _LASTING = (Kind.NOT_MEASURING, Kind.REPEATED_EPOCH)
@@ -87,9 +89,9 @@ class Pace:
             self._ticked.clear()
             self.end_gap()
             with suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._ticked.wait(), LATE_SECONDS)
-            if not self._ticked.is_set() and self.is_in_gap:
-                self._overdue_at = None
+                await asyncio.wait_for(self._ticked.wait(), READER_SECONDS)
+            if not self._ticked.is_set() and self._overdue_at is not None:
+                self._overdue_at = min(self._overdue_at, self._clock() + LATE_SECONDS)
                 self._alarm.set()
 
     async def wait(self, pause_seconds: float, idle_seconds: float) -> bool:

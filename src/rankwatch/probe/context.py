@@ -86,6 +86,7 @@ class HookContext(native.ContextFields):
         self.on_join: list[Callable[[NodeFolder], object]] = []
         self.on_optimizer: list[Callable[[Any], object]] = []  # Called with each optimizer as it first steps.
         self.chores: list[Callable[[], object]] = []  # Called on the training thread after a step, if it is time to.
+        self.light_chores: list[Callable[[], object]] = []  # The same, and also after some routine steps.
         self.on_fork: list[Callable[[], object]] = []  # Called in the forked child of a rank, after `reset`.
         self.on_close: list[Callable[[bool], object]] = []  # Called at exit, with whether the rank has failed.
         self.background_tasks: list[Callable[[], object]] = []  # Called about twice a second, on the probe's thread.

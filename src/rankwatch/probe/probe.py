@@ -168,7 +168,7 @@ class Probe:
                     on_device_clock(clock.device)
             elif context.info.device is None:
                 context.update_info(device="cpu")
-        for chore in context.chores:
+        for chore in (*context.chores, *context.light_chores):
             chore()
         if context.survey.has_changed(context.gpu):
             context.update_info(setup=context.survey.setup)

@@ -37,6 +37,9 @@ MAX_STEP_SECONDS = 0.25  # The hooks take about a millisecond when they are cold
 # A step goes through the hooks anyway, for the chores that follow it, at intervals of one to two of these. Most rounds
 # of checks are as far apart, and so fall on the same steps.
 FULL_STEP_SECONDS = 1.0
+# Light chores follow every this many steps, if other work does. The hub judges 8 rows at a time, and they must hold more
+# than one reading of a step's work.
+LIGHT_CHORE_STEPS = 4
 REDUCTION = OPERATIONS.index("gradient reduction")
 _NO_LENGTH = -1
 
@@ -95,6 +98,9 @@ class Routine(native.RoutineFields):
 
     def _follow_step(self) -> None:
         timeline = self._context.timeline
+        if timeline.steps % LIGHT_CHORE_STEPS == 0:
+            for chore in self._context.light_chores:
+                chore()
         timeline.follow_step()
         timeline.is_routine &= self._plan()
 
@@ -165,7 +171,7 @@ class Routine(native.RoutineFields):
         begin_forward = self._native.begin_forward
 
         def pre_forward(*args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling() or not begin_forward(self, args[0]):
+            if is_dynamo_compiling() or not begin_forward(self, args, kwargs):
                 return hooked(*args, **kwargs)
             return original(*args, **kwargs)
 
@@ -194,6 +200,9 @@ class Routine(native.RoutineFields):
                 end_backward(self)
 
         return run_backward
+
+    def _read_input(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._context.inputs.note_size(args[1:] or kwargs)
 
     def _read_rates(self, groups: list[dict[str, Any]]) -> None:
         """Read learning rates that aren't all floats, or whose groups have changed."""

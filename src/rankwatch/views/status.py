@@ -16,7 +16,7 @@ _PHASE_COLUMNS = tuple((phase.value, column(phase)) for phase in STEP_PHASES)
 
 
 def status_of(job: Job, *, run: str, started_at: float, now: float, recent: bool) -> Status:
-    """Build the status. Means and rates cover the last 10 to 20 seconds if `recent`, and otherwise the whole run."""
+    """Build the status. Means and rates cover the last 10 to 40 seconds if `recent`, and otherwise the whole run."""
     recent = recent and not job.peer_groups.is_profiled(job.aligner.step + 1, sys.maxsize)
     throughput = throughput_of(job)
     roles = {rank: role for role, members in job.peer_groups.peers.items() for rank in members}

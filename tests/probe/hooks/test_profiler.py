@@ -294,6 +294,18 @@ def test_recomputation_is_backward_time_and_no_further_call(rig, reentrant):
     assert rows["encoder.layers.*.mlp", "backward"].cpu_total_seconds < 0.12
 
 
+def test_a_collective_in_a_layer_is_a_row_of_its_own(world, rig):
+    class Reducing(nn.Linear):
+        def forward(self, x):
+            torch.distributed.all_reduce(torch.ones(2))
+            return super().forward(x)
+
+    step = trainer(Reducing(WIDTH, 1))
+    rig.ask(2)
+    repeat(step, 10)
+    assert [row.calls for (name, _), row in rig.rows().items() if "(waiting in all_reduce)" in name] == [2]
+
+
 def test_weights_and_random_state_are_as_without_it(rig):
     model = Model([Block(nn.Dropout()), Block(nn.BatchNorm1d(WIDTH))])
     results = []

@@ -14,7 +14,7 @@ from rankwatch.schema.report import NodeMemory
 from rankwatch.schema.slot import Live
 
 READ_SECONDS = 4.0  # Between readings of the kernel's files, which cost more than all the rest of a look.
-RECENT_READINGS = 30  # A peak is forgotten after this many, so that it hides no later growth.
+RECENT_READINGS = 7  # A peak is forgotten after this many, which is about one gap, so that it hides no later growth.
 NODE_SHARE = 0.01  # The growth that counts in the node's memory or /dev/shm, which other programs use too.
 # Memory is running out below both of these. They are well above the levels at which `memory_pressure` opens.
 LOW_SHARE, LOW_BYTES = 0.2, 48 * 2**30

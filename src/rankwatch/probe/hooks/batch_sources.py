@@ -51,6 +51,7 @@ def install(context: HookContext, hook: Hook) -> None:
     hook.bracket(torch.utils.data.DataLoader, "__init__", lambda *_: follower.see_loader())
     hook.bracket(torch.utils.data.DataLoader, "_get_iterator", lambda *_: follower.see_loader())
     context.when_imported("torch._dynamo.eval_frame", hook, follower.see_dynamo)
+    context.full_steps.append(follower.next_step)
     context.on_fork.append(follower.reset)
     context.on_close.append(lambda _failed: follower.lines.stop())
     atexit.register(follower.lines.stop)
@@ -78,7 +79,7 @@ class _Follower:
         self._last_call = UNRELATED  # The statement that last called the model in this step.
         self._owner = 0  # The id of the frame that is running a `FETCH` statement.
         self._work_before = (0, 0)  # Graph nodes and generations when the statement began.
-        self._has_fetched = self._has_called = self._has_loader = self._prepares = False
+        self._has_fetched = self._has_called = self._has_loader = self._prepares = self._follows = False
         self._searches = self._search_at = self._misses = self._costly_passes = 0
         self._reviewed = (0, 0.0)  # The step and the time.
         self._allowance = self._allowance_given = MIN_EVENTS
@@ -91,6 +92,9 @@ class _Follower:
         inner = eval_frame._TorchDynamoContext.__call__.__code__.co_consts
         wrappers = {code for code in inner if isinstance(code, CodeType) and code.co_name in ("compile_wrapper", "_fn")}
         self.lines.entries = {_MODULE_CALL, *wrappers}
+
+    def next_step(self) -> int:
+        return self._timeline.steps + 1 if self._follows else NEVER
 
     def see_optimizer(self) -> None:
         if not self._has_loader:
@@ -144,7 +148,8 @@ class _Follower:
             self._context.report_data_lines(self._data_lines, before)
         self._end_stretch(timeline.batches.last_passes)
         has_called, self._has_called = self._has_called, False
-        is_wanted = self._is_wanted(step_seconds)
+        is_wanted = self._follows = self._is_wanted(step_seconds)
+        timeline.is_routine &= not is_wanted
         stride = max(stride_for(REVIEW_SECONDS, step_seconds or REVIEW_SECONDS), REVIEW_STEPS)
         timeline.review_at = next_multiple(timeline.steps, 1 if is_wanted else stride)
         self._misses = 0 if has_called else self._misses + is_wanted
@@ -179,7 +184,7 @@ class _Follower:
     def _give_up(self, reason: str) -> None:
         timeline = self._timeline
         self.lines.stop()
-        timeline.review_at = NEVER
+        timeline.review_at, self._follows = NEVER, False
         if not timeline.batches.last_claimed and "data" not in self._context.info.sections:
             has_size = self._inputs.is_wrapped or timeline.on_training is not None
             count = "" if has_size else ", and report its size with rankwatch.count()"

@@ -6,6 +6,7 @@ extension is built, `native/collectives.c` handles the usual call of a collectiv
 
 from sys import _getframe
 from threading import get_ident
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -27,14 +28,8 @@ _EXCHANGES = ("send", "recv", "all_to_all")
 _UNTIMED = object()  # In place of a start time, for a launch that shows as an operation but isn't timed as a wait.
 
 
-class _Finished:
-    """Stands in for a Work that has been waited for."""
-
-    def wait(self, *_args: object, **_kwargs: object) -> bool:
-        return True
-
-
-FINISHED_WORK = _Finished()
+# Stands in for a Work that has been waited for. Its `wait` is a builtin, which costs less to call than a method.
+FINISHED_WORK = SimpleNamespace(wait=bool)
 
 
 class Method(native.MethodFields):

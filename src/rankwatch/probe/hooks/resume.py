@@ -22,7 +22,7 @@ from rankwatch.probe.guard import RAISED, Hook
 from rankwatch.probe.resume.batch_tap import BatchTap
 from rankwatch.probe.resume.notes import Notes
 from rankwatch.probe.resume.readings import INDEX_FILE
-from rankwatch.probe.timing.timeline import optimizer_depth
+from rankwatch.probe.timing.timeline import NEVER, optimizer_depth
 from rankwatch.schema.checkpoints import FOLLOWED_STEPS
 from rankwatch.schema.phases import Phase
 
@@ -90,6 +90,7 @@ def install(context: HookContext, hook: Hook) -> None:
         lambda module: hook.bracket(module.StatefulDataLoader, "__iter__", first, watch.see_iterator),
     )
     context.chores.append(hook.guarded(watch.after_step))
+    context.full_steps.append(watch.next_step)
     context.on_close.append(hook.guarded(watch.close))
     context.on_section.append(hook.guarded(watch.see_section))
     context.on_fork.append(watch.reset)
@@ -142,6 +143,7 @@ class _Watch:
     def before_save(self, *_: object) -> bool:
         if self._notes.start is not None and self._is_training_thread() and not cuda.is_capturing():
             self._notes.begin_save()
+            self._context.timeline.is_routine = False
             self._follow()
         return True
 
@@ -166,6 +168,11 @@ class _Watch:
             may_be_compiled = context.timeline.ended_by_hand and not notes.has_optimizer
             if not (context.info.infers or may_be_compiled or self._is_pinned):
                 self._step_hooks.pop(_HOOK_KEY, None)
+
+    def next_step(self) -> int:
+        """Notes are published by a chore, so steps may not skip the chores while there are any to publish."""
+        is_busy = self._context.info.rank == 0 and self._notes.is_busy
+        return self._context.timeline.steps + 1 if is_busy else NEVER
 
     def close(self, _failed: bool) -> None:
         self._notes.publish(at_once=True)

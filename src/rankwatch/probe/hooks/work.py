@@ -28,7 +28,7 @@ _is_trainable = attrgetter("requires_grad")
 def install(context: HookContext, hook: Hook) -> None:
     work = _Work(context)
     context.on_optimizer.append(hook.guarded(work.see_optimizer))
-    context.chores.append(hook.guarded(work.look))
+    context.light_chores.append(hook.guarded(work.look))
     context.on_fork.append(work.reset)
 
 
@@ -55,7 +55,7 @@ class _Work:
             counts[OPERATIONS] = max(operations - self._operations, 0) / (step - self._step)
         self._step, self._operations = step, operations
         counts[PASSES], counts[INPUT_ELEMENTS] = timeline.batches.last_passes, inputs.elements
-        inputs.wants_size = True
+        timeline.wants_input_size = True
         if not self._counted_step <= step < self._count_due:
             counts[PARAMETERS] = self._count_parameters()
             self._plan_count(step, timeline.clock.at)

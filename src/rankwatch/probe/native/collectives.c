@@ -136,9 +136,11 @@ static PyObject *launch(Call *call, PyObject *token, PyObject *known, bool is_as
     return Py_XNewRef(result);
 }
 
+/* A profile replaces `Timeline.begin_call`, to show each wait. */
 static bool is_usual(Call *call)
 {
-    return length(call->args) > 2 && !*live(call->clock, constants.OPERATION) &&
+    return length(call->args) > 2 && call->context->profile_ranges == Py_None &&
+           !*live(call->clock, constants.OPERATION) &&
            (is_training_thread(call->timeline) || holds(CALL_METHOD(is_training_flow, call->timeline)));
 }
 

@@ -8,7 +8,8 @@
     _Generic(value, bool: T_BOOL, Int: T_PYSSIZET, unsigned long: T_ULONG, double: T_DOUBLE, PyObject *: T_OBJECT_EX)
 #define F(owner, name) {#name, CODE(((owner *)0)->name), offsetof(owner, name), 0, NULL},
 
-static PyMemberDef Context_fields[] = {F(Context, timeline) F(Context, groups) F(Context, traffic) {0}};
+static PyMemberDef Context_fields[] = {
+    F(Context, timeline) F(Context, groups) F(Context, traffic) F(Context, profile_ranges) {0}};
 static PyMemberDef Hook_fields[] = {F(Hook, on) {0}};
 static PyMemberDef Slot_fields[] = {F(Slot, live) {0}};
 static PyMemberDef Clock_fields[] = {
@@ -17,7 +18,8 @@ static PyMemberDef Clock_fields[] = {
 static PyMemberDef Timeline_fields[] = {
     F(Timeline, is_routine) F(Timeline, passed_backward) F(Timeline, expects_gradients) F(Timeline, steps)
     F(Timeline, passes) F(Timeline, passes_at_update) F(Timeline, thread) F(Timeline, clock) F(Timeline, batches)
-    F(Timeline, rates) F(Timeline, stated) F(Timeline, last_size) F(Timeline, figures_at) {0}};
+    F(Timeline, rates) F(Timeline, stated) F(Timeline, last_size) F(Timeline, figures_at)
+    F(Timeline, wants_input_size) {0}};
 static PyMemberDef Batches_fields[] = {
     F(Batches, will_sync) F(Batches, steps) F(Batches, backward_passes) F(Batches, last_passes)
     F(Batches, synced_passes) F(Batches, usual_passes) F(Batches, preparing_seconds) F(Batches, source)

@@ -13,7 +13,7 @@ typedef Py_ssize_t Int;
 
 typedef struct { /* context.HookContext */
     PyObject_HEAD
-    PyObject *timeline, *groups, *traffic;
+    PyObject *timeline, *groups, *traffic, *profile_ranges;
 } Context;
 
 typedef struct { /* guard.Hook */
@@ -35,7 +35,7 @@ typedef struct { /* timing.clock.Clock */
 
 typedef struct { /* timing.timeline.Timeline */
     PyObject_HEAD
-    bool is_routine, passed_backward, expects_gradients;
+    bool is_routine, passed_backward, expects_gradients, wants_input_size;
     Int steps, passes, passes_at_update, figures_at;
     unsigned long thread;
     PyObject *clock, *batches, *rates, *stated, *last_size;

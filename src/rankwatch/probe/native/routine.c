@@ -132,14 +132,15 @@ static bool end_fetch(Step *step, PyObject *const *args)
 
 /* DDP. */
 
-/* begin_forward(routine, model) */
+/* begin_forward(routine, args, kwargs), with the arguments of DDP's `_pre_forward`. The first is the model. */
 static bool begin_forward(Step *step, PyObject *const *args)
 {
     if (!is_routine_in(step, constants.WORK) || step->routine->_model == Py_None) return false;
     OWNED model = call(step->routine->_model);
-    if (model != args[0] || !holds(call(objects.is_grad_enabled))) return false;
+    if (model != item(args[0], 0) || !holds(call(objects.is_grad_enabled))) return false;
     double now = read_time(step->clock);
     bool syncs = holds(attribute(model, names.require_backward_grad_sync));
+    if (step->timeline->wants_input_size) discard(CALL_METHOD(_read_input, step->routine, args[0], args[1]));
     if (PyErr_Occurred()) return false;
     step->batches->preparing_seconds += now - step->clock->at;
     if (step->routine->_has_replicas) step->batches->will_sync = syncs;
@@ -331,7 +332,7 @@ __attribute__((noinline)) static PyObject *run(Action *action, PyObject *const *
 
 /* Each function, its arguments after the routine, and its result if it fails. A failed end must not be repeated. */
 #define ENTRY_POINTS(X) \
-    X(begin_fetch, 1, false) X(end_fetch, 1, true) X(begin_forward, 1, false) X(begin_backward, 2, false) \
+    X(begin_fetch, 1, false) X(end_fetch, 1, true) X(begin_forward, 2, false) X(begin_backward, 2, false) \
     X(begin_reduction, 0, false) X(end_backward, 0, true) X(begin_update, 3, false) X(end_update, 1, true)
 
 #define AS_FUNCTION(name, arguments, failed) \

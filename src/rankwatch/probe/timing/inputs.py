@@ -30,7 +30,7 @@ class Inputs:
         self._timeline = timeline
         self._before_making: Resume = (GAP, OTHER)
         self.is_wrapped = False  # Whether DDP or FSDP shows where forward passes begin.
-        self.wants_size, self.elements = True, 0  # Whether to note the size of the wrapper's next input, and that size.
+        self.elements = 0  # Of the wrapper's input, as last noted.
         self.generations = 0
         self._generated_at = self._generating_steps = 0  # The last step that generated, and how many did in a row.
         # The hook that follows the script's lines sets these.
@@ -66,8 +66,8 @@ class Inputs:
         """Begin the forward pass of DDP or FSDP."""
         timeline = self._timeline
         self.is_wrapped = True
-        if self.wants_size and torch.is_grad_enabled():
-            self.wants_size, self.elements = False, (batch_size(inputs) or (0, 0, 0))[2]
+        if timeline.wants_input_size and torch.is_grad_enabled():
+            self.note_size(inputs)
         clock = timeline.clock
         if clock.bucket == WORK and timeline.batches.source and not timeline.batches.wants_inputs:
             timeline.batches.preparing_seconds += clock.since_switch() if clock.shown == FORWARD else 0.0
@@ -75,6 +75,9 @@ class Inputs:
             self._take(inputs)
         if self.on_forward is not None:
             self.on_forward()
+
+    def note_size(self, inputs: object) -> None:
+        self._timeline.wants_input_size, self.elements = False, (batch_size(inputs) or (0, 0, 0))[2]
 
     def see_model(self, inputs: object, *, is_new: bool) -> None:
         """Begin the forward pass that the followed statements feed. `is_new` says that one has run since the last."""

@@ -79,6 +79,7 @@ class Timeline(native.TimelineFields):
         self.passes = 0  # Goes up with each fetch, forward pass and backward pass that is seen.
         self.passes_at_update = -1  # Its value during the current update of the model.
         self.expects_gradients = False  # Whether a routine step has had a forward pass that `Traffic` hasn't noted.
+        self.wants_input_size = True  # Whether `Inputs` should note the size of the next input of DDP or FSDP.
         self.passed_backward = False  # Whether this step has had a backward pass.
         # Ends the step as the next one begins. It is set while the step may be complete, but more calls may follow.
         self.due_step: Callable[[], object] | None = None
