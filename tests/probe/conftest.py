@@ -15,6 +15,7 @@ from rankwatch import api
 from rankwatch.probe.guard import Hook
 from rankwatch.probe.hooks import batch_sources
 from rankwatch.probe.probe import Probe
+from rankwatch.probe.resume import notes
 from rankwatch.probe.timing import clock, device_clock, timeline
 from rankwatch.schema import slot
 from rankwatch.schema.phases import STEP_PHASES
@@ -81,7 +82,7 @@ def watch(monkeypatch):
     monkeypatch.setattr(Hook, "replace", undoable)
     for hooks in ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks"):
         monkeypatch.setattr(import_module("torch.optim.optimizer"), hooks, OrderedDict())
-    for module in (clock, device_clock, timeline):
+    for module in (clock, device_clock, notes, timeline):
         monkeypatch.setattr(module, "monotonic", time.now)
     monkeypatch.setattr(torch.nn.Module, "_compiled_call_impl", None)
     followed, line_events = [], batch_sources.line_events

@@ -185,7 +185,8 @@ def test_steps_of_ordinary_length_take_the_short_path_and_keep_every_loss_and_ro
         torch.manual_seed(0)
         model, routine_steps, rounds = DistributedDataParallel(torch.nn.Linear(4, 4)), 0, []
         optimizer, checks = torch.optim.SGD(model.parameters(), lr=1e-3), watched.context.checks
-        checks._run_round = rounds.append
+        checks._run_round, listed = rounds.append, []
+        checks.data._samples._write = lambda *listing: listed.append(listing)
         for x in DataLoader(torch.randn(1280, 4), 2):
             model(x).square().mean().backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -195,12 +196,12 @@ def test_steps_of_ordinary_length_take_the_short_path_and_keep_every_loss_and_ro
             optimizer.step()
             routine_steps += watched.context.timeline.is_routine
         watched.probe._turn_off()
-        return routine_steps, rounds, bytes(watched.live[FIGURES_AT:])
+        return routine_steps, rounds, bytes(watched.live[FIGURES_AT:]), listed
 
     monkeypatch.setattr("rankwatch.probe.checks.checks.thread_time", float)  # Rounds are spaced by what they cost.
     monkeypatch.setattr("rankwatch.probe.figures.writer.monotonic", float)
     (routine_steps, *results), (_, *expected) = train(True), train(False)
-    assert routine_steps > 100
+    assert routine_steps > 400 and len(results[2]) == 512
     assert results == expected and results[0][-2:] == [624, 640] and any(results[1])
 
 
@@ -224,9 +225,7 @@ def test_routine_steps_read_the_size_of_the_models_input_every_few_steps(world, 
     assert len(sizes) > 400 and max(len(list(run)) for _, run in groupby(sizes)) <= 4
 
 
-def test_the_steps_after_a_save_are_published_as_soon_as_on_the_long_path(world, watched, monkeypatch):
-    monkeypatch.setattr("rankwatch.probe.resume.notes.monotonic", watched.time.now)
-    monkeypatch.setattr("rankwatch.probe.resume.notes.PUBLISH_SECONDS", 0.2)
+def test_routine_steps_after_a_save_are_published_within_half_a_second(world, watched):
     steps = routine_steps_of_40_ms(watched)
     optimizer = next(each for each in steps if watched.steps == 642)
     assert watched.context.timeline.is_routine

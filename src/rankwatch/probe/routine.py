@@ -37,8 +37,8 @@ MAX_STEP_SECONDS = 0.25  # The hooks take about a millisecond when they are cold
 # A step goes through the hooks anyway, for the chores that follow it, at intervals of one to two of these. Most rounds
 # of checks are as far apart, and so fall on the same steps.
 FULL_STEP_SECONDS = 1.0
-# Light chores follow every this many steps, if other work does. The hub judges 8 rows at a time, and they must hold more
-# than one reading of a step's work.
+# Light chores follow every this many steps, if other work does. The hub judges 8 rows at a time, and they must hold
+# more than one reading of a step's work.
 LIGHT_CHORE_STEPS = 4
 REDUCTION = OPERATIONS.index("gradient reduction")
 _NO_LENGTH = -1
@@ -92,7 +92,7 @@ class Routine(native.RoutineFields):
         self._due_step = min(self._full_step - 1, timeline.check_at, timeline.figures_at, timeline.review_at)
         if timeline.steps + 1 >= self._full_step or timeline.clock.at >= self._deadline:
             return False
-        if data.wanted or data.holding or data.epoch_source == timeline.batches.last_claimed:
+        if data.needs_hooks or data.epoch_source == timeline.batches.last_claimed:
             return False
         return not (context.checks.losses.first_step or context.info.broken_hooks) and context.profile_ranges is None
 
@@ -150,22 +150,29 @@ class Routine(native.RoutineFields):
         return fetch
 
     def _end_new_fetch(self, sampler: Any, batch: Any) -> None:
-        """End a fetch whose batch may have another size than the last. Note its shape, for the extension to compare."""
+        """End a fetch whose batch may be unlike the last, or is one that the checks hash.
+
+        If they don't, note its shape, so that the extension can end the fetches of batches like it.
+        """
         timeline, expected = self._context.timeline, getattr(sampler, "batch_size", None)
         expected = expected if type(expected) is int else None
         size = batch_size(batch, expected)
         if size and size[2] and timeline.is_routine:
             timeline.batches.source, timeline.batches.size = timeline.batches.last_claimed, size
             timeline.clock.switch(WORK, FORWARD)
-            if (tensor := deciding_tensor(batch, expected)) is not None:
-                self._batch_size: Size = size
-                self._batch_length, self._batch_shape, self._batch_dtype = len(batch), (*tensor.shape,), tensor.dtype
-            return
-        timeline.is_routine = False
-        if batch is RAISED:
+        elif batch is RAISED:
+            timeline.is_routine = False
             timeline.end_empty_fetch(id(sampler), exhausted=True)
+            return
         else:
+            timeline.is_routine = False
             timeline.end_fetch(id(sampler), size)
+        if (data := self._context.checks.data).wanted:
+            data.hold_batch(id(sampler), batch)
+            timeline.is_routine &= not data.needs_hooks
+        elif size and timeline.is_routine and (tensor := deciding_tensor(batch, expected)) is not None:
+            self._batch_size: Size = size
+            self._batch_length, self._batch_shape, self._batch_dtype = len(batch), (*tensor.shape,), tensor.dtype
 
     def _around_ddp(self, hooked: Function, original: Function) -> Function:
         begin_forward = self._native.begin_forward
@@ -213,7 +220,7 @@ class Routine(native.RoutineFields):
         """Show the checks a loss that is on a GPU or isn't finite. They may then need to see whole steps."""
         timeline, checks = self._context.timeline, self._context.checks
         checks.see_backward(loss)
-        timeline.is_routine &= not (checks.losses.first_step or checks.data.wanted)
+        timeline.is_routine &= not (checks.losses.first_step or checks.data.needs_hooks)
 
 
 @lru_cache(maxsize=1)  # A process has one context.

@@ -16,6 +16,7 @@ MAX_BACKLOG = 600  # Ten minutes of one-second steps, for a hub that is out of r
 _MARGIN = 16  # Skip this many of the ring's oldest records, since the rank may overwrite them while they are read.
 
 _decode_info = msgspec.json.Decoder(SlotInfo).decode
+_decode_record = msgspec.msgpack.Decoder(StepRecord).decode
 
 
 class SlotReader:
@@ -25,7 +26,8 @@ class SlotReader:
             self.inode = os.fstat(file.fileno()).st_ino
         self.live = memoryview(self._memory)[: layout.INFO_OFFSET].cast("d")
         self.backlog: deque[StepRecord] = deque(maxlen=MAX_BACKLOG)
-        self._delivered: deque[StepRecord] = deque(maxlen=MAX_BACKLOG)  # The hub may die before it saves them.
+        # The hub may die before it saves these. Encoded, they take under a third of the memory.
+        self._delivered: deque[bytes] = deque(maxlen=MAX_BACKLOG)
         self.withdrawn_steps = 0
         self._info_version = 0.0
         self._step = 0
@@ -68,13 +70,16 @@ class SlotReader:
                 self._last = record
 
     def mark_delivered(self) -> None:
-        self._delivered += self.backlog
+        self._delivered.extend(map(msgspec.msgpack.encode, self.backlog))
         self.backlog.clear()
 
     def resend_after(self, step: int) -> None:
         """Put the delivered records of later steps back in the backlog, for a hub that was restarted."""
-        while self._delivered and self._delivered[-1].totals[Column.STEP] > step and len(self.backlog) < MAX_BACKLOG:
-            self.backlog.appendleft(self._delivered.pop())
+        while self._delivered and len(self.backlog) < MAX_BACKLOG:
+            if (record := _decode_record(self._delivered[-1])).totals[Column.STEP] <= step:
+                break
+            self._delivered.pop()
+            self.backlog.appendleft(record)
 
     @property
     def is_nearly_full(self) -> bool:

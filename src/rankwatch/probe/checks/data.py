@@ -61,6 +61,11 @@ class Data:
         self._batch: tuple[int, Any] | None = None
         self._inputs: list[Any] = []
 
+    @property
+    def needs_hooks(self) -> bool:
+        """Whether it must see the model's inputs or the backward pass. To list a known loader's batches, it needn't."""
+        return self._compares or self.holding
+
     def find_copies(self, is_on: bool) -> None:
         """Turn the search for duplicate data on or off."""
         self._finds_copies = self._samples.is_open = is_on

@@ -22,7 +22,7 @@ from rankwatch.probe.guard import RAISED, Hook
 from rankwatch.probe.resume.batch_tap import BatchTap
 from rankwatch.probe.resume.notes import Notes
 from rankwatch.probe.resume.readings import INDEX_FILE
-from rankwatch.probe.timing.timeline import NEVER, optimizer_depth
+from rankwatch.probe.timing.timeline import optimizer_depth
 from rankwatch.schema.checkpoints import FOLLOWED_STEPS
 from rankwatch.schema.phases import Phase
 
@@ -90,7 +90,7 @@ def install(context: HookContext, hook: Hook) -> None:
         lambda module: hook.bracket(module.StatefulDataLoader, "__iter__", first, watch.see_iterator),
     )
     context.chores.append(hook.guarded(watch.after_step))
-    context.full_steps.append(watch.next_step)
+    context.light_chores.append(hook.guarded(watch.publish))
     context.on_close.append(hook.guarded(watch.close))
     context.on_section.append(hook.guarded(watch.see_section))
     context.on_fork.append(watch.reset)
@@ -143,7 +143,6 @@ class _Watch:
     def before_save(self, *_: object) -> bool:
         if self._notes.start is not None and self._is_training_thread() and not cuda.is_capturing():
             self._notes.begin_save()
-            self._context.timeline.is_routine = False
             self._follow()
         return True
 
@@ -156,12 +155,11 @@ class _Watch:
             self._notes.publish()
 
     def after_step(self) -> None:
-        """Publish, and stop following once the steps are noted. Torch isn't running its hooks now, so one can go."""
+        """Stop following once the steps are noted. Torch isn't running its hooks now, so one can go."""
         context, notes = self._context, self._notes
-        if context.info.rank == 0 and not cuda.is_capturing():
-            if notes.start is None and context.timeline.ended_by_hand and context.timeline.steps > FOLLOWED_STEPS:
-                notes.begin_without_optimizer()
-            notes.publish()
+        has_no_optimizer = context.timeline.ended_by_hand and context.timeline.steps > FOLLOWED_STEPS
+        if context.info.rank == 0 and notes.start is None and has_no_optimizer:
+            notes.begin_without_optimizer()
         if context.info.rank or context.info.infers or not notes.wants_steps:
             self._tap.turn_off()
             # If the optimizer's step is compiled whole, the hook is in that graph, and removing it would recompile.
@@ -169,10 +167,9 @@ class _Watch:
             if not (context.info.infers or may_be_compiled or self._is_pinned):
                 self._step_hooks.pop(_HOOK_KEY, None)
 
-    def next_step(self) -> int:
-        """Notes are published by a chore, so steps may not skip the chores while there are any to publish."""
-        is_busy = self._context.info.rank == 0 and self._notes.is_busy
-        return self._context.timeline.steps + 1 if is_busy else NEVER
+    def publish(self) -> None:
+        if self._context.info.rank == 0 and not cuda.is_capturing():
+            self._notes.publish()
 
     def close(self, _failed: bool) -> None:
         self._notes.publish(at_once=True)

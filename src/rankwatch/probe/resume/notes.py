@@ -98,11 +98,6 @@ class Notes:
         return self.start is None or (self._main is not None and bool(self._open or self._new_epochs))
 
     @property
-    def is_busy(self) -> bool:
-        """Whether the steps after a start or a save are being noted, or their notes wait to be published."""
-        return self.start is not None and (self._has_news or any(record is not self._epoch for record in self._open))
-
-    @property
     def has_optimizer(self) -> bool:
         return self._main is not None
 
