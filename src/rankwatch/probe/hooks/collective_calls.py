@@ -33,7 +33,7 @@ FINISHED_WORK = SimpleNamespace(wait=bool)
 
 
 class Method(native.MethodFields):
-    """Stands in for one of `ProcessGroup`'s methods. Its `__get__` and `__call__` are the C extension's."""
+    """Stands in for one of `ProcessGroup`'s methods. Its `__get__` is the C extension's, and gives a function in C."""
 
     def __init__(self, calls: "CollectiveCalls", original: Any, wrapper: Any, collective: Collective) -> None:
         self.calls, self.owner, self.original = calls, dist.ProcessGroup, original
@@ -42,6 +42,11 @@ class Method(native.MethodFields):
         self.bytes_at, self.position = collective.at, collective.position
         self.is_one_share, self.factors = collective.is_one_share, collective.factors
         self.waiting_callers = vars(dist.distributed_c10d)
+
+    def see_options(self, options: object) -> None:
+        """Look up the getter of `asyncOp` once for this class of options. Calling it directly halves its cost."""
+        self.options_type = type(options)
+        self.read_async = getattr(getattr(self.options_type, "asyncOp", None), "fget", None)
 
 
 class CollectiveCalls(native.CallsFields):

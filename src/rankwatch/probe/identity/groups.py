@@ -6,6 +6,7 @@ them, for collectives that are launched from C++, where no hook sees them.
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 from weakref import ref
 
@@ -23,7 +24,7 @@ class KnownGroup(native.KnownGroupFields):
         self.group = group  # A strong reference would keep it alive after `destroy_process_group`.
         self.ranks = ranks
         self.position = 0  # Of its sequence number in the slot, or 0 if it isn't counted.
-        self.device: torch.device | None = None  # The one whose backend has the number, if the group itself has none.
+        self.read_sequence: Callable[[Any], int] = lambda _group: UNCOUNTED  # Called with the group, if it is counted.
 
 
 class Groups(native.GroupsFields):
@@ -41,15 +42,14 @@ class Groups(native.GroupsFields):
             self.discover()
             known = self.known.get(id(group)) or self._remember(group)
         if known.position:
-            backend = group if known.device is None else group._get_backend(known.device)
-            self._slot.live[known.position] = backend._get_sequence_number_for_group()
+            self._slot.live[known.position] = known.read_sequence(group)
 
     def refresh(self) -> None:
         """Write every known group's sequence number to the slot. Any thread may call this."""
         for known in tuple(self.known.values()):
             if known.position and (group := known.group()) is not None:
                 with suppress(RuntimeError):  # The group is being destroyed.
-                    sequence = _sequence(group, known.device)
+                    sequence = known.read_sequence(group)
                     if position := known.position:
                         self._slot.live[position] = sequence
         if not self._names.issuperset(tuple(dist.distributed_c10d._world.pg_names.values())):
@@ -92,20 +92,21 @@ class Groups(native.GroupsFields):
         if len(self._counted) == MAX_GROUPS or known.ranks < 2:
             return
         # In torch 2.6 a group with a backend for each device has no number of its own.
-        for device in (None, *sorted(group._device_types, key=lambda device: device.type == "cpu")):
+        devices = sorted(group._device_types, key=lambda device: device.type == "cpu")
+        for read in (type(group)._get_sequence_number_for_group, *(partial(_sequence_on, each) for each in devices)):
             with suppress(RuntimeError):  # Only gloo, NCCL, UCC and XCCL have sequence numbers.
-                sequence = _sequence(group, device)
+                sequence = read(group)
                 break
         else:
             return
         members = dist.distributed_c10d._world.pg_group_ranks.get(group) or [0]
-        known.device, known.position = device, SEQUENCES_AT + len(self._counted)
+        known.read_sequence, known.position = read, SEQUENCES_AT + len(self._counted)
         self._slot.live[known.position] = sequence
         self._counted.append(Group(f"{name}@{min(members)}", known.ranks, _timeout_seconds(group)))
 
 
-def _sequence(group: Any, device: torch.device | None) -> int:
-    return int((group if device is None else group._get_backend(device))._get_sequence_number_for_group())
+def _sequence_on(device: torch.device, group: Any) -> int:
+    return int(group._get_backend(device)._get_sequence_number_for_group())
 
 
 def _timeout_seconds(group: Any) -> float | None:

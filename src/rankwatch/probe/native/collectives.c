@@ -7,18 +7,19 @@
 
 PyObject *known_group(Groups *groups, PyObject *group)
 {
-    OWNED key = PyLong_FromVoidPtr(group);
+    static PyObject *last_group, *key; /* Most calls are on the same group as the last. Only its address is kept. */
+    if (key == NULL || group != last_group) Py_XSETREF(key, PyLong_FromVoidPtr(last_group = group));
     return PyErr_Occurred() ? NULL : Py_XNewRef(PyDict_GetItemWithError(groups->known, key));
 }
 
 void update_sequence(Groups *groups, Clock *clock, PyObject *group, PyObject *known)
 {
     KnownGroup *facts = known ? AS(KnownGroup, known) : NULL;
-    if (facts == NULL || groups->has_news || facts->device != Py_None) {
+    if (facts == NULL || groups->has_news) {
         discard(CALL_METHOD(update, groups, group));
         return;
     }
-    OWNED sequence = facts->position ? CALL_METHOD(_get_sequence_number_for_group, group) : NULL;
+    OWNED sequence = facts->position ? call_with(facts->read_sequence, group) : NULL;
     if (sequence != NULL && facts->position) *live(clock, facts->position) = (double)as_int(sequence);
 }
 
@@ -30,17 +31,35 @@ typedef struct {
     Timeline *timeline;
     Clock *clock;
     Groups *groups;
-    PyObject *device, *args;
+    PyObject *device, *const *args;
+    Int count; /* Of `args`. */
+    double began_at;
 } Call;
+
+/* The call's arguments as a new tuple, for the probe's Python code. */
+static PyObject *arguments_of(Call *call)
+{
+    PyObject *arguments = PyTuple_New(call->count);
+    for (Int index = 0; arguments != NULL && index < call->count; index++)
+        PyTuple_SET_ITEM(arguments, index, Py_NewRef(call->args[index]));
+    return arguments;
+}
 
 /* The bytes of the one tensor that shows the call's size, or -1 if there is no such tensor. */
 static Int bytes_of(Call *call)
 {
     Int position = call->method->position;
-    PyObject *tensors = position < length(call->args) ? item(call->args, position) : Py_None;
+    PyObject *tensors = position < call->count ? call->args[position] : Py_None;
     OWNED tensor = Py_NewRef(length(tensors) == 1 ? item(tensors, 0) : tensors);
     OWNED bytes = tensor_attribute(tensor, names.nbytes);
     return bytes != NULL && PyLong_CheckExact(bytes) ? as_int(bytes) : -1;
+}
+
+/* `options.asyncOp`, or NULL if the call's last argument has no such property. */
+static PyObject *read_async(Method *method, PyObject *options)
+{
+    if ((PyObject *)Py_TYPE(options) != method->options_type) discard(CALL_METHOD(see_options, method, options));
+    return method->read_async == Py_None ? NULL : call_with(method->read_async, options);
 }
 
 static double bus_factor(Method *method, Int ranks)
@@ -55,7 +74,7 @@ static double bus_factor(Method *method, Int ranks)
 }
 
 /* `Traffic.count_call`, and what the checks need to see. */
-static void count(Call *call, Int size, Int ranks, bool is_async)
+static void count_call(Call *call, Int size, Int ranks, bool is_async)
 {
     Method *method = call->method;
     if (method->is_one_share) size *= ranks;
@@ -66,26 +85,30 @@ static void count(Call *call, Int size, Int ranks, bool is_async)
     *cell(call->clock->counts, overlaps ? constants.ASYNCHRONOUS : constants.BLOCKING) += bus_bytes;
     if (method->is_exchange) {
         OWNED operation = PyLong_FromSsize_t(method->operation);
-        discard(CALL_METHOD(_see_exchange, call->calls, operation, call->args));
+        OWNED arguments = arguments_of(call);
+        discard(CALL_METHOD(_see_exchange, call->calls, operation, arguments));
     } else if (method->operation == constants.ALL_REDUCE && size > call->calls->_checked_bytes) {
         OWNED bytes = PyLong_FromSsize_t(size);
-        discard(CALL_METHOD(_check_all_reduce, call->calls, call->args, bytes));
+        OWNED arguments = arguments_of(call);
+        discard(CALL_METHOD(_check_all_reduce, call->calls, arguments, bytes));
     }
 }
 
-/* `Timeline.begin_call`, or `CollectiveCalls._begin` on a GPU. Returns the token for `end`. */
+/* Whether the call may go on. An exception in the probe only turns the hook off, but the script's own must be raised. */
+static inline bool may_go_on(Call *call) { return !PyErr_Occurred() || fail(call->calls->_hook); }
+
+/* `Timeline.begin_call`, or `CollectiveCalls._begin` on a GPU. Returns the GPU's token for `end`, or else None. */
 static PyObject *begin(Call *call, PyObject *is_async)
 {
     if (call->device != Py_None) {
         OWNED operation = PyLong_FromSsize_t(call->method->operation);
         return CALL_METHOD(_begin, call->calls, call->device, operation, is_async);
     }
-    PyObject *now = PyErr_Occurred() ? NULL : PyObject_CallNoArgs(call->clock->now);
-    if (now != NULL) {
-        *live(call->clock, constants.MARK_AT) = as_float(now);
-        *live(call->clock, constants.OPERATION) = (double)call->method->operation;
-    }
-    return now;
+    call->began_at = read_time(call->clock);
+    if (PyErr_Occurred()) return NULL;
+    *live(call->clock, constants.MARK_AT) = call->began_at;
+    *live(call->clock, constants.OPERATION) = (double)call->method->operation;
+    return Py_NewRef(Py_None);
 }
 
 /* `Timeline.end_call`, or `CollectiveCalls._end` on a GPU. */
@@ -97,7 +120,7 @@ static void end(Call *call, PyObject *token, PyObject *work)
         return;
     }
     *live(clock, constants.OPERATION) = 0;
-    double now = read_time(clock), seconds = now - as_float(token);
+    double now = read_time(clock), seconds = now - call->began_at;
     if (PyErr_Occurred()) return;
     bool is_in_step = clock->bucket != constants.STARTUP && clock->bucket != constants.EXIT;
     *live(clock, constants.MARK_AT) = now;
@@ -109,29 +132,27 @@ static void end(Call *call, PyObject *token, PyObject *work)
 static PyObject *waited_for(Calls *calls, PyObject *work)
 {
     if ((PyObject *)Py_TYPE(work) != calls->_work_type) return Py_NewRef(work);
-    OWNED done = PyObject_CallOneArg(calls->_native_wait, work);
+    OWNED done = call_with(calls->_native_wait, work);
     return done ? Py_NewRef(objects.FINISHED_WORK) : NULL;
 }
 
 /* Make the call that `begin` has begun, and end it. Torch's own exception goes on to the caller. */
 static PyObject *launch(Call *call, PyObject *token, PyObject *known, bool is_async)
 {
-    OWNED work = PyObject_Call(call->method->original, call->args, NULL);
+    OWNED work = PyObject_Vectorcall(unwrapped(call->method->original), call->args, call->count, NULL);
     OWNED result = NULL;
     if (work != NULL) {
         call->calls->last_operation = call->method->operation;
-        update_sequence(call->groups, call->clock, item(call->args, 0), known);
-        OWNED noted = finish(call->calls->_hook, true, false);
+        update_sequence(call->groups, call->clock, call->args[0], known);
         bool waits = !is_async && call->device == Py_None;
-        if (noted != NULL) result = waits ? waited_for(call->calls, work) : Py_NewRef(work);
+        if (may_go_on(call)) result = waits ? waited_for(call->calls, work) : Py_NewRef(work);
     }
     OWNED kind = NULL;
     OWNED error = NULL;
     OWNED traceback = NULL;
     if (result == NULL) PyErr_Fetch(&kind, &error, &traceback);
     end(call, token, is_async && work != NULL ? work : Py_None);
-    OWNED ended = finish(call->calls->_hook, true, false);
-    if (ended == NULL) return NULL;
+    if (!may_go_on(call)) return NULL;
     if (result == NULL) PyErr_Restore(Py_XNewRef(kind), Py_XNewRef(error), Py_XNewRef(traceback));
     return Py_XNewRef(result);
 }
@@ -139,19 +160,17 @@ static PyObject *launch(Call *call, PyObject *token, PyObject *known, bool is_as
 /* A profile replaces `Timeline.begin_call`, to show each wait. */
 static bool is_usual(Call *call)
 {
-    return length(call->args) > 2 && call->context->profile_ranges == Py_None &&
-           !*live(call->clock, constants.OPERATION) &&
+    return call->count > 2 && call->context->profile_ranges == Py_None && !*live(call->clock, constants.OPERATION) &&
            (is_training_thread(call->timeline) || holds(CALL_METHOD(is_training_flow, call->timeline)));
 }
 
-/* `Method.__call__` */
-PyObject *call_collective(PyObject *self, PyObject *args, PyObject *kwargs)
+/* `Method.function`. It takes its arguments as an array, which saves making a tuple. */
+static PyObject *call_collective(PyObject *self, PyObject *const *args, Int count, PyObject *keywords)
 {
-    Call call = {.method = (Method *)self, .args = args};
+    Call call = {.method = (Method *)self, .args = args, .count = count};
     Hook *hook = NULL;
     if (!(call.calls = AS(Calls, call.method->calls)) || !(hook = AS(Hook, call.calls->_hook))) return NULL;
-    if (!hook->on || (kwargs != NULL && PyDict_GET_SIZE(kwargs)))
-        return PyObject_Call(call.method->wrapper, args, kwargs);
+    if (!hook->on || keywords != NULL) return PyObject_Vectorcall(call.method->wrapper, args, count, keywords);
     if (!(call.context = AS(Context, call.calls->_context))) return NULL;
     OWNED timeline = Py_NewRef(call.context->timeline);
     OWNED groups = Py_NewRef(call.context->groups);
@@ -159,16 +178,18 @@ PyObject *call_collective(PyObject *self, PyObject *args, PyObject *kwargs)
     if (!(call.clock = AS(Clock, call.timeline->clock))) return NULL;
     OWNED device = call.device = Py_NewRef(call.clock->device);
 
-    OWNED known = is_usual(&call) ? known_group(call.groups, item(args, 0)) : NULL;
+    OWNED known = is_usual(&call) ? known_group(call.groups, args[0]) : NULL;
     KnownGroup *facts = known ? AS(KnownGroup, known) : NULL;
-    OWNED is_async = facts ? optional_attribute(item(args, length(args) - 1), names.asyncOp) : NULL;
+    OWNED is_async = facts ? read_async(call.method, args[count - 1]) : NULL;
     Int size = is_async ? bytes_of(&call) : -1;
-    if (size >= 0) count(&call, size, facts->ranks, is_async != Py_False);
+    if (size >= 0) count_call(&call, size, facts->ranks, is_async != Py_False);
     OWNED token = size >= 0 ? begin(&call, is_async) : NULL;
-    OWNED began = finish(call.calls->_hook, true, false);
-    if (began == NULL) return NULL;
-    return token ? launch(&call, token, known, is_async != Py_False) : PyObject_Call(call.method->wrapper, args, NULL);
+    if (!may_go_on(&call)) return NULL;
+    if (token == NULL) return PyObject_Vectorcall(call.method->wrapper, args, count, NULL);
+    return launch(&call, token, known, is_async != Py_False);
 }
+
+static PyMethodDef definition = {"collective", (PyCFunction)(void *)call_collective, METH_FASTCALL | METH_KEYWORDS, NULL};
 
 /* `Method.__get__`. Only torch's own functions get the extension, and only on a group that isn't of a subclass.
  *
@@ -178,7 +199,12 @@ PyObject *call_collective(PyObject *self, PyObject *args, PyObject *kwargs)
 PyObject *bind_collective(PyObject *self, PyObject *group, PyObject *owner)
 {
     Method *method = (Method *)self;
-    if (group != NULL && (PyObject *)Py_TYPE(group) == method->owner && PyEval_GetGlobals() == method->waiting_callers)
-        return PyMethod_New(self, group);
-    return CALL_METHOD(__get__, method->disguised, group ? group : Py_None, owner ? owner : Py_None);
+    if (group == NULL || (PyObject *)Py_TYPE(group) != method->owner || PyEval_GetGlobals() != method->waiting_callers)
+        return CALL_METHOD(__get__, method->disguised, group ? group : Py_None, owner ? owner : Py_None);
+    if (method->function == Py_None) {
+        PyObject *function = PyCFunction_New(&definition, self);
+        if (function == NULL) return NULL;
+        Py_SETREF(method->function, function);
+    }
+    return PyMethod_New(method->function, group);
 }

@@ -25,14 +25,16 @@ static PyMemberDef Batches_fields[] = {
     F(Batches, synced_passes) F(Batches, usual_passes) F(Batches, preparing_seconds) F(Batches, source)
     F(Batches, last_claimed) F(Batches, size) F(Batches, step_size) {0}};
 static PyMemberDef Groups_fields[] = {F(Groups, has_news) F(Groups, known) {0}};
-static PyMemberDef KnownGroup_fields[] = {F(KnownGroup, ranks) F(KnownGroup, position) F(KnownGroup, device) {0}};
+static PyMemberDef KnownGroup_fields[] = {
+    F(KnownGroup, ranks) F(KnownGroup, position) F(KnownGroup, read_sequence) {0}};
 static PyMemberDef Calls_fields[] = {
     F(Calls, last_operation) F(Calls, _checked_bytes) F(Calls, _context) F(Calls, _hook) F(Calls, _native_wait)
     F(Calls, _work_type) {0}};
 static PyMemberDef Method_fields[] = {
     F(Method, is_exchange) F(Method, is_one_share) F(Method, operation) F(Method, bytes_at) F(Method, position)
     F(Method, calls) F(Method, owner) F(Method, original) F(Method, wrapper) F(Method, disguised)
-    F(Method, waiting_callers) F(Method, factors) {0}};
+    F(Method, waiting_callers) F(Method, factors) F(Method, function) F(Method, options_type)
+    F(Method, read_async) {0}};
 static PyMemberDef Routine_fields[] = {
     F(Routine, _in_backward) F(Routine, _is_stepping) F(Routine, _waits) F(Routine, _has_replicas) F(Routine, _source)
     F(Routine, _batch_length) F(Routine, _first_group) F(Routine, _group_count) F(Routine, _first_rate)
@@ -104,7 +106,6 @@ void *check_kind(int kind, PyObject *object)
 int add_field_types(PyObject *module)
 {
     types[Method_KIND].tp_descr_get = bind_collective;
-    types[Method_KIND].tp_call = call_collective;
     for (int kind = 0; kind < KINDS; kind++)
         if (PyModule_AddType(module, &types[kind]) < 0) return -1;
     return 0;

@@ -58,7 +58,7 @@ typedef struct { /* identity.groups.Groups */
 typedef struct { /* identity.groups.KnownGroup */
     PyObject_HEAD
     Int ranks, position;
-    PyObject *device;
+    PyObject *read_sequence;
 } KnownGroup;
 
 typedef struct { /* hooks.collective_calls.CollectiveCalls */
@@ -71,7 +71,8 @@ typedef struct { /* hooks.collective_calls.Method */
     PyObject_HEAD
     bool is_exchange, is_one_share;
     Int operation, bytes_at, position;
-    PyObject *calls, *owner, *original, *wrapper, *disguised, *waiting_callers, *factors;
+    PyObject *calls, *owner, *original, *wrapper, *disguised, *waiting_callers, *factors, *function;
+    PyObject *options_type, *read_async;
     Int last_ranks; /* These two are not attributes. They hold the last lookup in `factors`. */
     double last_factor;
 } Method;
@@ -103,6 +104,5 @@ static inline void *as_kind(int kind, PyObject *object)
 
 /* A `Method` stands in for the method that it describes. */
 PyObject *bind_collective(PyObject *method, PyObject *group, PyObject *owner);
-PyObject *call_collective(PyObject *method, PyObject *args, PyObject *kwargs);
 
 int add_field_types(PyObject *module);

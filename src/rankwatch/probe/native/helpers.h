@@ -1,7 +1,7 @@
 /* What the extension takes from Python, and its helpers for calling into Python.
  *
  * No helper returns an error. After the first exception, each one that could run Python code does nothing, and gives
- * NULL, 0 or false. So an entry point runs to its end, and then passes the exception to `finish`.
+ * NULL, 0 or false. So an entry point runs to its end, and then passes the exception to `fail`.
  */
 #pragma once
 
@@ -16,7 +16,8 @@
     X(NOTHING, PROBE "timing.batches:NOTHING") \
     X(Tensor, "torch:Tensor") \
     X(cuda, PROBE "cuda") \
-    X(is_grad_enabled, "torch:is_grad_enabled")
+    X(is_grad_enabled, "torch:is_grad_enabled") \
+    X(monotonic, "time:monotonic")
 
 /* Integer constants, and where to import them from. */
 #define BUCKET(X, name) X(name, PROBE "timing.buckets:" #name)
@@ -45,11 +46,11 @@
 /* The names of methods, of keys, and of attributes that aren't in fields.h. */
 #define NAMES(X) \
     X(__get__) X(_begin) X(_check_all_reduce) X(_check_loss) X(_end) X(_follow_step) \
-    X(_get_sequence_number_for_group) X(_index_sampler) X(_is_aside) X(_read_input) X(_read_rates) \
-    X(_register_hook_dict) X(_see_exchange) X(_tasks_outstanding) X(accumulate_grad) X(add_size) X(asyncOp) \
+    X(_index_sampler) X(_is_aside) X(_read_input) X(_read_rates) \
+    X(_register_hook_dict) X(_see_exchange) X(_tasks_outstanding) X(accumulate_grad) X(add_size) \
     X(count_gradients) X(dtype) X(end_backward) X(fail) X(follow_stream) X(grad_fn) X(is_capturing) X(is_cpu) \
     X(is_training_flow) X(lr) X(mark) X(move) X(nbytes) X(ndim) X(on_loss) X(param_groups) X(publish) X(read) \
-    X(require_backward_grad_sync) X(shape) X(tolist) X(update) X(update_reducing_groups)
+    X(require_backward_grad_sync) X(see_options) X(shape) X(tolist) X(update) X(update_reducing_groups)
 
 /* What `bind` has looked up. */
 #define AS_OBJECT(name, ...) PyObject *name;
@@ -63,8 +64,8 @@ extern PyMethodDef routine_functions[];
 /* Raise TypeError, unless an exception is already set. */
 __attribute__((cold)) void refuse(const char *what);
 
-/* End an entry point. An exception goes to `hook.fail`, and then the result is `failed`. Returns a Python bool. */
-PyObject *finish(PyObject *hook, bool result, bool failed);
+/* Pass the exception that is set to `hook.fail`. Returns false if it is the script's own, and so is still set. */
+__attribute__((cold)) bool fail(PyObject *hook);
 
 /* References. */
 
@@ -144,6 +145,17 @@ static inline PyObject *tensor_attribute(PyObject *tensor, PyObject *name)
 
 static inline PyObject *call(PyObject *function) { return PyErr_Occurred() ? NULL : PyObject_CallNoArgs(function); }
 
+/* pybind wraps a method in an `instancemethod`, and a call through that makes a tuple of the arguments. */
+static inline PyObject *unwrapped(PyObject *function)
+{
+    return PyInstanceMethod_Check(function) ? PyInstanceMethod_GET_FUNCTION(function) : function;
+}
+
+static inline PyObject *call_with(PyObject *function, PyObject *argument)
+{
+    return PyErr_Occurred() ? NULL : PyObject_Vectorcall(unwrapped(function), &argument, 1, NULL);
+}
+
 /* `CALL_METHOD(name, object, arguments...)` */
 #define CALL_METHOD(name, ...) \
     call_method(names.name, (void *[]){__VA_ARGS__}, sizeof((void *[]){__VA_ARGS__}) / sizeof(void *))
@@ -191,8 +203,14 @@ static inline PyObject *live_view(Clock *clock)
 /* One live field of the slot. */
 static inline double *live(Clock *clock, Int index) { return cell(live_view(clock), index); }
 
+/* `clock.now()`. Unless a test has replaced that, this reads Python's monotonic clock without making a float. */
 static inline double read_time(Clock *clock)
 {
+#ifdef __linux__
+    struct timespec time;
+    if (clock->now == objects.monotonic && clock_gettime(CLOCK_MONOTONIC, &time) == 0)
+        return (double)(time.tv_sec * 1000000000LL + time.tv_nsec) / 1e9;
+#endif
     OWNED now = call(clock->now);
     return as_float(now);
 }

@@ -11,10 +11,9 @@ void refuse(const char *what)
     if (!PyErr_Occurred()) PyErr_Format(PyExc_TypeError, "the probe's C extension met %s", what);
 }
 
-PyObject *finish(PyObject *hook, bool result, bool failed)
+bool fail(PyObject *hook)
 {
-    if (!PyErr_Occurred()) return PyBool_FromLong(result);
-    if (!PyErr_ExceptionMatches(PyExc_Exception)) return NULL; /* Such as KeyboardInterrupt. */
+    if (!PyErr_ExceptionMatches(PyExc_Exception)) return false; /* Such as KeyboardInterrupt. */
     OWNED kind = NULL;
     OWNED error = NULL;
     OWNED traceback = NULL;
@@ -22,7 +21,7 @@ PyObject *finish(PyObject *hook, bool result, bool failed)
     PyErr_NormalizeException(&kind, &error, &traceback);
     if (traceback != NULL) PyException_SetTraceback(error, traceback);
     discard(CALL_METHOD(fail, hook, error));
-    return PyErr_Occurred() ? NULL : PyBool_FromLong(failed);
+    return !PyErr_Occurred();
 }
 
 static PyObject *resolved(PyObject *resolve, const char *path)

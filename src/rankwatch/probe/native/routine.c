@@ -33,12 +33,12 @@ static void move(Step *step, Int source, Int target)
 static void switch_to(Step *step, Int bucket, Int shown)
 {
     Clock *clock = step->clock;
-    OWNED time = call(clock->now);
+    double now = read_time(clock);
     if (step->device != Py_None) {
         OWNED ending = PyLong_FromSsize_t(clock->bucket);
+        OWNED time = PyFloat_FromDouble(now);
         discard(CALL_METHOD(mark, step->device, ending, time));
     }
-    double now = as_float(time);
     if (PyErr_Occurred()) return;
     *live(clock, constants.PHASE) = (double)shown;
     *live(clock, constants.MARK_AT) = now;
@@ -327,7 +327,8 @@ __attribute__((noinline)) static PyObject *run(Action *action, PyObject *const *
     OWNED device = step.device = Py_NewRef(step.clock->device);
     if (!(step.batches = AS(Batches, batches))) return NULL;
     bool result = action(&step, args + 1);
-    return finish(step.routine->_hook, result, failed);
+    if (!PyErr_Occurred()) return Py_NewRef(result ? Py_True : Py_False);
+    return fail(step.routine->_hook) ? PyBool_FromLong(failed) : NULL;
 }
 
 /* Each function, its arguments after the routine, and its result if it fails. A failed end must not be repeated. */
