@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from enum import Enum
 
+from rankwatch.base.records import Record
+
 PROFILE_ROUTE = "/api/v1/profile"
 TRACE_ROUTE = f"{PROFILE_ROUTE}/trace"
 ORDER_FILE = "profile-order.json"  # It is in the node's folder, like the captures.
@@ -26,14 +28,14 @@ class RowKind(str, Enum):
     OTHER = "other"
 
 
-@dataclass(frozen=True, kw_only=True)
-class ProfileOrder:
+class ProfileOrder(Record, kw_only=True):
     id: int  # 0 for a window of `profile_every`.
     after_step: int  # The same for all ranks, so that their traces show the same steps.
     steps: int
     ranks: tuple[int, ...]
 
 
+# `Cost` and `Layer` are dataclasses and not `Record`s, since a profile's table makes thousands of them.
 @dataclass(frozen=True)
 class Cost:
     cpu_seconds: float = 0.0
@@ -64,8 +66,7 @@ class Layer:
     own: Cost = Cost()  # Without the rows inside it.
 
 
-@dataclass(frozen=True, kw_only=True)
-class Capture:
+class Capture(Record, kw_only=True):
     """One rank's profile. If the rank couldn't profile, it has no layers and a note says why."""
 
     order: ProfileOrder
@@ -78,8 +79,7 @@ class Capture:
     trace: bytes = b""  # Events of the Chrome trace format, joined by commas and deflated.
 
 
-@dataclass(frozen=True, kw_only=True)
-class Difference:
+class Difference(Record, kw_only=True):
     """The layer in which a rank takes longer than its peers."""
 
     rank: int
@@ -90,8 +90,7 @@ class Difference:
     on_gpu: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
-class SavedProfile:
+class SavedProfile(Record, kw_only=True):
     id: int = 0
     captures: tuple[Capture, ...] = ()  # Without their traces.
     differences: tuple[Difference, ...] = ()
@@ -100,8 +99,7 @@ class SavedProfile:
     cut_off: bool = False  # The job ended, restarted or hung before every rank had recorded all of its steps.
 
 
-@dataclass(frozen=True, kw_only=True)
-class ProfileProgress:
+class ProfileProgress(Record, kw_only=True):
     """The state of profile requests. Every viewer of the page gets it, so no browser has to remember a request."""
 
     asked_id: int | None = None  # The id of the last request.
