@@ -77,3 +77,15 @@ def test_unknown_names_get_the_nearest():
 def test_any_value_is_taken_or_refused_cleanly(name, value):
     with suppress(SettingError):
         assert isinstance(read_settings({name: value}, {}), Settings)
+
+
+@pytest.mark.parametrize("value", ["0", "-1", "soon", "inf"])
+def test_the_error_for_a_hang_timeout_offers_no_value_that_is_refused(value):
+    with pytest.raises(SettingError, match="must be a number of seconds above 0, not"):
+        read_settings({"hang_after": value}, {})
+
+
+@pytest.mark.parametrize("name", ["discovery_dir", "tensorboard"])
+def test_a_folder_may_be_given_from_the_home_folder(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert getattr(read_settings({name: "~/jobs"}, {}), name) == str(tmp_path / "jobs")

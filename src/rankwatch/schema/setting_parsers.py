@@ -79,18 +79,22 @@ def parse_address(value: object) -> Address:
     return Address(match[1] or match[2] or ("0.0.0.0" if match[2] == "" else "127.0.0.1"), int(match[3]))
 
 
-def parse_seconds(value: object) -> float:
+def _number(value: object) -> float:
+    """NaN if the value is no number, so that it is outside every range."""
     try:
-        seconds = float(str(value))
+        return float(str(value))
     except ValueError:
-        seconds = math.nan
-    if not 0 <= seconds < math.inf:
+        return math.nan
+
+
+def parse_seconds(value: object) -> float:
+    if not 0 <= (seconds := _number(value)) < math.inf:
         raise ValueError("a number of seconds, 0 or more")
     return seconds
 
 
 def parse_positive_seconds(value: object) -> float:
-    if (seconds := parse_seconds(value)) == 0:
+    if not 0 < (seconds := _number(value)) < math.inf:
         raise ValueError("a number of seconds above 0")
     return seconds
 
@@ -108,10 +112,9 @@ def parse_profile_interval(value: object) -> int:
 
 
 def parse_flops(value: object) -> float:
-    try:
-        return parse_positive_seconds(value)
-    except ValueError:
-        raise ValueError("a number above 0, such as 4.2e10") from None
+    if not 0 < (flops := _number(value)) < math.inf:
+        raise ValueError("a number above 0, such as 4.2e10")
+    return flops
 
 
 def parse_folder(value: object) -> str:

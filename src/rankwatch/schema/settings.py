@@ -162,7 +162,7 @@ class Settings(Record, kw_only=True):
     discovery_dir: str | None = field(
         default=None,
         metadata=_about(
-            parse_text, "none", "A folder where the hub lists its address for Prometheus's file discovery."
+            parse_folder, "none", "A folder where the hub lists its address for Prometheus's file discovery."
         ),
     )
     webhook: str | None = field(
