@@ -21,9 +21,10 @@ from rankwatch.detectors.store import FindingStore
 from rankwatch.hub import conclusion
 from rankwatch.hub.advice_cache import AdviceCache
 from rankwatch.hub.announcer import Announcer
+from rankwatch.hub.dated_steps import record_steps
 from rankwatch.hub.history import RunHistory
 from rankwatch.hub.pace import Pace, longest_gap
-from rankwatch.hub.requests.abort import HANG_IGNORED, Abort
+from rankwatch.hub.requests.abort import HANG_IGNORED, Abort, stuck_exit
 from rankwatch.hub.requests.console_queue import ConsoleQueue
 from rankwatch.hub.requests.profiles import Profiles
 from rankwatch.hub.requests.stack_dumps import StackDumps
@@ -35,7 +36,6 @@ from rankwatch.runs import run_folder
 from rankwatch.runs.launches import ATTEMPTS
 from rankwatch.runs.profile_files import ProfileFiles
 from rankwatch.runs.recorder import Recorder
-from rankwatch.runs.step_log import Entry
 from rankwatch.schema.curves import SavedFigures
 from rankwatch.schema.finding import Kind, Severity, State, first_of
 from rankwatch.schema.overview import Gauges
@@ -45,7 +45,6 @@ from rankwatch.schema.status import JobEnding, JobPhase, Status
 from rankwatch.state.gauges import GaugeHistory
 from rankwatch.state.job import Job
 from rankwatch.state.trend import Trend
-from rankwatch.state.window import parts_of
 from rankwatch.views import console, metrics
 from rankwatch.views.node_series import NodeSeries
 from rankwatch.views.run_metrics import RunFacts
@@ -54,9 +53,6 @@ from rankwatch.views.status import status_of
 
 T = TypeVar("T")
 GREET_SECONDS = 15.0  # The first line waits this long for each rank's device, which its first step shows.
-# Steps that come together are charted and saved in parts of this much training time, each dated by when it ended. It is
-# the width of a point in the page's chart of the last minutes, and too short to be read as the pause of a restart.
-DATED_PART_SECONDS, MAX_DATED_PARTS = 4.0, 16
 SNAPSHOT_SLACK_SECONDS = 0.5  # A gap that ended just before a sink's snapshot was due would delay that by a whole gap.
 FLUSH_SECONDS = 2.0  # The summary's wait for the disk. It must be less than an agent waits for a reply.
 
@@ -210,14 +206,7 @@ class Hub:
                 self.recorder.discard_after(job.attempt.earlier_steps)
         # The steps of a gap are judged together: the agent would have ended it for a fault that came and went.
         rows = job.advance(now, final=final, judge=None if self.pace.begin_tick() else self._judge)
-        parts = parts_of(rows, DATED_PART_SECONDS, MAX_DATED_PARTS)
-        with self._stage("charting the steps"):
-            for part, age_seconds in parts:
-                self.trend.add(part, wall_time - age_seconds)
-        with self._stage("saving the steps"):
-            if self.recorder is not None and rows:
-                entries = [Entry.of(row, row.earlier_steps, wall_time - age) for part, age in parts for row in part]
-                self.recorder.extend(entries)
+        record_steps(rows, wall_time, self.trend, self.recorder, self._stage)
         with self._stage("charting memory and GPUs"):
             self.gauges.read(job, wall_time)
         with self._stage("printing the first line"):
@@ -359,10 +348,7 @@ class Hub:
         job.is_hung = finding is not None
         if finding is not None and self.stack_dumps.of_hang is not None:
             self._announcer.add_stacks(finding, self.stack_dumps.of_hang)
-        if finding is None and job.rank_exits:  # A rank that has raised and can't exit keeps the launcher waiting.
-            limit = hang_timeout(job)
-            quiet = {t.rank for t in job.rank_records if t.report.alive and t.report.mark_age_seconds >= limit}
-            finding = next((f for f in self.findings.open if f.kind is Kind.RANK_LOST and quiet & {*f.ranks}), None)
+        finding = finding or stuck_exit(job, self.findings.open)
         is_saved = not job.attempt.awaits_snapshots and (self.recorder is None or self.recorder.is_idle())
         if text := self._abort_guard.run(self._abort.consider, job, finding, evidence_is_saved=is_saved):
             self.say(text)

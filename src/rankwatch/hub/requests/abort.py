@@ -2,7 +2,8 @@
 
 from rankwatch.base.process import ProcessId
 from rankwatch.base.text import duration
-from rankwatch.schema.finding import Finding
+from rankwatch.detectors.liveness.hang_timeout import hang_timeout
+from rankwatch.schema.finding import Finding, Kind
 from rankwatch.schema.rank import RankState
 from rankwatch.schema.requests import KillRanks
 from rankwatch.state.job import Job
@@ -40,6 +41,15 @@ class Abort:
         return (
             f"ABORT: {hang.id} has been open for {duration(job.now - self._since)}, so all ranks are killed.{exclude}"
         )
+
+
+def stuck_exit(job: Job, open_findings: list[Finding]) -> Finding | None:
+    """The `rank_lost` of a rank that has raised and can't exit. It keeps the launcher waiting, as a hang does."""
+    if not job.rank_exits:
+        return None
+    limit = hang_timeout(job)
+    quiet = {each.rank for each in job.rank_records if each.report.alive and each.report.mark_age_seconds >= limit}
+    return next((each for each in open_findings if each.kind is Kind.RANK_LOST and quiet & {*each.ranks}), None)
 
 
 def _kill(job: Job, ranks: set[Process]) -> None:
