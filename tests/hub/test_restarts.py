@@ -3,6 +3,7 @@
 import math
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -251,3 +252,18 @@ def test_a_request_for_stacks_that_nobody_answers_leaves_a_hangs_snapshots(clust
     cluster.hub.stack_dumps._ask()
     with mock.patch("support.elastic_job.NodeStacks", lambda **fields: Failed(id=fields["id"])):
         assert cluster.run(12).hub.job.attempt.snapshots == snapshots != {}
+
+
+@pytest.mark.parametrize("seconds", [40, 700])
+def test_a_restarted_hub_goes_on_with_the_chart_of_speed(cluster, seconds):
+    with mock.patch("rankwatch.hub.hub.time", SimpleNamespace(time=lambda: 1.7e9 + cluster.now)):
+        before = cluster.launch("a").run(seconds).hub.trend.pace(1.0)[Span.RUN]
+        trend = cluster.replace_hub().run(20).hub.trend
+    after = trend.pace(1.0)[Span.RUN]
+    points = len(after.lines["steps_per_second"])
+    assert after.start == before.start
+    assert points * after.width_seconds == pytest.approx(cluster.total_steps, abs=after.width_seconds + 2)
+    assert after.lines["steps_per_second"] == pytest.approx([1] * points, rel=0.05)
+    assert after.lines["samples_per_second"] == pytest.approx([16] * points, rel=0.05)
+    first_band = trend.heat([[0, 1]])[Span.RUN].percent[0]
+    assert first_band[0] == -1 and first_band[-1] >= 0

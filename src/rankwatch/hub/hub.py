@@ -116,7 +116,9 @@ class Hub:
             run_folder.GAUGES: lambda: msgspec.json.encode(self.gauges.gauges(self.job)),
             run_folder.FIGURES: lambda: msgspec.json.encode(self.job.curves.saved(self.job.rank_records)),
             run_folder.LOSSES: lambda: msgspec.json.encode(Evidence.of(self.job)),
-            run_folder.RESUME: lambda: msgspec.json.encode(Resume.of(self.job, greeted=self._greet_at is None)),
+            run_folder.RESUME: lambda: msgspec.json.encode(
+                Resume.of(self.job, greeted=self._greet_at is None, trend=self.trend.saved())
+            ),
         }
         self._saver = StateSaver(self.recorder, files, self._stage)
         if findings := self._read_saved(path / run_folder.FINDINGS, run_folder.SavedFindings):
@@ -127,6 +129,8 @@ class Hub:
         if resume := self._read_saved(path / run_folder.RESUME, Resume):
             resume.restore(self.job, self._clock())
             self._greet_at = None if resume.greeted else self._greet_at
+            if resume.trend is not None:
+                self.trend.resume(resume.trend)
         self.job.curves.resume(self._read_saved(path / run_folder.FIGURES, SavedFigures) or SavedFigures())
         self.gauges.resume(self._read_saved(path / run_folder.GAUGES, Gauges) or Gauges())
         self.job.is_hung = first_of(Kind.HANG, self.findings.open) is not None

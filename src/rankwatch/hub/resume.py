@@ -16,6 +16,7 @@ from rankwatch.state.job import Job
 from rankwatch.state.job_totals import JobTotals
 from rankwatch.state.peer_groups import trains
 from rankwatch.state.rank_record import Process, RankRecord
+from rankwatch.state.trend import SavedTrend
 from rankwatch.state.window import Floats
 
 
@@ -80,9 +81,10 @@ class Resume:
     kinds_found: set[Kind]
     greeted: bool
     columns: tuple[str, ...]  # The column names of `step_totals` and of each rank's totals.
+    trend: SavedTrend | None = None
 
     @classmethod
-    def of(cls, job: Job, *, greeted: bool) -> "Resume":
+    def of(cls, job: Job, *, greeted: bool, trend: SavedTrend | None = None) -> "Resume":
         attempt = job.attempt
         return cls(
             world_size=attempt.world_size,
@@ -98,6 +100,7 @@ class Resume:
             kinds_found=attempt.check_results.kinds_found,
             greeted=greeted,
             columns=RECORD_NAMES,
+            trend=trend,
         )
 
     def restore(self, job: Job, now: float) -> None:

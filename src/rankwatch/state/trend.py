@@ -4,6 +4,7 @@ import copy
 import math
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -19,6 +20,16 @@ JITTER_SECONDS = 3.0  # Steps that reach the hub within this of when they were d
 MAX_GAPS = 256  # More than a chart has points.
 _STEPS, _SAMPLES, _RANKS = range(3)
 _READ = np.array([Column.SECONDS, Column.SAMPLES, *(column(phase) for phase in OWN_PHASES)])
+
+
+@dataclass(frozen=True)
+class SavedTrend:
+    """The job's speed over the whole run, for a restarted hub. The ranks' shares are too large to save so often."""
+
+    ranks: int
+    end: float
+    speed: Series
+    gaps: list[tuple[float, float]]
 
 
 class Trend:
@@ -55,6 +66,21 @@ class Trend:
         self.end = start + taken
         self._spans.add(start, self.end, np.concatenate([rates, own / np.where(known, seconds, np.nan)]))
 
+    def saved(self) -> SavedTrend | None:
+        """None until a step has been added."""
+        if not math.isfinite(self.end):
+            return None
+        return SavedTrend(self._ranks, self.end, _speed(self._spans.distinct()[Span.RUN], 1.0), list(self._gaps))
+
+    def resume(self, saved: SavedTrend) -> None:
+        """Go on from what an earlier hub saved. Each rank's share is unknown until then."""
+        self._ranks, self._spans, self.end = saved.ranks, Spans(_RANKS + saved.ranks), saved.end
+        self._gaps.extend(saved.gaps)
+        speed, values = saved.speed, np.full(_RANKS + saved.ranks, np.nan)
+        for index, rates in enumerate(zip(*speed.lines.values(), strict=True)):
+            start, values[:_RANKS] = speed.start + index * speed.width_seconds, np.array(rates, float)
+            self._spans.add(start, min(start + speed.width_seconds, saved.end), values)
+
     def gap_around(self, wall_time: float) -> tuple[float, float] | None:
         """Return the start and end of the gap between steps that contains this time, as at a restart, or None."""
         return next((gap for gap in self._gaps if gap[0] <= wall_time <= gap[1]), None)
@@ -72,11 +98,7 @@ class Trend:
 
     def pace(self, counted_ratio: float) -> dict[Span, Series]:
         """Steps and samples a second. `counted_ratio` is the job's samples over the sum of its ranks' samples."""
-        found = {}
-        for span, buckets in self._spans.distinct().items():
-            steps, samples = buckets.means(slice(_RANKS)).T
-            found[span] = buckets.series({"steps_per_second": steps, "samples_per_second": samples * counted_ratio})
-        return found
+        return {span: _speed(buckets, counted_ratio) for span, buckets in self._spans.distinct().items()}
 
     def heat(self, peers: Iterable[list[int]]) -> dict[Span, HeatMap]:
         groups = [[rank for rank in group if 0 <= rank < self._ranks] for group in peers]
@@ -101,6 +123,11 @@ class Trend:
         percent = np.nan_to_num(np.clip(100 * behind, 0, 100), nan=-1).reshape(len(shares), bands, per_band)
         worst = percent.argmax(axis=2) + per_band * np.arange(bands)
         return HeatMap(per_band, percent.max(axis=2).round().astype(int).T.tolist(), worst.T.tolist())
+
+
+def _speed(buckets: Buckets, counted_ratio: float) -> Series:
+    steps, samples = buckets.means(slice(_RANKS)).T
+    return buckets.series({"steps_per_second": steps, "samples_per_second": samples * counted_ratio})
 
 
 def usual_of(values: Floats) -> Floats:
