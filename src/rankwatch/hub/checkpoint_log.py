@@ -126,6 +126,7 @@ def _losses_around(job: Job, step: int) -> tuple[float, ...]:
 
 
 def _full_saves(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
+    """The saves that took long enough to hold the model, and not just samples or statistics."""
     seconds = sorted(each.seconds for each in checkpoints)
     slow = seconds[-2 if len(seconds) > 2 else -1] if seconds else 0.0  # The slowest may be a one-off, as the first is.
     return [each for each in checkpoints if each.seconds > MIN_SAVE_RATIO * slow]

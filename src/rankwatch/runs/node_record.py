@@ -20,7 +20,7 @@ MAX_CHANCE = 0.1  # That any of the nodes has this record, if all are equally so
 # What is assumed of the other nodes before their runs are counted: as if this many runs had had this many faults.
 PRIOR_RUNS, PRIOR_FAULTS = 5.0, 0.1
 
-_HARDWARE_KINDS = ("gpu_fault", "gpu_throttled", "node_lost", "slow_link")
+_HARDWARE_KINDS = (Kind.GPU_FAULT, Kind.GPU_THROTTLED, Kind.NODE_LOST, Kind.SLOW_LINK)
 _CODE_CAUSES = ("more_work", "gc", "compiling", "gil")  # Of a straggler.
 _HARDWARE_ERROR = re.compile(
     r"uncorrectable (ECC|NVLink) error|unspecified launch failure|launch timed out|CUDA unknown error"
@@ -127,7 +127,7 @@ def _is_hardware(finding: Finding) -> bool:
         return bool(_HARDWARE_ERROR.search(str(finding.evidence.get("error"))))
     if finding.kind is Kind.STRAGGLER:
         return finding.cause == "gpu_throttled" or finding.evidence.get("on_device") is True
-    return finding.kind.value in _HARDWARE_KINDS or (finding.kind is Kind.HANG and finding.cause == "device")
+    return finding.kind in _HARDWARE_KINDS or (finding.kind is Kind.HANG and finding.cause == "device")
 
 
 def _without_those_of_the_code(faults: Iterable[_Fault], records: dict[str, _Record]) -> list[_Fault]:

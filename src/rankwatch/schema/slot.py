@@ -5,7 +5,6 @@ collective, the sequence number of each process group, the seconds of each secti
 ring buffer of checks, and the rank's figures. Times are CLOCK_MONOTONIC.
 """
 
-from collections.abc import Iterable, Sequence
 from typing import Final
 
 from rankwatch.base.process import ProcessId
@@ -80,13 +79,14 @@ class Column:
 LEVEL_COLUMNS = [Column.MEASURED + index for index, each in enumerate(MEASUREMENTS) if each.is_level]
 
 
-def record_names(measurements: Iterable[str], phases: Sequence[str]) -> tuple[str, ...]:
-    """A name for each column of a step record that holds these measurements and phases."""
-    return ("step", "seconds", "timed_steps", *measurements, *phases, *(f"{phase}.host_bound" for phase in phases))
-
-
+# A name for each column of a step record.
 RECORD_NAMES = (
-    *record_names((each.name for each in MEASUREMENTS), [phase.value for phase in STEP_PHASES]),
+    "step",
+    "seconds",
+    "timed_steps",
+    *(each.name for each in MEASUREMENTS),
+    *(phase.value for phase in STEP_PHASES),
+    *(f"{phase.value}.host_bound" for phase in STEP_PHASES),
     *(f"{phase.value}.host_ahead" for phase in OWN_PHASES),
 )
 

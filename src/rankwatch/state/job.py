@@ -58,7 +58,8 @@ class Job:
         self.change_count = 0  # Goes up whenever a rank advances or changes state. Caches compare it.
         self.awaited_agents: set[str] = set()  # After a hub restart, the agents that haven't reported yet.
         self.is_over = False  # No more reports are to come.
-        self.has_withdrawn_steps = False  # Set when they turn out to have been an evaluation. The hub clears it.
+        # Set when steps of inference turn out to have been an evaluation before training. The hub clears it.
+        self.has_withdrawn_steps = False
         # The last attempt, kept until the job trains again so that its end can be explained.
         self._previous: Attempt | None = None
         self._last_rows: list[Row] = []  # The steps that were still incomplete when their attempt ended.

@@ -43,7 +43,7 @@ def find_origin(start: Start, earlier: Sequence[Earlier]) -> tuple[Origin | None
         return lambda checkpoint: not loaded.isdisjoint(map(key, checkpoint.files))
 
     def best(*tests: Callable[[Checkpoint], bool]) -> tuple[Origin, Checkpoint] | None:
-        """The checkpoint that passes the first of these tests that any passes, then the next ones, then the newest."""
+        """The checkpoint that passes the strongest test, or None. Ties go by the later tests, then to the newest."""
         scored = [([test(checkpoint) for test in tests], each, checkpoint) for each, checkpoint in saved]
         passed, each, checkpoint = max(scored, key=lambda entry: entry[0], default=([], None, None))
         return (_at_checkpoint(each, checkpoint), checkpoint) if each and checkpoint and any(passed) else None

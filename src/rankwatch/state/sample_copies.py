@@ -149,7 +149,7 @@ class _Workers:
 
 
 class SampleCopies:
-    """Only the start of the data is listed, so what is found stands for the rest of the attempt."""
+    """Compares the samples of ranks and of their workers. Only the first batches are listed, so results are kept."""
 
     def __init__(self) -> None:
         self.between_workers: dict[int, tuple[int, Copied]] = {}  # By rank, with its number of workers.

@@ -48,7 +48,7 @@ class Scale:
 
 
 class StepHistory:
-    """The memory that it takes grows only with the logarithm of the run's length."""
+    """Scales whose points double in length, so that memory grows only with the logarithm of the run's length."""
 
     def __init__(self, world_size: int) -> None:
         self.ranks = np.linspace(0, world_size - 1, min(world_size, MAX_RANKS)).astype(np.intp)
