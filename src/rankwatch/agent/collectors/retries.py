@@ -5,15 +5,13 @@ Such a loop moves the stack as real work does, and it can go on for ever.
 
 import ast
 import functools
-import linecache
 import re
-import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from rankwatch.agent.collectors.source import source_lines, syntax_tree
 from rankwatch.base.frames import Frame, is_installed, is_users
 
-READ_SECONDS = 1.0  # The source may be on the file server that the job is stuck on.
 SHORT_LOOP_LINES = 5  # A training loop is longer.
 _PAUSES = re.compile(r"sleep|back_?off|^_?wait$|pause", re.I)
 _TRAINS = re.compile(r"^(backward|step|train_step|training_step|zero_grad)$")
@@ -63,25 +61,15 @@ def is_in_short_loop(frame: Frame) -> bool:
 
 
 def _loops_around(frame: Frame) -> list[_Loop]:
+    if not source_lines(frame.file):  # A slow read may yet end, so `_loops` must not cache that the file has no loops.
+        return []
     return [loop for loop in _loops(frame.file).get(frame.function, ()) if loop.first <= frame.line <= loop.last]
-
-
-@functools.lru_cache(maxsize=64)
-def source_lines(file: str) -> list[str]:
-    """The lines of a source file, or none if it can't be read in time."""
-    lines: list[str] = []
-    reader = threading.Thread(target=lambda: lines.extend(linecache.getlines(file)), daemon=True)
-    reader.start()
-    reader.join(READ_SECONDS)
-    return lines
 
 
 @functools.lru_cache(maxsize=64)
 def _loops(file: str) -> dict[str, list[_Loop]]:
     """A file's loops, by the name of the function that they run in."""
-    try:
-        tree = ast.parse("".join(source_lines(file)))
-    except (SyntaxError, ValueError, RecursionError):
+    if (tree := syntax_tree(source_lines(file))) is None:
         return {}
     found: dict[str, list[_Loop]] = {}
     for scope in (node for node in ast.walk(tree) if isinstance(node, (ast.Module, *_SCOPES))):

@@ -5,6 +5,8 @@ import linecache
 from collections.abc import Iterator
 from functools import lru_cache
 
+from rankwatch.agent.collectors.source import syntax_tree
+
 _LOOPS = (ast.For, ast.While)
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _BLOCKS = ("body", "orelse", "finalbody", "handlers", "cases")
@@ -17,9 +19,7 @@ def unneeded_lines(file: str, training_lines: frozenset[int]) -> tuple[frozenset
     Returns the lines whose results never reach those calls, and the lines outside the loop that holds them. Both are
     empty if the source can't be read.
     """
-    try:
-        tree = ast.parse("".join(linecache.getlines(file)))
-    except (SyntaxError, ValueError, RecursionError):
+    if (tree := syntax_tree(linecache.getlines(file))) is None:
         return frozenset(), frozenset()
     scopes = [node for node in ast.walk(tree) if isinstance(node, _SCOPES) and training_lines <= _span(node)]
     statements = list(_statements(min(scopes, key=lambda node: len(_span(node)), default=tree)))
