@@ -20,6 +20,9 @@ from rankwatch.schema.slot import Launch, Live, SlotInfo
 POLL_SECONDS = 0.05  # Short, so that the job's summary is printed before the shell's prompt returns.
 LOOK_SECONDS = 0.25  # Between scans of the node folder and /proc. While a rank exits, every poll scans them.
 BLOCKED_SECONDS = 40.0  # A wait for other ranks that may be a hang. The hub needs to be up before it calls one at 60.
+# For this long after a rank's death, the agent polls fast for the job's end or restart. torchrun takes up to 30 seconds
+# to stop the other ranks.
+DEAD_SECONDS = 60.0
 
 
 def _is_beside_rank_0(info: SlotInfo) -> bool:
@@ -69,7 +72,7 @@ class Ranks:
     def poll(self) -> bool:
         """Read the slots. Returns whether a rank's state has changed."""
         now = time.monotonic()
-        exiting = any(view.slot.live[Live.ENDING] or not view.alive for view in self.views.values())
+        exiting = any(view.slot.live[Live.ENDING] or not view.alive for view in self._without_long_dead(now))
         if self._woken.is_set():
             self._woken.clear()
             exiting = True
@@ -93,9 +96,11 @@ class Ranks:
         """Sleep until the next poll.
 
         While every rank trains, this sleeps for up to `seconds`, or until a rank exits. Otherwise it sleeps for
-        `POLL_SECONDS`.
+        `POLL_SECONDS`. Ranks that died over `DEAD_SECONDS` ago don't count.
         """
-        views = self.views.values()
+        views = self._without_long_dead(time.monotonic())
+        if not views:  # The launcher may start new ranks, and only a scan finds those.
+            seconds = min(seconds, LOOK_SECONDS) if self._launcher_exit and self._launcher_exit.will_notify else 0.0
         # With no launcher, the prompt returns when the rank exits, so the summary must be printed during its teardown.
         if not all(view.is_training and view.exit.will_notify and view.info.launch.launcher for view in views):
             seconds = 0.0
@@ -145,6 +150,9 @@ class Ranks:
                 view.checks.delivered()
                 view.figures.delivered()
                 view.end_delivered = not view.alive
+
+    def _without_long_dead(self, now: float) -> list[RankView]:
+        return [view for view in self.views.values() if view.alive or now - (view.exit.ended_at or now) < DEAD_SECONDS]
 
     def _look(self) -> None:
         known = {view.slot.inode for view in self.views.values()}  # Not by name, since a pid can be used again.
