@@ -45,6 +45,11 @@ def lines_of(text, loop):
     return {str(line.frame): share for line, share in summarise(text, loop=loop).shares}
 
 
+def test_stopping_the_scripts_own_profiler_is_not_waiting():
+    text = f"{MAIN.format(15)};__exit__ ({TORCH}/autograd/profiler.py:1);wrapper ({guard.__file__}:1) 10\n"
+    assert lines_of(text, TrainingLoop()) == {"<module>, train.py:15": 1.0}
+
+
 def test_time_inside_a_trainer_goes_to_its_lines_unless_it_calls_the_user_back():
     fit = f"{MAIN.format(20)};fit (/env/site-packages/coach/loop.py:7)"
     text = f"{fit};log (/env/site-packages/coach/log.py:3);dump (/usr/lib/python3.11/json/encoder.py:1) 75\n"

@@ -13,7 +13,10 @@ from rankwatch.base.frames import Frame, TrainingLoop, users_frame
 from rankwatch.schema.stack_request import Stack
 
 DUMP_WITHIN_SECONDS = 5.0  # A dump takes a fraction of a second, so one that takes this long is stuck.
+# Native code has no frame. So while a native function that the probe wraps runs, the innermost frame is in these files.
 _WRAPPER_FILES = ("/rankwatch/probe/guard.py", "/rankwatch/probe/hooks/collective_calls.py")
+# The wrapped functions that these call do the rank's own work: the autograd engine, the profiler and file writers.
+_OWN_WORK_CALLERS = ("/torch/autograd/", "/safetensors/")
 
 
 @dataclass(frozen=True)
@@ -106,12 +109,14 @@ def waits_for_loader(frames: tuple[Frame, ...]) -> bool:
 def waits_for_ranks(frames: tuple[Frame, ...]) -> bool:
     """Whether a stack is in one of torch's collectives, or in a native call that the probe wraps because it waits.
 
-    The probe also wraps the autograd engine and the writer of safetensors, whose time is the rank's own.
+    A stack doesn't show which native function a wrapper has called. It is taken to be one that waits, unless the
+    wrapper's caller shows otherwise.
     """
     if frames[0].file.endswith("/torch/distributed/distributed_c10d.py"):
         return True
     caller = next((frame for frame in frames if "/rankwatch/probe/" not in frame.file), frames[-1])
-    return frames[0].file.endswith(_WRAPPER_FILES) and not (starts_backward(caller) or "/safetensors/" in caller.file)
+    is_own_work = starts_backward(caller) or any(part in caller.file for part in _OWN_WORK_CALLERS)
+    return frames[0].file.endswith(_WRAPPER_FILES) and not is_own_work
 
 
 def starts_backward(frame: Frame) -> bool:
