@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass
 
 from rankwatch.agent.collectors import stacks
@@ -47,7 +48,8 @@ class QuietWatch:
             self._look_at = now + LOOK_EVERY_SECONDS
             arguments = loop, now - quiet_seconds, self._rank_pids()
             self._thread = threading.Thread(target=self._look, args=arguments, daemon=True)
-            self._thread.start()
+            with suppress(RuntimeError):  # The node is at its limit of threads. The next look tries again.
+                self._thread.start()
         return self._signs if self._looks and now - self._looks[-1].at <= quiet_seconds else Signs()
 
     def _look(self, loop: TrainingLoop, quiet_since: float, ranks: Collection[int]) -> None:
