@@ -1,11 +1,8 @@
 """Works out which rank each process of a job is, and how large the job is."""
 
-import subprocess
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-
-import msgspec
 
 from rankwatch.agent.collectors import stacks
 from rankwatch.attach.discovery import Process
@@ -90,14 +87,7 @@ def _distinct(numbers: Sequence[int | None]) -> tuple[int, ...]:
 
 def _integers_on_stack(pid: int) -> dict[str, int]:
     """The small integers among the variables of the user's functions. Of two with one name, the inner counts."""
-    if (program := stacks.py_spy()) is None:
-        return {}
-    try:
-        command = [program, "dump", "--nonblocking", "--locals", "--json", "--pid", str(pid)]
-        output = subprocess.run(command, capture_output=True, timeout=stacks.DUMP_WITHIN_SECONDS, check=True).stdout
-        threads = msgspec.json.decode(output, type=list[_Thread])
-    except (OSError, subprocess.SubprocessError, msgspec.DecodeError):
-        return {}
+    threads = stacks.run_dump(pid, list[_Thread], "--locals")
     found: dict[str, int] = {}
     for frame in (frame for thread in threads for frame in thread.frames):
         values = {each.name: value for each in frame.locals or () if (value := _integer(each.repr)) is not None}

@@ -9,7 +9,8 @@ from rankwatch.agent.collectors import stacks
 from rankwatch.agent.collectors.blocking import Call
 from rankwatch.agent.collectors.retries import is_in_short_loop, retry_of
 from rankwatch.agent.collectors.source import source_lines
-from rankwatch.agent.collectors.work import STACK_MOVES, Frames, Look, is_busy, retry_loop, sign_of_work
+from rankwatch.agent.collectors.stacks import Frames
+from rankwatch.agent.collectors.work import STACK_MOVES, Look, is_busy, retry_loop, sign_of_work
 from rankwatch.base.frames import Frame, where_of
 from rankwatch.base.text import duration
 from rankwatch.schema.observation import Doing, SeenRank

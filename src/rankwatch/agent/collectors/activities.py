@@ -5,11 +5,10 @@ import re
 from collections import Counter
 
 from rankwatch.agent.collectors import stacks
+from rankwatch.agent.collectors.stacks import Frames
 from rankwatch.agent.collectors.statements import unneeded_lines
 from rankwatch.base.frames import Frame, TrainingLoop, is_users, where_of
 from rankwatch.schema.script_facts import Activity
-
-Frames = tuple[Frame, ...]  # Innermost first.
 
 _SAVING = ("/torch/serialization.py", "/torch/distributed/checkpoint/", "/safetensors/")
 _UPKEEP = ("/torch/nn/utils/", "/torch/optim/", "/torch/amp/")

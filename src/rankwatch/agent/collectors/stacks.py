@@ -6,11 +6,15 @@ import shutil
 import subprocess
 import sysconfig
 from dataclasses import dataclass
+from typing import TypeVar
 
 import msgspec
 
 from rankwatch.base.frames import Frame, TrainingLoop, users_frame
 from rankwatch.schema.stack_request import Stack
+
+T = TypeVar("T")
+Frames = tuple[Frame, ...]  # Innermost first.
 
 DUMP_WITHIN_SECONDS = 5.0  # A dump takes a fraction of a second, so one that takes this long is stuck.
 # Native code has no frame. So while a native function that the probe wraps runs, the innermost frame is in these files.
@@ -49,16 +53,20 @@ def is_denied(pid: int) -> bool:
     return False
 
 
-def dump(pid: int) -> list[Stack]:
-    """Every thread's stack, or none if py-spy is missing or denied."""
+def run_dump(pid: int, threads_type: type[list[T]], *options: str) -> list[T]:
+    """Run `py-spy dump`, and decode its list of threads. It is empty if py-spy is missing, denied or stuck."""
     if (program := py_spy()) is None:
         return []
     try:
-        command = [program, "dump", "--nonblocking", "--json", "--pid", str(pid)]
+        command = [program, "dump", "--nonblocking", *options, "--json", "--pid", str(pid)]
         output = subprocess.run(command, capture_output=True, timeout=DUMP_WITHIN_SECONDS, check=True).stdout
-        threads = msgspec.json.decode(output, type=list[_SpyThread])
+        return msgspec.json.decode(output, type=threads_type)
     except (OSError, subprocess.SubprocessError, msgspec.DecodeError):
         return []
+
+
+def dump(pid: int) -> list[Stack]:
+    """Every thread's stack, or none if py-spy is missing or denied."""
     return [
         Stack(
             thread.thread_name,
@@ -67,7 +75,7 @@ def dump(pid: int) -> list[Stack]:
             thread.os_thread_id,
             thread.owns_gil,
         )
-        for thread in threads
+        for thread in run_dump(pid, list[_SpyThread])
     ]
 
 
@@ -76,7 +84,7 @@ def frame_of(file: str, line: int, name: str) -> Frame:
     return Frame(file, line, name.rpartition(".")[2])
 
 
-def main_frames(stacks: list[Stack]) -> tuple[Frame, ...]:
+def main_frames(stacks: list[Stack]) -> Frames:
     return next((stack.frames for stack in stacks if stack.is_main), ())
 
 
@@ -102,11 +110,11 @@ def other_gil_holder(stacks: list[Stack], loop: TrainingLoop | None = None) -> S
     return next((each for each in stacks if each.holds_gil and each is not training and users_frame(each.frames)), None)
 
 
-def waits_for_loader(frames: tuple[Frame, ...]) -> bool:
+def waits_for_loader(frames: Frames) -> bool:
     return any(frame.file.endswith("/torch/utils/data/dataloader.py") for frame in frames)
 
 
-def waits_for_ranks(frames: tuple[Frame, ...]) -> bool:
+def waits_for_ranks(frames: Frames) -> bool:
     """Whether a stack is in one of torch's collectives, or in a native call that the probe wraps because it waits.
 
     A stack doesn't show which native function a wrapper has called. It is taken to be one that waits, unless the
@@ -123,11 +131,11 @@ def starts_backward(frame: Frame) -> bool:
     return frame.function in ("_engine_run_backward", "custom_backward")  # Megatron calls the engine from the second.
 
 
-def is_in_worker_loop(frames: tuple[Frame, ...]) -> bool:
+def is_in_worker_loop(frames: Frames) -> bool:
     return any(frame.function == "_worker_loop" for frame in frames)
 
 
-def in_worker(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
+def in_worker(frames: Frames) -> Frames:
     """A loader worker's own frames, without those that it inherited from its rank at the fork."""
     names = [frame.function for frame in frames]
     return frames[: names.index("_worker_loop") + 1] if "_worker_loop" in names else frames

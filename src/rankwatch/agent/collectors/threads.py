@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from rankwatch.agent.collectors import stacks
+from rankwatch.agent.collectors.stacks import Frames
 from rankwatch.base.frames import Frame, TrainingLoop, where_of
 
 MIN_SAMPLES = 20  # Fewer say too little about how busy a loader is.
@@ -12,7 +13,6 @@ MAX_NAME_CHARACTERS = 80
 _PROBE = str(Path(__file__).parents[2] / "probe")
 _IDLE_IN = ("/threading.py", "/queue.py", "/concurrent/futures/thread.py")
 
-Frames = tuple[Frame, ...]  # Innermost first.
 Threads = dict[str, Counter[Frames]]  # By py-spy's label, which is `thread (ID): NAME`.
 
 

@@ -8,7 +8,6 @@ import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import psutil
 
@@ -18,7 +17,8 @@ from rankwatch.agent.collectors.peers import PeerFinder, ProcessScan
 from rankwatch.agent.collectors.processes import ProcessWatch
 from rankwatch.agent.collectors.retries import is_in_short_loop, retry_of
 from rankwatch.agent.collectors.sockets import open_files
-from rankwatch.agent.collectors.traffic import moved_bytes
+from rankwatch.agent.collectors.stacks import Frames
+from rankwatch.agent.collectors.traffic import io_calls, moved_bytes
 from rankwatch.base.frames import Frame, TrainingLoop, users_frame
 from rankwatch.schema.stack_request import Stack
 
@@ -32,8 +32,6 @@ RECENT_SECONDS = 1.5  # A server is judged on at least this much of the latest l
 MAX_WORKERS_READ = 4  # Running loader workers whose stacks are read in one look.
 STACK_MOVES = "its stack is moving"
 _SERVES = "/socketserver.py"
-
-Frames = tuple[Frame, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +85,7 @@ class Looker:
                 if other is not stack and other.native_id and users_frame(other.frames)
             },
             moved=moved,
-            io_calls=_io_calls([pid, *children]),
+            io_calls=io_calls([pid, *children]),
             reading=f"socket {reading[8:-1]}" if reading.startswith("socket:") else None,
             child_cpu_seconds=workers.cpu_seconds if workers else 0.0,
             own_cpu_seconds=own.cpu_seconds if own else 0.0,
@@ -207,12 +205,3 @@ def _cpu_seconds(pids: Iterable[int]) -> dict[int, float]:
         with suppress(psutil.Error):
             found[pid] = sum(psutil.Process(pid).cpu_times()[:4])
     return found
-
-
-def _io_calls(pids: list[int]) -> int:
-    calls = 0
-    for pid in pids:
-        with suppress(OSError):
-            rows = Path(f"/proc/{pid}/io").read_text().splitlines()
-            calls += sum(int(row.split()[1]) for row in rows if row.startswith("sysc"))
-    return calls

@@ -11,7 +11,8 @@ from contextlib import suppress
 from dataclasses import replace
 
 from rankwatch.agent.collectors import stacks
-from rankwatch.agent.collectors.threads import Frames, gil_holders, producer_busy_ratio, worker_busy_ratio
+from rankwatch.agent.collectors.stacks import Frames
+from rankwatch.agent.collectors.threads import Threads, gil_holders, producer_busy_ratio, worker_busy_ratio
 from rankwatch.agent.ranks.rank_view import RankView
 from rankwatch.agent.requests.handler import Handler, RequestContext
 from rankwatch.base.frames import Frame, TrainingLoop, is_users, users_frame, where_of
@@ -79,7 +80,7 @@ def _record(targets: list[tuple[int, bool]], seconds: int, cancelled: threading.
     return outputs
 
 
-def training_thread(threads: dict[str, Counter[Frames]], loop: TrainingLoop) -> Counter[Frames]:
+def training_thread(threads: Threads, loop: TrainingLoop) -> Counter[Frames]:
     return next((own for name, own in threads.items() if name.endswith(f": {loop.thread}")), Counter())
 
 
@@ -110,9 +111,7 @@ def summarise(rank: str = "", worker: str = "", held: str = "", *, loop: Trainin
     return StackSamples(samples=samples, shares=tuple(busiest), loader_busy_ratio=busy)
 
 
-def _rank_lines(
-    threads: dict[str, Counter[Frames]], main: Counter[Frames], loop: TrainingLoop
-) -> Iterator[tuple[Line, float]]:
+def _rank_lines(threads: Threads, main: Counter[Frames], loop: TrainingLoop) -> Iterator[tuple[Line, float]]:
     for own in threads.values():
         for frames, count in own.items():
             # A thread that Python didn't start is autograd's.
@@ -125,9 +124,7 @@ def _rank_lines(
                 )
 
 
-def producer_lines(
-    threads: dict[str, Counter[Frames]], main: Counter[Frames], loop: TrainingLoop
-) -> Iterator[tuple[Line, float]]:
+def producer_lines(threads: Threads, main: Counter[Frames], loop: TrainingLoop) -> Iterator[tuple[Line, float]]:
     """The lines of threads that make batches, if the training thread was seen to wait for a thread in `data`."""
     if not any(frames[0].file.endswith("/threading.py") and _phase(frames, loop) is Phase.DATA for frames in main):
         return
@@ -147,7 +144,7 @@ def _is_producing(frames: Frames) -> bool:
     return any(".put(" in linecache.getline(frame.file, frame.line + offset) for frame in own for offset in offsets)
 
 
-def _worker_lines(threads: dict[str, Counter[Frames]]) -> Iterator[tuple[Line, float]]:
+def _worker_lines(threads: Threads) -> Iterator[tuple[Line, float]]:
     for own in threads.values():
         for frames, count in own.items():
             # Skip samples outside the worker's loop, which only show the stack that it inherited at the fork.
@@ -173,9 +170,9 @@ def _phase(frames: Frames, loop: TrainingLoop) -> Phase:
     return Phase.OTHER
 
 
-def parse(text: str) -> dict[str, Counter[Frames]]:
+def parse(text: str) -> Threads:
     """Count each stack of each thread in py-spy's collapsed stacks."""
-    threads: dict[str, Counter[Frames]] = {}
+    threads: Threads = {}
     for row in text.splitlines():
         stack, _, count = row.rpartition(" ")
         thread, *parts = stack.split(";")
