@@ -114,7 +114,7 @@ class Agent:
                     return
 
     def _is_steady(self, now: float) -> bool:
-        """Whether the hub can do without reports. That takes a hub that can wake this agent, and so is on its node."""
+        """Whether reports may pause. They never do unless the hub is on this node, where it can wake the agent."""
         if not self._listener.is_connected:
             return False
         views, received = list(self._ranks.views.values()), self._signals.latest()

@@ -181,9 +181,10 @@ def _own_seconds(view: RankView) -> float:
 
 
 def _aside_in_forward_seconds(counts: Counts, samples: int, spent: Sequence[float]) -> float:
-    """The window's time in lines that training doesn't need, less all the time that other phases could hold.
+    """Estimate the time that a window spent in the forward phase on lines that training doesn't need.
 
-    `spent` has the steps that ended in the window.
+    Samples show the line but not the phase. So this is the sampled time on such lines, less as much of it as could have
+    been in other phases. `spent` has the totals of the steps that ended in the window.
     """
     seconds = spent[Column.SECONDS]
     share = {each: sum(n for (_, own), n in counts.items() if own is each) / samples for each in Activity}

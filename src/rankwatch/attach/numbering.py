@@ -48,7 +48,10 @@ class _Thread:
 
 
 def number(processes: Sequence[Process]) -> Numbering:
-    """`processes` are one job's ranks on this node, oldest first."""
+    """Number one job's ranks on this node, which are given oldest first.
+
+    The numbers come from their environment, or else from variables on their stacks, or else from their order.
+    """
     last = processes[-1]
     variable = last.identity[0] if last.identity else ""
     world_size = _first(last, *_WORLD_SIZES.get(variable, ()))

@@ -30,6 +30,8 @@ class StoreLost(Exception):
 
 
 class Board:
+    """One rank's connection to the store. Any method raises `StoreLost` if the store fails or stops answering."""
+
     def __init__(self, launch: Launch, timeout_seconds: float) -> None:
         self._launch, self._timeout_seconds = launch, timeout_seconds
         self._poll_seconds = max(MIN_POLL_SECONDS, launch.world_size / POLLS_PER_SECOND)

@@ -58,6 +58,7 @@ class _Judge:
                 self._speeds.setdefault(device.model, []).append(device.flops)
 
     def silence(self) -> Iterator[Finding]:
+        """A finding for each node with ranks that never started or stopped answering."""
         silent = self._evidence.silent
         for number, node in sorted(self._evidence.nodes.items()):
             if ranks := [rank for rank in node.ranks if rank in silent]:
@@ -89,7 +90,7 @@ class _Judge:
                 yield replace(finding, cause=causes[0])
 
     def sizes(self) -> Iterator[Finding]:
-        """With `--nproc-per-node=gpu`, a node that has lost a GPU starts fewer ranks, and nothing else shows it."""
+        """A finding for each node with fewer ranks than usual. Under `--nproc-per-node=gpu`, it has lost a GPU."""
         nodes = self._evidence.nodes
         usual = median_high(len(node.ranks) for node in nodes.values())
         for number, node in sorted(nodes.items()) if self._evidence.has_gpus else ():
@@ -98,6 +99,7 @@ class _Judge:
                 yield replace(self._finding(Kind.GPU_FAULT, [number], summary, _EXCLUDE), cause="lost")
 
     def network(self) -> Iterator[Finding]:
+        """A finding for each node that the all-reduces show to be bad, then for bad pairs that no one node explains."""
         standing = self._standing
         bad = set(standing.bad())
         for number in sorted(bad):

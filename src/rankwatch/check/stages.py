@@ -20,7 +20,10 @@ from rankwatch.check.records import (
 def first_plan(
     evidence: Evidence, results: Iterable[Result], world_size: int, node_count: int, allocated: Callable[[], list[str]]
 ) -> Plan:
-    """Take the arrivals. `allocated` gives the names of all nodes, if the scheduler knows them."""
+    """Add the ranks that have started to `evidence`, and plan the test of their devices.
+
+    `allocated` gives the names of all nodes, if the scheduler knows them.
+    """
     arrivals = {each.rank: each for each in results if isinstance(each, Arrival)}
     for each in arrivals.values():
         first = each.rank - each.local_rank
@@ -39,7 +42,7 @@ def first_plan(
 
 
 def next_plan(plan: Plan, evidence: Evidence, results: Iterable[Result]) -> Plan:
-    """Take the results of `plan`."""
+    """Add the results of `plan` to `evidence`, and plan the next round of all-reduces or give the verdict."""
     answers = {each.rank: each for each in results}
     stage = "all-reduce" if plan.pairs else "matrix product"
     expected = (rank for node in evidence.nodes.values() for rank in node.ranks if rank not in plan.silent)

@@ -95,7 +95,7 @@ class _Process:
 
 
 class DescriptorWatch:
-    """Each process has a limit of its own, so each is followed by itself."""
+    """Follows the open files of a rank and of each child separately, since the limit applies to each process."""
 
     def __init__(self, pid: int, children: Callable[[], Sequence[int]]) -> None:
         self._pid, self._children = pid, children

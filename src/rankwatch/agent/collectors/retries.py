@@ -91,6 +91,7 @@ def _inside(node: ast.AST, stop_at: tuple[type, ...] = _SCOPES) -> Iterator[ast.
 
 
 def _describe(loop: ast.For | ast.AsyncFor | ast.While) -> _Loop:
+    """Judge from a loop's own statements whether it retries after a failure, polls with a pause, and can end."""
     own = list(_inside(loop, (*_SCOPES, *_LOOPS)))
     calls = [_name(node.func) for node in own if isinstance(node, ast.Call)]
     handlers = [node for node in own if isinstance(node, ast.ExceptHandler)]

@@ -1,4 +1,4 @@
-"""Looks at a process from outside, and says whether anybody works for it: its threads, its children or a server.
+"""Tells a slow rank from a hung one, by signs of work in its threads, its children or a server that it waits for.
 
 A rank's own CPU use is no sign of work, since one that is blocked on CUDA spins. CPU use counts only if py-spy is
 missing or denied, because a late hang verdict costs less than a false one.
@@ -36,6 +36,8 @@ _SERVES = "/socketserver.py"
 
 @dataclass(frozen=True, kw_only=True)
 class Look:
+    """One observation of a process, from py-spy and /proc. Counters are totals, so work shows between two looks."""
+
     at: float
     frames: Frames = ()  # Of the training thread.
     threads: tuple[Stack, ...] = ()
@@ -53,7 +55,7 @@ class Look:
 
 
 class Looker:
-    """Takes one look after another at a process."""
+    """Makes each `Look` at one process. It keeps the last, to tell which sockets have been used since."""
 
     def __init__(self, processes: ProcessWatch, scan: ProcessScan) -> None:
         self._processes = processes
@@ -168,7 +170,7 @@ def _sign_of_server(looks: Sequence[Look], *, retries: bool) -> str | None:
 
 
 def _sign_of_thread(looks: Sequence[Look]) -> str | None:
-    """A busy thread that gets on with its work, while the training thread waits on a future, a queue or an event.
+    """A phrase for a busy thread that makes progress while the training thread waits on a future, a queue or an event.
 
     While the training thread reads a socket, a thread counts if it is serving a request.
     """
@@ -179,12 +181,12 @@ def _sign_of_thread(looks: Sequence[Look]) -> str | None:
             continue
         seen = [look for look in looks if thread in look.helpers]
         busy = cpu_seconds - seen[0].helpers[thread][1] >= MIN_BUSY_SHARE * (last.at - seen[0].at)
-        if busy and _gets_on([look.helpers[thread][0].frames for look in seen]):
+        if busy and _makes_progress([look.helpers[thread][0].frames for look in seen]):
             return f"its thread {stack.thread or thread} is busy"
     return None
 
 
-def _gets_on(samples: Sequence[Frames]) -> bool:
+def _makes_progress(samples: Sequence[Frames]) -> bool:
     """Whether a busy thread's stack moves, or is in a loop that can end and is too short for it to be seen moving."""
     if count_stacks(samples, busy=True) >= MIN_STACKS_SEEN:
         return True

@@ -106,7 +106,7 @@ class RankView:
         )
 
     def _was_killed_as_usual(self) -> bool:
-        """Whether a framework that ends its workers by killing them did so, as opposed to a crash or an outside kill.
+        """Whether the rank's framework killed it as its normal way to stop a worker, so that its end is no crash.
 
         Ray has an actor exit from native code, which no hook sees, or sends it a signal. A signal can come from
         anyone, so it counts only between steps.

@@ -155,6 +155,7 @@ class Ranks:
         return [view for view in self.views.values() if view.alive or now - (view.exit.ended_at or now) < DEAD_SECONDS]
 
     def _look(self) -> None:
+        """Scan the node folder for new slots, and /proc for the state of each rank and of the launcher."""
         known = {view.slot.inode for view in self.views.values()}  # Not by name, since a pid can be used again.
         for path in self._folder.slots():
             if path.stat().st_ino not in known:

@@ -1,1 +1,1 @@
-"""Cheap looks at a job on one node, which tell whether the hub needs a report. They give no verdicts."""
+"""Cheap tests of whether a job on one node has changed, so that reports can pause while it hasn't."""

@@ -21,6 +21,8 @@ LOW_SHARE, LOW_BYTES = 0.2, 48 * 2**30
 
 
 class _Level:
+    """Follows one quantity, such as resident memory, and tells each time that it has risen by `least_rise`."""
+
     def __init__(self, least_rise: float) -> None:
         self._least_rise = least_rise
         self._recent: deque[float] = deque(maxlen=RECENT_READINGS)
