@@ -10,7 +10,8 @@ from contextlib import suppress
 import pytest
 from support.jobs import wait_for
 
-from rankwatch.agent.collectors.retries import retry_of, source_lines
+from rankwatch.agent.collectors.retries import retry_of
+from rankwatch.agent.collectors.source import source_lines
 from rankwatch.agent.collectors.statements import unneeded_lines
 from rankwatch.base.frames import Frame
 
@@ -33,7 +34,7 @@ def test_two_threads_never_parse_at_once(frame, monkeypatch):
 
     with monkeypatch.context() as patch, ThreadPoolExecutor() as threads:
         patch.setattr(ast, "parse", parse_with_the_other)
-        calls = threads.submit(retry_of, frame), threads.submit(unneeded_lines, frame.file, frozenset([2]))
+        calls = threads.submit(retry_of, [frame]), threads.submit(unneeded_lines, frame.file, frozenset([2]))
     assert all(call.result() for call in calls)
     assert not overlaps
 
@@ -41,7 +42,7 @@ def test_two_threads_never_parse_at_once(frame, monkeypatch):
 def test_parsing_a_script_warns_of_nothing(frame):
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
-        assert retry_of(frame)
+        assert retry_of([frame])
     assert not warned
 
 
@@ -49,8 +50,8 @@ def test_a_loop_is_found_once_a_slow_read_has_ended(frame, monkeypatch):
     answers, getlines = threading.Event(), linecache.getlines
     with monkeypatch.context() as patch:
         patch.setattr(linecache, "getlines", lambda file: answers.wait(60) and getlines(file))
-        before = retry_of(frame)
+        before = retry_of([frame])
     answers.set()
     wait_for(lambda: source_lines(frame.file), "the read")
     assert before is None
-    assert retry_of(frame)
+    assert retry_of([frame])
