@@ -3,15 +3,14 @@
 The first rank to exit is often only a victim, so how each rank ended counts for more than when.
 """
 
-import re
 import signal
 from collections.abc import Sequence
 
 from rankwatch.base.text import name_ranks, plural
 from rankwatch.detectors.detector import UNDECIDED, Detector, Undecided
 from rankwatch.detectors.liveness import cuda_errors, outside_stop
+from rankwatch.detectors.liveness.endings import explain_ending, failure_signature
 from rankwatch.detectors.words import MAX_ERROR_SHOWN, first_line, line_row, verb
-from rankwatch.schema.ending import Ending, signal_name
 from rankwatch.schema.finding import Finding, Kind, Severity
 from rankwatch.schema.phases import Phase
 from rankwatch.state.job import Job
@@ -20,14 +19,6 @@ from rankwatch.state.rank_exit import ExitKind, RankExit
 SETTLE_SECONDS = 1.0  # Wait this long after the first exit, for the other nodes' reports. Agents send exits at once.
 CLEANUP_AFTER_SECONDS = 2.0  # A SIGKILL this long after the first exit is the launcher cleaning up.
 TIE_SECONDS = 0.05  # Ends this close together can't be put in order.
-
-_SIGNAL_ADVICE: dict[int | None, str] = {
-    signal.SIGKILL: "Something outside the process killed it: look at dmesg, and at the scheduler's limits and log.",
-    signal.SIGTERM: "Something ended this rank alone, such as earlyoom or a person. Look at the node's log.",
-    signal.SIGBUS: "Check that /dev/shm isn't full, and that no mapped file was cut short.",
-    signal.SIGABRT: "Native code gave up. Its reason is in that rank's output above.",
-}
-_NATIVE_ADVICE = "Native code crashed. Rerun with PYTHONFAULTHANDLER=1 to see the line."
 
 
 def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undecided:
@@ -81,12 +72,6 @@ def _own_failures(ends: list[RankExit], *, all_heard: bool) -> list[RankExit]:
 
     failed = [end for end in ends if end.kind is ExitKind.FAILED and is_own_failure(end)]
     return [end for end in failed if failure_signature(end.ending) == failure_signature(failed[0].ending)]
-
-
-def failure_signature(ending: Ending) -> object:
-    """A key that is equal for ranks that failed in the same way: exception type and line, or signal and status."""
-    failure = ending.failure
-    return (failure.error.partition(":")[0], failure.where) if failure else (ending.signal, ending.status)
 
 
 def _silent_exits(job: Job, ends: list[RankExit]) -> list[RankExit]:
@@ -155,30 +140,6 @@ def _finding(job: Job, culprits: list[RankExit]) -> Finding:
 def _explain(end: RankExit) -> tuple[str, str, str]:
     left_early = end.kind is ExitKind.FINISHED or (end.kind is ExitKind.STOPPED and end.report.phase is Phase.EXIT)
     return explain_ending(end.ending, left_early=left_early, vanished=end.kind is ExitKind.VANISHED)
-
-
-def explain_ending(ending: Ending, *, left_early: bool = False, vanished: bool = False) -> tuple[str, str, str]:
-    """The cause, what happened, and the advice."""
-    worker_killed = ending.failure and re.search(
-        r"DataLoader worker .*(Killed|exited unexpectedly)", ending.failure.error
-    )
-    if ending.oom_killed and (worker_killed or (not ending.failure and ending.signal in (signal.SIGKILL, None))):
-        what = "lost a loader worker to" if worker_killed else "was killed by"
-        advice = "The host ran out of memory. Use fewer loader workers or less prefetching, or ask for more memory."
-        return "oom", f"{what} the kernel's out-of-memory killer", advice
-    if left_early:
-        advice = "Give every rank the same number of batches, and make them agree before any stops early."
-        return "exit", "left while its peers were still training,", advice
-    if ending.failure is not None:
-        name = re.split(r"[:\s]", ending.failure.error)[0].rpartition(".")[2]
-        return "exception", f"raised {name}", "Mend that error. Any that other ranks printed follow from it."
-    if ending.signal is not None:
-        name = signal_name(ending.signal)
-        return "signal", f"was killed by {name}", _SIGNAL_ADVICE.get(ending.signal, _NATIVE_ADVICE)
-    if vanished:
-        return "signal", "was killed", "The launcher's output above names the signal."
-    status = f"status {ending.status}" if ending.status else "a failing status"
-    return "exit", f"exited with {status}", "The script or a library ended the process. Read that rank's last output."
 
 
 def _connection_lost(ends: list[RankExit]) -> Finding:

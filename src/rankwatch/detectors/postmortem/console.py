@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import PurePath
 
 from rankwatch.base.text import plural
-from rankwatch.detectors.liveness.rank_lost import explain_ending
+from rankwatch.detectors.liveness.endings import explain_ending
 from rankwatch.detectors.postmortem import deaths, silence, timeouts
 from rankwatch.detectors.postmortem.attempts import attempts_of, split_jobs
 from rankwatch.detectors.postmortem.signs import Signs

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from rankwatch.base.frames import Frame
 from rankwatch.base.text import name_ranks, plural
 from rankwatch.detectors.liveness import cuda_errors
-from rankwatch.detectors.liveness.rank_lost import explain_ending, failure_signature
+from rankwatch.detectors.liveness.endings import explain_ending, failure_signature
 from rankwatch.detectors.postmortem.signs import Signs
 from rankwatch.detectors.postmortem.words import describe, placed, root_cause_row
 from rankwatch.detectors.words import MAX_ERROR_SHOWN, first_line, line_row, verb

@@ -8,7 +8,7 @@ from pathlib import PurePath
 
 from rankwatch.base.text import plural, size
 from rankwatch.detectors.hardware.gpu_fault import HARDWARE_XIDS
-from rankwatch.detectors.liveness.rank_lost import explain_ending
+from rankwatch.detectors.liveness.endings import explain_ending
 from rankwatch.detectors.postmortem.kernel_times import When, when_of
 from rankwatch.schema.ending import Ending
 from rankwatch.schema.finding import Finding, Kind, Severity

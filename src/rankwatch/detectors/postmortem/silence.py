@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from rankwatch.base.text import name_ranks, plural
-from rankwatch.detectors.liveness.rank_lost import explain_ending
+from rankwatch.detectors.liveness.endings import explain_ending
 from rankwatch.detectors.postmortem.signs import Signs
 from rankwatch.detectors.postmortem.words import ALL_LOGS_ADVICE, describe, placed, root_cause_row
 from rankwatch.detectors.words import first_line

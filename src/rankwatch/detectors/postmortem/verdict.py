@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from rankwatch.base.text import name_ranks
-from rankwatch.detectors.liveness.rank_lost import explain_ending
+from rankwatch.detectors.liveness.endings import explain_ending
 from rankwatch.schema.ending import Ending, Failure
 from rankwatch.schema.finding import Finding, Kind, State
 
