@@ -15,7 +15,7 @@ import numpy as np
 
 from rankwatch.advice.saved import RESTART_GAP_SECONDS
 from rankwatch.base.text import plural
-from rankwatch.detectors.speed.sampling import keep_line
+from rankwatch.detectors.speed.source_line import keep_line
 from rankwatch.readers.analysis import Analysis
 from rankwatch.readers.files import holds_runs
 from rankwatch.readers.replay import TOO_SHORT, RecordedJob, replay, too_short

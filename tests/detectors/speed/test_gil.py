@@ -5,7 +5,8 @@ from msgspec import structs
 from support.reports import job_of, rank, record
 
 from rankwatch.agent.requests.sample_stacks import summarise
-from rankwatch.detectors.speed.sampling import Sampling, keep_line, line_search_evidence
+from rankwatch.detectors.speed.sampling import Sampling
+from rankwatch.detectors.speed.source_line import keep_line, line_search_evidence
 from rankwatch.probe import guard
 from rankwatch.schema.finding import Finding, Kind, Severity
 from rankwatch.schema.phases import Phase

@@ -7,7 +7,8 @@ from support.reports import job_of, node, rank, record
 
 from rankwatch.base.frames import Frame
 from rankwatch.detectors.runner import DetectorRunner
-from rankwatch.detectors.speed.sampling import MAX_ROUNDS, Sampling, line_search_evidence
+from rankwatch.detectors.speed.sampling import MAX_ROUNDS, Sampling
+from rankwatch.detectors.speed.source_line import line_search_evidence
 from rankwatch.detectors.store import FindingStore
 from rankwatch.schema.finding import Finding, Kind, Severity
 from rankwatch.schema.phases import Phase

@@ -10,8 +10,8 @@ from rankwatch.base.text import duration
 from rankwatch.detectors.hardware.cards import COOLING_ADVICE, throttling
 from rankwatch.detectors.speed.host_time import host_bound_column
 from rankwatch.detectors.speed.loaders import PINNED_ADVICE, shared_cores
-from rankwatch.detectors.speed.sampling import ON_DEVICE, line_search_evidence
 from rankwatch.detectors.speed.shift import Shift
+from rankwatch.detectors.speed.source_line import ON_DEVICE, line_search_evidence
 from rankwatch.schema.phases import OWN_PHASES, Phase
 from rankwatch.schema.slot import Column
 from rankwatch.state.job import Job

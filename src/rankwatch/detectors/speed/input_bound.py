@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rankwatch.base.text import duration
 from rankwatch.detectors.detector import UNDECIDED, Detector, Undecided
 from rankwatch.detectors.speed.loaders import PINNED_ADVICE, shared_cores
-from rankwatch.detectors.speed.sampling import keep_line, line_search_evidence
+from rankwatch.detectors.speed.source_line import keep_line, line_search_evidence
 from rankwatch.detectors.words import cost
 from rankwatch.schema.finding import Finding, Kind, Severity, first_of
 from rankwatch.schema.phases import Phase

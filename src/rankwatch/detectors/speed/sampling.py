@@ -6,11 +6,11 @@ were taken while the job was healthy.
 
 import math
 import re
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
 
 from rankwatch.base.frames import Frame
 from rankwatch.detectors.liveness.hang_timeout import usual_seconds
+from rankwatch.detectors.speed.source_line import ON_DEVICE, has_line, with_gil, with_line
 from rankwatch.detectors.words import line_row
 from rankwatch.schema.finding import Finding, Kind, Severity, first_of
 from rankwatch.schema.phases import Phase
@@ -36,57 +36,6 @@ _HEALTHY_WITH = (Kind.WORK_CHANGED, Kind.NOT_MEASURING, Kind.REPEATED_EPOCH)
 _SYNCS_DEVICE = re.compile(
     r"\.(item|cpu|tolist|numpy|nonzero|unique)\(|synchronize\(|\b(float|int|bool|print)\(|^(if|assert) "
 )
-ON_DEVICE = ("line", "none: the time is on the device, and the host only waits for it")
-GIL_ADVICE = (
-    "Training stops while that thread runs Python. Move its work to another process, or to calls that release the GIL."
-)
-_LINE_LABELS = ("line", "")  # The labels of the detail rows that hold the line's location and its source.
-
-
-def line_search_evidence(
-    suspect: int, peer: int | None, excess_seconds: float, *, against_past: bool = True
-) -> dict[str, Any]:
-    """The evidence that a detector adds to a finding to have `Sampling` search for its source line."""
-    return {"lead": {"suspect": suspect, "peer": peer, "excess_seconds": excess_seconds, "against_past": against_past}}
-
-
-def keep_line(before: Finding | None, verdict: Finding) -> Finding:
-    """The verdict, with the line that was already found for the same culprit and phase.
-
-    The line is kept in the finding, so it outlasts a change of cause or severity, and a restart of the hub.
-    """
-    if before is None or not _has_line(before):
-        return verdict
-    thread = before.evidence.get("gil_thread")  # It slows every phase, so the slowest one may change.
-    if before.phase is not verdict.phase and not thread:
-        return verdict
-    sampled = before.evidence.get("line_rank", next(iter(before.ranks), None))
-    if verdict.ranks and sampled not in verdict.ranks:
-        return verdict
-    verdict = _with_gil(verdict, thread, before.evidence["gil_ratio"]) if thread else verdict
-    return _with_line(verdict, sampled, before.where, [row for row in before.details if row[0] in _LINE_LABELS])
-
-
-def _with_gil(finding: Finding, thread: str, ratio: float) -> Finding:
-    """The finding, with a background thread that holds the GIL for this share of the time as its cause."""
-    reason = f"the thread {thread} holds the GIL for {ratio:.0%} of the time"
-    return replace(
-        finding,
-        cause="gil",
-        advice=GIL_ADVICE,
-        details=(*(row for row in finding.details if row[0] != "cause"), ("cause", reason)),
-        evidence=finding.evidence | {"gil_thread": thread, "gil_ratio": ratio},
-    )
-
-
-def _has_line(finding: Finding) -> bool:
-    """Whether the search has a result. A line that only waits for the GPU counts, though it sets no `where`."""
-    return finding.where is not None or "line_rank" in finding.evidence
-
-
-def _with_line(finding: Finding, rank: int | None, where: Frame | None, rows: list[tuple[str, str]]) -> Finding:
-    others = (row for row in finding.details if row[0] not in _LINE_LABELS)
-    return replace(finding, where=where, details=(*others, *rows), evidence=finding.evidence | {"line_rank": rank})
 
 
 @dataclass
@@ -167,7 +116,7 @@ class Sampling:
         if not wanted or finding.phase is None or finding.severity is Severity.INFO or not job.nodes:
             return finding
         search = self._searches.get(finding.id)
-        if search is None and _has_line(finding):  # An earlier hub found it.
+        if search is None and has_line(finding):  # An earlier hub found it.
             return finding
         if search is not None and (not search.closed or (search.line and search.line.thread)):
             search.phase = finding.phase  # Its samples are of all phases.
@@ -188,12 +137,12 @@ class Sampling:
         if thread := search.line.thread:
             frames = {line.frame for line in search.own.hits if line.thread == thread}
             held = sum(hits for line, hits in search.own.hits.items() if line.thread and line.frame in frames)
-            finding = _with_gil(finding, thread, round(min(held / search.own.count, 1.0), 2))
+            finding = with_gil(finding, thread, round(min(held / search.own.count, 1.0), 2))
         elif _SYNCS_DEVICE.search(search.line.source) and suspect and suspect.info.gpu_uuid:
-            return _with_line(finding, search.suspect, None, [ON_DEVICE])
+            return with_line(finding, search.suspect, None, [ON_DEVICE])
         frame, source = search.line.frame, search.line.source
         rows = [line_row(frame)] + [("", source)] * bool(source)
-        return _with_line(finding, search.suspect, frame, rows)
+        return with_line(finding, search.suspect, frame, rows)
 
     def tidy(self, job: Job, open_findings: list[Finding]) -> None:
         """Drop the searches of resolved findings, and renew the baseline while nothing is wrong."""

@@ -13,8 +13,8 @@ from rankwatch.detectors.speed.creep import find_rise
 from rankwatch.detectors.speed.host_time import shared_host_seconds
 from rankwatch.detectors.speed.lateness import MIN_SECONDS, SHORT_HISTORY_ROWS, Lateness, find_late, is_still_late
 from rankwatch.detectors.speed.loaders import are_equally_slow, look_ahead
-from rankwatch.detectors.speed.sampling import keep_line
 from rankwatch.detectors.speed.shift import still_slow
+from rankwatch.detectors.speed.source_line import keep_line
 from rankwatch.detectors.words import cost, locate, verb
 from rankwatch.schema.finding import Finding, Kind, Severity, first_of
 from rankwatch.schema.phases import Phase
