@@ -1,3 +1,4 @@
+import errno
 import pickle
 import shutil
 from pathlib import Path
@@ -148,3 +149,42 @@ def test_a_note_names_what_is_left_out_where_a_run_and_a_log_meet(tmp_path, run,
     assert not any("Left out:" in note for note in analyze((tmp_path / run).parent).notes)
     write(tmp_path / "train.log", crash())
     assert analyze(tmp_path).notes[-1].startswith(f"Left out: {tmp_path / left_out}")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"), [("train.e4812345", ""), ("done_300", ""), ("config_1.json", "{}"), ("step_500.json", "{}")]
+)
+def test_another_numbered_file_is_not_taken_for_a_dump(tmp_path, name, content):
+    write_dumps(tmp_path, 4)
+    alone = analyze(tmp_path).findings
+    (tmp_path / name).write_text(content)
+    assert analyze(tmp_path).findings == alone
+
+
+def deny(monkeypatch, method, is_denied):
+    """Stands in for a file's mode, which doesn't hold for root."""
+    original = getattr(Path, method)
+
+    def call(path, *args, **kwargs):
+        if is_denied(path):
+            raise PermissionError(errno.EACCES, "Permission denied", str(path))
+        return original(path, *args, **kwargs)
+
+    monkeypatch.setattr(Path, method, call)
+
+
+@pytest.mark.parametrize(("name", "missing"), [("core.1234", []), ("nccl_trace_rank_1", [1])])
+def test_a_numbered_file_without_permission_costs_only_itself(tmp_path, monkeypatch, name, missing):
+    write_dumps(tmp_path, 4)
+    (tmp_path / name).touch()
+    deny(monkeypatch, "open", lambda path: path.name == name)
+    analysis = analyze(tmp_path)
+    assert [(each.ranks, each.evidence["missing_ranks"]) for each in analysis.findings] == [((4,), missing)]
+    assert f"{name}: Permission denied" in analysis.notes[-1]
+
+
+def test_a_subfolder_without_permission_is_passed_over(tmp_path, monkeypatch):
+    write(tmp_path / "train.log", crash())
+    (tmp_path / "lost+found").mkdir()
+    deny(monkeypatch, "stat", lambda path: path.parent.name == "lost+found")
+    assert verdicts(tmp_path) == [("rank_lost", (2,), "exception", 41)]

@@ -87,7 +87,8 @@ def files_in(folder: Path) -> list[Path]:
 
 def holds_runs(folder: Path) -> bool:
     """Whether this is a run folder or the folder above one."""
-    return (folder / MANIFEST).is_file() or any(folder.glob(f"*/{MANIFEST}"))
+    # `Path.is_file` raises in a folder that may not be entered, such as `lost+found`.
+    return os.path.isfile(folder / MANIFEST) or any(folder.glob(f"*/{MANIFEST}"))  # noqa: PTH113
 
 
 def runs_below(folder: Path) -> Path | None:

@@ -42,7 +42,7 @@ class _DataOnly(pickle.Unpickler):
 
 def has_dump(folder: Path) -> bool:
     """Whether a file in the folder, or one level down, is named like a dump and starts like one."""
-    return any(_has_dump_key(path) for path, _ in _candidates(folder))
+    return any(_has_dump_key(path) for path, _ in _numbered_files(folder))
 
 
 def read_folder(folder: Path) -> tuple[dict[int, Dump], dict[int, str]]:
@@ -85,7 +85,7 @@ def skipped_files(folder: Path, ranks: list[int]) -> dict[int, str]:
 def _files(folder: Path) -> dict[int, Path]:
     """Each rank's dump file."""
     try:
-        named = list(_candidates(folder))
+        named = _candidates(folder)
     except OSError as error:
         raise InputError(f"can't read {error.filename}: {error.strerror}") from None
     if not named:
@@ -103,16 +103,36 @@ def _files(folder: Path) -> dict[int, Path]:
     return files
 
 
-def _candidates(folder: Path) -> Iterator[tuple[Path, re.Match[str]]]:
+def _candidates(folder: Path) -> list[tuple[Path, re.Match[str]]]:
+    """The numbered files that are named like one that starts like a dump, or all of them if none does.
+
+    An empty `job.e4812` or a `config_1.json` looks like a damaged dump, and only its name tells it apart.
+    """
+    by_name: dict[str, list[tuple[Path, re.Match[str]]]] = {}
+    for path, match in _numbered_files(folder):
+        by_name.setdefault(re.sub(r"\d+", "", match[1]), []).append((path, match))  # A name may hold a node's number.
+    dumps = [files for files in by_name.values() if any(_has_dump_key(path) for path, _ in files)]
+    return sorted((file for files in dumps or by_name.values() for file in files), key=lambda file: file[0])
+
+
+def _numbered_files(folder: Path) -> Iterator[tuple[Path, re.Match[str]]]:
     """The files that may be dumps, whose names end with a rank. Each node may have a subfolder of its own."""
     for path in sorted(path for pattern in ("*", "*/*") for path in folder.glob(pattern)):
         if (match := _NUMBERED.fullmatch(path.name)) and path.is_file() and _may_be_dump(path):
             yield path, match
 
 
+def _first_bytes(path: Path, count: int) -> bytes:
+    """Empty if the file can't be read, as with another user's `core.1234`. If it is a dump, `read_folder` says why."""
+    try:
+        with path.open("rb") as file:
+            return file.read(count)
+    except OSError:
+        return b""
+
+
 def _has_dump_key(path: Path) -> bool:
-    with path.open("rb") as file:
-        return bool(_DUMP_KEY.search(file.read(_KEY_WITHIN_BYTES).replace(b"\0", b"")))  # UTF-16 pads with zeros.
+    return bool(_DUMP_KEY.search(_first_bytes(path, _KEY_WITHIN_BYTES).replace(b"\0", b"")))  # UTF-16 pads with zeros.
 
 
 def _may_be_dump(path: Path) -> bool:
@@ -121,8 +141,7 @@ def _may_be_dump(path: Path) -> bool:
         return False
     if path.suffix == ".json" and path.with_name(MANIFEST).exists():  # A run folder has files such as hang-1.json.
         return _has_dump_key(path)
-    with path.open("rb") as file:
-        start = file.read(_OTHER_KEY_WITHIN_BYTES)
+    start = _first_bytes(path, _OTHER_KEY_WITHIN_BYTES)
     if not start.startswith(b"\x80") and _OTHER_KEY.search(start):
         return False
     return not start or start.startswith(b"\x80") or start.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"{")
