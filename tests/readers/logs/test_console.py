@@ -254,6 +254,16 @@ def test_the_verdict(tmp_path, lines, expected):
     assert verdicts(write(tmp_path / "train.log", lines)) == expected
 
 
+@pytest.mark.parametrize("core", ["", " (core dumped)"])
+@pytest.mark.parametrize("form", ["{}", "job.sh: line 9:  4121 {}      python train.py"])
+@pytest.mark.parametrize(
+    ("words", "name"), [("Segmentation fault", "SIGSEGV"), ("Bus error", "SIGBUS"), ("Aborted", "SIGABRT")]
+)
+def test_the_shell_reports_a_crash_with_or_without_a_core_dump(tmp_path, words, name, form, core):
+    [finding] = analyze(write(tmp_path / "train.log", [*steps(), form.format(words + core)])).findings
+    assert f"was killed by {name}" in finding.summary
+
+
 def test_a_finding_says_where_and_when_and_corrects_torchrun(tmp_path):
     analysis = analyze(write(tmp_path / "train.log", crash()))
     [finding] = analysis.findings

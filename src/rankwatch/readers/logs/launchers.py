@@ -13,7 +13,10 @@ from rankwatch.schema.ending import signal_name
 from rankwatch.schema.logs import Closed, Event, Exited, NodeFailed, RanOutOfMemory, Stopped, Writer
 
 # Every message here has one of these.
-HINT = re.compile(r"exitcode|signal|[Kk]ill|return code|terminated with|Worker PID|srun: |CANCELLED|core dumped|low on")
+HINT = re.compile(
+    r"exitcode|signal|[Kk]ill|return code|terminated with|Worker PID|srun: |CANCELLED|low on"
+    r"|Segmentation fault|Bus error|Aborted|Illegal instruction"
+)
 MAX_TASKS_ON_A_LINE = 16  # srun writes a line for each node.
 
 _LAUNCHER_ID = re.compile(r"[WE]\d{4} (\d\d:\d\d:\d\d\.\d{1,9}) (\d{1,20}) ")
@@ -83,7 +86,7 @@ class Summary:
 
 
 def parse(text: str, place: dict[str, Any]) -> Iterator[Event]:
-    """`place` has the fields of `Event`."""
+    """The events that a launcher's line reports. `place` has the fields of `Event`."""
     writer: Writer = place["writer"]
 
     def about(**fields: Any) -> dict[str, Any]:

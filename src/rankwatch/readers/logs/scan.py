@@ -12,7 +12,8 @@ from typing import Protocol
 
 from rankwatch.readers.files import BLOCK_BYTES, as_text
 
-# Every message that the parsers know has one of these, or follows a line that has. Each costs 0.5 s a gigabyte.
+# The messages that the parsers know have one of these, or are next to a line that has. Each costs 0.5 s a gigabyte.
+# So a shell's `Segmentation fault` without `core dumped` has none: it is found only near a mark or an end of the log.
 MARKS = (
     b"most recent call",
     b'", line ',
