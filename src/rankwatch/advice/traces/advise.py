@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from statistics import fmean
+from typing import NamedTuple
 
 from rankwatch.advice.evidence import RECURRING_SHARE
 from rankwatch.advice.traces.timeline import Timeline
@@ -25,11 +26,22 @@ batch = batch.to(device, non_blocking=True)  # With pin_memory=True in the DataL
 _EVEN_OUT = "# Give the ranks equal work in each step, for example by grouping samples by length."
 _SEE_WHY = "# Run the job with RANKWATCH_AUTO=1, which names the phase and the line in which that rank is slow."
 
-Loss = tuple[str, float, str, str, tuple[int, ...]]  # A kind of advice, its seconds, summary, change and ranks.
+
+class Loss(NamedTuple):
+    """Time that the job loses, and the advice that would remove it."""
+
+    kind: str
+    seconds: float
+    summary: str
+    change: str
+    ranks: tuple[int, ...] = ()
 
 
 def advise_on_traces(timelines: Sequence[Timeline]) -> tuple[tuple[RankTimes, ...], AdviceReport]:
-    """Every timeline must have a rank. A rank may have several, from several windows of the profiler."""
+    """Each rank's figures, and the advice.
+
+    Every timeline must have a rank. A rank may have several, from several windows of the profiler.
+    """
     by_rank: dict[int, list[Timeline]] = {}
     once = {(each.rank or 0, each.began_at): each for each in timelines}  # A trace may lie beside its gzipped copy.
     for (rank, _), timeline in sorted(once.items()):
@@ -47,7 +59,9 @@ def advise_on_traces(timelines: Sequence[Timeline]) -> tuple[tuple[RankTimes, ..
         return round(1 / (1 - min(lost_seconds / seconds, MAX_LOST_SHARE)), 3)
 
     losses = [*_in_collectives(timed, splits, seconds, steps), *_idle(timed, by_rank, seconds)]
-    losses = sorted((loss for loss in losses if gain(loss[1]) >= MIN_SPEEDUP_RATIO), key=lambda loss: -loss[1])
+    losses = sorted(
+        (loss for loss in losses if gain(loss.seconds) >= MIN_SPEEDUP_RATIO), key=lambda loss: -loss.seconds
+    )
     advice = tuple(
         Advice(kind=kind, speedup_ratio=gain(lost), summary=summary, change=change, ranks=late)
         for kind, lost, summary, change, late in losses
@@ -55,7 +69,7 @@ def advise_on_traces(timelines: Sequence[Timeline]) -> tuple[tuple[RankTimes, ..
     return ranks, AdviceReport(
         advice=advice,
         verdict=Verdict.ADVICE if advice else Verdict.NOTHING_TO_GAIN,
-        combined_speedup_ratio=gain(sum(loss[1] for loss in losses)),
+        combined_speedup_ratio=gain(sum(loss.seconds for loss in losses)),
         steps=max(steps, 1),
         seconds=seconds,
         missing=tuple(_missing(timed, max(each.world_size or 0 for each in timelines), steps)),
@@ -93,7 +107,7 @@ def _in_collectives(ranks: list[RankTimes], splits: dict[int, Split], seconds: f
     else:
         summary = f"NCCL runs for {_cost(transfer, seconds)} with nothing to overlap it. Some of that may be waiting."
     free_compute = fmean(each.compute_seconds or 0 for each in ranks) - overlapped  # What a transfer can hide behind.
-    yield "communication", min(transfer, free_compute), summary, _OVERLAP, ()
+    yield Loss("communication", min(transfer, free_compute), summary, _OVERLAP)
     if not compared:
         return
     waiting = min(fmean(_recurring(each.exposed_waits) for each in compared), exposed - transfer)
@@ -101,20 +115,23 @@ def _in_collectives(ranks: list[RankTimes], splits: dict[int, Split], seconds: f
     caused = {rank: split.caused_seconds for rank, split in splits.items()}
     latest = max(caused, key=lambda rank: caused[rank])
     if steps >= LATE_STEPS and caused[latest] > LATE_SHARE * sum(caused.values()):
-        yield "uneven_work", waiting, f"{summary} That is nearly always rank {latest}.", _SEE_WHY, (latest,)
+        yield Loss("uneven_work", waiting, f"{summary} That is nearly always rank {latest}.", _SEE_WHY, (latest,))
     else:
-        yield "uneven_work", waiting, summary, _EVEN_OUT, ()
+        yield Loss("uneven_work", waiting, summary, _EVEN_OUT)
 
 
 def _idle(ranks: list[RankTimes], by_rank: dict[int, list[Timeline]], seconds: float) -> Iterator[Loss]:
-    """The least of any rank counts. What one rank loses beyond that is its peers' waiting."""
+    """The GPU's idle time for batches and after syncs, each on the rank that has least of it.
+
+    What one rank loses beyond that shows as its peers' waiting, and is counted there.
+    """
     own = [by_rank[each.rank] for each in ranks]
     lost = min(_recurring([gap for t in timelines for gap in t.idle_for_batches.tolist()]) for timelines in own)
     summary = f"The GPU is idle for {_cost(lost, seconds)} while the host waits for batches."
-    yield "input", lost, summary, "DataLoader(..., num_workers=..., persistent_workers=True)  # More than now.", ()
+    yield Loss("input", lost, summary, "DataLoader(..., num_workers=..., persistent_workers=True)  # More than now.")
     lost = min(_recurring([gap for t in timelines for gap in t.idle_after_syncs.tolist()]) for timelines in own)
     summary = f"The GPU is idle for {_cost(lost, seconds)} after the host has waited for it to finish."
-    yield "host_sync", lost, summary, _READ_RARELY, ()
+    yield Loss("host_sync", lost, summary, _READ_RARELY)
 
 
 def _recurring(instances: Sequence[float]) -> float:

@@ -19,7 +19,7 @@ _FIND_LINE = "Run `rankwatch attach` on the culprit's node to see the line that 
 
 @dataclass(frozen=True)
 class Oddity:
-    """What stands out in a report."""
+    """The ranks that a RAS report shows to be silent, behind, missing or failed, and what it says of them."""
 
     cause: Cause
     members: tuple[Member, ...]  # Empty if the report doesn't list them.
@@ -36,7 +36,11 @@ class Oddity:
 
 
 def oddity_of(report: RasReport, *, is_stuck: bool) -> Oddity | None:
-    """`is_stuck` says that the job has stood still, so that a communicator being made or ended is no passing state."""
+    """The most telling problem in a report, if it has one.
+
+    Ranks are also missing from a communicator while it is made or ended. So that counts only if `is_stuck` says that
+    the job has stood still.
+    """
     return _unresponsive(report) or _behind(report) or _errors(report) or (_absent(report) if is_stuck else None)
 
 

@@ -32,7 +32,7 @@ def when_of(stamps: Sequence[str], failures: Sequence[str]) -> When | None:
 
 
 def _parsed(stamp: str, near: datetime | None = None) -> datetime | None:
-    """Syslog gives no year, so it gets the one that puts it closest to `near`."""
+    """The time in a stamp. Syslog's has no year, and gets the one that puts it closest to `near`."""
     with suppress(ValueError):
         return datetime.fromisoformat(stamp[:19])
     years = [f" {near.year + offset}" for offset in (-1, 0, 1)] if near else []

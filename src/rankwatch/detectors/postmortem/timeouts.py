@@ -130,7 +130,10 @@ def _call_text(wait: _Wait) -> str:
 def _weigh_silence(
     signs: Signs, analysis: WaitAnalysis, waits: dict[int, _Wait], is_one_group: bool
 ) -> tuple[WaitAnalysis, str | None]:
-    """Keeps the blame on ranks that reported no timeout only if that singles them out. Otherwise says why not."""
+    """Decides whether the ranks that reported no timeout are the culprits. They may only have been ended too soon.
+
+    Returns the analysis and, if the log can't single any rank out, a sentence on why.
+    """
 
     def blaming(ranks: list[int]) -> tuple[WaitAnalysis, None]:
         missed = frozenset({DEFAULT_GROUP} if is_one_group else ())

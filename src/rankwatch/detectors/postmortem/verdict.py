@@ -22,7 +22,7 @@ _FROM_THE_GPU = re.compile(r"CUDA|NCCL|nccl|CUBLAS|CUDNN")
 
 
 def one_verdict(by_source: Mapping[str, Sequence[Finding]]) -> list[Finding]:
-    """`by_source` has each kind of file's findings, under a few words that name it."""
+    """The joined findings. `by_source` has each kind of file's findings, under a few words that name it."""
     reasons: dict[str, Finding] = {}  # Each source's first open finding on why the job stopped.
     rest: list[Finding] = []
     for source, findings in by_source.items():
@@ -93,7 +93,11 @@ def _with_other_source(lead: Finding, source: str, other: Finding) -> Finding:
 
 
 def _with_oom_kill(lead: Finding, kill: Finding) -> Finding:
-    """A kernel log goes back a long way, so its kill is this job's only if the pid is, or if no pid is known."""
+    """Adds the kernel's out-of-memory kill to the lead finding, as its cause or only as a row.
+
+    A kernel log goes back a long way. So the kill is the cause only if its pid is the culprit's or, where no pid is
+    known, if it may be on the culprit's node.
+    """
     error = lead.evidence.get("error")
     worker = _WORKER_PID.search(error or "")
     pids = {int(worker[1])} if worker else _pids(lead)
@@ -134,7 +138,10 @@ def _with_gpu_faults(lead: Finding, faults: list[Finding]) -> tuple[Finding, lis
 
 
 def _share_a_node(one: Finding, other: Finding) -> bool:
-    """Also true if either doesn't know its node. torchrun gives the full domain name, and syslog the short one."""
+    """Whether two findings name the same node, or either names none.
+
+    Domains are ignored, since torchrun gives the full name and syslog the short one.
+    """
     names = [{node.partition(".")[0] for node in finding.nodes} for finding in (one, other)]
     return not all(names) or bool(names[0] & names[1])
 

@@ -92,7 +92,7 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undeci
 
 
 def _sustained(lost: Floats) -> float:
-    """The loss that is present throughout the window: the smallest of its blocks' means."""
+    """The time that is lost throughout the window: the smallest of its blocks' means."""
     return min(float(block.mean()) for block in blocks(lost))
 
 

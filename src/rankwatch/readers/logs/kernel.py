@@ -30,7 +30,10 @@ _OOM_KILL = re.compile(r"Killed process (\d{1,9}) \((.{1,32}?)\)(?:.{0,80}?anon-
 
 
 def is_kernel_line(text: str, without_prefixes: str) -> bool:
-    """Both are tried, since some of the kernel's own timestamps look like a launcher's."""
+    """Whether a line starts as the kernel's do, with or without the prefixes that `split_line` takes off.
+
+    Both are tried, since some of the kernel's own timestamps look like a launcher's.
+    """
     label = _LABEL.match(text)
     return bool(
         _KERNEL_LINE.match(text, label.end(1) + 2 if label else 0) or _KERNEL_LINE.match(without_prefixes.lstrip())

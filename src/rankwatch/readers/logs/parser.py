@@ -17,7 +17,7 @@ from rankwatch.readers.logs.tracebacks import MAX_ERROR_CHARACTERS, Tracebacks
 from rankwatch.schema.logs import Event, Exited, Log, Raised, Writer
 from rankwatch.schema.rank import MAX_RANKS
 
-# A file keeps its first events and its last ones. Of each, it keeps one for every this many lines of its allowance.
+# A file's first events and its last ones are kept. The limit on each is its allowance of lines, divided by this.
 LINES_PER_EVENT = 16
 MIN_EVENTS = 16  # A rank's own file has fewer.
 ERROR_FILE = "error.json"  # Under --log-dir.
@@ -47,7 +47,7 @@ _SLURM_JOB = re.compile(r"slurm[_-]\d+")
 
 
 def read_log(path: Path, allowance: int, *, is_one_of_many: bool) -> Log:
-    """`allowance` is about how many of its lines may be parsed."""
+    """The records of one file. `allowance` is about how many of its lines may be parsed."""
     parser = _Parser(*_named(path, is_one_of_many), allowance)
     scanner = Scanner(parser, allowance)
     recorded = _recorded_traceback(path)

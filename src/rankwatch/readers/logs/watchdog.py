@@ -26,7 +26,7 @@ _NAMES = {"allreduce": "all_reduce", "allgather": "all_gather", "alltoall": "all
 
 
 def parse(text: str, place: dict[str, Any]) -> Event | None:
-    """`place` has the fields of `Event`."""
+    """The timeout or the native error that a line reports, if any. `place` has the fields of `Event`."""
     found = _GROUP_RANK.search(text)
     group, group_rank = (found[1], rank_of(found[2])) if found else (None, None)
     if group == DEFAULT_GROUP and place["writer"].rank is None:
