@@ -1,13 +1,12 @@
 """What the commands that read a whole folder of runs share: their arguments, and how they name a skipped folder."""
 
 import argparse
-import io
 import os
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rankwatch.base.text import encodable, line, plural
+from rankwatch.base.text import line, plural
 from rankwatch.schema.settings import PREFIX, Settings, expand_home
 
 if TYPE_CHECKING:
@@ -52,17 +51,3 @@ def read_listing(folder: Path, *, all_users: bool, findings: bool = False) -> "L
         more = plural(len(listing.skipped) - NAMED_SKIPS, "more folder")
         print(line(f"skipped {more}. `rankwatch runs --json` names them all."), file=sys.stderr)
     return listing
-
-
-def show(text: str) -> None:
-    """Print the text. A character that the terminal's encoding lacks is replaced."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
-    print(encodable(text))
-
-
-def show_json(content: object) -> None:
-    from rankwatch.runs.run_folder import as_json
-
-    sys.stdout.flush()
-    sys.stdout.buffer.write(as_json(content))

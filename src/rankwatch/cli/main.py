@@ -26,6 +26,7 @@ from rankwatch.cli.commands import (
     stacks,
     top,
 )
+from rankwatch.cli.output import replace_unencodable
 from rankwatch.schema.version import __version__
 
 COMMANDS = (demo, top, page, stacks, attach, profile, report, advise, compare, runs, nodes, analyze, doctor, hub, exec)
@@ -47,6 +48,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command.add_arguments(own)
         own.set_defaults(execute=command.execute)
     try:
+        replace_unencodable()
         options = parser.parse_args(arguments)
         status = int(options.execute(options))
         sys.stdout.flush()

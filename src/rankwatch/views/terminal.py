@@ -1,15 +1,10 @@
 """Helpers that the commands use to print tables to a terminal."""
 
-import io
-import sys
-
 from rich.console import Console, RenderableType
 
 
 def open_console() -> Console:
-    """Open a console on stdout. A character that its encoding lacks is replaced instead of raising."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
+    """Open a console on stdout that reads no markup, so that names from the job are printed as they are."""
     return Console(highlight=False, markup=False, emoji=False)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from rankwatch.base.errors import InputError
 from rankwatch.cli import live
 from rankwatch.cli.listing import default_folder
+from rankwatch.cli.output import print_json
 from rankwatch.schema.advice import AdviceReport
 from rankwatch.schema.status import ADVICE_ROUTE
 
@@ -24,7 +25,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    from rankwatch.runs.run_folder import as_json
     from rankwatch.views.advice_text import render_advice
     from rankwatch.views.terminal import show
 
@@ -33,7 +33,7 @@ def execute(options: argparse.Namespace) -> int:
     is_live = options.run is None and (options.url is not None or live.local_hubs())
     name, report = _of_live_job(options.url) if is_live else _of_saved_run(options.run)
     if options.json:
-        print(as_json(report).decode(), end="")
+        print_json(report)
     else:
         show(render_advice(report, name))
     return 0

@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+from rankwatch.cli.output import print_json
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -17,14 +19,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     from rankwatch.readers.analysis import analyze
-    from rankwatch.runs.run_folder import as_json
     from rankwatch.views.analysis import as_fields, render
     from rankwatch.views.terminal import show
 
     is_stdin = str(options.path) == "-" and not options.path.exists()
     analysis = analyze(Path("/dev/stdin") if is_stdin else options.path)
     if options.json:
-        print(as_json(as_fields(analysis)).decode(), end="")
+        print_json(as_fields(analysis))
     else:
         show(render(analysis))
     return 0

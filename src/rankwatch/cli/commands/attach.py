@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from rankwatch.base.errors import InputError
 from rankwatch.base.text import name_ranks, plural, printable
+from rankwatch.cli.output import print_json
 
 if TYPE_CHECKING:
     from rankwatch.schema.finding import Finding
@@ -32,7 +33,6 @@ def execute(options: argparse.Namespace) -> int:
     from rankwatch.attach import slurm
     from rankwatch.detectors.liveness.unwatched import joined, judge
     from rankwatch.detectors.postmortem.verdict import numbered
-    from rankwatch.runs.run_folder import as_json
     from rankwatch.schema.finding import Kind
 
     if not MIN_SECONDS <= options.seconds <= MAX_SECONDS:
@@ -55,7 +55,7 @@ def execute(options: argparse.Namespace) -> int:
     findings = numbered([finding for _, own in verdicts for finding in own])
     notes = [*(_note(job, own) for job, own in verdicts), *notes]
     if options.json:
-        print(as_json({"findings": findings, "notes": notes}).decode(), end="")
+        print_json({"findings": findings, "notes": notes})
     else:
         _print(verdicts, notes)
     return 2 if {finding.kind for finding in findings} == {Kind.NOT_MEASURING} else 0

@@ -3,7 +3,8 @@
 import argparse
 
 from rankwatch.base.text import printable
-from rankwatch.cli.listing import add_folder_arguments, folder_of, read_listing, show, show_json
+from rankwatch.cli.listing import add_folder_arguments, folder_of, read_listing
+from rankwatch.cli.output import print_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +20,7 @@ def execute(options: argparse.Namespace) -> int:
     nodes = rank_nodes(listing.runs)
     if options.json:
         exclude = ",".join(node.node for node in nodes if node.suspect)
-        show_json({"nodes": nodes, "exclude": exclude, "skipped": listing.skipped})
+        print_json({"nodes": nodes, "exclude": exclude, "skipped": listing.skipped})
     else:
-        show(nodes_text(nodes) if nodes else f"No run in {printable(str(folder))} names a node.")
+        print(nodes_text(nodes) if nodes else f"No run in {printable(str(folder))} names a node.")
     return 0

@@ -13,6 +13,7 @@ from rankwatch.base.errors import InputError
 from rankwatch.base.text import name_ranks, plural, printable
 from rankwatch.cli.listing import default_folder
 from rankwatch.cli.live import add_url_argument, find_hub
+from rankwatch.cli.output import print_json
 from rankwatch.schema.profile import DEFAULT_STEPS, MAX_PROFILED_RANKS, PROFILE_ROUTE
 
 if TYPE_CHECKING:
@@ -54,7 +55,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     from msgspec.structs import replace
 
-    from rankwatch.runs.run_folder import as_json
     from rankwatch.views.profile_text import as_csv, as_text
 
     column = None if options.sort is None else _column(options.sort)
@@ -66,7 +66,7 @@ def execute(options: argparse.Namespace) -> int:
         except OSError as error:
             raise InputError(f"can't write {options.csv}: {error.strerror}") from None
     if options.json:
-        print(as_json(table).decode(), end="")
+        print_json(table)
         return 0
     every = [window.rank for window in table.windows]
     slower = [difference.rank for difference in table.differences]

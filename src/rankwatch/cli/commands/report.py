@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rankwatch.base.text import printable
 from rankwatch.cli.listing import default_folder
+from rankwatch.cli.output import print_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +29,7 @@ def execute(options: argparse.Namespace) -> int:
     from rankwatch.cli.html_report import write_html
     from rankwatch.readers.saved_advice import advice_of
     from rankwatch.readers.step_table import table_columns, write_table
-    from rankwatch.runs.run_folder import as_json, open_run
+    from rankwatch.runs.run_folder import open_run
     from rankwatch.runs.saved import entries_of, warn_of_damage
     from rankwatch.views.advice import json_fields
     from rankwatch.views.pause import with_saved_pause
@@ -45,7 +46,7 @@ def execute(options: argparse.Namespace) -> int:
         write_table(options.csv, columns, entries, {rank.rank: rank.role for rank in run.status.ranks})
     if options.json:
         content = msgspec.to_builtins(run.status) | {"findings": run.findings} | json_fields(advice)
-        print(as_json(content).decode(), end="")
+        print_json(content)
     else:
         show(render(with_saved_pause(run.status, run.findings), run.findings, advice))
     if options.html:

@@ -4,7 +4,8 @@ import argparse
 
 from rankwatch.base.errors import InputError
 from rankwatch.base.text import printable
-from rankwatch.cli.listing import add_folder_arguments, folder_of, read_listing, show, show_json
+from rankwatch.cli.listing import add_folder_arguments, folder_of, read_listing
+from rankwatch.cli.output import print_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,15 +29,15 @@ def execute(options: argparse.Namespace) -> int:
         if options.run in (None, run.run) and options.user in (None, run.user) and run.tags.items() >= {*options.tag}
     ]
     if options.json:
-        show_json({"runs": runs, "skipped": listing.skipped})
+        print_json({"runs": runs, "skipped": listing.skipped})
     elif options.run is not None:
         if not runs:
             raise InputError(f"{folder} has no such run as {options.run!r}. Without --run, all are listed")
-        show("\n\n".join(map(run_text, runs)))
+        print("\n\n".join(map(run_text, runs)))
     elif runs:
-        show(runs_text(runs))
+        print(runs_text(runs))
     else:
-        show(f"{'No run matches' if listing.runs else 'There is no run'} in {printable(str(folder))}.")
+        print(f"{'No run matches' if listing.runs else 'There is no run'} in {printable(str(folder))}.")
     return 0
 
 

@@ -3,6 +3,7 @@
 import argparse
 
 from rankwatch.cli import live
+from rankwatch.cli.output import print_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,12 +13,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    import msgspec
-
     from rankwatch.schema.stack_request import Stacks
     from rankwatch.views.stacks import render
 
     hub = live.find_hub(options.url)
     stacks = hub.decode(hub.get("/api/v1/stacks"), Stacks)
-    print(msgspec.json.encode(stacks).decode() if options.json else render(stacks, every_frame=options.all))
+    if options.json:
+        print_json(stacks, compact=True)
+    else:
+        print(render(stacks, every_frame=options.all))
     return 0
