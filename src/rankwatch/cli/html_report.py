@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from rankwatch.base.errors import InputError
-from rankwatch.base.text import name_ranks
+from rankwatch.base.text import encodable, name_ranks
 from rankwatch.runs.goodput import summarize
 from rankwatch.runs.launches import list_runs
 from rankwatch.runs.profile_files import NEWEST, open_saved
@@ -72,7 +72,7 @@ def _profile(run: Run) -> Table:
     try:
         profile, folder = open_saved(run.path / NEWEST)
     except InputError as error:
-        return Table(state="none", notes=(str(error),))
+        return Table(state="none", notes=(encodable(str(error)),))
     table = table_of(profile, str(folder.resolve()))
     if profile.trace and not (folder / profile.trace).is_file():  # It is large, so a copy of the folder may lack it.
         table = replace(table, trace=None, notes=(*table.notes, f"The run folder no longer has {profile.trace}."))

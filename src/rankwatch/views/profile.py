@@ -6,7 +6,7 @@ from typing import Literal
 
 import msgspec
 
-from rankwatch.base.text import duration
+from rankwatch.base.text import duration, encodable
 from rankwatch.schema.profile import Capture, Difference, Layer, RowKind, SavedProfile
 
 
@@ -61,7 +61,7 @@ def table_of(profile: SavedProfile, folder: str | None, *, unfold: bool = False)
         differences=profile.differences,
         verdicts=tuple(map(verdict, profile.differences)),
         notes=profile.notes,
-        trace=f"{folder}/{profile.trace}" if folder and profile.trace else None,
+        trace=encodable(f"{folder}/{profile.trace}") if folder and profile.trace else None,
         rows=tuple(row for capture in profile.captures for row in _rows(capture, unfold)),
     )
 

@@ -1,12 +1,16 @@
 import json
+import os
 import re
 import shutil
 
+import msgspec
 import pytest
+from support.captures import capture, layer
 from support.jobs import TESTS
 
 from rankwatch.cli.main import main
 from rankwatch.runs import run_folder, step_log
+from rankwatch.schema.profile import SavedProfile
 
 RELEASED = sorted((TESTS / "released_runs").glob("format-?"))  # tests/golden opens the others too.
 HAS_STRAGGLER = {"format-1": True, "format-2": False}
@@ -55,6 +59,21 @@ def test_a_damaged_profile_is_named_in_the_page_and_costs_nothing_else(run):
     (run / "profile.json").write_text("{")
     assert main(["report", str(run), "--html", str(run / "run.html")]) == 0
     assert "profile.json is damaged" in (run / "run.html").read_text()
+
+
+def test_a_profile_is_shown_from_a_path_that_is_not_utf_8(tmp_path, capsys):
+    run = shutil.copytree(RELEASED[-1], tmp_path / os.fsdecode(b"caf\xe9") / "run")
+    profile = SavedProfile(captures=(capture(0, layer("head", 0.001)),), trace="trace.json")
+    (run / "trace.json").touch()
+    (run / "profile.json").write_bytes(msgspec.json.encode(profile))
+    assert main(["profile", "--show", str(run), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["trace"].endswith("caf?/run/trace.json")
+    page = tmp_path / "run.html"
+    assert main(["report", str(run), "--html", str(page)]) == 0
+    assert "caf?/run/trace.json" in page.read_text()
+    (run / "profile.json").write_text("{")
+    assert main(["report", str(run), "--html", str(page)]) == 0
+    assert "profile.json is damaged" in page.read_text()
 
 
 def test_a_long_read_shows_progress_in_a_terminal(run, capsys, monkeypatch):
