@@ -35,7 +35,7 @@ def runs_text(runs: Sequence[RunSummary]) -> str:
         for run in runs
     ]
     advised = [(run.run, run.checkpoint_advice) for run in runs if run.checkpoint_advice][:ADVISED_RUNS]
-    lines = [f"{printable(name)}: {advice_text(advice)}" for name, advice in advised]
+    lines = [f"{printable(name)}: {checkpoint_advice_text(advice)}" for name, advice in advised]
     return "\n".join([*_table(headings, rows, left=range(4)), *[""] * bool(lines), *lines])
 
 
@@ -49,7 +49,7 @@ def run_text(run: RunSummary) -> str:
         "tags": ",".join(f"{name}={text}" for name, text in run.tags.items()),
         "goodput": run.goodput_ratio is not None and f"{run.goodput_ratio:.0%} of {duration(_whole_seconds(run))}",
         "lost": lost,
-        "advice": run.checkpoint_advice and advice_text(run.checkpoint_advice),
+        "advice": run.checkpoint_advice and checkpoint_advice_text(run.checkpoint_advice),
     }
     headings = ("attempt", "started", "outcome", "resumed from", "commit", "time", "ranks", "steps", "redone")
     rows = [
@@ -75,7 +75,7 @@ def run_text(run: RunSummary) -> str:
     return "\n".join([heading, *(f"  {name:<8} {printable(text)}" for name, text in facts.items() if text), "", *table])
 
 
-def advice_text(advice: CheckpointAdvice) -> str:
+def checkpoint_advice_text(advice: CheckpointAdvice) -> str:
     steps = f" ({plural(advice.interval_steps, 'step')})" if advice.interval_steps else ""
     now = f", where it now saves every {duration(advice.current_seconds)}" if advice.current_seconds else ""
     trained, failures = duration(advice.seconds_between_failures * advice.failures), plural(advice.failures, "failure")

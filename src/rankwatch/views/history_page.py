@@ -9,7 +9,7 @@ from rankwatch.runs.goodput import summarize
 from rankwatch.runs.launches import Launch, Listing
 from rankwatch.runs.node_record import rank_nodes
 from rankwatch.schema.finding import Severity
-from rankwatch.views.history import advice_text, exclude_flag
+from rankwatch.views.history import checkpoint_advice_text, exclude_flag
 from rankwatch.views.page import page_with
 
 SHOWN_FINDINGS = 20  # Of one run. Each launch's own page has them all.
@@ -46,5 +46,5 @@ def _entry(launches: Sequence[Launch]) -> dict[str, object]:
         for finding in launch.findings
         if finding.severity is not Severity.INFO
     ]
-    advice = advice_text(run.checkpoint_advice) if run.checkpoint_advice else None
+    advice = checkpoint_advice_text(run.checkpoint_advice) if run.checkpoint_advice else None
     return {"run": run, "advice": advice, "findings": findings[-SHOWN_FINDINGS:], "finding_count": len(findings)}

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from rankwatch.views.profile import Row, Table
 
 POLL_SECONDS = 0.25  # Short next to the steps that are profiled, and no load on the hub.
-SHOWN_RANKS = 2  # Without --ranks, the terminal shows the rank that differs most and one to compare it with.
+SHOWN_RANKS = 2  # Without --ranks. Each rank's table can fill a screen.
 # Lets --sort take the names that torch.profiler's `sort_by` takes.
 _TORCH_NAMES = {"count": "calls", "numberofcalls": "calls"}
 _TORCH_NAMES |= {
@@ -68,13 +68,19 @@ def execute(options: argparse.Namespace) -> int:
     if options.json:
         print_json(table)
         return 0
-    every = [window.rank for window in table.windows]
-    slower = [difference.rank for difference in table.differences]
-    shown = options.ranks or list(dict.fromkeys(slower[:1] + sorted(every, key=slower.__contains__)))[:SHOWN_RANKS]
+    shown = options.ranks or _default_ranks(table)
+    left_out = [window.rank for window in table.windows if window.rank not in shown]
     table = replace(table, rows=tuple(row for row in table.rows if row.rank in shown))
     nested = column is None and not options.filter
-    print(as_text(table, nested=nested, left_out=[rank for rank in every if rank not in shown]), end="")
+    print(as_text(table, nested=nested, left_out=left_out), end="")
     return 0
+
+
+def _default_ranks(table: Table) -> list[int]:
+    """The rank that differs most from its peers, and one to compare it with: a rank that isn't slower, if any."""
+    slower = [difference.rank for difference in table.differences]
+    usual_first = sorted((window.rank for window in table.windows), key=lambda rank: rank in slower)
+    return list(dict.fromkeys(slower[:1] + usual_first))[:SHOWN_RANKS]
 
 
 def _ranks(text: str) -> list[int]:
@@ -148,6 +154,7 @@ def _live(options: argparse.Namespace) -> Table:
 
 
 def _choose(table: Table, options: argparse.Namespace, column: str | None) -> tuple[Row, ...]:
+    """The rows that --filter and --ranks keep, with each rank's sorted by `column`."""
     wanted = (options.filter or "").casefold()
     rows = [row for row in table.rows if wanted in row.name.casefold() and row.rank in (options.ranks or [row.rank])]
     if column is not None:
