@@ -71,7 +71,7 @@ def _arm(settings: Settings, init_wait_seconds: float = 0.0) -> None:
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Importing the probe makes many objects and little garbage. They would set off a walk of all torch's objects."""
+    """Pause the garbage collector. The probe's imports would trigger a full collection, slow once torch is loaded."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -82,7 +82,7 @@ def _collector_paused() -> Iterator[None]:
 
 
 def _say_on_node(message: str) -> None:
-    """Print a line that every rank has to say, from a node's first rank only."""
+    """Print a message once for each node, from local rank 0, since all ranks would print the same."""
     if next(filter(None, map(os.environ.get, _LOCAL_RANKS)), "0") == "0":
         say(message)
 

@@ -32,6 +32,8 @@ class Storage:
 
 
 class Meter(TorchDispatchMode):
+    """A dispatch mode that records each operator's work, and when each storage is allocated and freed."""
+
     def __init__(self, existing: list[Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.storages: list[Storage] = []

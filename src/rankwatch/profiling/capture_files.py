@@ -80,7 +80,7 @@ class CaptureFiles:
 
 
 def write_capture(folder: NodeFolder, name: str, capture: Capture) -> None:
-    """If it raises OSError, no partial file is left."""
+    """Write a capture as JSON. If that raises OSError, no partial file is left."""
     try:
         folder.write(name, json.dumps(asdict(capture), default=_as_text).encode())
     except OSError:

@@ -51,7 +51,7 @@ def leave_profiler() -> None:
 
 @contextmanager
 def stopped_profiler() -> Iterator[Callable[[str], None]]:
-    """Stop the profiler that was left. Yields a function that saves its events to a path, and then frees them."""
+    """Stop the profiler after `leave_profiler`. Yields a function that saves its events, which are freed on exit."""
     pointer, arguments = c_void_p(), _SaveArguments()
     _call(_JOIN)
     _call(_STOP, addressof(pointer))

@@ -78,6 +78,8 @@ class Innermost:
 
 
 class Spans:
+    """All spans of a window, nested and assigned to their rows."""
+
     def __init__(
         self, operations: Iterable[Operation], marked: Mapping[str, tuple[Key, Range]], start: Operation, end: int
     ) -> None:

@@ -80,7 +80,7 @@ class Window:
     def take_recording(self, rank: int, notes: tuple[str, ...]) -> Recording | Capture:
         """Get the events out of torch. Call it once, after `stop`."""
         recorder: Any = self._profiler.profiler
-        # They are freed on return. Otherwise the garbage collector would slow some later step.
+        # Take the results from torch, so that they are freed on return and not by a collection in some later step.
         results, recorder.kineto_results = recorder.kineto_results, None
         if self._saves_trace:
             return self._saved(results.save, time.time_ns(), self._marked(), rank, notes)

@@ -1,4 +1,4 @@
-"""Words a job's advice in sentences and short lines, as for the summary, the page and `top`."""
+"""Formats a job's advice as sentences and short lines, for the summary, the page and `top`."""
 
 import msgspec
 

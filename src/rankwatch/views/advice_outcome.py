@@ -1,4 +1,4 @@
-"""Holds the advice for one run against the speed of the next, for `rankwatch compare`."""
+"""Compares the speedup that one run's advice predicted with what the next run gained, for `rankwatch compare`."""
 
 from dataclasses import dataclass
 

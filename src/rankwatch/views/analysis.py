@@ -38,7 +38,7 @@ def render(analysis: Analysis) -> RenderableType:
 
 
 def _table(ranks: Sequence[RankTimes]) -> RenderableType:
-    """Of many ranks it shows those that spend least time in NCCL, since the others wait for them."""
+    """Each rank's GPU time. Of many ranks, it lists those with least time in NCCL, since the others wait for them."""
     table = Table(title="Milliseconds on each GPU", title_justify="left", box=None, padding=(0, 1, 0, 0))
     for heading in ("rank", "trace", "compute", "idle", "communication", "overlapped", "waiting", "transfer"):
         table.add_column(heading, justify="right", no_wrap=True)

@@ -1,4 +1,7 @@
-"""Every metric, declared once: its name, type, labels, meaning and source."""
+"""Declares each metric of a live job once: its name, type, labels, meaning and source.
+
+Those that cover all launches of a run are in `run_metrics.py`.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -286,6 +289,7 @@ LINK_METRICS: tuple[Metric[Link], ...] = (
     ),
 )
 
+# The name and meaning of the metrics that `metrics.py` builds itself: one histogram, and those of findings.
 STEP_DURATION = ("step_duration_seconds", "The job's step time.")
 FINDING_OPEN = ("finding_open", "1 while a finding is open, and 0 for five minutes after it resolves.")
 FINDING_INFO = ("finding_info", "1, with the details of an open finding.")

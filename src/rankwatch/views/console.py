@@ -57,7 +57,7 @@ def news(change: Change, folder: str | None) -> str | None:
     """
     before, after = change.before, change.after
     if after.state is State.RESOLVED:
-        if after.evidence.get("superseded") or (before and after.kind is Kind.WORK_CHANGED):  # That one has no end.
+        if after.evidence.get("superseded") or (before and after.kind is Kind.WORK_CHANGED):  # It has no end to report.
             return None
         if before is None:
             return finding_block(after, folder)

@@ -13,7 +13,7 @@ CHARTED_VALUES = 15  # With the loss, the gradient norm and the step time, they 
 
 
 def charts_of(figures: SavedFigures) -> FigureCharts | None:
-    """None if the run has no figure, as one of inference or of an earlier release."""
+    """The charts' points. None if the run has no curve, like an inference job or a run of an earlier release."""
     values = [name for name in figures.curves if name not in BUILT_IN]
     names = [name for name in (*BUILT_IN, *values[:CHARTED_VALUES]) if figures.curves.get(name)]
     if not names:

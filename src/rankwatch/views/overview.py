@@ -71,6 +71,7 @@ def overview_of(
 
 
 def peers_of(status: Status) -> dict[str, list[int]]:
+    """The ranks of each role, such as a pipeline stage. A rank is compared only with those of its own role."""
     peers: dict[str, list[int]] = {}
     for rank in status.ranks:
         peers.setdefault(rank.role, []).append(rank.rank)

@@ -47,7 +47,7 @@ def with_open_pause(status: Status, job: Job, *, recent: bool) -> Status:
 
 
 def with_saved_pause(status: Status, findings: Iterable[Finding]) -> Status:
-    """Count an open pause in a status that a release saved without it. The open finding says how long it lasted."""
+    """Count an open pause in a status from an earlier release, which left it out. Its finding gives its length."""
     finding = open_pause_finding(findings)
     if status.paused_seconds is not None or finding is None or status.state is JobPhase.FINISHED:
         return status

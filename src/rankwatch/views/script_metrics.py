@@ -22,7 +22,7 @@ class _Kept:
 
 
 class ScriptMetrics:
-    """At the job's limit on series, the lowest ranks keep theirs."""
+    """Each rank's latest metrics. Past `MAX_JOB_SERIES`, those of the highest ranks are dropped."""
 
     def __init__(self, job: Job, run: str, say: Callable[[str], None]) -> None:
         self._job, self._run, self._say_once = job, run, SayOnce(say)

@@ -41,7 +41,7 @@ def execute(options: argparse.Namespace) -> int:
 
 
 def _limit(text: str) -> float:
-    """A bare 0.05 may mean 5% or a twentieth of that, so it is refused."""
+    """Parse a percentage into a ratio. A number under 1 needs its `%`, since 0.05 could mean 5% or 0.05%."""
     match = re.fullmatch(r"\s*([0-9]{1,6}(?:[.,][0-9]+)?)\s*(%?)\s*", text)
     percent = float(match[1].replace(",", ".")) if match else 0.0
     if not match or (0 < percent < 1 and not match[2]):
