@@ -13,10 +13,9 @@ from support.sim_device import Device, VirtualTime
 
 from rankwatch import api
 from rankwatch.probe.guard import Hook
-from rankwatch.probe.hooks import batch_sources
 from rankwatch.probe.probe import Probe
 from rankwatch.probe.resume import notes
-from rankwatch.probe.timing import clock, device_clock, timeline
+from rankwatch.probe.timing import clock, device_clock, line_follower, timeline
 from rankwatch.schema import slot
 from rankwatch.schema.phases import STEP_PHASES
 from rankwatch.schema.settings import Settings
@@ -85,8 +84,8 @@ def watch(monkeypatch):
     for module in (clock, device_clock, notes, timeline):
         monkeypatch.setattr(module, "monotonic", time.now)
     monkeypatch.setattr(torch.nn.Module, "_compiled_call_impl", None)
-    followed, line_events = [], batch_sources.line_events
-    monkeypatch.setattr(batch_sources, "line_events", lambda *on: followed.append(line_events(*on)) or followed[-1])
+    followed, line_events = [], line_follower.line_events
+    monkeypatch.setattr(line_follower, "line_events", lambda *on: followed.append(line_events(*on)) or followed[-1])
     callbacks = list(gc.callbacks)
     started = []
 
