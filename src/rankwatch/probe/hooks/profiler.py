@@ -1,11 +1,11 @@
-"""Decides when to profile. A window is one run of `torch.profiler`, and it starts and stops at the end of a step.
+"""Starts and stops the profiles that `profile_schedule.py` asks for, and gives way to forks and the script's profiler.
 
+A window is one run of `torch.profiler`, and it starts and stops at the end of a step.
 Between windows nothing here runs on the training thread: the timeline only compares its step with `wake_at`.
 """
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Callable
 from threading import Thread, get_ident
@@ -19,20 +19,11 @@ from rankwatch.base.node_folder import NodeFolder
 from rankwatch.probe import cuda
 from rankwatch.probe.context import HookContext
 from rankwatch.probe.guard import Hook
+from rankwatch.probe.profile_schedule import ProfileSchedule
 from rankwatch.probe.timing.timeline import NEVER, Resume
 from rankwatch.profiling.capture_files import CaptureFiles
 from rankwatch.schema.phases import OPERATIONS
-from rankwatch.schema.profile import (
-    DEFAULT_STEPS,
-    ORDER_FILE,
-    SETTLING_STEPS,
-    SKIPPED_STEPS,
-    WARM_UP_STEPS,
-    Capture,
-    ProfileOrder,
-    RowKind,
-    spread_ranks,
-)
+from rankwatch.schema.profile import ORDER_FILE, SETTLING_STEPS, WARM_UP_STEPS, Capture, ProfileOrder, RowKind
 from rankwatch.schema.slot import Live
 
 if TYPE_CHECKING:
@@ -42,7 +33,6 @@ if TYPE_CHECKING:
 MAX_RANGES = 25_000  # With their operators, about a million events, which take ten seconds to save.
 MAX_BUSY_SECONDS = 120.0  # Starting the profiler or reading its events may take this long before it counts as a hang.
 MAX_FORKS = 2  # How often a window is begun again when a fork stops it before its first whole step.
-PERIODIC_SHARE = 4  # `profile_every` records at most one step in this many.
 REMEMBERED_WINDOWS = 64  # More than fit between two of the agent's reports.
 
 
@@ -59,11 +49,9 @@ class _Profiler:
         self._context = context
         self._hook, self._layers = hook, context.new_hook("layers")
         self.window: Window | None = None
-        self._every = 0
+        self._schedule = ProfileSchedule(context)
         self._folder: NodeFolder | None = None
-        self._asked: ProfileOrder | None = None
-        self._again: ProfileOrder | None = None  # An order that a fork interrupted, to be begun again.
-        self._served = self._forks = self._thread = self._first_step = 0
+        self._forks = self._thread = self._first_step = 0
         self._files = CaptureFiles()
         self._stopper: Thread | None = None  # Stops torch's profiler and saves its events, while training goes on.
         self._busy_since: float | None = None  # Set while this class is calling torch's profiler.
@@ -71,7 +59,7 @@ class _Profiler:
 
     def start(self, folder: NodeFolder) -> None:
         """Begin to take orders and periodic profiles. It is called once the process is a rank."""
-        self._folder, self._every = folder, self._context.settings.profile_every
+        self._folder, self._schedule.every_steps = folder, self._context.settings.profile_every
         self._context.timeline.on_wake = self._protected(self._at_step)
         self._schedule_wake()
 
@@ -83,12 +71,8 @@ class _Profiler:
         self._files.reap()
         if (since := self._busy_since) is not None and (now := monotonic()) - since < MAX_BUSY_SECONDS:
             self._context.slot.live[Live.STEP_AT] = self._context.slot.live[Live.MARK_AT] = now
-        if self._folder is not None and (text := self._folder.read(ORDER_FILE)):
-            fields = json.loads(text)
-            order = ProfileOrder(**fields | {"ranks": tuple(fields["ranks"])})
-            if order.id != self._served and self._context.info.rank in order.ranks:
-                self._asked = order
-                self._context.timeline.wake_at = 0
+        if self._folder is not None and (text := self._folder.read(ORDER_FILE)) and self._schedule.receive(text):
+            self._context.timeline.wake_at = 0
 
     def hook_torch(self) -> None:
         """Stop a window when the script starts its own profiler, or forks."""
@@ -143,7 +127,7 @@ class _Profiler:
     def _at_step(self) -> None:
         timeline, window = self._context.timeline, self.window
         if window is None:
-            if (order := self._due(timeline.steps)) is not None:
+            if (order := self._schedule.take_due(timeline.steps)) is not None:
                 self._open(order)
         elif get_ident() != self._thread:
             return
@@ -161,27 +145,7 @@ class _Profiler:
     def _schedule_wake(self) -> None:
         """Set the step at whose end the timeline next calls `_at_step`."""
         timeline = self._context.timeline
-        wake_steps = [NEVER if self.window is None else 0]
-        if self._asked is not None and self._asked.id != self._served:
-            wake_steps.append(self._asked.after_step)
-        if self._every and self._context.info.rank in spread_ranks(self._context.info.world_size):
-            wake_steps.append((timeline.steps // self._every + 1) * self._every)
-        timeline.wake_at = min(wake_steps)
-
-    def _due(self, step: int) -> ProfileOrder | None:
-        """The order to begin after this step, if there is one."""
-        asked, info = self._asked, self._context.info
-        if self._again is not None:
-            again, self._again = self._again, None
-            return again
-        if asked is not None and asked.id != self._served:
-            if step >= max(asked.after_step, SKIPPED_STEPS):
-                self._served = asked.id
-                return asked
-        elif self._every and step % self._every == 0 and info.rank in (ranks := spread_ranks(info.world_size)):
-            steps = min(self._every // PERIODIC_SHARE, DEFAULT_STEPS)
-            return ProfileOrder(id=0, after_step=step, steps=steps, ranks=ranks)
-        return None
+        timeline.wake_at = self._schedule.next_step(timeline.steps) if self.window is None else 0
 
     def _open(self, order: ProfileOrder) -> None:
         from rankwatch.profiling.window import Window  # Most jobs take no profile, and start sooner without it.
@@ -252,7 +216,8 @@ class _Profiler:
             vars(torch_profiler)["_is_profiler_enabled"] = flag  # `emit_nvtx` has set it already.
 
     def _note_script_profiler_end(self, _args: object, _kwargs: object) -> None:
-        self._script_profiles = self._script_profiles and self._busy_since is not None
+        if self._busy_since is None:  # Otherwise it is this class that is stopping torch's profiler.
+            self._script_profiles = False
 
     def _before_fork(self) -> None:
         """Stop recording. A loader's worker would inherit the running profiler, and fill its memory with events."""
@@ -262,7 +227,8 @@ class _Profiler:
         if self.window.steps or self._forks == MAX_FORKS:
             self._finish("the process forked, as a loader does to start its workers")
         else:
-            self._forks, self._again = self._forks + 1, self.window.order
+            self._forks += 1
+            self._schedule.repeat(self.window.order)
             self._stop()
 
     def _take_window(self) -> Window | None:
