@@ -19,7 +19,7 @@ from rankwatch.base.node_folder import NodeFolder
 from rankwatch.base.process import ProcessId
 from rankwatch.probe.hooks import prometheus
 from rankwatch.probe.trackers import feed
-from rankwatch.schema.figures import TRACKER_FILE, FigureArea
+from rankwatch.schema.figures import TRACKER_FILE, FigureArea, metrics_file
 
 
 @pytest.fixture
@@ -68,6 +68,25 @@ def test_a_fork_waits_until_no_metrics_lock_is_held(context, request, monkeypatc
         os._exit(lock.locked())
     metrics.close()
     assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_the_metrics_of_a_rank_that_a_launcher_forked_are_read(context, request, monkeypatch):
+    monkeypatch.setattr(prometheus, "WAIT_SECONDS", 10)
+    gauge = prometheus_client.Gauge("forked", "Forked.")
+    request.addfinalizer(lambda: prometheus_client.REGISTRY.unregister(gauge))
+    folder, context.folder, context.joined = context.folder, None, False  # A launcher is no rank.
+    metrics = prometheus._ScriptMetrics(context, context.new_hook("own"))
+    metrics.see_library(prometheus_client)
+    if not (child := os.fork()):
+        try:
+            context.folder = folder
+            metrics.start()
+            metrics.close()
+        finally:
+            os._exit(0)
+    os.waitpid(child, 0)
+    assert b"forked" in (folder.read(metrics_file(child)) or b"")
 
 
 def test_a_port_clash_is_explained_and_still_raised(context, capfd):

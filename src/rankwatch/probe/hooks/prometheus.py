@@ -41,7 +41,8 @@ class _ScriptMetrics:
 
     def see_library(self, library: Any) -> None:
         self._library = library
-        os.register_at_fork(before=self._pause_for_fork, after_in_parent=self._resume_after_fork)
+        resume = self._resume_after_fork  # In the child too: a launcher's child becomes a rank with no `reset`.
+        os.register_at_fork(before=self._pause_for_fork, after_in_parent=resume, after_in_child=resume)
         # `start_http_server` calls this, even if the script imported it before `init()`.
         if hasattr(library.exposition, "make_server"):
             self._hook.bracket(library.exposition, "make_server", lambda args, _: args, self._explain_port_clash)
@@ -74,7 +75,7 @@ class _ScriptMetrics:
         self._reading.acquire(timeout=WAIT_SECONDS)
 
     def _resume_after_fork(self) -> None:
-        with suppress(RuntimeError):  # The wait timed out.
+        with suppress(RuntimeError):  # The wait timed out, or `reset` has replaced the lock.
             self._reading.release()
 
     def _explain_port_clash(self, args: tuple[Any, ...], server: object) -> None:
