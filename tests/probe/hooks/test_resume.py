@@ -141,6 +141,16 @@ def test_a_right_resume_is_found_and_silent_in_any_format(script, form):
     assert judge(first, script(form=form, seed=1).load().train(4)) == (30, [])
 
 
+def test_safe_open_can_still_be_used_as_a_class(watched, tmp_path):
+    from safetensors.torch import safe_open
+
+    save_file({"weight": torch.ones(2)}, tmp_path / "model")
+    opened = safe_open(tmp_path / "model", framework="pt")
+    assert opened.keys() == ["weight"]
+    assert isinstance(opened, safe_open) and not isinstance("model", safe_open)
+    assert isinstance(None, safe_open | None)  # As in an annotation.
+
+
 def test_a_section_is_a_checkpoint_whatever_it_writes(script):
     options = {"form": "section", "kind": torch.optim.SGD}
     assert judge(script(**options).train(35, save_after=(10, 30)), script(**options).load().train(4)) == (30, [])

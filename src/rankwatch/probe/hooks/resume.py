@@ -5,6 +5,7 @@ Its optimizer hook is registered only during those steps, so the others pay noth
 
 import io
 import sys
+from collections.abc import Callable
 from importlib import import_module
 from itertools import islice
 from pathlib import Path
@@ -59,7 +60,10 @@ def install(context: HookContext, hook: Hook) -> None:
         if hasattr(module, "serialize_file"):
             hook.bracket(module, "serialize_file", before_file_save, watch.after_save)
         if hasattr(module, "safe_open"):
-            hook.bracket(module, "safe_open", lambda args, _: watch.see_load(args[0] if args else None))
+            hook.bracket(module, "safe_open", before_safe_open, disguise=_as_class)
+
+    def before_safe_open(args: Arguments, _kwargs: object) -> None:
+        watch.see_load(args[0] if args else None)
 
     def before_file_save(args: Arguments, _kwargs: object) -> Any:
         # A legacy save into memory is pickle's way to serialise a tensor, as in `all_gather_object`.
@@ -155,7 +159,7 @@ class _Watch:
             self._notes.publish()
 
     def after_step(self) -> None:
-        """Stop following once the steps are noted. Torch isn't running its hooks now, so one can go."""
+        """Remove the optimizer hook once its steps are noted. Between steps, torch isn't iterating over its hooks."""
         context, notes = self._context, self._notes
         has_no_optimizer = context.timeline.ended_by_hand and context.timeline.steps > FOLLOWED_STEPS
         if context.info.rank == 0 and notes.start is None and has_no_optimizer:
@@ -212,6 +216,13 @@ class _Watch:
 
     def _is_training_thread(self) -> bool:
         return get_ident() == self._context.timeline.thread
+
+
+def _as_class(wrapper: Callable[..., Any], original: Any) -> object:
+    """Disguise the wrapper of a class, so that `isinstance` and an annotation such as `safe_open | None` still work."""
+    methods = {"__call__": staticmethod(wrapper), "__instancecheck__": lambda _, value: isinstance(value, original)}
+    metaclass = type("Disguise", (type,), methods)
+    return metaclass(original.__name__, (), {"__module__": original.__module__, "__wrapped__": original})
 
 
 def _index_of(storage: Any) -> Path | None:
