@@ -14,7 +14,7 @@ from rankwatch.schema.script_facts import Padding
 MAX_ROWS, MAX_POSITIONS = 32, 128
 MIN_POSITIONS = 16  # A shorter second dimension is more likely to be features than a sequence.
 MAX_DEPTH, MAX_ITEMS = 3, 16  # They bound the search in a batch.
-MAX_MASKS = 2  # Labels have the shape of a mask too.
+MAX_MASKS = 2  # Tensors that are tried as the mask. One may be the labels, which have the same shape.
 STRAY_SHARE = 0.05  # The value that pads may occur this often among the data too, as an end-of-text token does.
 _KEYS = ("attention_mask", "input_ids", "tokens")
 

@@ -42,7 +42,7 @@ class Periodic:
                 self._begun, self._begun_at = self._begun + 1, monotonic()
             before = thread_time()
             self._work()
-            costs = costs[-1], thread_time() - before  # One alone may have held an import or a collection.
+            costs = costs[-1], thread_time() - before  # The lesser counts: one may include an import.
             pause_seconds = max(self._least_seconds, min(costs) / CPU_SHARE)
             with self._changed:
                 self._ended = self._begun

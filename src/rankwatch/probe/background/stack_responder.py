@@ -51,9 +51,8 @@ class StackResponder:
 
     def listen(self) -> None:
         """Answer the agent's stack request, if there is a new one."""
-        if (asked := self._folder.read(STACK_REQUEST_FILE)) in (None, self._asked):
+        if (asked := self._folder.read(STACK_REQUEST_FILE)) is None or asked == self._asked:
             return
-        assert asked is not None
         self._asked, stack_request = asked, StackRequest(**json.loads(asked))
         timeline = self._context.timeline
         error = _exception_of(timeline.thread)
@@ -68,10 +67,8 @@ class StackResponder:
         self._write_answer(self_report)
         # A query to the device can block forever, so it runs on a separate thread.
         if stack_request.hung and not (self._thread and self._thread.is_alive()):
-            self._thread = threading.Thread(
-                target=self._hook.guarded(self._add_device), args=(self_report,), name=THREAD
-            )
-            self._thread.daemon = True
+            add_device = self._hook.guarded(self._add_device)
+            self._thread = threading.Thread(target=add_device, args=(self_report,), name=THREAD, daemon=True)
             self._thread.start()
 
     def _register_signal(self) -> None:

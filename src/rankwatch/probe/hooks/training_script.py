@@ -30,10 +30,10 @@ from rankwatch.schema.measurements import measurement_index
 from rankwatch.schema.script_facts import Accumulation, LoaderFacts, Padding
 
 EPOCH_START_SECONDS = measurement_index("epoch_start_seconds")
-SPACING = 4  # The next observed step is a quarter of the run later, so a million steps have about 60.
+SPACING = 4  # Each observed step is a quarter further into the run than the last: about 60 in a million.
 KEPT_STEPS = 9  # The typical step is the commonest of this many, which an epoch's short last step can't be.
-MAX_PASSES = 4096  # In one step. A script whose steps aren't seen has no end of them.
-MAX_READS = 4  # Batches whose padding is read in one step.
+MAX_PASSES = 4096  # Kept of one step. If no hook sees a script's steps, all its passes fall in one.
+MAX_READS = 8  # Of padding, in one step: four batches, each as the loader gives it and as the model gets it.
 MAX_LOADERS = 16  # Some loops build a new loader for each epoch.
 PADDING_DIGITS, WAIT_DIGITS = 2, 2  # The facts are rounded, since each change is sent to the hub.
 
@@ -182,7 +182,7 @@ class _Script:
 
     def _may_read(self) -> bool:
         context = self._context
-        if context.timeline.steps < self._due or self._reads >= 2 * MAX_READS or not self._notes.is_wanted:
+        if context.timeline.steps < self._due or self._reads >= MAX_READS or not self._notes.is_wanted:
             return False
         self._reads += 1
         return True

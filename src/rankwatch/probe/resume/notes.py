@@ -59,7 +59,7 @@ class _Record:
 
     @property
     def is_complete(self) -> bool:
-        """Without a `DataLoader`, the first step's batch isn't seen. One step more then makes up for it."""
+        """Whether enough steps were added. It takes one more if a batch was missed, as the first is with no loader."""
         return self.steps >= FOLLOWED_STEPS + (0 < self.seen_batches < FOLLOWED_STEPS)
 
     @property
@@ -102,7 +102,7 @@ class Notes:
         return self._main is not None
 
     def begin_without_optimizer(self) -> None:
-        """Start for a script whose updates no hook sees. Its files alone then show which checkpoint it loaded."""
+        """Note the start of a script with no torch optimizer. Only the files that it loaded show its checkpoint."""
         self.start, self._start_loads, self._has_news = _Record(0, files=self._loaded), self.model_loads, True
 
     def add_loaded_file(self, target: Any) -> None:
@@ -161,7 +161,7 @@ class Notes:
         self._has_news = True
 
     def add_saved_file(self, target: Any) -> None:
-        """A thread of the script may write the file, some steps after the state was copied for it."""
+        """Add a file to the newest checkpoint. The script may write it on another thread, some steps later."""
         if self._checkpoints and (file := readings.mark_file(target)) is not None:
             record = self._checkpoints[-1]
             record.files, self._has_news = _largest([*record.files, file]), True
