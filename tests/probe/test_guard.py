@@ -1,14 +1,18 @@
 import signal
+from functools import partial
 
 import pytest
 
 from rankwatch.probe.guard import Hook
 
 
-def test_a_signal_handlers_exception_reaches_the_script_and_leaves_the_hook_on():
-    def preempt(_number, _frame):
+class Preempt:
+    def __call__(self, *_arguments):
         raise RuntimeError("preempted")
 
+
+@pytest.mark.parametrize("preempt", [Preempt.__call__, Preempt().__call__, Preempt(), partial(Preempt(), "state")])
+def test_a_signal_handlers_exception_reaches_the_script_and_leaves_the_hook_on(preempt):
     hook, before = Hook("test", lambda *_: None), signal.signal(signal.SIGUSR1, preempt)
     try:
         with pytest.raises(RuntimeError, match="preempted"):

@@ -4,7 +4,7 @@ import functools
 import signal
 import traceback
 from collections.abc import Callable, Iterable
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 from torch.compiler import is_dynamo_compiling
@@ -112,5 +112,17 @@ def without_brackets(function: Any) -> Any:
 
 def is_in_handler(walk: Iterable[tuple[FrameType, int]], signals: Iterable[int]) -> bool:
     """Whether any of these frames runs the Python handler of one of these signals."""
-    handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signals}
+    handlers = set(map(handler_code, signals))
     return any(frame.f_code in handlers for frame, _ in walk)
+
+
+def handler_code(number: int) -> CodeType | None:
+    """The code of a signal's handler, which may be a function, a method, a `partial` or a callable object."""
+    handler: Any = signal.getsignal(number)
+    while isinstance(handler, functools.partial):
+        handler = handler.func
+    return (
+        getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", None)
+        if callable(handler)
+        else None
+    )

@@ -4,7 +4,6 @@ It writes an exit notice to the slot as early as it can, because the launcher ma
 """
 
 import os
-import signal
 import sys
 import threading
 import traceback
@@ -17,7 +16,7 @@ import torch.distributed as dist
 
 from rankwatch.probe.background import failures
 from rankwatch.probe.context import HookContext
-from rankwatch.probe.guard import Hook, is_in_handler
+from rankwatch.probe.guard import Hook, handler_code, is_in_handler
 from rankwatch.probe.hooks.disguises import NativeOnly
 from rankwatch.schema.ending import STOP_SIGNALS
 from rankwatch.schema.slot import FAILED, FINISHED, ExitNotice, Live
@@ -121,7 +120,7 @@ def _handled_signal(walk: Iterable[tuple[FrameType, int]]) -> int | None:
     """The stop signal whose handler is among these frames, or None. A shared handler's arguments say which."""
     for frame, _ in walk:
         code = frame.f_code
-        numbers = [number for number in STOP_SIGNALS if getattr(signal.getsignal(number), "__code__", None) is code]
+        numbers = [number for number in STOP_SIGNALS if handler_code(number) is code]
         if len(numbers) == 1:
             return int(numbers[0])
         for value in frame.f_locals.values() if numbers else ():
