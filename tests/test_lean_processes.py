@@ -18,7 +18,7 @@ from rankwatch.base.node_folder import NodeFolder
 from rankwatch.schema.hub_files import HUB_ADDRESSES, HUB_PLAN, HubAddresses, HubPlan
 from rankwatch.schema.settings import Address, Settings
 
-UNNEEDED = {"_ssl", "_bz2", "_lzma", "difflib", "prometheus_client", "rich", "torch", "rankwatch.probe"}
+UNNEEDED = {"_ssl", "_bz2", "_lzma", "difflib", "numpy.ma", "prometheus_client", "rich", "torch", "rankwatch.probe"}
 MAX_FROZEN_DATACLASSES = 20  # Those that are made often, or need more than `Record` offers, and room for a few more.
 # Runs a module as `-m` does. Meanwhile a thread evaluates each line of the input, and prints its value.
 QUESTIONED = """
@@ -80,6 +80,16 @@ def test_the_hub_loads_none_of_them_until_it_is_scraped(folder):
         assert not modules & {*UNNEEDED, "rankwatch.detectors.postmortem.console"}
         with LOCAL.open(f"http://{address}/metrics") as reply:
             assert b"# TYPE rankwatch_" in reply.read()
+
+
+def test_judging_a_healthy_job_does_not_load_masked_arrays():
+    code = """
+import sys
+from support.scenarios import ScriptedJob
+ScriptedJob().run(90)
+assert "numpy.ma" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", code], env=os.environ | {"PYTHONPATH": python_path()}, check=True)
 
 
 def test_a_hub_posts_over_https_and_checks_the_certificate(folder, tmp_path):

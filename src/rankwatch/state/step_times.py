@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from rankwatch.schema.finding import Severity
 from rankwatch.schema.phases import WAITING_PHASES, Phase
 from rankwatch.schema.slot import Column
+from rankwatch.state.quantiles import quantile
 from rankwatch.state.step_history import Scale
 from rankwatch.state.window import OWN, Floats, Window, column
 
@@ -34,7 +35,7 @@ def blocks(series: Floats) -> list[Floats]:
 def noise_of(series: Floats) -> float:
     """The standard deviation of one value, from successive differences with the spikes clipped."""
     jumps = np.abs(np.diff(series))
-    return float(np.sqrt(np.mean(np.minimum(jumps, np.quantile(jumps, 0.9)) ** 2) / 2))
+    return float(np.sqrt(np.mean(np.minimum(jumps, quantile(jumps, 0.9)) ** 2) / 2))
 
 
 def severity_of(ratio: float) -> Severity:

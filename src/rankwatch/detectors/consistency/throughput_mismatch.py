@@ -11,6 +11,7 @@ from rankwatch.detectors.words import locate, verb
 from rankwatch.schema.finding import Finding, Kind, Severity, first_of
 from rankwatch.schema.slot import Column
 from rankwatch.state.job import Job
+from rankwatch.state.quantiles import median
 from rankwatch.state.step_times import WARNING_RATIO, Indices, StepTimes, blocks
 from rankwatch.state.window import Floats
 
@@ -75,7 +76,7 @@ def _gap_signs(amounts: Floats, usual: int, threshold_scale: float) -> Signs:
     parts = np.array([block.mean(axis=1) for block in blocks(gaps)])
     # Data sorted by length makes consecutive steps alike, so also estimate the noise from the spread between blocks.
     noise = np.maximum(gaps.std(axis=1) / np.sqrt(gaps.shape[1]), parts.std(axis=0) / np.sqrt(len(parts) - 1))
-    noise = np.maximum(noise, np.median(noise))
+    noise = np.maximum(noise, median(noise))
     signs = np.sign(parts[-1]).astype(int)
     steady = (parts * signs).min(axis=0) >= threshold_scale * MIN_GAP * amounts[usual].mean()
     result: Signs = signs * (steady & (np.abs(parts.mean(axis=0)) > threshold_scale * SIGMAS * noise))

@@ -1,8 +1,7 @@
 """The hang timeout: how long a job may go without a step. It adapts to the job's step times and earlier pauses."""
 
-import numpy as np
-
 from rankwatch.state.job import Job
+from rankwatch.state.quantiles import median
 
 MIN_HANG_TIMEOUT_SECONDS = 20.0  # Even with fast steps, logging or a slow disk can pause a job for seconds.
 STARTUP_HANG_TIMEOUT_SECONDS = 60.0  # The first steps also load data and compile.
@@ -25,4 +24,4 @@ def hang_timeout(job: Job) -> float:
 
 def usual_seconds(job: Job) -> float | None:
     """The median step time in the window, or None if the window is empty."""
-    return float(np.median(job.step_times.seconds)) if len(job.step_times) else None
+    return float(median(job.step_times.seconds)) if len(job.step_times) else None

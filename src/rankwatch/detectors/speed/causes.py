@@ -4,8 +4,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-
 from rankwatch.base.text import duration
 from rankwatch.detectors.hardware.cards import COOLING_ADVICE, throttling
 from rankwatch.detectors.speed.host_time import host_bound_column
@@ -15,6 +13,7 @@ from rankwatch.detectors.speed.source_line import ON_DEVICE, line_search_evidenc
 from rankwatch.schema.phases import OWN_PHASES, Phase
 from rankwatch.schema.slot import Column
 from rankwatch.state.job import Job
+from rankwatch.state.quantiles import median
 from rankwatch.state.step_times import StepTimes, lower_median
 from rankwatch.state.window import Floats
 
@@ -131,7 +130,7 @@ def _cause(
     if usual := float(lower_median(step_times.work.mean(axis=1))):
         more = excess(step_times.work) / usual
         # Attention's cost grows with the square of the length.
-        if ((1 + more) ** 2 - 1) * float(np.median(step_times.own)) >= needed:
+        if ((1 + more) ** 2 - 1) * float(median(step_times.own)) >= needed:
             return "more_work", f"its batches are {more:.0%} larger"
     if on_device or not job.ranks[slow[0]].info.gpu_uuid:
         throttled = [card for rank in slow if (card := job.card_of(job.ranks[rank])) and card.slowed_by]

@@ -1,9 +1,9 @@
 """Finds a step time that has risen little by little, over anything from seconds to weeks."""
 
 import math
+import statistics
 from collections.abc import Iterator
 from dataclasses import replace
-from statistics import median
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -20,6 +20,7 @@ from rankwatch.detectors.speed.shift import (
 from rankwatch.detectors.speed.work import Measure, WorkChange, changes_between, reasons_for
 from rankwatch.schema.phases import Phase
 from rankwatch.state.job import Job
+from rankwatch.state.quantiles import median
 from rankwatch.state.step_history import POINTS, Point, Scale
 from rankwatch.state.step_times import BLOCKS, StepTimes, blocks, noise_of
 from rankwatch.state.window import Floats
@@ -78,7 +79,7 @@ def _creeps(job: Job, scale: Scale) -> Iterator[Shift]:
     past = StepTimes(scale, job.peer_groups.indices, tolerance, job.window.history.ranks)
     for length in lengths if len(past) == len(seconds) else ():
         before, after = slice(-length, END_POINTS - length), slice(-END_POINTS, None)
-        usual, risen = float(np.median(seconds[before])), float(np.median(seconds[after]))
+        usual, risen = float(median(seconds[before])), float(median(seconds[after]))
         if risen < usual * (1 + tolerance.min_rise):
             continue
         creep = Shift(past, before, after, usual, risen, creeps=True)
@@ -92,10 +93,10 @@ def _creeps(job: Job, scale: Scale) -> Iterator[Shift]:
 
 
 def _is_steady_rise(seconds: Floats) -> bool:
-    usual, risen = (median(ends.tolist()) for ends in (seconds[:END_POINTS], seconds[-END_POINTS:]))
+    usual, risen = (statistics.median(ends.tolist()) for ends in (seconds[:END_POINTS], seconds[-END_POINTS:]))
     if not 0 < LARGE_RATIO * usual <= risen:
         return False
-    levels = [median(block.tolist()) for block in blocks(seconds)]
+    levels = [statistics.median(block.tolist()) for block in blocks(seconds)]
     slope = (risen - usual) / (len(seconds) - END_POINTS)
     return bool(
         np.diff(levels).min() >= MIN_BLOCK_SHARE * (risen - usual)
@@ -127,5 +128,5 @@ def _goes_on(creep: Shift, now: StepTimes) -> bool:
 
 def _all_wait(creep: Shift, now: StepTimes, rows: slice) -> bool:
     """Whether every rank waits longer. The history of a large job lacks most ranks, and one of those may be slow."""
-    least_before = np.median(creep.step_times.waiting[:, creep.before].min(axis=0))
+    least_before = median(creep.step_times.waiting[:, creep.before].min(axis=0))
     return bool(now.waiting[:, rows].min(axis=0).mean() - least_before >= (creep.seconds - creep.usual_seconds) / 2)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from rankwatch.state.quantiles import median
 from rankwatch.state.step_times import BLOCKS, Indices, StepTimes, lower_median
 from rankwatch.state.window import Floats
 
@@ -76,7 +77,7 @@ def is_still_late(step_times: StepTimes, named: NDArray[np.bool_], excess_second
         if named[members].all() or not named[members].any():
             continue
         usual = lower_median(step_times.own[members[~named[members]], -rows:])
-        least = max(excess_seconds / 3, TO_STAY_OPEN.share * float(np.median(usual)))
+        least = max(excess_seconds / 3, TO_STAY_OPEN.share * float(median(usual)))
         for own in step_times.own[members[named[members]], -rows:]:
             series = np.maximum(own - usual, -excess_seconds / 3)
             if series.mean() <= least or not _recurs(series, min_recovery_rows):
@@ -125,7 +126,7 @@ def _evenness_if_late(step_times: StepTimes, own: Floats, windows: list[int], na
         least = thresholds.share * usual[index]
         if step_times.tolerance.min_brief_excess and not named[rank] and rows < BRIEF_ROWS:
             # A rank that is late every few steps makes the job's steps jitter, but not its peers' own work.
-            jitter = JITTER_MEDIANS * np.median(np.abs(np.diff(typical[index])))
+            jitter = JITTER_MEDIANS * median(np.abs(np.diff(typical[index])))
             least = max(least, min(step_times.tolerance.min_brief_excess * usual[index], jitter))
         if (
             excess > max(least, thresholds.sigmas * error)

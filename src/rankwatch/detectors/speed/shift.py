@@ -10,6 +10,7 @@ from rankwatch.detectors.speed.work import Measure, WorkChange, changes_between,
 from rankwatch.detectors.words import cost
 from rankwatch.schema.finding import Finding
 from rankwatch.schema.phases import OWN_PHASES, Phase
+from rankwatch.state.quantiles import median, quantile
 from rankwatch.state.step_times import Indices, StepTimes, blocks, lower_median, noise_of, severity_of
 from rankwatch.state.window import Floats
 
@@ -57,7 +58,7 @@ class Shift:
 
     def growth(self, values: Floats) -> Floats:
         """How much each rank's median rose."""
-        result: Floats = np.median(values[..., self.after], axis=-1) - np.median(values[..., self.before], axis=-1)
+        result: Floats = median(values[..., self.after], axis=-1) - median(values[..., self.before], axis=-1)
         return result
 
     def excess(self, values: Floats) -> float:
@@ -77,7 +78,7 @@ class Shift:
             "usual_seconds": self.usual_seconds,
             "risen_seconds": self.seconds,
             "creeps": self.creeps,
-            "slow_phase": (phase.value, *(float(np.median(spent[:, rows])) for rows in (self.before, self.after))),
+            "slow_phase": (phase.value, *(float(median(spent[:, rows])) for rows in (self.before, self.after))),
             "work": levels(self.step_times, self.after),
         }
 
@@ -115,8 +116,8 @@ def _rise_from(step_times: StepTimes, start: int, least: int) -> Shift | None:
     earlier, later = seconds[before], seconds[after]
     if len(later) < least or len(earlier) < MIN_ROWS or step_times.counted_seconds[start:at].sum() < MIN_SECONDS / 2:
         return None
-    usual = float(max(np.median(earlier), np.median(seconds[start:at])))
-    rise = float(np.median(later)) - usual
+    usual = float(max(median(earlier), median(seconds[start:at])))
+    rise = float(median(later)) - usual
     lasting_rows = step_times.rows_covering(SMALL_LASTS_SECONDS, 2 * MIN_ROWS)
     lasting = len(later) >= min(lasting_rows, max(end // 2, 128))
     if (
@@ -124,9 +125,9 @@ def _rise_from(step_times: StepTimes, start: int, least: int) -> Shift | None:
         or rise < usual * ((SMALL_RATIO if lasting else LARGE_RATIO) - 1)
         or rise < usual * step_times.tolerance.min_rise
         or rise < SIGMAS * noise_of(seconds[start:]) * np.sqrt(1 / len(earlier) + 1 / len(later))
-        or np.quantile(later, 0.25) <= np.quantile(earlier, 0.75)
-        or min(np.median(block) for block in [*blocks(later), later[-MIN_ROWS:]]) < usual + rise / 2
-        or np.median(later[: len(later) // 2]) - np.median(earlier[len(earlier) // 2 :]) < ABRUPT_SHARE * rise
+        or quantile(later, 0.25) <= quantile(earlier, 0.75)
+        or min(median(block) for block in [*blocks(later), later[-MIN_ROWS:]]) < usual + rise / 2
+        or median(later[: len(later) // 2]) - median(earlier[len(earlier) // 2 :]) < ABRUPT_SHARE * rise
     ):
         return None
     return Shift(step_times, before, after, usual, usual + rise)
@@ -141,7 +142,7 @@ def still_slow(step_times: StepTimes, finding: Finding) -> list[Finding]:
     if len(step_times) < MIN_ROWS:
         return [finding]
     # A creep is measured by the mean of more rows, which also shows what happens only every few steps.
-    middle, length = (np.mean, 2) if finding.evidence.get("creeps") else (np.median, 1)
+    middle, length = (np.mean, 2) if finding.evidence.get("creeps") else (median, 1)
     rows = slice(-step_times.rows_covering(length * MIN_SECONDS, length**2 * MIN_ROWS), None)
     seconds = float(middle(step_times.seconds[rows]))
     if (phase_ratio := _phase_ratio_under_new_work(step_times, rows, finding)) is not None:
@@ -174,7 +175,7 @@ def _phase_ratio_under_new_work(step_times: StepTimes, rows: slice, finding: Fin
 
 def _change_point(seconds: Floats) -> int:
     """The split with the largest standardised rise in the mean, once spikes are clipped."""
-    clipped = np.clip(seconds, *np.quantile(seconds, [0.02, 0.98])).astype(np.float64)
+    clipped = np.clip(seconds, *quantile(seconds, [0.02, 0.98])).astype(np.float64)
     rows = np.arange(1, len(seconds))
     shortfall = np.cumsum(clipped.mean() - clipped)[:-1]
     return int(np.argmax(shortfall / np.sqrt(rows * (len(seconds) - rows)))) + 1
@@ -185,11 +186,11 @@ def attribute(shift: Shift) -> Shift | None:
     step_times, rise = shift.step_times, shift.seconds - shift.usual_seconds
     growth = shift.growth(step_times.own)
     # In a pipeline a rank works for only part of the step, so its share of a common rise is smaller.
-    share = np.maximum(np.median(step_times.own[:, shift.before], axis=1) / shift.usual_seconds, 0.5)
+    share = np.maximum(median(step_times.own[:, shift.before], axis=1) / shift.usual_seconds, 0.5)
     grown = growth >= rise * share / 2
     if not grown.any():
         least_wait = step_times.waiting.min(axis=0, keepdims=True)
         return shift if shift.growth(least_wait)[0] >= rise / 2 else None
-    unaffected = growth < np.median(growth[grown]) / 4
+    unaffected = growth < median(growth[grown]) / 4
     everyone = unaffected.sum() < max(len(growth) // 10, 1)
     return replace(shift, grown=np.flatnonzero(~unaffected if everyone else grown), everyone=bool(everyone))

@@ -37,7 +37,7 @@ def detect(job: Job, open_findings: Sequence[Finding]) -> list[Finding] | Undeci
         return still_slow(step_times, before)
     if before is None:
         look_ahead(job)
-    named = np.isin(step_times.ranks, before.ranks if before else ())
+    named = np.isin(step_times.ranks, before.ranks if before else (), assume_unique=True)
     lateness = find_late(step_times, named)
     if before is not None and lateness is None:
         excess_seconds = sum(before.evidence.get("excess_seconds", {}).values())

@@ -1,9 +1,9 @@
 """Tells whether the work of a step has changed, in which case a change in step time is no fault."""
 
+import statistics
 from dataclasses import dataclass
 from enum import Enum
 from functools import lru_cache
-from statistics import fmean, median
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -11,6 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from rankwatch.base.text import amount
 from rankwatch.schema.phases import Phase
 from rankwatch.schema.slot import Column
+from rankwatch.state.quantiles import median
 from rankwatch.state.step_times import StepTimes, noise_of
 from rankwatch.state.window import GROUPS, Floats
 
@@ -85,7 +86,7 @@ def changes_between(step_times: StepTimes, before: slice, after: slice) -> list[
             continue
         # The mean shows work that is done in some steps only. The median shows what a typical step has.
         earlier, later = series[before].tolist(), series[after].tolist()
-        pairs = (fmean(earlier), fmean(later)), (median(earlier), median(later))
+        pairs = [(middle(earlier), middle(later)) for middle in (statistics.fmean, statistics.median)]
         known = [WorkChange(measure, *pair) for pair in pairs if min(pair) > 0]
         change = max(known, key=lambda each: _factor(each.ratio), default=None)
         if change and _factor(change.ratio) > SAME_WORK and _is_work(step_times, change, before, after):
@@ -162,7 +163,7 @@ def _last_jump(series: Floats, side: int, *, is_sampled: bool) -> int:
     low, jump = np.minimum(before, after), np.abs(after - before)
     least = np.maximum((SAME_WORK - 1) * low, SIGMAS * noise_of(series) * np.sqrt(2 / side))
     if is_sampled:  # With short steps, one reading stands for several rows, and their median is no steadier.
-        least = np.maximum(least, SIGMAS * np.median(np.abs(series[side:] - series[:-side])))
+        least = np.maximum(least, SIGMAS * median(np.abs(series[side:] - series[:-side])))
     if not len(found := np.flatnonzero((jump > least) & (low > 0))):
         return 0
     # Medians differ for several rows around the jump. Means differ most at the jump itself.
@@ -180,8 +181,8 @@ def _is_work(step_times: StepTimes, change: WorkChange, before: slice, after: sl
     if change.measure is not Measure.OPERATIONS:
         return True
     backward = step_times.phase(Phase.BACKWARD)
-    earlier, later = (float(np.median(backward[:, rows].mean(axis=0))) for rows in (before, after))
-    step_change = np.median(step_times.seconds[after]) - np.median(step_times.seconds[before])
+    earlier, later = (float(median(backward[:, rows].mean(axis=0))) for rows in (before, after))
+    step_change = median(step_times.seconds[after]) - median(step_times.seconds[before])
     if abs(later - earlier) < MIN_BACKWARD_SHARE * abs(step_change):
         return False
     if change.ratio < 1:

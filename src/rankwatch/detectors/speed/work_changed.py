@@ -11,6 +11,7 @@ from rankwatch.detectors.speed.shift import MIN_ROWS, SMALL_RATIO
 from rankwatch.detectors.speed.work import SIDE_ROWS, WorkChange, changes_between, last_change
 from rankwatch.schema.finding import Finding, Kind, Severity
 from rankwatch.state.job import Job
+from rankwatch.state.quantiles import median
 from rankwatch.state.step_times import WARNING_RATIO, StepTimes, lower_median
 
 LASTS_SECONDS = 4.0  # The new work must last this long. Trainable parameters have been counted again by then.
@@ -43,7 +44,7 @@ def _abrupt(step_times: StepTimes) -> Finding | None:
         return None
     # One measure can show a change a little later than another, so the rows just before `at` are left out.
     before, after = slice(max(at - 3 * least, 0), max(at - least, MIN_ROWS)), slice(at, None)
-    usual, new = float(np.median(seconds[before])), float(np.median(seconds[after]))
+    usual, new = float(median(seconds[before])), float(median(seconds[after]))
     changes = changes_between(step_times, before, after)
     if not changes or min(usual, new) <= 0 or max(usual, new) < SMALL_RATIO * min(usual, new):
         return None
