@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import os
 import sys
+import threading
 import weakref
 from importlib.machinery import PathFinder, SourceFileLoader
 
@@ -14,6 +15,7 @@ import torch
 from rankwatch.probe import hooks
 from rankwatch.probe.context import HookContext
 from rankwatch.schema.settings import Settings
+from rankwatch.schema.slot import Live
 
 NAMES = "engine", "bystander", "rankwatch.probe.hooks.plugged"
 
@@ -96,6 +98,15 @@ def test_a_fault_in_wrap_turns_the_hook_off_and_the_import_succeeds(context, cap
     assert importlib.import_module("engine").save() == "saved"
     assert context.info.broken_hooks == ("adapter",)
     assert "turned off the adapter hook" in capfd.readouterr().err
+
+
+def test_a_fault_on_another_thread_leaves_the_training_threads_wait_alone(watch):
+    watched = watch(faults=("background",))
+    watched.context.timeline.begin_wait(3)
+    thread = threading.Thread(target=watched.context.new_hook("background").guarded(lambda: 1 / 0))
+    thread.start()
+    thread.join()
+    assert watched.live[Live.OPERATION] == 3
 
 
 def test_a_lazy_module_is_not_loaded_for_the_hooks_sake(context):

@@ -71,7 +71,8 @@ def run_collectives(watch, monkeypatch, *, in_c, gpu):
     weight, group = torch.ones(2, requires_grad=True), dist.new_group()
     optimizer, groups = torch.optim.SGD([weight], lr=0.1), watched.context.groups
     groups.discover()
-    groups.known[id(group)].position, groups.known[id(group)].ranks = SEQUENCES_AT, 4
+    known = groups.known[id(group)]  # A group of one rank isn't counted, so this one passes for four.
+    known.position, known.ranks, known.read_sequence = SEQUENCES_AT, 4, type(group)._get_sequence_number_for_group
 
     def wait():
         seen.append((OPERATIONS[int(watched.live[Live.OPERATION])], watched.live[SEQUENCES_AT]))

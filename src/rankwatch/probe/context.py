@@ -179,8 +179,9 @@ class HookContext(native.ContextFields):
             f"fault-{name}",
             f"turned off the {name} hook on rank {self.info.rank} ({type(error).__name__}: {error}). Training goes on.",
         )
-        # The hook may have begun a phase or a wait that it will never end.
-        self.slot.live[Live.OPERATION] = 0
-        self.timeline.abandon_phase()
+        if self.timeline.is_training_flow():  # The hook may have begun a phase or a wait that it will never end.
+            self.slot.live[Live.OPERATION] = 0
+            self.timeline.abandon_phase()
+        self.timeline.is_routine = False
         if name != self.housekeeping.name:
             self.housekeeping.guarded(lambda: self.update_info(broken_hooks=(*self.info.broken_hooks, name)))()

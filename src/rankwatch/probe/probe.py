@@ -180,10 +180,12 @@ class Probe:
         self._supervisor.stop()
         failed = context.has_failed()
         try:
-            context.timeline.close()
-            context.checks.close()
-            for on_close in context.on_close:
-                on_close(failed)
+            try:
+                context.timeline.close()  # It raises on a GPU that has faulted, and a profile must still be stopped.
+            finally:
+                context.checks.close()
+                for on_close in context.on_close:
+                    on_close(failed)
         finally:
             context.slot.live[Live.ENDING] = FAILED if failed else FINISHED
             self._turn_off()

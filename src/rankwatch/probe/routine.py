@@ -31,7 +31,6 @@ from rankwatch.probe.timing.learning_rates import LearningRates
 from rankwatch.probe.timing.strides import next_multiple, stride_for
 from rankwatch.probe.timing.updates import Updates
 from rankwatch.probe.traffic import SETTLING_PASSES
-from rankwatch.schema.phases import OPERATIONS
 
 MAX_STEP_SECONDS = 0.25  # The hooks take about a millisecond when they are cold, which is under 0.5% of a longer step.
 # A step goes through the hooks anyway, for the chores that follow it, at intervals of one to two of these. Most rounds
@@ -40,7 +39,6 @@ FULL_STEP_SECONDS = 1.0
 # Light chores follow every this many steps, if other work does. The hub judges 8 rows at a time, and they must hold
 # more than one reading of a step's work.
 LIGHT_CHORE_STEPS = 4
-REDUCTION = OPERATIONS.index("gradient reduction")
 _NO_LENGTH = -1
 
 Function = Callable[..., Any]
@@ -76,7 +74,7 @@ class Routine(native.RoutineFields):
             return
         self._source, self._batch_length = batches.last_claimed, _NO_LENGTH
         self._optimizer, self._rates, self._waits = ref(optimizer), rates, context.info.world_size > 1
-        self._first_group, self._group_count, self._first_rate = rates.layout() or (0, _NO_LENGTH, 0)
+        self._note_rate_layout()
         gradients, self._model = context.traffic.last, None
         if gradients is not None and gradients.passes == SETTLING_PASSES:
             self._model, self._group, self._has_replicas = gradients.model, gradients.group, gradients.ranks > 1
@@ -214,6 +212,9 @@ class Routine(native.RoutineFields):
     def _read_rates(self, groups: list[dict[str, Any]]) -> None:
         """Read learning rates that aren't all floats, or whose groups have changed."""
         self._rates.read(groups, True)
+        self._note_rate_layout()
+
+    def _note_rate_layout(self) -> None:
         self._first_group, self._group_count, self._first_rate = self._rates.layout() or (0, _NO_LENGTH, 0)
 
     def _check_loss(self, loss: torch.Tensor) -> None:

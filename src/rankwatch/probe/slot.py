@@ -49,10 +49,10 @@ class SlotWriter(native.SlotFields):
         text = json.dumps(asdict(info)).encode()
         if len(text) > layout.MAX_INFO_BYTES:
             raise ValueError(f"the rank's description is over {layout.MAX_INFO_BYTES} bytes")
-        self.live[Live.INFO_VERSION] += 1
+        self.live[Live.INFO_VERSION] = version = int(self.live[Live.INFO_VERSION]) | 1  # A signal may have left it odd.
         self._memory[layout.INFO_OFFSET : layout.INFO_OFFSET + len(text)] = text
         self.live[Live.INFO_BYTES] = len(text)
-        self.live[Live.INFO_VERSION] += 1
+        self.live[Live.INFO_VERSION] = version + 1
 
     def write_record(self, totals: Sequence[float], rates: Sequence[float], *, closing: bool) -> None:
         step = int(totals[Column.STEP])

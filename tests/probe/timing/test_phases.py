@@ -7,6 +7,7 @@ import threading
 from contextlib import nullcontext, suppress
 from itertools import islice
 
+import numpy as np
 import pytest
 import torch
 from support.training import BATCH, WIDTH, CostlySGD, Layer, loader, train_step
@@ -326,6 +327,7 @@ def test_counts_add_up_and_replace_the_batch(watched, parts, capfd):
         rankwatch.count(samples=3, tokens=torch.tensor(10))
         rankwatch.count(samples=4)
         rankwatch.count(samples="many", tokens=-1)
+        rankwatch.count(samples=10**400, tokens=np.array([1, 2]))
         train_step(model, optimizer, batch)
     assert watched.size(2) == (7, 10)
     assert capfd.readouterr().err.count("ignoring") == 2

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from rankwatch.probe.checks.fingerprints import local_part
 from rankwatch.probe.checks.outbox import Outbox, digest, is_readable
 
 SAMPLED = 251  # About this many elements are read from each field: enough to tell batches apart, and cheap to copy.
@@ -51,7 +52,7 @@ def bytes_of(copy: torch.Tensor) -> bytes:
 def tensors_in(item: Any, depth: int = 0) -> list[torch.Tensor]:
     """The tensors of a batch that can be read and may hold samples, with any token ids first."""
     if isinstance(item, torch.Tensor):
-        item = getattr(item, "_local_tensor", item)
+        item = local_part(item)
         return [item] if is_readable(item) and item.dim() and item.numel() and item.dtype is not torch.bool else []
     if not isinstance(item, list | tuple):
         if isinstance(item, Mapping):
@@ -67,7 +68,7 @@ def _collect(item: Any, fields: list[_Field], depth: int) -> bool:
     if item is None or len(fields) >= MAX_FIELDS:
         return True
     if isinstance(item, torch.Tensor):
-        item = getattr(item, "_local_tensor", item)
+        item = local_part(item)
         if not is_readable(item):
             return False
         if item.numel():

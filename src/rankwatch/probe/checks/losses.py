@@ -6,6 +6,7 @@ No pass may be skipped: a NaN is on one rank for a single step, and then the gra
 from typing import Any
 
 from rankwatch.probe import cuda
+from rankwatch.probe.checks.fingerprints import local_part
 from rankwatch.probe.checks.outbox import Outbox, is_readable
 from rankwatch.probe.timing.timeline import Timeline
 from rankwatch.schema.checks import CheckLive
@@ -25,7 +26,7 @@ class Losses:
         self._timeline.slot.live[CheckLive.SCALED] = 1
 
     def see(self, loss: Any) -> None:
-        loss = getattr(loss, "_local_tensor", loss)
+        loss = local_part(loss)
         if not is_readable(loss) or loss.numel() != 1:
             return
         step = self._timeline.steps + 1

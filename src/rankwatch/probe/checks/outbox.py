@@ -44,7 +44,7 @@ class Outbox:
         events = []
         for index in {cuda.index_of(tensor) for tensor in tensors}:
             if index is not None:
-                events.append(torch.cuda.Event())
+                events.append(cuda.new_event(timing=False))
                 events[-1].record(cuda.current_stream(index))
         self.in_flight.append((events, copies, then))
         if not events:

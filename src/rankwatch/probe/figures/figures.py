@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from rankwatch.probe import cuda
+from rankwatch.probe.checks.fingerprints import local_part
 from rankwatch.probe.checks.outbox import Outbox, is_readable
 from rankwatch.probe.context import HookContext
 from rankwatch.probe.figures.step_loss import Factors, Pass, calling_site, loss_of
@@ -175,7 +176,7 @@ def _scalar(tensor: Any, *, whole: bool = False) -> Any:
     """
     if tensor is None or (whole and not all(place.is_replicate() for place in getattr(tensor, "placements", ()))):
         return None
-    tensor = getattr(tensor, "_local_tensor", tensor)
+    tensor = local_part(tensor)
     return tensor if is_readable(tensor) and tensor.numel() == 1 and not tensor.is_complex() else None
 
 

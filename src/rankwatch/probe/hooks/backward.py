@@ -17,7 +17,7 @@ from rankwatch.probe.timing.timeline import Resume
 from rankwatch.schema.phases import OPERATIONS
 from rankwatch.schema.rank import BlindSpot
 
-_REDUCTION = OPERATIONS.index("gradient reduction")
+REDUCTION = OPERATIONS.index("gradient reduction")
 _PASSES_WITH_NO_STEP = 32  # Scripts make far fewer trial passes than this before they build their optimizer.
 # The parameters of the engine's `run_backward`, in order.
 _PARAMETERS = (
@@ -124,7 +124,7 @@ class _Backward:
 
     def _begin_wait(self) -> None:
         self._context.update_reducing_groups()
-        self._resume = self._context.timeline.begin_wait(_REDUCTION) or self._resume
+        self._resume = self._context.timeline.begin_wait(REDUCTION) or self._resume
 
 
 def was_built(kind: Any) -> bool:

@@ -1,6 +1,7 @@
 """Implements `rankwatch.step` and `rankwatch.count`, by which a script ends a step or states its size."""
 
 import math
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -33,9 +34,10 @@ def _amount(context: HookContext, name: str, value: Any) -> float | None:
         return None
     if isinstance(value, torch.Tensor) and (value.device.type != "cpu" or value.numel() != 1):
         problem = "a tensor that holds many values, or that only a synchronisation could read"
-    elif hasattr(value, "__float__") and 0 <= float(value) < math.inf:
-        return float(value)
     else:
+        with suppress(TypeError, ValueError, OverflowError):  # As for a NumPy array, or an integer beyond any float.
+            if hasattr(value, "__float__") and 0 <= (amount := float(value)) < math.inf:
+                return amount
         problem = repr(value)[:MAX_NAME_LENGTH]
     context.say_once(f"bad-{name}", f"ignoring {name}=, which must be a number of 0 or more, not {problem}.")
     return None

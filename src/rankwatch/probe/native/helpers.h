@@ -41,7 +41,7 @@
     X(ASYNCHRONOUS, PROBE "traffic:ASYNCHRONOUS") \
     X(BLOCKING, PROBE "traffic:BLOCKING") \
     X(LARGE_BYTES, PROBE "traffic:LARGE_BYTES") \
-    X(REDUCTION, PROBE "routine:REDUCTION")
+    X(REDUCTION, PROBE "hooks.backward:REDUCTION")
 
 /* The names of methods, of keys, and of attributes that aren't in fields.h. */
 #define NAMES(X) \

@@ -122,5 +122,5 @@ def _parse(file: str) -> ast.Module | None:
     source = _ESCAPE.sub(lambda found: "_" * len(found[0]), "".join(linecache.getlines(file)))
     try:
         return ast.parse(source)
-    except (SyntaxError, ValueError, RecursionError):
+    except (SyntaxError, ValueError, RecursionError, SystemError):  # The last if another thread parses meanwhile.
         return None

@@ -252,7 +252,6 @@ class Timeline(native.TimelineFields):
 
     def abandon_phase(self) -> None:
         """Leave the phase that a failed hook began. It must not raise, so it makes no call to the device."""
-        self.is_routine = False
         if not _IN_SCRIPT[self.clock.bucket]:
             self.clock.bucket = GAP
 
