@@ -43,8 +43,8 @@ SETTLING_SECONDS = 120  # Until then rankwatch takes its first stack samples, an
 
 def thread_row(name, options):
     title, limit, aim = THREAD_ROWS[name]
-    arguments = name, 2, "cpu", options.seconds, BURST_SECONDS, "cpu", WARM_UP_STEPS.get(name, 0)
-    launches = [compare(*arguments) for _ in range(options.launches)]
+    turns = {"seconds": options.seconds, "burst_seconds": BURST_SECONDS, "warm_up_steps": WARM_UP_STEPS.get(name, 0)}
+    launches = [compare(name, ranks=2, clock="cpu", **turns) for _ in range(options.launches)]
     shares = [more / step for step, more in launches]
     step, more = map(median, zip(*launches, strict=True))
     figures = f"{step * 1e6:9,.0f} µs {more * 1e6:7,.0f} µs {median(shares):+7.1%} {limit:11.0%} {aim:4.0%}"

@@ -15,6 +15,8 @@ import rankwatch
 
 rankwatch.init()
 
+if len(sys.argv) < 2:
+    sys.exit(__doc__)
 part, backend = [*sys.argv[1:], "inductor"][:2]
 device = toy.join()
 model = DistributedDataParallel(toy.model().to(device))

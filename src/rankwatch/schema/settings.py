@@ -68,7 +68,9 @@ class Settings(Record, kw_only=True):
     listen_agents: Address | None = field(
         default=None,
         metadata=_about(
-            parse_address, "a free port", "Where agents report. By default on all interfaces, or loopback on one node."
+            parse_address,
+            "a free port",
+            "Where agents report. By default on all interfaces, or on loopback for one node that isn't elastic.",
         ),
     )
     dir: str = field(
