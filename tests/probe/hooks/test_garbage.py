@@ -12,6 +12,18 @@ import torch
 from rankwatch.probe.timing.clock import GC_SECONDS
 
 
+def take_step():
+    weight = torch.ones(2, requires_grad=True)
+    weight.sum().backward()
+    torch.optim.SGD([weight], lr=0.1).step()
+
+
+def on_a_thread(function):
+    thread = threading.Thread(target=function)
+    thread.start()
+    thread.join()
+
+
 def drop_a_cycle_that_signals(number):
     """Its finalizer is a builtin, so the signal comes during the collection and no Python code runs there."""
 
@@ -25,7 +37,12 @@ def drop_a_cycle_that_signals(number):
 @pytest.mark.parametrize(
     ("handler", "error"), [(signal.default_int_handler, KeyboardInterrupt), (lambda *_: sys.exit(3), SystemExit)]
 )
-def test_a_signal_during_a_collection_reaches_the_script(watched, handler, error):
+@pytest.mark.parametrize("began_on_a_thread", [False, True])
+def test_a_signal_during_a_collection_reaches_the_script(watched, handler, error, began_on_a_thread):
+    if began_on_a_thread:
+        on_a_thread(take_step)
+        watched.time.sleep(1)
+        take_step()
     before = signal.signal(signal.SIGUSR1, handler)
     try:
         gc.collect()
@@ -40,15 +57,11 @@ def test_a_signal_during_a_collection_reaches_the_script(watched, handler, error
 
 def test_collections_are_counted_at_once_when_another_thread_trains(watched):
     def train():
-        weight = torch.ones(2, requires_grad=True)
-        weight.sum().backward()
-        torch.optim.SGD([weight], lr=0.1).step()
+        take_step()
         before = counts[GC_SECONDS]
         gc.collect()
         added.append(counts[GC_SECONDS] - before)
 
     counts, added = watched.context.timeline.clock.counts, []
-    thread = threading.Thread(target=train)
-    thread.start()
-    thread.join()
+    on_a_thread(train)
     assert added[0] > 0

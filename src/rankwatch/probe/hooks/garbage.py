@@ -44,11 +44,11 @@ class _Collections:
 
     def follow_thread(self) -> None:
         """If the main thread doesn't train, it may never run Python. Then count in the callback itself."""
-        if self._is_on_main and current_thread() is not main_thread():
-            self._is_on_main = False
+        if (is_on_main := current_thread() is main_thread()) != self._is_on_main:
+            self._is_on_main = is_on_main
             self.stop()
-            self._uncounted.clear()
-            self._start(self._count)
+            self._uncounted = deque(maxlen=MAX_UNCOUNTED)  # The other thread may still be emptying the old one.
+            self._start(self._later.schedule if is_on_main else self._count)
 
     def stop(self) -> None:
         if self._callback in gc.callbacks:
@@ -59,9 +59,9 @@ class _Collections:
         gc.callbacks.append(self._callback)
 
     def _count_collections(self) -> None:
-        timeline, long_seconds = self._context.timeline, 0.0
-        while self._uncounted:
-            started_at, ended_at, thread = self._uncounted.popleft()
+        timeline, uncounted, long_seconds = self._context.timeline, self._uncounted, 0.0
+        while uncounted:
+            started_at, ended_at, thread = uncounted.popleft()
             timeline.clock.count_runtime(GC_SECONDS, seconds := ended_at - started_at)
             if seconds >= LONG_SECONDS and thread == timeline.thread:
                 long_seconds += seconds
@@ -82,7 +82,10 @@ class _Later:
         )
 
     def __bool__(self) -> bool:
-        self._function()
+        try:  # noqa: SIM105 - `suppress` would itself need more frames.
+            self._function()
+        except RecursionError:  # The script is close to the limit, and would get this error in its own code.
+            pass
         return False  # Python takes any other result of a pending call for an error.
 
 

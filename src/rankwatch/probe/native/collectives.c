@@ -94,7 +94,7 @@ static void count_call(Call *call, Int size, Int ranks, bool is_async)
     }
 }
 
-/* Whether the call may go on. An exception in the probe only turns the hook off, but the script's own must be raised. */
+/* Whether the call may go on. The probe's exception only turns the hook off, but the script's must be raised. */
 static inline bool may_go_on(Call *call) { return !PyErr_Occurred() || fail(call->calls->_hook); }
 
 /* `Timeline.begin_call`, or `CollectiveCalls._begin` on a GPU. Returns the GPU's token for `end`, or else None. */
@@ -189,7 +189,8 @@ static PyObject *call_collective(PyObject *self, PyObject *const *args, Int coun
     return launch(&call, token, known, is_async != Py_False);
 }
 
-static PyMethodDef definition = {"collective", (PyCFunction)(void *)call_collective, METH_FASTCALL | METH_KEYWORDS, NULL};
+static PyMethodDef definition = {
+    "collective", (PyCFunction)(void *)call_collective, METH_FASTCALL | METH_KEYWORDS, NULL};
 
 /* `Method.__get__`. Only torch's own functions get the extension, and only on a group that isn't of a subclass.
  *

@@ -45,12 +45,11 @@
 
 /* The names of methods, of keys, and of attributes that aren't in fields.h. */
 #define NAMES(X) \
-    X(__get__) X(_begin) X(_check_all_reduce) X(_check_loss) X(_end) X(_follow_step) \
-    X(_index_sampler) X(_is_aside) X(_read_input) X(_read_rates) \
-    X(_register_hook_dict) X(_see_exchange) X(_tasks_outstanding) X(accumulate_grad) X(add_size) \
-    X(count_gradients) X(dtype) X(end_backward) X(fail) X(follow_stream) X(grad_fn) X(is_capturing) X(is_cpu) \
-    X(is_training_flow) X(lr) X(mark) X(move) X(nbytes) X(ndim) X(on_loss) X(param_groups) X(publish) X(read) \
-    X(require_backward_grad_sync) X(see_options) X(shape) X(tolist) X(update) X(update_reducing_groups)
+    X(__get__) X(_begin) X(_check_all_reduce) X(_check_loss) X(_end) X(_follow_step) X(_index_sampler) X(_is_aside) \
+    X(_read_input) X(_read_rates) X(_register_hook_dict) X(_see_exchange) X(_tasks_outstanding) X(accumulate_grad) \
+    X(add_size) X(count_gradients) X(dtype) X(end_backward) X(fail) X(follow_stream) X(grad_fn) X(is_capturing) \
+    X(is_cpu) X(is_training_flow) X(lr) X(mark) X(move) X(nbytes) X(ndim) X(on_loss) X(param_groups) X(publish) \
+    X(read) X(require_backward_grad_sync) X(see_options) X(shape) X(tolist) X(update) X(update_reducing_groups)
 
 /* What `bind` has looked up. */
 #define AS_OBJECT(name, ...) PyObject *name;
