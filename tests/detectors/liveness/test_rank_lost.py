@@ -135,3 +135,13 @@ def test_a_crash_and_its_restart_in_one_report_still_open_and_resolve():
         job.advance(1000 + tick / 2)
         states += [(change.after.id, change.after.state.value) for change in detectors.judge(job, 0.0)]
     assert sorted(set(states)) == [("rank_lost-1", "open"), ("rank_lost-1", "resolved")]
+
+
+@pytest.mark.parametrize(
+    ("number", "phase", "is_explained"),
+    [(signal.SIGABRT, Phase.EXIT, True), (signal.SIGABRT, Phase.FORWARD, False), (signal.SIGKILL, Phase.EXIT, False)],
+)
+def test_an_abort_after_training_is_explained(number, phase, is_explained):
+    (finding,) = findings(killed(number) | {"phase": phase}, finished())
+    assert (finding.ranks, finding.cause) == ((0,), "signal")
+    assert ("needed Python as it shut down" in finding.advice) is is_explained

@@ -12,6 +12,10 @@ _SIGNAL_ADVICE: dict[int | None, str] = {
     signal.SIGABRT: "Native code gave up. Its reason is in that rank's output above.",
 }
 _NATIVE_ADVICE = "Native code crashed. Rerun with PYTHONFAULTHANDLER=1 to see the line."
+_ABORT_AT_EXIT_ADVICE = (
+    'Training had ended. If that rank printed "terminate called without an active exception", a thread such as '
+    "gloo's still needed Python as it shut down. Then end the script with a pause, such as time.sleep(1)."
+)
 
 
 def failure_signature(ending: Ending) -> object:
@@ -20,11 +24,13 @@ def failure_signature(ending: Ending) -> object:
     return (failure.error.partition(":")[0], failure.where) if failure else (ending.signal, ending.status)
 
 
-def explain_ending(ending: Ending, *, left_early: bool = False, vanished: bool = False) -> tuple[str, str, str]:
+def explain_ending(
+    ending: Ending, *, left_early: bool = False, vanished: bool = False, at_exit: bool = False
+) -> tuple[str, str, str]:
     """The finding's cause, the words that complete "rank 3 ...", and the advice.
 
     `left_early` says that the rank exited cleanly while its peers trained on. `vanished` says that it is gone, and that
-    neither its signal nor its status is known.
+    neither its signal nor its status is known. `at_exit` says that it had finished training.
     """
     worker_killed = ending.failure and re.search(
         r"DataLoader worker .*(Killed|exited unexpectedly)", ending.failure.error
@@ -40,8 +46,9 @@ def explain_ending(ending: Ending, *, left_early: bool = False, vanished: bool =
         name = re.split(r"[:\s]", ending.failure.error)[0].rpartition(".")[2]
         return "exception", f"raised {name}", "Mend that error. Any that other ranks printed follow from it."
     if ending.signal is not None:
-        name = signal_name(ending.signal)
-        return "signal", f"was killed by {name}", _SIGNAL_ADVICE.get(ending.signal, _NATIVE_ADVICE)
+        aborted_at_exit = at_exit and ending.signal == signal.SIGABRT
+        advice = _ABORT_AT_EXIT_ADVICE if aborted_at_exit else _SIGNAL_ADVICE.get(ending.signal, _NATIVE_ADVICE)
+        return "signal", f"was killed by {signal_name(ending.signal)}", advice
     if vanished:
         return "signal", "was killed", "The launcher's output above names the signal."
     status = f"status {ending.status}" if ending.status else "a failing status"

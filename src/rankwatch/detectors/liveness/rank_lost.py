@@ -138,8 +138,9 @@ def _finding(job: Job, culprits: list[RankExit]) -> Finding:
 
 
 def _explain(end: RankExit) -> tuple[str, str, str]:
-    left_early = end.kind is ExitKind.FINISHED or (end.kind is ExitKind.STOPPED and end.report.phase is Phase.EXIT)
-    return explain_ending(end.ending, left_early=left_early, vanished=end.kind is ExitKind.VANISHED)
+    at_exit = end.report.phase is Phase.EXIT
+    left_early = end.kind is ExitKind.FINISHED or (end.kind is ExitKind.STOPPED and at_exit)
+    return explain_ending(end.ending, left_early=left_early, vanished=end.kind is ExitKind.VANISHED, at_exit=at_exit)
 
 
 def _connection_lost(ends: list[RankExit]) -> Finding:
