@@ -6,10 +6,12 @@ two ranks of torch's fake process group, so that no peer's noise is in the figur
 
 The cost is far below the noise of a step, so it is timed where it is spent: as the CPU time of each call into the
 probe. The loss is read in every other step, and its cost is what that adds to the hook on the backward pass.
+It runs without the C extension, whose short path skips the hooks that are timed here. Long steps never take that path.
 """
 
 import argparse
 import hashlib
+import importlib
 import os
 import subprocess
 import sys
@@ -24,6 +26,7 @@ STEP_SECONDS = 0.050
 WARM_UP_STEPS = 128
 EVICTED_BYTES = 64 << 20
 BACKWARD = "run_backward"
+EXTENSION = "rankwatch.probe.native._native"
 
 
 class Stopwatch:
@@ -53,6 +56,9 @@ def work(steps: int, tensors: int) -> None:
     from torch.testing._internal.distributed.fake_pg import FakeStore
     from torch.utils.data import DataLoader
 
+    sys.modules[EXTENSION] = None  # Its import then fails, as if it hadn't been built.
+    importlib.import_module("rankwatch.probe.native")
+    del sys.modules[EXTENSION]
     import rankwatch
     from rankwatch import api
     from rankwatch.probe.guard import Hook
@@ -115,6 +121,8 @@ def work(steps: int, tensors: int) -> None:
     if context:
         if context.info.broken_hooks or context.slot.live[CheckLive.WRITTEN] < WARM_UP_STEPS:
             raise SystemExit("the checks didn't run")
+        if not all(step[BACKWARD] for step in stopwatch.steps[:-1]):
+            raise SystemExit("some steps didn't go through the hooks that are timed")
         millions = sum(p.numel() for p in model.parameters()) / 1e6
         print(f"parameters              {millions:6.1f} million, in {2 * layers:,} tensors")
         print(f"step                    {seconds * 1e3:6.1f} ms")
