@@ -103,7 +103,7 @@ class Schedule:
 
 
 def plant(schedule: Schedule, data: Sequences, optimizer: torch.optim.Optimizer, step: int) -> None:
-    print(f"step {step:4}  rank {FAULTY_RANK} {STORIES[schedule.fault]}", flush=True)
+    print(f"step {step:4}  rank {FAULTY_RANK} {STORIES[schedule.fault]}\n", end="", flush=True)
     if schedule.fault == "straggler":
         data.read_seconds = max(schedule.seconds / step / BATCH, 0.001)
     elif schedule.fault == "hang":
@@ -154,7 +154,7 @@ def main() -> None:
                 return
             if rank == 0 and schedule.seconds >= 4 * told:
                 told = int(schedule.seconds // 4) + 1
-                print(f"step {step:4}  loss {loss.item():.3f}", flush=True)
+                print(f"step {step:4}  loss {loss.item():.3f}\n", end="", flush=True)  # One write, so ranks don't mix.
             if (
                 rank == FAULTY_RANK
                 and schedule.fault in STORIES
