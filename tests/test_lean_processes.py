@@ -22,7 +22,9 @@ UNNEEDED = {"_ssl", "_bz2", "_lzma", "difflib", "numpy.ma", "prometheus_client",
 MAX_FROZEN_DATACLASSES = 20  # Those that are made often, or need more than `Record` offers, and room for a few more.
 # Runs a module as `-m` does. Meanwhile a thread evaluates each line of the input, and prints its value.
 QUESTIONED = """
-import json, runpy, sys, threading
+import sys
+at_start = set(sys.modules)  # A .pth file of another package may have imported anything.
+import json, runpy, threading
 
 def answer():
     for line in sys.stdin:
@@ -31,6 +33,7 @@ def answer():
 threading.Thread(target=answer, daemon=True).start()
 runpy.run_module(sys.argv.pop(1), run_name="__main__")
 """
+LOADED = "list(sys.modules.keys() - at_start)"
 
 
 @contextmanager
@@ -65,7 +68,7 @@ def hub(folder, **settings):
 
 def test_the_agent_loads_none_of_them(folder):
     with running("rankwatch.agent", folder, "agent-pid") as ask:
-        modules = set(ask("list(sys.modules)"))
+        modules = set(ask(LOADED))
     assert "rankwatch.agent.requests.dump_stacks" in modules
     assert not modules & {*UNNEEDED, "aiohttp", "asyncio", "numpy"}
 
@@ -75,7 +78,7 @@ def test_the_hub_loads_none_of_them_until_it_is_scraped(folder):
         address = msgspec.json.decode(folder.read(HUB_ADDRESSES), type=HubAddresses).http
         for route in ("/", "/api/v1/status"):
             LOCAL.open(f"http://{address}{route}").close()
-        modules = set(ask("list(sys.modules)"))
+        modules = set(ask(LOADED))
         assert {"rankwatch.hub.sinks.webhook", "rankwatch.detectors.speed.straggler"} <= modules
         assert not modules & {*UNNEEDED, "rankwatch.detectors.postmortem.console"}
         with LOCAL.open(f"http://{address}/metrics") as reply:
