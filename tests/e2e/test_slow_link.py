@@ -1,10 +1,13 @@
 """A job on three hosts behind a switch, one of whose links is slow."""
 
+import math
 import time
 
 import pytest
 from support.bridge import switched_hosts
 from support.jobs import script_path
+
+from rankwatch.state.bandwidth import RECENT_SECONDS
 
 WITHIN_SECONDS = 30
 GRADIENT_BYTES = 4_000_000
@@ -35,6 +38,8 @@ def test_a_link_that_becomes_slow_on_the_way_out_and_then_the_hubs_on_the_way_in
 
         hosts[1].throttle("egress")
         finding = until_named(job, hosts[1], time.time())
+        # The finding can open while the bandwidth's window still has steps from before the throttle.
+        job.until_steps(job.status()["steps"] + math.ceil(RECENT_SECONDS * RATE / GRADIENT_BYTES))
         metrics = job.metrics()
         assert metrics.get("bus_bandwidth_bytes_per_second", basis="measured") == pytest.approx(RATE, rel=0.25)
         in_steps = GRADIENT_BYTES * metrics.get("steps_total", rank=1)
