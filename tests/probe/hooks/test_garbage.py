@@ -2,12 +2,14 @@ import ctypes
 import gc
 import os
 import signal
+import subprocess
 import sys
 import threading
 from functools import partial
 
 import pytest
 import torch
+from support.jobs import python_path
 
 from rankwatch.probe.timing.clock import GC_SECONDS
 
@@ -65,3 +67,40 @@ def test_collections_are_counted_at_once_when_another_thread_trains(watched):
     counts, added = watched.context.timeline.clock.counts, []
     on_a_thread(train)
     assert added[0] > 0
+
+
+@pytest.mark.parametrize("other", ["gc.collect(0)", "on_a_thread(gc.collect)"])
+def test_a_collection_while_counting_does_not_hang_a_traced_script(other):
+    """It runs in a process of its own, since the fault is an endless loop that no signal's handler interrupts."""
+    code = f"""
+import gc, sys, threading
+from collections import deque
+from rankwatch.probe.hooks.garbage import _callback, _Later
+
+def on_a_thread(function):
+    thread = threading.Thread(target=function)
+    thread.start()
+    thread.join()
+
+def count():
+    calls.append(None)
+    if len(calls) == 1:
+        {other}
+    script()
+
+def script():
+    pass
+
+calls, traced = [], []
+gc.disable()
+gc.callbacks.append(_callback(deque(), _Later(count).schedule))
+sys.settrace(lambda frame, *_: traced.append(frame.f_code.co_name))
+gc.collect(0)
+script()
+assert len(calls) == 2
+traced.clear()
+script()
+assert traced == ["script"], "the script's trace function must go on working"
+gc.callbacks.clear()
+"""
+    subprocess.run([sys.executable, "-c", code], env=os.environ | {"PYTHONPATH": python_path()}, check=True, timeout=60)

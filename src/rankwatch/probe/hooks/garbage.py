@@ -8,10 +8,12 @@ collection. The callback here is made of builtins alone. It stores the times, an
 import atexit
 import ctypes
 import gc
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import repeat, starmap
+from operator import itemgetter
 from threading import current_thread, get_ident, main_thread
 from time import monotonic
 from typing import Any
@@ -77,16 +79,32 @@ class _Later:
 
     def __init__(self, function: Callable[[], object]) -> None:
         self._function = function
+
+        class Pending:
+            __bool__ = staticmethod(_untraced(self._call) if sys.version_info[:2] == (3, 11) else self._call)
+
         self.schedule = partial(
-            ctypes.pythonapi["Py_AddPendingCall"], ctypes.pythonapi.PyObject_IsTrue, ctypes.py_object(self)
+            ctypes.pythonapi["Py_AddPendingCall"], ctypes.pythonapi.PyObject_IsTrue, ctypes.py_object(Pending())
         )
 
-    def __bool__(self) -> bool:
+    def _call(self) -> bool:
         try:  # noqa: SIM105 - `suppress` would itself need more frames.
             self._function()
         except RecursionError:  # The script is close to the limit, and would get this error in its own code.
             pass
         return False  # Python takes any other result of a pending call for an error.
+
+
+def _untraced(function: Callable[[], bool]) -> Callable[[], bool]:
+    """Calls the function with `sys.settrace` suspended, and runs no Python code before that.
+
+    In Python 3.11, traced code in a pending call loops forever on entering a function if another pending call is
+    waiting. `sys.call_tracing` restores the tracing afterwards, even after an exception.
+    """
+    thread_state = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))
+    suspend = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyThreadState_EnterTracing", ctypes.pythonapi))
+    calls = zip(map(suspend, _results(thread_state)), _results(function), strict=True)
+    return partial(sys.call_tracing, next, (map(itemgetter(1), calls),))
 
 
 def _callback(collections: deque[_Collection], then: Callable[[], object]) -> Callable[[str, Any], object]:
