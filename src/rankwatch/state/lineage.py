@@ -42,11 +42,19 @@ def find_origin(start: Start, earlier: Sequence[Earlier]) -> tuple[Origin | None
         loaded = set(map(key, files))
         return lambda checkpoint: not loaded.isdisjoint(map(key, checkpoint.files))
 
+    has_name = has_file(lambda file: file.name)
+
     def best(*tests: Callable[[Checkpoint], bool]) -> tuple[Origin, Checkpoint] | None:
-        """The checkpoint that passes the strongest test, or None. Ties go by the later tests, then to the newest."""
-        scored = [([test(checkpoint) for test in tests], each, checkpoint) for each, checkpoint in saved]
-        passed, each, checkpoint = max(scored, key=lambda entry: entry[0], default=([], None, None))
-        return (_at_checkpoint(each, checkpoint), checkpoint) if each and checkpoint and any(passed) else None
+        """The checkpoint that passes the strongest test, or None.
+
+        Ties go by the later tests, then by the file's name, then to the newest. Files saved within one tick of the
+        file system's clock have the same time, and on some file systems a tick is a second.
+        """
+        passing = [(each, checkpoint) for each, checkpoint in saved if any(test(checkpoint) for test in tests)]
+        if not passing:
+            return None
+        each, checkpoint = max(passing, key=lambda entry: [test(entry[1]) for test in (*tests, has_name)])
+        return _at_checkpoint(each, checkpoint), checkpoint
 
     found = best(
         lambda checkpoint: not is_initial and not set(start.weights).isdisjoint(checkpoint.weights),
@@ -58,7 +66,7 @@ def find_origin(start: Start, earlier: Sequence[Earlier]) -> tuple[Origin | None
     # A pretrained model of the same architecture has the same size. It gives other weights, and no optimizer state.
     may_be_pretrained = bool(start.weights) and _is_as_empty(start, beginning)
     by_size = [] if may_be_pretrained else [has_file(lambda file: file.size_bytes)]
-    if found := found or best(has_file(lambda file: file.name), *by_size):
+    if found := found or best(has_name, *by_size):
         return found
     loaded_nothing_new = len(files) == 0 and start.model_loads <= beginning.model_loads
     is_fresh = not count and (is_initial or (loaded_nothing_new and _is_as_empty(start, beginning)))

@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from itertools import count
+from pathlib import Path
 
 import pytest
 import torch
@@ -22,6 +23,8 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import rankwatch
 from rankwatch.detectors.consistency.resume_mismatch import detect
+from rankwatch.probe.resume import readings
+from rankwatch.probe.resume.readings import mark_file
 from rankwatch.schema.history import AttemptCheckpoints, Origin
 from rankwatch.schema.settings import Settings
 from rankwatch.state.job import Job
@@ -285,7 +288,15 @@ def test_batches_that_no_loader_makes(script, world, wrapped, restores, causes):
     assert judge(first, second) == (30, causes)
 
 
-def test_with_no_optimizer_the_file_shows_the_checkpoint(watch, tmp_path):
+@pytest.mark.parametrize("tick_seconds", [1, 100], ids=["saved at different times", "within one tick of the clock"])
+@pytest.mark.parametrize("loaded", [10, 20, 30])
+def test_with_no_optimizer_the_file_shows_the_checkpoint(watch, tmp_path, monkeypatch, loaded, tick_seconds):
+    def stamp_and_mark(target):
+        """Date the file as a file system with this tick would, if each step took a second."""
+        seconds = int(Path(target).stem) // tick_seconds * tick_seconds
+        os.utime(target, (seconds, seconds))
+        return mark_file(target)
+
     def train(steps, load=None):
         watched = watch()
         weights = torch.load(tmp_path / load) if load else torch.zeros(4)
@@ -297,7 +308,8 @@ def test_with_no_optimizer_the_file_shows_the_checkpoint(watch, tmp_path):
         watched.probe._turn_off()
         return watched.context.info.checkpoints
 
-    assert judge(train(25), train(5, load="10.pt")) == (10, [])
+    monkeypatch.setattr(readings, "mark_file", stamp_and_mark)
+    assert judge(train(35), train(5, load=f"{loaded}.pt")) == (loaded, [])
 
 
 def test_a_script_that_logs_from_state_dict_soon_stops_counting_as_saving(script):
