@@ -15,7 +15,7 @@ import msgspec
 from rankwatch.agent.console import Console
 from rankwatch.agent.ranks.ranks import Ranks
 from rankwatch.agent.uplink.hub_source import Contact, HubAnnouncement, HubSource
-from rankwatch.agent.uplink.store import StoreCall
+from rankwatch.agent.uplink.store import Backoff, StoreCall
 from rankwatch.base.helpers import helper_environment, module_command
 from rankwatch.base.log import MAX_TRACEBACK_LINES, hide, redact
 from rankwatch.base.node_folder import NodeFolder
@@ -26,6 +26,7 @@ from rankwatch.schema.settings import MAX_NAME_LENGTH
 from rankwatch.schema.slot import Launch, Store
 
 MAX_CRASHES = 3  # A hub that has raised this often would raise again. One that was killed is always restarted.
+START_RETRY_SECONDS = 2.0  # After the node had no room for the hub's process.
 _JOB_IDS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "TORCHELASTIC_RUN_ID")
 STDERR_FILE = "hub-stderr"  # In the node folder. It shows why a hub failed before it had a log.
 
@@ -60,8 +61,10 @@ class LocalHub(HubSource):
         hide(self._plan.token, *self._plan.settings.secrets())
         self._process: subprocess.Popen[bytes] | None = None
         self._crashes = 0
+        self._retry_start_at: float | None = None  # Set while the hub's process can't be started.
         self._announcing: StoreCall | None = None
-        self._announced_in: Store | None = None
+        self._announced_in: Store | None = None  # Where the last announcement went.
+        self._backoff: Backoff | None = None  # Set while announcing there fails.
 
     def contact(self) -> Contact | None:
         if self._contact is None:
@@ -78,7 +81,7 @@ class LocalHub(HubSource):
         self._contact = None
 
     def is_starting(self) -> bool:
-        return self._crashes < MAX_CRASHES
+        return self._crashes < MAX_CRASHES and self._retry_start_at is None
 
     def close(self) -> None:
         if self._announcing is not None:
@@ -93,14 +96,26 @@ class LocalHub(HubSource):
             if self._process.returncode > 0:
                 self._note_crash()
             self._process = None
-        if self._crashes >= MAX_CRASHES or self._folder.is_locked("hub"):
+        is_due = time.monotonic() >= (self._retry_start_at or 0.0)
+        if is_due and self._crashes < MAX_CRASHES and not self._folder.is_locked("hub"):
+            self._start()
+
+    def _start(self) -> None:
+        had_died = self._folder.read(HUB_ADDRESSES) and not self._crashes
+        command = module_command("rankwatch.hub", str(self._folder.path))
+        try:
+            with (self._folder.path / STDERR_FILE).open("wb") as stderr:
+                process = subprocess.Popen(command, stderr=stderr, env=helper_environment(), start_new_session=True)
+        except OSError as error:
+            if self._retry_start_at is None:
+                _log.error("can't start the hub: %s", error)
+                self._console.say(f"can't start the hub ({error}). Training goes on, and it is tried again.")
+            self._retry_start_at = time.monotonic() + START_RETRY_SECONDS
             return
-        if self._folder.read(HUB_ADDRESSES) and not self._crashes:
+        self._process, self._retry_start_at = process, None
+        _log.info("started the hub as pid %d", process.pid)
+        if had_died:
             self._console.say("the hub had died, and was restarted.")
-        with (self._folder.path / STDERR_FILE).open("wb") as stderr:
-            command = module_command("rankwatch.hub", str(self._folder.path))
-            self._process = subprocess.Popen(command, stderr=stderr, env=helper_environment(), start_new_session=True)
-        _log.info("started the hub as pid %d", self._process.pid)
 
     def _note_crash(self) -> None:
         self._crashes += 1
@@ -116,9 +131,15 @@ class LocalHub(HubSource):
             if (result := self._announcing.result()) is None:
                 return
             self._announcing = None
-            self._announced_in = self._announced_in if result else None
+            self._backoff = None if result else self._backoff or Backoff()
+            if self._backoff is not None:
+                self._backoff.postpone()
         store = self._ranks.launch.store  # A restart may bring a new one.
-        if store is not None and store != self._announced_in:
+        if store is None:
+            return
+        if store != self._announced_in:
+            self._backoff = None
+        if store != self._announced_in or (self._backoff is not None and self._backoff.is_due()):
             host = None if self._address.is_every_interface else self._address.host
             token = None if self._plan.settings.token else self._plan.token
             notice = HubAnnouncement(

@@ -1,16 +1,13 @@
 """Finds another node's hub through the job's store."""
 
-import time
-
 import msgspec
 
 from rankwatch.agent.ranks.ranks import Ranks
 from rankwatch.agent.uplink.hub_source import Contact, HubAnnouncement, HubSource
-from rankwatch.agent.uplink.store import StoreCall
+from rankwatch.agent.uplink.store import Backoff, StoreCall
 from rankwatch.base.process import ProcessId
 from rankwatch.schema.settings import Address
 
-FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 2.0, 120.0  # Lookups back off, since each one imports torch.
 STORE_SECONDS = 60.0  # How long a lookup waits for the hub's entry to appear in the store.
 # How long a lookup waits on rank 0's node, which starts a hub if it finds none. It is short because the agent of an
 # existing hub has had as long to start as this one.
@@ -29,8 +26,7 @@ class RemoteHub(HubSource):
         self._ranks = ranks
         self._call: StoreCall | None = None
         self._contacts: list[Contact] = []
-        self._ask_at = 0.0
-        self._retry_seconds = FIRST_RETRY_SECONDS
+        self._backoff = Backoff()
         self._attempt: ProcessId | None = None
         self._asked_as_first = False
         self._untried: int | None = None  # Contacts left to try, of those looked up since rank 0 came here.
@@ -40,11 +36,10 @@ class RemoteHub(HubSource):
         if launch.process != self._attempt and launch.process.state():  # A restart may bring a new store and hub.
             self.close()
             self._attempt, self._call, self._untried = launch.process, None, None
-            self._ask_at, self._retry_seconds = 0.0, FIRST_RETRY_SECONDS
+            self._backoff = Backoff()
         if self._call is not None and (result := self._call.result()) is not None:
             self._call = None
-            self._ask_at = time.monotonic() + self._retry_seconds
-            self._retry_seconds = min(2 * self._retry_seconds, LAST_RETRY_SECONDS)
+            self._backoff.postpone()
             if result and launch.store:
                 notice = msgspec.json.decode(result, type=HubAnnouncement)
                 hosts = [notice.host] if notice.host else [launch.store.host, notice.host_name]
@@ -62,7 +57,7 @@ class RemoteHub(HubSource):
         self._contacts = self._contacts[1:] + self._contacts[:1]
         self._untried = self._untried and self._untried - 1
         store = self._ranks.launch.store
-        if self._call is None and store is not None and time.monotonic() >= self._ask_at:
+        if self._call is None and store is not None and self._backoff.is_due():
             self._asked_as_first = self._ranks.has_first(alive=True)
             self._call = StoreCall(store, wait_seconds=RANK_0_STORE_SECONDS if self._asked_as_first else STORE_SECONDS)
 
