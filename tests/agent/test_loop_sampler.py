@@ -1,12 +1,15 @@
 """The agent's sampling for advice, with a real slot and py-spy's output scripted."""
 
+import linecache
 import os
+import threading
 from types import SimpleNamespace
 
 import pytest
 from support.reports import record
 
 from rankwatch.agent import loop_sampler
+from rankwatch.agent.collectors import statements
 from rankwatch.agent.requests import sample_stacks
 from rankwatch.probe.slot import SlotWriter
 from rankwatch.schema.rank import RankInfo
@@ -14,6 +17,11 @@ from rankwatch.schema.report import RankReport, Usage
 
 SCRIPT = "for x in loader:\n    loss = model(x)\n    log(loss)\n"
 MODULE = "_call_impl (/env/site-packages/torch/nn/modules/module.py:1)"
+
+
+class Inline(threading.Thread):
+    def start(self):
+        self.run()
 
 
 @pytest.fixture
@@ -40,7 +48,7 @@ def run(tmp_path, monkeypatch):
 
         monkeypatch.setattr(sample_stacks, "record", py_spy)
         monkeypatch.setattr(loop_sampler, "time", SimpleNamespace(monotonic=lambda: now[0]))
-        monkeypatch.setattr(loop_sampler.threading.Thread, "start", lambda thread: thread.run())
+        monkeypatch.setattr(loop_sampler, "threading", SimpleNamespace(Thread=Inline, Event=threading.Event))
         sampler = loop_sampler.LoopSampler(pytest.fail)
         while now[0] < seconds:
             train(1)
@@ -65,6 +73,21 @@ def test_a_job_that_loses_time_is_sampled_for_longer_at_first(run):
     assert windows == [1, 5, 9, 13, 17]
     assert (sent[-1].lines[1].time_ratio, sent[-1].sources[1][1]) == (0.4, "log(loss)")
     assert sent[-1].aside_in_forward_ratio == 0
+
+
+def test_samples_go_out_without_their_text_if_the_scripts_file_server_hangs(run, monkeypatch, tmp_path):
+    answers, getlines = threading.Event(), linecache.getlines
+
+    def read(file, *rest):
+        if file == str(tmp_path / "train.py"):
+            answers.wait(30)
+        return getlines(file, *rest)
+
+    monkeypatch.setattr(statements, "linecache", SimpleNamespace(getlines=getlines))  # The sampler's thread may wait.
+    monkeypatch.setattr(linecache, "getlines", read)
+    _, sent = run(10, log_samples=60, forward=0.06, other=0.04)
+    answers.set()
+    assert sent[-1].lines and not sent[-1].sources
 
 
 def test_time_on_an_unneeded_line_that_no_other_phase_holds_is_in_forward(run):

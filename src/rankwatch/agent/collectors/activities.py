@@ -1,10 +1,10 @@
 """Says what a rank is doing in each sample of its stack, and on which of the user's lines."""
 
-import linecache
 import re
 from collections import Counter
 
 from rankwatch.agent.collectors import stacks
+from rankwatch.agent.collectors.source import source_line
 from rankwatch.agent.collectors.stacks import Frames
 from rankwatch.agent.collectors.statements import unneeded_lines
 from rankwatch.base.frames import Frame, TrainingLoop, is_users, where_of
@@ -22,7 +22,7 @@ _UPDATES_WEIGHTS = re.compile(r"(-=|\b(add|sub|addcdiv)_\().*\.grad\b|\.grad\b.*
 
 
 def source_of(frame: Frame) -> str:
-    return linecache.getline(frame.file, frame.line).strip()
+    return source_line(frame.file, frame.line)
 
 
 def classify(samples: Counter[Frames], loop: TrainingLoop) -> Counter[tuple[Frame, Activity]]:

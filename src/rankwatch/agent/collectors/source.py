@@ -23,6 +23,12 @@ def source_lines(file: str) -> list[str]:
     return lines
 
 
+def source_line(file: str, line: int) -> str:
+    """One line without its indentation. It is empty if the file has no such line, or can't be read in time."""
+    lines = source_lines(file)
+    return lines[line - 1].strip() if 0 < line <= len(lines) else ""
+
+
 def syntax_tree(lines: Iterable[str]) -> ast.Module | None:
     """The syntax tree of a file's lines, or None if they are not valid Python. Use it in place of `ast.parse`."""
     # The parser's warnings, as of an invalid escape in a string, would be printed on the job's console.

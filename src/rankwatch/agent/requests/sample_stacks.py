@@ -1,6 +1,5 @@
 """Samples the stacks of a rank and of one of its loader workers with py-spy, without pausing them."""
 
-import linecache
 import re
 import subprocess
 import tempfile
@@ -11,6 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from rankwatch.agent.collectors import stacks
+from rankwatch.agent.collectors.source import source_line
 from rankwatch.agent.collectors.stacks import Frames
 from rankwatch.agent.collectors.threads import Threads, gil_holders, producer_busy_ratio, worker_busy_ratio
 from rankwatch.agent.ranks.rank_view import RankView
@@ -141,7 +141,7 @@ def _is_producing(frames: Frames) -> bool:
         return True
     offsets = range(-PUT_WITHIN_LINES, PUT_WITHIN_LINES + 1)
     own = (frame for frame in frames if is_users(frame.file))
-    return any(".put(" in linecache.getline(frame.file, frame.line + offset) for frame in own for offset in offsets)
+    return any(".put(" in source_line(frame.file, frame.line + offset) for frame in own for offset in offsets)
 
 
 def _worker_lines(threads: Threads) -> Iterator[tuple[Line, float]]:
@@ -153,7 +153,7 @@ def _worker_lines(threads: Threads) -> Iterator[tuple[Line, float]]:
 
 
 def _line(frame: Frame, phase: Phase, inner: bool) -> Line:
-    return Line(frame, phase, inner, linecache.getline(frame.file, frame.line).strip()[:MAX_SOURCE_CHARACTERS])
+    return Line(frame, phase, inner, source_line(frame.file, frame.line)[:MAX_SOURCE_CHARACTERS])
 
 
 def _phase(frames: Frames, loop: TrainingLoop) -> Phase:
