@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         nargs="?",
         help="a run folder, or the folder above it for its newest run "
-        "(default: your job on this node, or if there is none, the newest run in rankwatch-runs)",
+        "(default: your job on this node, or if there is none, the newest run in RANKWATCH_DIR, or rankwatch-runs)",
     )
     live.add_url_argument(parser)
     parser.add_argument("--json", action="store_true", help="print the advice as JSON")
