@@ -36,6 +36,14 @@ DATA = TensorDataset(*torch.randn(2, 8 * EPOCH_STEPS, 4, generator=torch.Generat
 ALL = frozenset({"model", "optimizer", "scheduler", "epoch", "position"})
 
 
+def wait_for_a_later_file_time(folder):
+    """Steps here take no real time, so two files could otherwise get the same time from the file system's clock."""
+    (marker := folder / "clock").touch()
+    before = marker.stat().st_mtime_ns
+    while marker.stat().st_mtime_ns == before:
+        marker.touch()
+
+
 class Script:
     def __init__(self, watched, path, form="torch", kind=torch.optim.AdamW, shuffle=True, seed=0, seconds=0.3):
         torch.manual_seed(seed)
@@ -91,6 +99,7 @@ class Script:
             else:
                 plain = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.numpy, state)
                 (self.path / "state").write_bytes(pickle.dumps(plain))
+        wait_for_a_later_file_time(self.path)
 
     def load(self, parts=ALL):
         if self.form in ("torch", "legacy", "thread"):
