@@ -126,7 +126,9 @@ def all_see(name):
 
 
 def hold(name):
-    while not signalled(name):
+    """Wait for a signal. The loop calls none of our functions, so a stack dump always finds the rank in this one."""
+    signal = Path(os.environ["TEST_JOB"], name)
+    while not signal.exists():
         time.sleep(0.05)
 
 
