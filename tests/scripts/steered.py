@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -28,8 +29,10 @@ for batch in loader(spend=read, seed=rank, workers=int("--worker" in sys.argv)):
     odd_rate = rank == last and signalled("drift") and not signalled("well")
     optimizer.param_groups[0]["lr"] = 0.005 if odd_rate else 0.01
     train_step(model, optimizer, batch)
-    while rank == last and signalled("hang") and not signalled("well"):
-        time.sleep(0.5)  # stuck line
+    if rank == last and signalled("hang"):
+        # The whole loop is on one line, so that a stack dump always finds the rank there.
+        well = Path(os.environ["TEST_JOB"], "well")
+        while not well.exists(): time.sleep(0.5)  # noqa: E701  # fmt: skip  # stuck line
     if rank == last and signalled("crash") and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
         raise RuntimeError("planted")
     if training.all_see("end"):
